@@ -1,0 +1,87 @@
+"""One name for each element type, whichever array library it comes from."""
+
+from contextlib import suppress
+from typing import Any, Final, Literal, Protocol, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tilework.errors import InvalidArguments
+
+Kind: TypeAlias = Literal["float", "int", "uint", "bool"]
+
+
+class DataType:
+    """An element type. The instances below are the only ones, so compare them with `is`."""
+
+    __slots__ = ("bits", "dlpack", "is_float", "itemsize", "kind", "name", "numpy")
+
+    def __init__(self, name: str, bits: int, kind: Kind, scalar: type, dlpack_code: int) -> None:
+        self.name: Final = name
+        self.bits: Final = bits
+        self.itemsize: Final = -(-bits // 8)
+        self.kind: Final[Kind] = kind
+        self.is_float: Final = kind == "float"
+        self.numpy: Final[np.dtype[Any]] = np.dtype(scalar)
+        self.dlpack: Final = (dlpack_code, bits)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name  # pickle and copy take a string to mean "the global of this name"
+
+
+class _TorchDType(Protocol):
+    """Stands for `torch.dtype`, so that torch need not be installed."""
+
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+DataTypeLike: TypeAlias = DataType | str | np.dtype[Any] | type | _TorchDType
+
+# The last column is DLPack's DLDataTypeCode.
+f32 = DataType("f32", 32, "float", np.float32, 2)
+bf16 = DataType("bf16", 16, "float", ml_dtypes.bfloat16, 4)
+f16 = DataType("f16", 16, "float", np.float16, 2)
+f8_e4m3 = DataType("f8_e4m3", 8, "float", ml_dtypes.float8_e4m3fn, 10)
+f8_e5m2 = DataType("f8_e5m2", 8, "float", ml_dtypes.float8_e5m2, 12)
+s64 = DataType("s64", 64, "int", np.int64, 0)
+s32 = DataType("s32", 32, "int", np.int32, 0)
+s16 = DataType("s16", 16, "int", np.int16, 0)
+s8 = DataType("s8", 8, "int", np.int8, 0)
+u8 = DataType("u8", 8, "uint", np.uint8, 1)
+s4 = DataType("s4", 4, "int", ml_dtypes.int4, 0)
+u4 = DataType("u4", 4, "uint", ml_dtypes.uint4, 1)
+boolean = DataType("boolean", 8, "bool", np.bool_, 6)
+
+# The type of the empty descriptor. `data_type` refuses it.
+undefined = DataType("undefined", 0, "uint", np.void, 3)
+
+_SUPPORTED = (f32, bf16, f16, f8_e4m3, f8_e5m2, s64, s32, s16, s8, u8, s4, u4, boolean)
+_SPELLINGS: dict[object, DataType] = {
+    spelling: dtype for dtype in _SUPPORTED for spelling in (dtype, dtype.name, dtype.numpy, dtype.numpy.name)
+}
+
+
+def data_type(x: DataTypeLike) -> DataType:
+    """The data type that `x` stands for: ours, NumPy's or torch's, as an object or by name."""
+    try:
+        return _SPELLINGS[x]
+    except (KeyError, TypeError):
+        pass
+
+    if isinstance(x, type):
+        with suppress(TypeError):  # abstract scalar types such as np.floating have no dtype
+            x = np.dtype(x)
+    name = str(x).removeprefix("torch.")
+    if name in _SPELLINGS:
+        return _SPELLINGS[name]
+    if name in ("f64", "float64"):
+        raise InvalidArguments(
+            "float64 is not supported: cast with .astype(np.float32) in NumPy or .float() in torch"
+        )
+    if isinstance(x, np.dtype) and not x.isnative:
+        raise InvalidArguments(f"data type {name} is not in native byte order: cast with .astype({x.name!r})")
+    raise InvalidArguments(f"unsupported data type {x!r}: expected one of {', '.join(map(str, _SUPPORTED))}")
