@@ -1,0 +1,81 @@
+"""From IR text to machine code, and from machine code to callable addresses."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilework.jit.builder import Module
+from tilework.jit.targets import GENERIC, HOST_ARCHITECTURE, Target
+
+LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+# A fork in the middle of another thread's call into LLVM would leave the child locked out of it.
+_llvm_lock: threading.RLock = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_llvm_lock.acquire,
+    after_in_parent=_llvm_lock.release,
+    after_in_child=_llvm_lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+@functools.cache
+def _back_end(architecture: str) -> Any:
+    if architecture in ("", HOST_ARCHITECTURE):
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        return llvm.Target.from_triple(llvm.get_process_triple())
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu")
+
+
+def _new_machine(target: Target) -> Any:
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return _back_end(target.architecture).create_target_machine(
+        features=features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+@contextmanager
+def _parsed(module: Module) -> Iterator[Any]:
+    """A context of its own, closed after the module: a shared one keeps every constant for ever."""
+    with llvm.create_context() as context, llvm.parse_assembly(module.text(), context) as parsed:
+        parsed.verify()
+        yield parsed
+
+
+def machine_code(module: Module) -> bytes:
+    """The module as an object file."""
+    with _parsed(module) as parsed:
+        return bytes(_machine(module.target).emit_object(parsed))
+
+
+def assembly(module: Module) -> str:
+    with _parsed(module) as parsed:
+        return str(_machine(module.target).emit_assembly(parsed))
+
+
+class Library:
+    """An object file in executable memory. Its code is unloaded with it: hold it while that runs."""
+
+    def __init__(self, code: bytes) -> None:
+        # An engine owns its target machine, so each needs its own.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(GENERIC))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        found = int(self._engine.get_function_address(function))
+        if not found:
+            raise KeyError(function)
+        return found

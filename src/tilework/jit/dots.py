@@ -1,0 +1,61 @@
+"""The ways to add products into 32-bit lanes: all that a contraction knows of instruction sets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tilework.jit.targets import Target
+from tilework.jit.values import Value, intrinsic, multiply_add
+from tilework.layout import DataType, bf16, f32, s8, s32, u8
+
+DotStep = Callable[[Value, Value, Value], Value]
+
+
+class Dot(NamedTuple):
+    """`step(total, a, b)` adds `depth` neighbouring products of `a` and `b` into each lane."""
+
+    name: str
+    a: DataType
+    b: DataType
+    total: DataType
+    depth: int
+    step: DotStep
+    needs: str = ""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _multiply_add(total: Value, a: Value, b: Value) -> Value:
+    return multiply_add(a, b, total)
+
+
+def _x86(instruction: str) -> DotStep:
+    def step(total: Value, a: Value, b: Value) -> Value:
+        name = f"x86.{instruction}.{32 * total.lanes}"
+        return intrinsic(name, total.dtype, total.lanes, total, a.bitcast(s32), b.bitcast(s32))
+
+    return step
+
+
+def _widen_bytes(total: Value, a: Value, b: Value) -> Value:
+    """Exact where the 16-bit multiply-adds of older CPUs would saturate."""
+    for shift in range(0, 32, 8):
+        total += (a.bitcast(s32) >> shift & 0xFF) * (b.bitcast(s32) << 24 - shift >> 24)
+    return total
+
+
+FLOAT_DOT = Dot("fma", f32, f32, f32, depth=1, step=_multiply_add)
+
+DOTS = (  # the first that fits wins
+    Dot("dpbf16", bf16, bf16, f32, depth=2, step=_x86("avx512bf16.dpbf16ps"), needs="avx512bf16"),
+    Dot("vnni", u8, s8, s32, depth=4, step=_x86("avx512.vpdpbusd"), needs="avx512vnni"),
+    Dot("widen8", u8, s8, s32, depth=4, step=_widen_bytes),
+)
+
+
+def choose_dot(target: Target, a: DataType, b: DataType) -> Dot:
+    """The step for operands of these types. Where there is none, loaders widen them to f32."""
+    fitting = (dot for dot in DOTS if (dot.a, dot.b) == (a, b) and (not dot.needs or target.has(dot.needs)))
+    return next(fitting, FLOAT_DOT)

@@ -1,0 +1,107 @@
+"""Moving data between lanes: shuffles, transposes, masks and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from tilework.jit.builder import body
+from tilework.jit.values import Int, Value, constant, constants, minimum
+from tilework.layout import s32
+
+Combine = Callable[[Value, Value], Value]
+
+
+def first_lanes(count: Int, lanes: int) -> Value:
+    """The mask of the first `count` lanes: all of them if it is larger, none if it is negative."""
+    limit = minimum(count, lanes)
+    return constants(list(range(lanes))) < (limit.cast(s32) if isinstance(limit, Value) else limit)
+
+
+def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:
+    """The chosen lanes of `a` followed by `b`."""
+    indices = constants(list(picks))
+    if indices.lanes == 1:
+        source, lane = (a, b)[int(indices.name) // a.lanes], int(indices.name) % a.lanes
+        return Value(body().pure(f"extractelement {source}, i32 {lane}"), a.dtype)
+    return Value(body().pure(f"shufflevector {a}, {b}, {indices}"), a.dtype, indices.lanes)
+
+
+def extract(vector: Value, first: int, lanes: int = 1) -> Value:
+    return vector if lanes == vector.lanes else shuffle(vector, vector, range(first, first + lanes))
+
+
+def pick(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+    """The chosen lanes of `vectors` laid end to end, in one shuffle for each further vector used."""
+    lanes = vectors[0].lanes
+    if len(picks) > lanes:
+        widened = [shuffle(v, v, [min(i, lanes - 1) for i in range(len(picks))]) for v in vectors]
+        return pick(widened, [index // lanes * len(picks) + index % lanes for index in picks])
+    sources = sorted({index // lanes for index in picks})
+    result = vectors[sources[0]]
+    held = [index % lanes for index in picks] + [0] * (lanes - len(picks))
+    for source in sources[1:]:
+        for lane, index in enumerate(picks):
+            if index // lanes == source:
+                held[lane] = lanes + index % lanes
+        result, held = shuffle(result, vectors[source], held), list(range(lanes))
+    return shuffle(result, result, held[: len(picks)])
+
+
+def interleave(vectors: Sequence[Value]) -> Value:
+    """Lane 0 of each vector, then lane 1 of each, and so on."""
+    if len(vectors) == 1:
+        return vectors[0]
+    lanes = vectors[0].lanes
+    return pick(vectors, [row * lanes + lane for lane in range(lanes) for row in range(len(vectors))])
+
+
+def _riffle(a: Value, b: Value, run: int, group: int) -> tuple[Value, Value]:
+    """Alternates runs of `a` and `b` within each group of lanes: the low halves, then the high."""
+
+    def half(start: int) -> Value:
+        return shuffle(a, b, [
+            source + base + start + first + lane
+            for base in range(0, a.lanes, group)
+            for first in range(0, group // 2, run)
+            for source in (0, a.lanes)
+            for lane in range(run)
+        ])  # fmt: skip
+
+    return half(0), half(group // 2)
+
+
+def _riffle_rows(rows: Sequence[Value], run: int, group: int) -> list[Value]:
+    """Transposes `len(rows)` runs in each group, by rounds of perfect shuffles."""
+    rows, half = list(rows), len(rows) // 2
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [part for i in range(half) for part in _riffle(rows[i], rows[i + half], run, group)]
+    return rows
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Transposes a square of vectors: first within 128-bit parts, where shuffles are cheapest."""
+    lanes = rows[0].lanes
+    part = min(lanes, 128 // rows[0].dtype.bits)
+    squares = [_riffle_rows(rows[first : first + part], 1, part) for first in range(0, lanes, part)]
+    columns = [_riffle_rows([square[i] for square in squares], part, lanes) for i in range(part)]
+    return [columns[i % part][i // part] for i in range(lanes)]
+
+
+def reduce_lanes(vector: Value, combine: Combine) -> Value:
+    """Folds a vector to a scalar, in halves."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = combine(extract(vector, 0, half), extract(vector, half, half))
+    return vector
+
+
+def sum_each(vectors: Sequence[Value]) -> Value:
+    """A vector whose lane i is the sum of `vectors[i]`, added in an order that their number leaves alone."""
+    lanes = vectors[0].lanes
+    zero = constant(0, vectors[0].dtype, lanes)
+    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+    sums = list(vectors)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(sums[::2], [*sums[1::2], zero], strict=False)
+        sums = [shuffle(a, b, evens) + shuffle(a, b, odds) for a, b in pairs]
+    return sums[0]

@@ -1,0 +1,86 @@
+"""Strided arrays inside a kernel.
+
+A stride that is a plain int is compiled in. So the same `load` becomes a vector move, a broadcast
+or a gather, according to the class of layout that the kernel was made for.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilework.jit.pointers import Pointer
+from tilework.jit.templates import ADDRESS
+from tilework.jit.values import Int, Value, constants, splat
+from tilework.jit.vectors import first_lanes
+from tilework.layout import RUNTIME, DataType, s64
+
+
+def is_constant(number: Int, value: int) -> bool:
+    """Whether `number` is known, while tracing, to equal `value`."""
+    return isinstance(number, int) and number == value
+
+
+class View(NamedTuple):
+    base: Pointer
+    dtype: DataType
+    strides: tuple[Int, ...]  # in bytes
+
+    def at(self, *indices: Int) -> View:
+        """The view moved along its last `len(indices)` axes."""
+        base = self.base
+        for index, stride in zip(indices, self.strides[len(self.strides) - len(indices) :], strict=True):
+            if not (is_constant(index, 0) or is_constant(stride, 0)):
+                base += index * stride
+        return self._replace(base=base)
+
+    def last(self, axes: int) -> View:
+        """The view without its leading axes."""
+        return self._replace(strides=self.strides[-axes:])
+
+    @property
+    def transposed(self) -> View:
+        """The view with its last two axes swapped."""
+        return self._replace(strides=(*self.strides[:-2], self.strides[-1], self.strides[-2]))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return is_constant(self.strides[-1], self.dtype.itemsize)
+
+    @property
+    def is_broadcast(self) -> bool:
+        return is_constant(self.strides[-1], 0)
+
+    def load(self, lanes: int = 1, count: Int | None = None) -> Value:
+        """A vector along the last axis. With `count`, only that many elements are read."""
+        if lanes == 1 or self.is_broadcast:
+            return splat(self.base.load(self.dtype), lanes)
+        if self.is_contiguous:
+            return self.base.load(self.dtype, lanes, _mask(count, lanes))
+        return self.base.gather(self.dtype, *self._lanes(lanes, count))
+
+    def store(self, value: Value, count: Int | None = None) -> None:
+        """Writes a vector along the last axis, or only its first `count` elements."""
+        if value.dtype is not self.dtype:
+            raise TypeError(f"a view of {self.dtype} cannot store {value.dtype}")
+        if value.lanes == 1 or self.is_contiguous:
+            self.base.store(value, _mask(count, value.lanes))
+        else:
+            self.base.scatter(value, *self._lanes(value.lanes, count))
+
+    def _lanes(self, lanes: int, count: Int | None) -> tuple[Value, Value]:
+        offsets = constants(list(range(lanes)), s64) * self.strides[-1]
+        return offsets, first_lanes(lanes if count is None else count, lanes)
+
+    def template(self, contiguous_axes: int = 1) -> View:
+        """This view's class: of its last strides, those that are 0 or one element are compiled in."""
+        kept = len(self.strides) - contiguous_axes
+        strides = tuple(
+            stride if axis >= kept and stride in (0, self.dtype.itemsize) else RUNTIME
+            for axis, stride in enumerate(self.strides)
+        )
+        return View(ADDRESS, self.dtype, strides)
+
+
+def _mask(count: Int | None, lanes: int) -> Value | None:
+    whole = count is None or lanes == 1 or (isinstance(count, int) and count >= lanes)
+    return None if whole or count is None else first_lanes(count, lanes)
