@@ -8,7 +8,7 @@ from typing import Any
 from tilework.errors import InvalidArguments
 from tilework.layout import views
 from tilework.layout.dtypes import DataType, DataTypeLike, data_type, undefined
-from tilework.layout.geometry import RUNTIME, Blocks, Geometry, Ints, dimensions, integers, show
+from tilework.layout.geometry import RUNTIME, Blocks, Geometry, Ints, dimensions, integers, show, volume
 from tilework.layout.tags import nearest_tag, parse_tag
 
 _ADDRESSABLE_BYTES = 2**63  # kernels compute offsets in signed 64-bit integers
@@ -71,14 +71,15 @@ class MemoryDesc:
         shape, padded_shape, strides, blocks, offset = geometry
         has_elements = 0 not in shape
         significant = []  # the strides, with those that no address depends on set to 0
-        elements, reach = 1, abs(offset)
+        elements = volume(blocks) if blocks else 1
+        reach = abs(offset) + elements
         for count, stride in zip(geometry.outer_shape, strides):  # noqa: B905 (strict is slow)
             significant.append(stride if count != 1 and has_elements else 0)
             if count > 1:
                 elements *= count
             if stride != RUNTIME:
                 reach += abs(stride) * (count - 1 if count > 1 else 1)
-        if (reach + 1 if reach >= elements else elements) * dtype.itemsize >= _ADDRESSABLE_BYTES:
+        if max(elements, reach) * dtype.itemsize >= _ADDRESSABLE_BYTES:
             raise InvalidArguments(
                 f"{show(shape)}:{dtype} with strides {show(strides)} and offset {offset} exceeds 2**63 bytes"
             )
