@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -46,9 +48,10 @@ def test_float64_names_the_cast(spelling):
         data_type(spelling)
 
 
-def test_swapped_bytes_are_refused():
+@pytest.mark.parametrize("scalar", [np.float32, ml_dtypes.bfloat16])
+def test_swapped_bytes_are_refused(scalar):
     with pytest.raises(InvalidArguments, match="byte order"):
-        data_type(np.dtype(np.float32).newbyteorder())
+        data_type(np.dtype(scalar).newbyteorder())
 
 
 @pytest.mark.parametrize(
@@ -58,3 +61,14 @@ def test_swapped_bytes_are_refused():
 def test_unknown_types_are_refused(spelling):
     with pytest.raises(InvalidArguments, match="unsupported data type"):
         data_type(spelling)
+
+
+def test_ml_dtypes_loads_only_when_needed():
+    script = """
+import sys
+from tilework.layout import MemoryDesc, bf16, f32
+assert MemoryDesc((2,), f32.numpy) != MemoryDesc((2,), "bfloat16")
+assert "ml_dtypes" not in sys.modules
+assert bf16.numpy.name == "bfloat16"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

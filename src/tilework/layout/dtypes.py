@@ -1,9 +1,9 @@
 """One name for each element type, whichever array library it comes from."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, Final, Literal, Protocol, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tilework.errors import InvalidArguments
@@ -14,16 +14,23 @@ Kind: TypeAlias = Literal["float", "int", "uint", "bool"]
 class DataType:
     """An element type. The instances below are the only ones, so compare them with `is`."""
 
-    __slots__ = ("bits", "dlpack", "is_float", "itemsize", "kind", "name", "numpy")
-
-    def __init__(self, name: str, bits: int, kind: Kind, scalar: type, dlpack_code: int) -> None:
+    def __init__(self, name: str, bits: int, kind: Kind, numpy_name: str, dlpack_code: int) -> None:
         self.name: Final = name
         self.bits: Final = bits
         self.itemsize: Final = -(-bits // 8)
         self.kind: Final[Kind] = kind
         self.is_float: Final = kind == "float"
-        self.numpy: Final[np.dtype[Any]] = np.dtype(scalar)
         self.dlpack: Final = (dlpack_code, bits)
+        self.numpy_name: Final = numpy_name
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self.numpy_name in np.sctypeDict:
+            return np.dtype(self.numpy_name)
+        import ml_dtypes  # late, because loading it can take several times as long as loading NumPy
+
+        scalar: type[np.generic] = getattr(ml_dtypes, self.numpy_name)
+        return np.dtype(scalar)
 
     def __repr__(self) -> str:
         return self.name
@@ -42,26 +49,26 @@ class _TorchDType(Protocol):
 DataTypeLike: TypeAlias = DataType | str | np.dtype[Any] | type | _TorchDType
 
 # The last column is DLPack's DLDataTypeCode.
-f32 = DataType("f32", 32, "float", np.float32, 2)
-bf16 = DataType("bf16", 16, "float", ml_dtypes.bfloat16, 4)
-f16 = DataType("f16", 16, "float", np.float16, 2)
-f8_e4m3 = DataType("f8_e4m3", 8, "float", ml_dtypes.float8_e4m3fn, 10)
-f8_e5m2 = DataType("f8_e5m2", 8, "float", ml_dtypes.float8_e5m2, 12)
-s64 = DataType("s64", 64, "int", np.int64, 0)
-s32 = DataType("s32", 32, "int", np.int32, 0)
-s16 = DataType("s16", 16, "int", np.int16, 0)
-s8 = DataType("s8", 8, "int", np.int8, 0)
-u8 = DataType("u8", 8, "uint", np.uint8, 1)
-s4 = DataType("s4", 4, "int", ml_dtypes.int4, 0)
-u4 = DataType("u4", 4, "uint", ml_dtypes.uint4, 1)
-boolean = DataType("boolean", 8, "bool", np.bool_, 6)
+f32 = DataType("f32", 32, "float", "float32", 2)
+bf16 = DataType("bf16", 16, "float", "bfloat16", 4)
+f16 = DataType("f16", 16, "float", "float16", 2)
+f8_e4m3 = DataType("f8_e4m3", 8, "float", "float8_e4m3fn", 10)
+f8_e5m2 = DataType("f8_e5m2", 8, "float", "float8_e5m2", 12)
+s64 = DataType("s64", 64, "int", "int64", 0)
+s32 = DataType("s32", 32, "int", "int32", 0)
+s16 = DataType("s16", 16, "int", "int16", 0)
+s8 = DataType("s8", 8, "int", "int8", 0)
+u8 = DataType("u8", 8, "uint", "uint8", 1)
+s4 = DataType("s4", 4, "int", "int4", 0)
+u4 = DataType("u4", 4, "uint", "uint4", 1)
+boolean = DataType("boolean", 8, "bool", "bool", 6)
 
 # The type of the empty descriptor. `data_type` refuses it.
-undefined = DataType("undefined", 0, "uint", np.void, 3)
+undefined = DataType("undefined", 0, "uint", "void", 3)
 
 _SUPPORTED = (f32, bf16, f16, f8_e4m3, f8_e5m2, s64, s32, s16, s8, u8, s4, u4, boolean)
 _SPELLINGS: dict[object, DataType] = {
-    spelling: dtype for dtype in _SUPPORTED for spelling in (dtype, dtype.name, dtype.numpy, dtype.numpy.name)
+    spelling: dtype for dtype in _SUPPORTED for spelling in (dtype, dtype.name, dtype.numpy_name)
 }
 
 
@@ -74,9 +81,11 @@ def data_type(x: DataTypeLike) -> DataType:
 
     if isinstance(x, type):
         with suppress(TypeError):  # abstract scalar types such as np.floating have no dtype
-            x = np.dtype(x)
+            return data_type(np.dtype(x))
     name = str(x).removeprefix("torch.")
     if name in _SPELLINGS:
+        if isinstance(x, np.dtype):
+            _SPELLINGS[x] = _SPELLINGS[name]  # printing a dtype takes microseconds, so do it once
         return _SPELLINGS[name]
     if name in ("f64", "float64"):
         raise InvalidArguments(
