@@ -1,5 +1,7 @@
 """Scalar formulas, written once and read by every back end."""
 
+from tilework.expr.capture import Traced, capture, lift
+from tilework.expr.formulas import ACTIVATIONS, BINARY, ELTWISE, prelu
 from tilework.expr.graph import (
     REDUCTIONS,
     Expr,
@@ -14,13 +16,20 @@ from tilework.expr.graph import (
 )
 
 __all__ = [
+    "ACTIVATIONS",
+    "BINARY",
+    "ELTWISE",
     "REDUCTIONS",
     "Expr",
     "ExprLike",
+    "Traced",
     "apply",
+    "capture",
     "constant",
     "fold",
+    "lift",
     "operand",
+    "prelu",
     "substitute",
     "walk",
     "where",

@@ -1,12 +1,15 @@
 """The tracing language in which kernels are written, and its compiler."""
 
+from tilework.jit import maths
 from tilework.jit.builder import Module, target, tracing
-from tilework.jit.compiler import LLVM_VERSION, Library, assembly, machine_code
+from tilework.jit.compiler import HOST_TRIPLE, LLVM_VERSION, Library, assembly, machine_code
 from tilework.jit.control import Var, blocks, break_if, loop, otherwise, repeat, return_, when
 from tilework.jit.conversions import CONVERTIBLE, convert
 from tilework.jit.dots import FLOAT_DOT, Dot, choose_dot
+from tilework.jit.evaluate import cost, evaluate
+from tilework.jit.floats import maximum_or_nan, minimum_or_nan
 from tilework.jit.functions import call, call_for_pointer, function, spin_hint
-from tilework.jit.pointers import NULL, WORD, Pointer, stack
+from tilework.jit.pointers import NULL, WORD, Pointer, stack, static
 from tilework.jit.records import IntField, PointerField, Record, Words
 from tilework.jit.targets import (
     CACHE_LINE,
@@ -26,6 +29,7 @@ from tilework.jit.values import (
     Truth,
     Value,
     as_value,
+    bit_length,
     ceil_div,
     clamp,
     constant,
@@ -45,6 +49,7 @@ __all__ = [
     "CONVERTIBLE",
     "FLOAT_DOT",
     "GENERIC",
+    "HOST_TRIPLE",
     "LLVM_VERSION",
     "NULL",
     "TARGETS",
@@ -66,6 +71,7 @@ __all__ = [
     "Words",
     "as_value",
     "assembly",
+    "bit_length",
     "blocks",
     "break_if",
     "cache_sizes",
@@ -77,7 +83,9 @@ __all__ = [
     "clamp",
     "constant",
     "convert",
+    "cost",
     "current_target",
+    "evaluate",
     "extract",
     "fetch",
     "first_lanes",
@@ -88,8 +96,11 @@ __all__ = [
     "is_constant",
     "loop",
     "machine_code",
+    "maths",
     "maximum",
+    "maximum_or_nan",
     "minimum",
+    "minimum_or_nan",
     "multiply_add",
     "otherwise",
     "pick",
@@ -103,6 +114,7 @@ __all__ = [
     "splat",
     "stack",
     "stash",
+    "static",
     "sum_each",
     "target",
     "tracing",

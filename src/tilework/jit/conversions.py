@@ -7,7 +7,7 @@ their way to integers, and NaN becomes 0.
 from __future__ import annotations
 
 from tilework.jit.builder import body, target
-from tilework.jit.values import Value, constant, ir_type, maximum, minimum, select
+from tilework.jit.values import Value, constant, elementwise, ir_type, maximum, minimum, select
 from tilework.layout import DataType, bf16, boolean, f16, f32, s8, s16, s32, u8
 
 CONVERTIBLE = frozenset({f32, bf16, f16, s32, s16, s8, u8, boolean})
@@ -30,8 +30,10 @@ def convert(value: Value, dtype: DataType) -> Value:
 
 
 def round_to_even(value: Value) -> Value:
-    """The nearest whole f32. Adding 2^23 pushes the fraction out of the mantissa."""
-    magnitude = abs(value)
+    """The nearest whole f32."""
+    if target().has("avx2", "neon"):
+        return elementwise("roundeven", value)
+    magnitude = abs(value)  # adding 2^23 pushes its fraction out of the mantissa
     rounded = select(magnitude < 2.0**23, magnitude + 2.0**23 - 2.0**23, magnitude)
     return (rounded.bitcast(s32) | value.bitcast(s32) & _SIGN).bitcast(f32)
 

@@ -1,0 +1,164 @@
+"""Elementary functions of f32 vectors and scalars, in the tracing language: kernels cannot call libm.
+
+A lane's bits depend on the target alone, never on its neighbours or their number. The error bounds
+are in docs/numerics.md.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tilework.jit.conversions import round_to_even
+from tilework.jit.floats import (
+    ROUNDER,
+    copy_sign,
+    exact_product,
+    has_fused_multiply_add,
+    has_tables,
+    look_up,
+    power_of_two,
+    scale,
+    split,
+)
+from tilework.jit.polynomials import fit, fit_from_zero, horner, piecewise
+from tilework.jit.values import Value, constant, elementwise, maximum, minimum, multiply_add, select
+from tilework.layout import f32, s32
+
+_LN2 = math.log(2)
+_LN2_HIGH = math.floor(_LN2 * 2**15) / 2**15  # short enough to multiply any exponent exactly
+_LN2_LOW = _LN2 - _LN2_HIGH
+
+# The logarithm of the normal distribution's upper tail. An error in it matters in proportion to the
+# tail itself, so this is a minimax fit with that weight on [0, 6], by Lawson's iteration. It keeps
+# falling beyond 6.
+_LOG_TAIL = (
+    -_LN2, -0.7978853, -0.31829888, -0.036387578, 0.004895992,
+    -9.491889e-05, -0.00012904951, 2.729436e-05, -1.9649967e-06,
+)  # fmt: skip
+
+
+def sqrt(x: Value) -> Value:
+    return elementwise("sqrt", x)
+
+
+def rsqrt(x: Value) -> Value:
+    return 1 / sqrt(x)
+
+
+def _reduce(x: Value, steps: int = 1) -> tuple[Value, Value, Value]:
+    """Writes x as n ln 2 + r, for n a multiple of 1 / `steps`. Gives n, r, and n's steps in low bits."""
+    index = multiply_add(x, 1 / _LN2, ROUNDER / steps)
+    n = index - ROUNDER / steps
+    if has_fused_multiply_add():  # ln 2 happens to lie within 2e-9 of an f32, so one step will do
+        return n, multiply_add(n, -_LN2, x), index
+    return n, x - n * _LN2_HIGH - n * _LN2_LOW, index
+
+
+def _exp(x: Value, subnormals: bool) -> Value:
+    """For x above -170. Without `subnormals` it must be above -88, and both ends may saturate early."""
+    if has_tables():
+        # No upper clamp is needed: a parabola stays positive, and scaling by infinity ignores NaN.
+        n, r, index = _reduce(x, steps=32)
+        step = look_up([2 ** (i / 32) for i in range(32)], index)
+        reach = math.sqrt(1.5) * _LN2 / 64  # so much wider than r's range levels the error of this fit
+        return scale(step * horner(r, fit_from_zero(math.exp, -reach, reach, 2)), n)
+    n, r, _ = _reduce(minimum(x, 89))
+    near_one = horner(r, fit_from_zero(math.exp, -_LN2 / 2, _LN2 / 2, 6))
+    return scale(near_one, n) if subnormals else near_one * power_of_two(n)
+
+
+def exp(x: Value) -> Value:
+    # Clamped far below the last subnormal: masked scores must not take the slow path that those do.
+    return _exp(maximum(x, -170), subnormals=True)
+
+
+def _expm1_reduced(r: Value) -> Value:
+    return r * horner(r, fit_from_zero(lambda r: math.expm1(r) / r if r else 1, -_LN2 / 2, _LN2 / 2, 6))
+
+
+def expm1(x: Value) -> Value:
+    """exp(x) - 1, accurate near zero."""
+    n, r, _ = _reduce(minimum(maximum(x, -20), 89))
+    return scale(_expm1_reduced(r) - (power_of_two(-minimum(n, 127)) - 1), n)
+
+
+def log(x: Value) -> Value:
+    mantissa, exponent = split(x)
+    f = mantissa - 1
+    curve = horner(f, fit(lambda f: (math.log1p(f) - f) / f**2, -0.25, 0.5, 7))
+    return multiply_add(exponent, _LN2, multiply_add(f * f, curve, f))
+
+
+def log1p(x: Value) -> Value:
+    """log(1 + x), accurate near zero."""
+    rounded = 1 + x
+    lost = (x - (rounded - 1)) / rounded
+    return select(rounded == 1, x, log(rounded) + minimum(constant(1, f32), lost))  # drops 0 / 0
+
+
+def _long_log(x: Value) -> tuple[Value, Value]:
+    """log(x) as the sum of two floats, from log(m) = 2 atanh(s) with s = (m - 1) / (m + 1)."""
+    mantissa, exponent = split(x)
+    above, below = mantissa - 1, mantissa + 1
+    s = above / below
+    product, lost = exact_product(s, below)
+    s_low = (above - product - lost - s * (mantissa - (below - 1))) / below
+    square = s * s
+    series = horner(square, fit(lambda z: 2 * (math.atanh(z**0.5) / z**0.5 - 1) / z, 0, 0.2**2, 3))
+    rest = multiply_add(square, multiply_add(s, series, 2 * s_low), 2 * s_low)
+
+    whole = exponent * _LN2_HIGH
+    high = whole + 2 * s
+    low = whole - high + 2 * s + multiply_add(exponent, _LN2_LOW, rest)
+    total = select(low == low, high + low, high)
+    return total, low - (total - high)
+
+
+def power(x: Value, y: Value) -> Value:
+    """x to the y, with the special cases of C's `pow`."""
+    high, low = _long_log(abs(x))  # exp magnifies the logarithm's error up to a hundredfold
+    exponent, lost = exact_product(y, high)
+    correction = select(abs(exponent) < 128, multiply_add(y, low, lost), 0)
+    magnitude = select((abs(x) == 1) | (y == 0), 1, exp(exponent) * (1 + correction))
+
+    whole = round_to_even(y) == y
+    odd = whole & (round_to_even(y * 0.5) != y * 0.5)
+    signed = select(odd & (x.bitcast(s32) < 0), -magnitude, magnitude)
+    return select(~whole & (x < 0) & (x > -math.inf), math.nan, signed)
+
+
+def logistic(x: Value) -> Value:
+    return 1 / (1 + _exp(-minimum(x, 20), subnormals=False))
+
+
+def tanh(x: Value) -> Value:
+    if has_tables():
+        return copy_sign(piecewise(math.tanh, abs(x), flat_from=9.0, pieces=32, degree=5), x)
+    n, r, _ = _reduce(2 * minimum(abs(x), 10))
+    step = power_of_two(n)
+    grown = multiply_add(step, _expm1_reduced(r), step - 1)
+    return copy_sign(grown / (grown + 2), x)
+
+
+def _exact_tail(x: float) -> float:
+    return math.erfc(x / math.sqrt(2)) / 2
+
+
+def _tail(x: Value) -> Value:
+    """The normal distribution's mass above x >= 0, to within an absolute error. It ends at exactly 0."""
+    if has_tables():
+        return piecewise(_exact_tail, x, flat_from=5.4, pieces=16, degree=4)
+    return _exp(maximum(horner(x, _LOG_TAIL), -88), subnormals=False)
+
+
+def normal_cdf(x: Value) -> Value:
+    tail = _tail(abs(x))
+    return select(x > 0, 1 - tail, tail)
+
+
+def erf(x: Value) -> Value:
+    if has_tables():
+        return copy_sign(piecewise(math.erf, abs(x), flat_from=3.92, pieces=16, degree=5), x)
+    near_zero = x * horner(x * x, fit(lambda z: math.erf(z**0.5) / z**0.5, 0, 1, 5))
+    far = multiply_add(_tail(abs(x) * math.sqrt(2)), -2, 1)
+    return select(abs(x) < 1, near_zero, copy_sign(far, x))

@@ -1,0 +1,162 @@
+"""What the elementwise operations mean, in float64 NumPy.
+
+This is the oracle for the kernels, so it follows the textbook definitions and shares no formula
+with them. NaN and infinities pass through without a warning.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilework.expr import REDUCTIONS, Expr, fold, operand
+
+Array = NDArray[Any]
+
+_ERF_STEP, _ERF_END = 1 / 256, 6  # beyond 6, erf is 1 in float64
+
+
+@functools.cache
+def _erf_grid() -> Array:
+    return np.array([math.erf(i * _ERF_STEP) for i in range(round(_ERF_END / _ERF_STEP) + 1)])
+
+
+def _erf(x: Array) -> Array:
+    """`math.erf` at the nearest grid point, plus two-point Gauss quadrature of the rest of the way."""
+    end = np.minimum(np.abs(x), _ERF_END)
+    nearest = np.rint(np.fmin(end, _ERF_END) / _ERF_STEP)  # fmin keeps NaN out of the index
+    rest = end - nearest * _ERF_STEP
+    heights = sum(np.exp(-np.square(end - rest * (0.5 + side / math.sqrt(12)))) for side in (-1, 1))
+    result: Array = np.copysign(_erf_grid()[nearest.astype(np.intp)] + rest * heights / math.sqrt(math.pi), x)
+    return result
+
+
+def _normal_cdf(x: Array) -> Array:
+    result: Array = (1 + _erf(x / math.sqrt(2))) / 2
+    return result
+
+
+def _logistic(x: Array) -> Array:
+    result: Array = 1 / (1 + np.exp(-x))
+    return result
+
+
+def _gelu_tanh(x: Array) -> Array:
+    result: Array = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return result
+
+
+def _power(x: Array, exponent: float) -> Array:
+    """As in PyTorch, a half is a square root: that differs from C's `pow` at -0 and -inf."""
+    result: Array = np.sqrt(x) ** (2 * exponent) if abs(exponent) == 0.5 else np.power(x, exponent)
+    return result
+
+
+def _in_float64(function: Callable[..., Any]) -> Callable[..., Array]:
+    """Widens the arguments and the result, truth values too, and keeps NumPy quiet."""
+
+    def widened(*args: Array | float) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(function(*(np.asarray(arg, np.float64) for arg in args)), np.float64)
+
+    return widened
+
+
+_ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
+    "abs": lambda x, alpha, beta: np.abs(x),
+    "clip": lambda x, alpha, beta: np.clip(x, alpha, beta),
+    "clip_v2": lambda x, alpha, beta: np.clip(x, alpha, beta),
+    "cos": lambda x, alpha, beta: np.cos(x),
+    "elu": lambda x, alpha, beta: np.where(x > 0, x, alpha * np.expm1(x)),
+    "erf": lambda x, alpha, beta: _erf(x),
+    "exp": lambda x, alpha, beta: np.exp(x),
+    "gelu_erf": lambda x, alpha, beta: x * _normal_cdf(x),
+    "gelu_tanh": lambda x, alpha, beta: _gelu_tanh(x),
+    "hardsigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+    "hardswish": lambda x, alpha, beta: x * np.clip(alpha * x + beta, 0, 1),
+    "linear": lambda x, alpha, beta: alpha * x + beta,
+    "log": lambda x, alpha, beta: np.log(x),
+    "logistic": lambda x, alpha, beta: _logistic(x),
+    "mish": lambda x, alpha, beta: x * np.tanh(np.logaddexp(0, x)),
+    "pow": lambda x, alpha, beta: alpha * _power(x, beta),
+    "relu": lambda x, alpha, beta: np.where(x > 0, x, alpha * x) if alpha else np.maximum(x, 0),
+    "round": lambda x, alpha, beta: np.rint(x),
+    "rsqrt": lambda x, alpha, beta: 1 / np.sqrt(x),
+    "sin": lambda x, alpha, beta: np.sin(x),
+    "soft_relu": lambda x, alpha, beta: np.logaddexp(0, alpha * x) / alpha,
+    "sqrt": lambda x, alpha, beta: np.sqrt(x),
+    "square": lambda x, alpha, beta: x * x,
+    "swish": lambda x, alpha, beta: x * _logistic(alpha * x),
+    "tanh": lambda x, alpha, beta: np.tanh(x),
+}
+
+_BINARY: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "max": np.maximum,
+    "min": np.minimum,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+
+_NODES: dict[str, Callable[..., Any]] = {
+    **_BINARY,
+    "multiply_add": lambda a, b, c: a * b + c,
+    "neg": np.negative,
+    "abs": np.abs,
+    "round": np.rint,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "where": np.where,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "pow": np.power,
+    "logistic": _logistic,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "normal_cdf": _normal_cdf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "row_sum": lambda x: x.sum(-1, keepdims=True),
+    "row_max": lambda x: x.max(-1, keepdims=True, initial=-np.inf),
+    "row_min": lambda x: x.min(-1, keepdims=True, initial=np.inf),
+}
+
+ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
+    name: _in_float64(function) for name, function in _ELTWISE.items()
+}
+BINARY: dict[str, Callable[[Array, Array], Array]] = {
+    name: _in_float64(function) for name, function in _BINARY.items()
+}
+
+
+def evaluate(formula: Expr, operands: Sequence[Array]) -> Array:
+    """The formula at each position of the broadcast operands. Rows lie along the last axis."""
+    shape = np.broadcast_shapes(*map(np.shape, operands))
+
+    def visit(node: Expr, args: list[Array]) -> Array:
+        if node.op == "constant":
+            return np.asarray(node.value, np.float64)
+        if node.op in REDUCTIONS:
+            args = [np.broadcast_to(arg, shape) for arg in args]
+        return _in_float64(_NODES[node.op])(*args)
+
+    known = {operand(index): np.asarray(array) for index, array in enumerate(operands)}
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(fold(formula, visit, known), shape).astype(np.float64)
