@@ -1,0 +1,152 @@
+"""benchdnn's `--attr-*` options: their syntax, the operands they add, and their meaning in Tilework."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import tilework as tw
+from tilework.cli import syntax, values
+from tilework.cli.tensor import Tensor
+from tilework.errors import InvalidArguments
+
+ELTWISE = (
+    *("abs", "clip", "clip_v2", "elu", "exp", "gelu_erf", "gelu_tanh", "hardsigmoid", "hardswish", "linear"),
+    *("log", "logistic", "mish", "pow", "relu", "round", "soft_relu", "sqrt", "square", "swish", "tanh"),
+)
+BINARY = ("add", "div", "eq", "ge", "gt", "le", "lt", "max", "min", "mul", "ne", "sub")
+
+# These round nothing on test data, as long as their parameters do not.
+_EXACT = {*BINARY, "abs", "clip", "clip_v2", "linear", "prelu", "relu", "round", "select", "sum"}
+_EXACT_PARAMETERS = (0, 0.25, 0.5, 1, 2, 4)
+
+_EVERY_AXIS = -1
+_POLICIES = {
+    "common": 0,
+    "per_oc": 0b10,
+    "per_dim_01": 0b11,
+    "per_tensor": _EVERY_AXIS,
+    **{f"per_dim_{axis}": 1 << axis for axis in range(4)},
+}
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """A post-op's operand, in terms of the destination."""
+
+    dtype: str
+    mask: int
+    tag: str
+    values: values.Values
+
+
+@dataclass(frozen=True)
+class PostOp:
+    name: str
+    alpha: float = 0.0  # a sum's scale
+    beta: float = 0.0
+    operands: tuple[Broadcast, ...] = ()
+
+    @property
+    def is_exact(self) -> bool:
+        return self.name in _EXACT and all(abs(p) in _EXACT_PARAMETERS for p in (self.alpha, self.beta))
+
+    @property
+    def activation(self) -> str | None:
+        """The name that `tw.linear` knows this post-op by, if it has one."""
+        return _ACTIVATIONS.get(self)
+
+
+_ACTIVATIONS = {
+    PostOp("relu"): "relu",
+    PostOp("gelu_erf"): "gelu",
+    PostOp("gelu_tanh"): "gelu_tanh",
+    PostOp("swish", alpha=1.0): "silu",
+    PostOp("logistic"): "sigmoid",
+    PostOp("tanh"): "tanh",
+}
+
+
+@dataclass(frozen=True)
+class Attributes:
+    post_ops: tuple[PostOp, ...] = ()
+    fpmath: str = "strict"
+    scratchpad: str = "library"
+
+    @property
+    def reads_dst(self) -> bool:
+        return any(op.name == "sum" for op in self.post_ops)
+
+    def chain(self) -> Iterator[tuple[PostOp, list[str]]]:
+        """Each post-op, with the argument names of its operands."""
+        for index, op in enumerate(self.post_ops):
+            yield op, [f"post_op_{index}", f"post_op_{index}_1"][: len(op.operands)]
+
+    def tensors(self, dst: Tensor) -> dict[str, Tensor]:
+        return {
+            name: replace(dst.broadcast(operand.mask, operand.dtype, operand.tag), values=operand.values)
+            for op, names in self.chain()
+            for name, operand in zip(names, op.operands, strict=True)
+        }
+
+    def for_tilework(self, tensors: Mapping[str, Tensor]) -> tw.Attr:
+        post_ops = [_translate(op, [tensors[name] for name in names]) for op, names in self.chain()]
+        return tw.Attr(post_ops=post_ops, fpmath=self.fpmath, scratchpad=self.scratchpad)
+
+
+def _translate(op: PostOp, operands: list[Tensor]) -> Any:
+    descs = [operand.desc() for operand in operands]
+    match op.name:
+        case "sum":
+            return tw.post_ops.Sum(op.alpha)
+        case "prelu":
+            return tw.post_ops.Prelu(operands[0].mask)
+        case "select":
+            return tw.post_ops.Select(*descs)
+        case name if name in BINARY:
+            return tw.post_ops.Binary(name, *descs)
+        case name:
+            return tw.post_ops.Eltwise(name, op.alpha, op.beta)
+
+
+def _post_op(text: str) -> PostOp:
+    name, _, rest = text.partition(":")
+    match name:
+        case "sum":
+            scale, zero_point, dtype = syntax.fields(rest, 3)
+            if zero_point not in ("", "0") or dtype:
+                raise InvalidArguments("a sum takes only a scale")
+            return PostOp(name, syntax.real(scale or "1"))
+        case "prelu":
+            return PostOp(name, operands=(_operand("f32", rest, "", values.POWERS_OF_TWO),))
+        case "select":
+            first, second = syntax.fields(rest, 2)
+            dtype, mask, tag = syntax.fields(first, 3, ".")
+            other = _operand(dtype, mask, tag, values.SmallIntegers())
+            mask, tag = syntax.fields(second, 2, ".")
+            return PostOp(
+                name, operands=(other, _operand("s8", mask or "per_tensor", tag, values.CONDITIONS))
+            )
+        case _ if name in BINARY:
+            dtype, mask, tag = syntax.fields(rest, 3)
+            data = values.POWERS_OF_TWO if name in ("mul", "div") else values.SmallIntegers()
+            return PostOp(name, operands=(_operand(dtype, mask, tag, data),))
+        case _ if name in ELTWISE:
+            alpha, beta = (syntax.real(field or "0") for field in syntax.fields(rest, 2))
+            return PostOp(name, alpha, beta)
+    raise InvalidArguments(f"unknown post-op {name!r}")
+
+
+def _operand(dtype: str, mask: str, tag: str, data: values.Values) -> Broadcast:
+    if not dtype:
+        raise InvalidArguments("a post-op with an operand needs its type, as in add:f32")
+    bits = int(mask) if mask.isdecimal() else _POLICIES[syntax.one_of(*_POLICIES)(mask or "common")]
+    return Broadcast(syntax.data_type(dtype), bits, "abx" if tag in ("", "any") else tag, data)
+
+
+def _post_ops(text: str) -> tuple[PostOp, ...]:
+    return tuple(map(_post_op, text.split("+")))
+
+
+PostOps = Annotated[tuple[PostOp, ...], _post_ops]
+Fpmath = Annotated[str, syntax.one_of("strict", "bf16", "f16", "tf32", "any")]
+Scratchpad = Annotated[str, syntax.one_of("library", "user")]

@@ -1,0 +1,53 @@
+"""The program that runs in a contender's process: it does as it is told, and replies once each time."""
+
+import ctypes
+import gc
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tilework.cli.contenders.contender import Contender, Entry
+from tilework.cli.outcome import attempt
+from tilework.cli.problem import Problem
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    """The methods that the parent may ask for."""
+
+    _contender: Contender
+    _entry: Entry | None = None
+
+    def start(self, contender: Contender, threads: int) -> str:
+        self._contender = contender
+        version = contender.start(threads)
+        gc.freeze()  # `leave` need not search the library's own objects
+        return version
+
+    def enter(self, problem: Problem, copies: int) -> str:
+        self._entry = self._contender.enter(problem, copies)
+        return self._entry.implementation
+
+    def time(self, seconds: float) -> float:
+        assert self._entry
+        return self._entry.stopwatch.time(seconds) * self._entry.scale
+
+    def leave(self) -> None:
+        self._entry = None
+        gc.collect()
+
+
+def serve(descriptor: int) -> None:
+    if sys.platform == "linux":  # a stopped process cannot notice that its parent was killed
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    worker, connection = Worker(), Connection(descriptor)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method: Callable[..., Any]
+            method, arguments = connection.recv()
+            connection.send(attempt(partial(method, worker, *arguments)))

@@ -1,0 +1,129 @@
+"""The commands and their own options. benchdnn's arguments pass through in order, since order matters."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+
+import tilework as tw
+from tilework import jit
+from tilework.cli import check as checking
+from tilework.cli.bench import layer
+from tilework.cli.bench.race import Settings
+from tilework.cli.bench.run import captions, measure
+from tilework.cli.cases import read_cases
+from tilework.cli.contenders.ours import Tilework
+from tilework.cli.contenders.peers import PEERS, choose_peers
+from tilework.cli.drivers import DRIVERS
+from tilework.cli.outcome import Failure
+from tilework.cli.words import BadInput
+from tilework.runtime import disk_cache
+
+app = typer.Typer(
+    help="Inspect, check and time Tilework's primitives.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_PASS_THROUGH = {"ignore_unknown_options": True}
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="DRIVER [OPTION|PROBLEM]...",
+        help=f"A driver ({', '.join(DRIVERS)}), then benchdnn's options, problems and --batch=FILE.",
+        show_default=False,
+    ),
+]
+
+
+class Api(StrEnum):
+    array = "array"
+    primitive = "primitive"
+
+
+@app.command()
+def info() -> None:
+    """Show the version, the hardware in use and the peers that are installed."""
+    _print_facts(
+        {
+            "Tilework": tw.__version__,
+            "CPU": jit.host_cpu_name(),
+            "Target": jit.current_target().name,
+            "Available targets": ", ".join(target.name for target in jit.host_targets()),
+            "Threads": tw.get_num_threads(),
+            "Kernel cache": disk_cache.directory(),
+            "LLVM": jit.LLVM_VERSION,
+            **{peer.title: peer.locate() or "not found" for peer in PEERS.values()},
+        }
+    )
+
+
+@app.command()
+def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete the kernels first.")] = False) -> None:
+    """Show the disk cache of compiled kernels."""
+    if clear:
+        disk_cache.clear()
+    entries, nbytes = disk_cache.usage()
+    _print_facts({"Directory": disk_cache.directory(), "Entries": entries, "Size": decimal(nbytes)})
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def check(arguments: Arguments = None) -> None:
+    """Compare primitives with their float64 reference.
+
+    Example: tilework check matmul --dt=f32,bf16 --attr-post-ops=relu 10x30:30x20
+    """
+    with _one_line_errors():
+        cases = read_cases(arguments or [])
+    if not checking.check(cases, Console(highlight=False)):
+        raise typer.Exit(1)
+
+
+@app.command(context_settings=_PASS_THROUGH)
+def bench(
+    arguments: Arguments = None,
+    peers: Annotated[str, typer.Option(help=f"all, none, or a comma list of {', '.join(PEERS)}.")] = "all",
+    threads: Annotated[int | None, typer.Option(min=1, help="For every contender.")] = None,
+    api: Annotated[Api, typer.Option(help="Call array functions, or a bound primitive.")] = Api.array,
+    cold: Annotated[bool, typer.Option("--cold", help="Keep the weights out of the caches.")] = False,
+    time: Annotated[float, typer.Option(min=0, max=3600, help="Seconds per contender and case.")] = 0.25,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that this time is split into.")] = 7,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Time problems beside the hardware's limit and other libraries; by default, a BERT-base layer.
+
+    Example: tilework bench matmul --dt=bf16 128x768:768x3072
+    """
+    with _one_line_errors():
+        cases = read_cases(arguments) if arguments else layer.layer_cases()
+        rivals = choose_peers(peers)
+    settings = Settings(threads or tw.get_num_threads(), time, rounds, cold)
+    report = measure(cases, Tilework(api.value), rivals, settings)
+    if as_json:
+        typer.echo(json.dumps(report.as_json(), indent=2))
+    else:
+        heading, labels = captions(cases) if arguments else (layer.HEADING, [case.name for case in cases])
+        report.print(Console(highlight=False), heading, labels)
+    if any(isinstance(result.ours, Failure) and result.ours.is_fatal for result in report.results):
+        raise typer.Exit(1)
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
+def _print_facts(facts: dict[str, object]) -> None:
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        typer.echo(f"{name:{width}}  {value}")

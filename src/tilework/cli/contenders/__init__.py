@@ -1,0 +1,1 @@
+"""Whatever `bench` times: Tilework, its peers, and the hardware's limits."""

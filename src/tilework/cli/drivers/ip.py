@@ -1,0 +1,72 @@
+"""Inner products (fully connected layers), written `[mbN]icN[idN][ihN][iwN]ocN`."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from tilework.cli import syntax
+from tilework.cli.attributes import Attributes, Fpmath, PostOps, Scratchpad
+from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle
+from tilework.cli.drivers.product import Factors, Product
+from tilework.cli.syntax import Integer, OptionalType, Tag, ThreeTypes
+from tilework.cli.tensor import Tensor
+from tilework.cli.values import SmallIntegers
+from tilework.errors import InvalidArguments, Unimplemented
+
+Direction = Annotated[str, syntax.one_of("FWD_B", "FWD_D", "FWD_I")]  # only FWD_B implies a bias
+
+
+class InnerProduct(Product):
+    primitive = "InnerProduct"
+
+    def factors(self, arrays: Mapping[str, Any]) -> Factors:
+        src, weights = arrays["src"], arrays["weights"]
+        if src.ndim > 2 and not (self.tensors["src"].is_row_major and self.tensors["weights"].is_row_major):
+            raise Unimplemented("these layouts do not flatten into matrices")
+        depth = math.prod(src.shape[1:])
+        return Factors(
+            src.reshape(len(src), depth), weights.reshape(len(weights), depth).T, arrays.get("bias")
+        )
+
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        arguments = map(descs.get, ("src", "weights", "bias", "dst"))
+        return dnnl.primitive_desc("inner_product_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, attr)
+
+
+def parse(
+    descriptor: str,
+    *,
+    dir: Direction = "FWD_B",
+    mb: Integer = 0,
+    dt: ThreeTypes = ("f32", "f32", "f32"),
+    stag: Tag = "abx",
+    wtag: Tag = "any",
+    dtag: Tag = "abx",
+    bia_dt: OptionalType = "",
+    attr_post_ops: PostOps = (),
+    attr_fpmath: Fpmath = "strict",
+    attr_scratchpad: Scratchpad = "library",
+) -> InnerProduct:
+    size = syntax.sizes(descriptor, ("mb", "ic", "id", "ih", "iw", "oc"))
+    if not {"ic", "oc"} <= size.keys():
+        raise InvalidArguments("ic and oc are required, as in mb32ic768oc3072")
+    rows, columns, features = mb or size.get("mb", 2), size["oc"], (size["ic"], *_image(size))
+    summed, scaled = "K" * len(features), SmallIntegers.for_weights(math.prod(features))
+    arguments = {
+        "src": Tensor((rows, *features), dt[0], stag, "M" + summed),
+        "weights": Tensor((columns, *features), dt[1], wtag, "N" + summed, scaled),
+        "dst": Tensor((rows, columns), dt[2], dtag, "MN"),
+    }
+    if bia_dt == "" and dir == "FWD_B":
+        bia_dt = dt[2] if dt[2] in ("bf16", "f16") else "f32"
+    if bia_dt:
+        arguments["bias"] = Tensor((columns,), bia_dt, "a", "N")
+    return InnerProduct(arguments, Attributes(attr_post_ops, attr_fpmath, attr_scratchpad))
+
+
+def _image(size: dict[str, int]) -> list[int]:
+    """The first size given sets the rank, and one left out repeats the one before: `ih7` is 7x7."""
+    extents: list[int] = []
+    for key in ("id", "ih", "iw"):
+        extents += [size[key]] if key in size else extents[-1:]
+    return extents

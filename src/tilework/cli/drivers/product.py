@@ -1,0 +1,148 @@
+"""What matmul and inner product share: to an array library, both are a product of matrices."""
+
+import math
+import operator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+import tilework as tw
+from tilework.cli.problem import Arrays, Problem
+from tilework.cli.tensor import Array
+from tilework.errors import Unimplemented
+
+if TYPE_CHECKING:
+    from tilework.cli.contenders.ort import Graph
+
+_OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+
+
+class Factors(NamedTuple):
+    """`src @ weights + bias`, as NumPy arrays or as torch tensors."""
+
+    src: Any
+    weights: Any
+    bias: Any
+
+
+class Product(Problem):
+    streamed = "weights"
+
+    @abstractmethod
+    def factors(self, arrays: Mapping[str, Any]) -> Factors: ...
+
+    @property
+    def operations(self) -> int:
+        src, dst = self.tensors["src"], self.tensors["dst"]
+        depth = math.prod(size for size, axis in zip(src.shape, src.axes, strict=True) if axis == "K")
+        return 2 * math.prod(dst.shape) * depth
+
+    def tilework(self, arrays: Arrays) -> partial[Array]:
+        src, weights, bias = self.factors(arrays)
+        dst = self.tensors["dst"]
+        keywords: dict[str, Any] = {}
+        if not dst.is_row_major:
+            keywords["out"] = arrays["dst"]
+        if dst.dtype != self.tensors["src"].dtype:
+            keywords["out_dtype"] = dst.dtype
+        if self._packs:
+            weight, bias = _as_layer(weights, bias)
+            return partial(tw.linear, src, tw.pack(weight), bias, **keywords, **self._fusion(arrays))
+        if bias is not None or self.attributes.post_ops or self.tensors["weights"].tag == "any":
+            raise Unimplemented("tw.matmul takes two plain arrays and nothing else")
+        return partial(tw.matmul, src, weights, **keywords)
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        import torch
+
+        self._require_one_type("f32", "bf16", "f16")
+        src, weights, bias = self.factors(tensors)
+        dst = tensors["dst"]
+
+        def matmul_add() -> Any:
+            return torch.matmul(src, weights, out=dst).add_(bias)
+
+        if bias is None:
+            yield partial(torch.matmul, src, weights, out=dst)
+        else:
+            yield partial(torch.addmm, bias, src, weights, out=dst) if dst.ndim == 2 else partial(matmul_add)
+        if self._packs and self.tensors["dst"].is_row_major:
+            weight, bias = _as_layer(weights, bias)
+            weight, rows = weight.contiguous(), math.prod(src.shape[:-1])
+            yield partial(torch.nn.functional.linear, src, weight, bias)
+            # The two forms that Inductor gives a frozen layer, where the build, CPU and type allow them.
+            with suppress(AttributeError, RuntimeError):
+                packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+                yield partial(torch.ops.mkldnn._linear_pointwise.default, src, packed, bias, "none", [], "")
+            with suppress(AttributeError, RuntimeError):
+                packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
+                yield partial(torch.ops.mkl._mkl_linear.default, src, packed, weight, bias, rows)
+
+    def onnx(self, graph: "Graph", arrays: Arrays) -> str:
+        self._require_one_type("f32", "bf16", "f16")
+        src, weights, bias = self.factors(arrays)
+        if self._packs:  # ONNX Runtime packs constant matrices
+            weight, bias = _as_layer(weights, bias)
+            product = graph.node("MatMul", graph.input(src), graph.constant(weight.T))
+        else:
+            product = graph.node("MatMul", graph.input(src), graph.input(weights))
+        return product if bias is None else graph.node("Add", product, graph.constant(bias))
+
+    def numpy(self, arrays: Arrays) -> partial[Any]:
+        self._require_one_type("f32")  # its other products are not BLAS's
+        src, weights, bias = self.factors(arrays)
+        dst = arrays["dst"]
+
+        def matmul_add() -> Any:
+            return np.add(np.matmul(src, weights, dst), bias, dst)
+
+        return partial(np.matmul, src, weights, dst) if bias is None else partial(matmul_add)
+
+    @property
+    def _packs(self) -> bool:
+        """Whether this is a layer: one matrix of weights, which may be laid out in advance."""
+        weights = self.tensors["weights"]
+        batch = [size for size, axis in zip(weights.shape, weights.axes, strict=True) if axis not in "KN"]
+        return weights.tag == "any" and math.prod(batch) == 1
+
+    def _require_one_type(self, *supported: str) -> None:
+        types = {tensor.dtype for tensor in self.arguments.values()}
+        if len(types) > 1 or types.isdisjoint(supported):
+            raise Unimplemented(f"no product of {' with '.join(sorted(types))}")
+
+    def _fusion(self, arrays: Arrays) -> dict[str, Any]:
+        """The post-ops as `tw.linear`'s keywords: by name where it has one, otherwise as an epilogue."""
+        chain, keywords = list(self.attributes.chain()), dict[str, Any]()
+        if chain and chain[0][0].activation:
+            keywords["activation"] = chain.pop(0)[0].activation
+        if any(op.name not in _OPERATORS for op, _ in chain):
+            raise Unimplemented("only a primitive takes these post-ops")
+        match [(_OPERATORS[op.name], arrays[operand]) for op, (operand,) in chain]:
+            case []:
+                return keywords
+            case [(operator.add, residual)] if residual.shape == arrays["dst"].shape:
+                return keywords | {"residual": residual}
+            case steps:
+                return keywords | {"epilogue": _epilogue(steps)}
+
+
+def _epilogue(steps: list[tuple[Any, Array]]) -> Callable[[Any], Any]:
+    *earlier, (apply, operand) = steps
+    if not earlier:
+        return lambda value: apply(value, operand)
+    before = _epilogue(earlier)
+    return lambda value: apply(before(value), operand)
+
+
+def _as_layer(weights: Any, bias: Any) -> tuple[Any, Any]:
+    """The weight [out, in] and the bias [out] that `linear` functions take."""
+    weight = weights.reshape(weights.shape[-2:]).T
+    if bias is None:
+        return weight, None
+    if not math.prod(bias.shape) == bias.shape[-1] == len(weight):
+        raise Unimplemented("a layer's bias has one value for each column")
+    return weight, bias.reshape(len(weight))

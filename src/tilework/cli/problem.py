@@ -1,0 +1,76 @@
+"""What a driver must say about its operation; parsing, data, checking and timing are the same for all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import tilework as tw
+from tilework.cli.attributes import Attributes
+from tilework.cli.operand import Operand, Operands
+from tilework.cli.tensor import Array, Tensor
+from tilework.errors import Unimplemented
+
+if TYPE_CHECKING:
+    from tilework.cli.contenders.dnnl import Dnnl, Handle
+    from tilework.cli.contenders.ort import Graph
+
+Arrays = Mapping[str, Array]
+
+
+class Problem(ABC):
+    """One operation on given tensors, and how to ask each library for it.
+
+    A library's method raises Unimplemented if it cannot do the problem. The peers' methods leave out
+    the post-ops, which their contenders append.
+    """
+
+    primitive: ClassVar[str]  # a class in `tw.primitives`
+    streamed: ClassVar[str]  # the argument that `--cold` keeps out of the caches
+
+    def __init__(self, arguments: dict[str, Tensor], attributes: Attributes) -> None:
+        self.arguments = arguments
+        self.attributes = attributes
+        self.tensors = arguments | attributes.tensors(arguments["dst"])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    @abstractmethod
+    def operations(self) -> int:
+        """The multiplications and additions needed; 0 if the problem only moves data."""
+
+    def operands(self) -> Operands:
+        """The inputs filled with test data, and room for the result."""
+        inputs = {
+            name: Operand(name, tensor).fill() for name, tensor in self.tensors.items() if name != "dst"
+        }
+        return inputs | {"dst": Operand("dst", self.tensors["dst"])}
+
+    def primitive_desc(self) -> Any:
+        descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
+        return getattr(tw.primitives, self.primitive)(
+            **descs, attr=self.attributes.for_tilework(self.tensors)
+        )
+
+    def tilework(self, arrays: Arrays) -> partial[Array]:
+        """The call of an array function, post-ops included."""
+        raise Unimplemented("no array function does this")
+
+    def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
+        """The primitive descriptor."""
+        raise Unimplemented("no such primitive")
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        """Each call that might be the fastest."""
+        raise Unimplemented("no such function")
+
+    def onnx(self, graph: "Graph", arrays: Arrays) -> str:
+        """Add the nodes, and name their result."""
+        raise Unimplemented("no such operator")
+
+    def numpy(self, arrays: Arrays) -> partial[Any]:
+        """A call that writes `arrays["dst"]`."""
+        raise Unimplemented("no such function")

@@ -1,0 +1,82 @@
+"""One argument of a problem, described without any library's types so that every contender can read it."""
+
+import math
+import re
+import string
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilework.cli.values import SmallIntegers, Values
+from tilework.layout import RUNTIME, MemoryDesc, data_type
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str
+    tag: str  # "any", or letters and blocks such as "aBcd16b"
+    axes: str  # a letter per axis, as in einsum; the result is checked in pieces along those that dst has
+    values: Values = SmallIntegers()  # noqa: RUF009 (it is frozen)
+    runtime_mask: int = 0  # the axes whose sizes the primitive learns only when it runs
+
+    def __post_init__(self) -> None:
+        spelled_out = MemoryDesc(self.shape, self.dtype, self.tag).tag  # no `x`, and no `nchw`
+        object.__setattr__(self, "tag", spelled_out or "any")
+
+    @property
+    def numpy_type(self) -> np.dtype[Any]:
+        return np.dtype(data_type(self.dtype).numpy)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.numpy_type.itemsize
+
+    @property
+    def mask(self) -> int:
+        """A bit for each axis along which the tensor is not broadcast."""
+        return sum(1 << axis for axis, size in enumerate(self.shape) if size != 1)
+
+    @property
+    def stored_tag(self) -> str:
+        """The layout of the test data, which is row-major where a library may choose its own."""
+        return row_major(len(self.shape)) if self.tag == "any" else self.tag
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.stored_tag == row_major(len(self.shape))
+
+    @property
+    def order(self) -> list[int]:
+        """The axes as stored, outermost first."""
+        return [_axis(letter) for letter in self.stored_tag[: len(self.shape)]]
+
+    @property
+    def blocks(self) -> list[tuple[int, int]]:
+        """The (axis, size) of each inner block, outermost first."""
+        return [(_axis(letter), int(size)) for size, letter in re.findall(r"(\d+)(\w)", self.stored_tag)]
+
+    def desc(self) -> MemoryDesc:
+        """The descriptor to create a primitive with."""
+        shape = tuple(RUNTIME if self.runtime_mask >> i & 1 else n for i, n in enumerate(self.shape))
+        return MemoryDesc(shape, self.dtype, self.tag)
+
+    def stored_desc(self) -> MemoryDesc:
+        return MemoryDesc(self.shape, self.dtype, self.stored_tag)
+
+    def broadcast(self, mask: int, dtype: str, tag: str = "abx") -> Self:
+        """An operand that has this tensor's sizes on the axes of `mask`, and 1 on the others."""
+        shape = tuple(size if mask >> axis & 1 else 1 for axis, size in enumerate(self.shape))
+        return replace(self, shape=shape, dtype=dtype, tag=tag, runtime_mask=self.runtime_mask & mask)
+
+
+def row_major(rank: int) -> str:
+    return string.ascii_lowercase[:rank]
+
+
+def _axis(letter: str) -> int:
+    return ord(letter.lower()) - ord("a")

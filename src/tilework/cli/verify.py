@@ -1,0 +1,112 @@
+"""Compares a result with the float64 reference, in pieces, so that memory stays bounded at any size."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.cli.operand import Operand, Operands
+from tilework.cli.problem import Problem
+from tilework.cli.tensor import Array, Tensor
+from tilework.cli.values import epsilon, round_to
+
+PIECE_ELEMENTS = 1 << 22  # over all operands: 32 MB in float64, and enough for BLAS to run at full speed
+
+Piece = dict[str, slice]  # by the letter of an axis
+
+
+class Mismatch(Exception):
+    """A result differs from the reference."""
+
+
+class Tolerance(NamedTuple):
+    """The error allowed before the result is rounded to its type."""
+
+    relative: float
+    absolute: float
+
+    @classmethod
+    def strict(cls, problem: Problem) -> "Tolerance":
+        """Nothing where the test data is exact; otherwise what benchdnn allows an eltwise post-op."""
+        return cls(0, 0) if all(op.is_exact for op in problem.attributes.post_ops) else cls(8e-6, 2e-5)
+
+    @classmethod
+    def lenient(cls, problem: Problem) -> "Tolerance":
+        """For peers, which may round to the result's type after each step, at magnitudes of a few units."""
+        step = max(2 * epsilon(problem.tensors["dst"].numpy_type), 1e-4)
+        return cls(step, 4 * step)
+
+
+def verify(problem: Problem, operands: Operands, run: Callable[[], Array], tolerance: Tolerance) -> None:
+    """Make one call, and raise Mismatch unless what it gives is the reference's result."""
+    dst = operands["dst"]
+    inputs = {name: operand.values() for name, operand in operands.items() if name != "dst"}
+    if problem.attributes.reads_dst:
+        dst.fill()
+        inputs["dst"] = Operand("dst", dst.tensor).fill().values()
+    else:
+        dst.poison()
+
+    result = run()
+    if (result.shape, result.dtype) != (dst.tensor.shape, dst.tensor.numpy_type):
+        raise Mismatch(f"the result is {result.dtype} of shape {result.shape}")
+    if not dst.has_zero_padding():
+        raise Mismatch("the padding is not zero")
+
+    reference = problem.primitive_desc().spec.reference
+    count, example = 0, ""
+    for piece in _pieces(problem):
+        where = _index(dst.tensor, piece)
+        with np.errstate(all="ignore"):
+            got = result[where]
+            exact = reference({name: a[_index(problem.tensors[name], piece)] for name, a in inputs.items()})
+            wrong = _differences(got, exact, tolerance)
+        if wrong.any() and not example:
+            first = np.unravel_index(wrong.argmax(), wrong.shape)
+            place = [int(i) + (span.start or 0) for i, span in zip(first, where, strict=True)]
+            example = f"dst{place} is {float(got[first]):.9g}, not {exact[first]:.9g}"
+        count += int(np.count_nonzero(wrong))
+    if count:
+        raise Mismatch(f"{count:,} of {result.size:,} values differ; {example}")
+
+
+def _differences(got: Array, exact: Array, tolerance: Tolerance) -> Array:
+    wrong: Array = got != round_to(exact, got.dtype)
+    if wrong.any():
+        got, exact = got[wrong], exact[wrong]
+        slack = tolerance.absolute + tolerance.relative * abs(exact)
+        close = (round_to(exact - slack, got.dtype) <= got) & (got <= round_to(exact + slack, got.dtype))
+        # No integer is the right one for a NaN.
+        excused = np.isnan(exact) & (got.dtype.kind in "iu" or np.isnan(got))
+        wrong[wrong] = ~(close | excused)
+    return wrong
+
+
+def _pieces(problem: Problem) -> Iterator[Piece]:
+    """Cover dst, halving whichever axis shrinks a piece's operands most until they are small enough."""
+    dst = problem.tensors["dst"]
+    whole = dict(zip(dst.axes, dst.shape, strict=True))
+    if 0 in dst.shape:
+        return
+
+    def elements(extents: dict[str, int]) -> int:
+        return sum(
+            math.prod(min(size, extents.get(axis, size)) for size, axis in zip(t.shape, t.axes, strict=True))
+            for t in problem.tensors.values()
+        )
+
+    extents = whole
+    while elements(extents) > PIECE_ELEMENTS and max(extents.values()) > 1:
+        halves = (extents | {axis: -(-size // 2)} for axis, size in extents.items() if size > 1)
+        extents = min(halves, key=elements)
+    for corner in itertools.product(*(range(0, whole[axis], extents[axis]) for axis in whole)):
+        yield {axis: slice(start, start + extents[axis]) for axis, start in zip(whole, corner, strict=True)}
+
+
+def _index(tensor: Tensor, piece: Piece) -> tuple[slice, ...]:
+    return tuple(
+        piece[axis] if axis in piece and size != 1 else slice(None)
+        for size, axis in zip(tensor.shape, tensor.axes, strict=True)
+    )
