@@ -51,10 +51,7 @@ def _gelu_tanh(x: Expr) -> Expr:
 
 
 def _soft_relu(x: Expr, alpha: float) -> Expr:
-    """Above 20 the curve is x to the last bit, and soon the exponential would overflow."""
-    scaled = _times(alpha, x)
-    curve = apply("log1p", apply("exp", scaled))
-    return where(scaled > 20, x, _times(1 / alpha if alpha else math.inf, curve))
+    return _times(1 / alpha if alpha else math.inf, apply("softplus", _times(alpha, x)))
 
 
 def _mish(x: Expr) -> Expr:

@@ -42,16 +42,17 @@ _OPERATIONS = {
     "sqrt": _Operation(maths.sqrt, cost=6),
     "rsqrt": _Operation(maths.rsqrt, cost=10),
     "exp": _Operation(maths.exp, cost=9),
-    "expm1": _Operation(maths.expm1, cost=19),
+    "expm1": _Operation(maths.expm1, cost=17),
     "log": _Operation(maths.log, cost=15),
     "log1p": _Operation(maths.log1p, cost=26),
     "pow": _Operation(maths.power, cost=75),
     "logistic": _Operation(maths.logistic, cost=14),
-    "tanh": _Operation(maths.tanh, cost=15),
-    "erf": _Operation(maths.erf, cost=15),
+    "softplus": _Operation(maths.softplus, cost=20),
+    "tanh": _Operation(maths.tanh, cost=17),
+    "erf": _Operation(maths.erf, cost=17),
     "normal_cdf": _Operation(maths.normal_cdf, cost=14),
-    "sin": _Operation(trigonometry.sin, cost=18),
-    "cos": _Operation(trigonometry.cos, cost=20),
+    "sin": _Operation(trigonometry.sin, cost=25),
+    "cos": _Operation(trigonometry.cos, cost=25),
 }
 
 

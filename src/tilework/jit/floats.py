@@ -73,7 +73,7 @@ def power_of_two(n: Value) -> Value:
 
 
 def scale(x: Value, n: Value) -> Value:
-    """x * 2^n for whole n from -252 to 254. Where there are tables n may be anything, and is floored."""
+    """x * 2^n for whole n from -254 to 254. Where there are tables n may be anything, and is floored."""
     if has_tables():
         return _avx512_masked("scalef", x, n)
     # Two factors, each with half of the exponent, reach the subnormals and infinity.

@@ -54,8 +54,13 @@ def _reduce(x: Value, steps: int = 1) -> tuple[Value, Value, Value]:
     return n, x - n * _LN2_HIGH - n * _LN2_LOW, index
 
 
+def _exp_slope(r: Value) -> Value:
+    """(exp(r) - 1) / r, within half of ln 2 of zero."""
+    return horner(r, fit(lambda r: math.expm1(r) / r, -_LN2 / 2, _LN2 / 2, 5))
+
+
 def _exp(x: Value, subnormals: bool) -> Value:
-    """For x above -170. Without `subnormals` it must be above -88, and both ends may saturate early."""
+    """For x from -176 up. Without `subnormals` it must be above -88, and both ends may saturate early."""
     if has_tables():
         # No upper clamp is needed: a parabola stays positive, and scaling by infinity ignores NaN.
         n, r, index = _reduce(x, steps=32)
@@ -63,23 +68,19 @@ def _exp(x: Value, subnormals: bool) -> Value:
         reach = math.sqrt(1.5) * _LN2 / 64  # so much wider than r's range levels the error of this fit
         return scale(step * horner(r, fit_from_zero(math.exp, -reach, reach, 2)), n)
     n, r, _ = _reduce(minimum(x, 89))
-    near_one = horner(r, fit_from_zero(math.exp, -_LN2 / 2, _LN2 / 2, 6))
+    near_one = multiply_add(r, _exp_slope(r), 1)
     return scale(near_one, n) if subnormals else near_one * power_of_two(n)
 
 
 def exp(x: Value) -> Value:
-    # Clamped far below the last subnormal: masked scores must not take the slow path that those do.
-    return _exp(maximum(x, -170), subnormals=True)
-
-
-def _expm1_reduced(r: Value) -> Value:
-    return r * horner(r, fit_from_zero(lambda r: math.expm1(r) / r if r else 1, -_LN2 / 2, _LN2 / 2, 6))
+    # Products that underflow are slow. At -176 a factor is zero instead, so masked scores are not.
+    return _exp(maximum(x, -176), subnormals=True)
 
 
 def expm1(x: Value) -> Value:
     """exp(x) - 1, accurate near zero."""
     n, r, _ = _reduce(minimum(maximum(x, -20), 89))
-    return scale(_expm1_reduced(r) - (power_of_two(-minimum(n, 127)) - 1), n)
+    return scale(r * _exp_slope(r) - (power_of_two(-minimum(n, 127)) - 1), n)
 
 
 def log(x: Value) -> Value:
@@ -131,12 +132,18 @@ def logistic(x: Value) -> Value:
     return 1 / (1 + _exp(-minimum(x, 20), subnormals=False))
 
 
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)), from the side on which the exponential is at most 1."""
+    small = exp(-abs(x))
+    return multiply_add(small, horner(small, fit(lambda e: math.log1p(e) / e, 0, 1, 8)), maximum(x, 0))
+
+
 def tanh(x: Value) -> Value:
     if has_tables():
-        return copy_sign(piecewise(math.tanh, abs(x), flat_from=9.0, pieces=32, degree=5), x)
+        return copy_sign(piecewise(math.tanh, abs(x), flat_from=9.0, pieces=32, degree=5, centred=True), x)
     n, r, _ = _reduce(2 * minimum(abs(x), 10))
     step = power_of_two(n)
-    grown = multiply_add(step, _expm1_reduced(r), step - 1)
+    grown = multiply_add(step, r * _exp_slope(r), step - 1)
     return copy_sign(grown / (grown + 2), x)
 
 
@@ -147,7 +154,7 @@ def _exact_tail(x: float) -> float:
 def _tail(x: Value) -> Value:
     """The normal distribution's mass above x >= 0, to within an absolute error. It ends at exactly 0."""
     if has_tables():
-        return piecewise(_exact_tail, x, flat_from=5.4, pieces=16, degree=4)
+        return piecewise(_exact_tail, x, flat_from=5.4, pieces=16, degree=4, centred=False)
     return _exp(maximum(horner(x, _LOG_TAIL), -88), subnormals=False)
 
 
@@ -158,7 +165,7 @@ def normal_cdf(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     if has_tables():
-        return copy_sign(piecewise(math.erf, abs(x), flat_from=3.92, pieces=16, degree=5), x)
+        return copy_sign(piecewise(math.erf, abs(x), flat_from=3.92, pieces=16, degree=5, centred=True), x)
     near_zero = x * horner(x * x, fit(lambda z: math.erf(z**0.5) / z**0.5, 0, 1, 5))
     far = multiply_add(_tail(abs(x) * math.sqrt(2)), -2, 1)
     return select(abs(x) < 1, near_zero, copy_sign(far, x))

@@ -47,21 +47,33 @@ def horner(x: Value, coefficients: Sequence[Number]) -> Value:
     return total
 
 
-def piecewise(function: Function, x: Value, flat_from: float, pieces: int, degree: int) -> Value:
+def piecewise(
+    function: Function, x: Value, flat_from: float, pieces: int, degree: int, centred: bool
+) -> Value:
     """`function` of x >= 0, taken to have reached its limit at `flat_from`. Needs `has_tables`.
 
-    Each lane looks up the coefficients of its own piece.
+    Each lane looks up the coefficients of its own piece. Measuring x from the centre of the piece
+    takes two more instructions, and keeps large terms from cancelling.
     """
-    width = flat_from / (pieces - 1.5)  # the first piece is half as wide, and the last is the limit
+    width = float(np.float32(flat_from / (pieces - 1.5)))  # half a piece at zero, and one for the limit
     x = minimum(x, width * (pieces - 1))
     piece = multiply_add(x, 1 / width, ROUNDER)
-    return horner(x, [look_up(table, piece) for table in _tables(function, width, pieces, degree)])
+    if centred:
+        x = multiply_add(piece - ROUNDER, -width, x)
+    return horner(x, [look_up(table, piece) for table in _tables(function, width, pieces, degree, centred)])
 
 
 @functools.cache
-def _tables(function: Function, width: float, pieces: int, degree: int) -> list[tuple[float, ...]]:
+def _tables(
+    function: Function, width: float, pieces: int, degree: int, centred: bool
+) -> list[Sequence[float]]:
     """For each power, its coefficient in every piece."""
+
+    def around(centre: float) -> list[float]:
+        origin = centre if centred else 0
+        low = centre - origin - width / 2
+        return fit(lambda x: function(origin + x), low, low + width, degree)
+
     first = fit_from_zero(function, 0, width / 2, degree)
-    middle = (fit(function, (i - 0.5) * width, (i + 0.5) * width, degree) for i in range(1, pieces - 1))
     last = [function(math.inf)] + [0.0] * degree
-    return list(zip(first, *middle, last, strict=True))
+    return list(zip(first, *(around(i * width) for i in range(1, pieces - 1)), last, strict=True))

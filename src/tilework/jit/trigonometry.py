@@ -1,4 +1,4 @@
-"""Sine and cosine of any f32. Nearly all of the work is taking whole half-turns off the angle."""
+"""Sine and cosine of any f32. Most of the work is taking whole quarter turns off the angle."""
 
 from __future__ import annotations
 
@@ -16,48 +16,56 @@ _PI = 0x3_243F6A88_85A308D3_13198A2E_03707344_A4093822_299F31D0_08  # pi * 2^200
 
 
 def sin(x: Value) -> Value:
-    return _sine(x, quarter_turns=0)
+    quarters, rest = _reduce(abs(x))
+    return _flip(_sine(quarters, rest), x.bitcast(s32))
 
 
 def cos(x: Value) -> Value:
-    return _sine(x, quarter_turns=1)
+    quarters, rest = _reduce(abs(x))
+    return _sine(quarters + 1, rest)
 
 
-def _sine(x: Value, quarter_turns: int) -> Value:
-    """sin(x + quarter_turns * pi / 2), from an angle within pi / 2 of zero that has the same sine."""
-    # Unfused products are exact only if the pieces of pi and the count of half-turns share 24 bits.
-    piece_bits, pieces, limit = (24, 3, 2.0**17) if has_fused_multiply_add() else (12, 5, 2.0**12)
-    angle = Var(_reduce_small(x, quarter_turns, _pieces_of_pi(piece_bits, pieces)))
-    large = abs(x) > limit
+def _flip(x: Value, sign_bit: Value) -> Value:
+    return (x.bitcast(s32) ^ sign_bit & -(1 << 31)).bitcast(f32)
+
+
+def _sine(quarters: Value, rest: Value) -> Value:
+    """The sine of so many quarter turns plus `rest`."""
+    square, reach = rest * rest, 0.8**2  # a little over pi / 4, since the count of quarters is rounded
+    odd = horner(square, fit(lambda z: (math.sin(z**0.5) / z**0.5 - 1) / z, 0, reach, 2))
+    even = horner(square, [1, *fit(lambda z: (math.cos(z**0.5) - 1) / z, 0, reach, 3)])
+    return _flip(select((quarters & 1) == 0, multiply_add(rest * square, odd, rest), even), quarters << 30)
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """For x >= 0: the nearest count of quarter turns, right in its low two bits, and the angle left."""
+    # Unfused products are exact only if the count and each piece of pi share 24 bits between them.
+    piece_bits, pieces, limit = (24, 3, 2.0**16) if has_fused_multiply_add() else (12, 5, 2.0**12)
+    quarters, rest = map(Var, _reduce_small(x, _quarter_turn(piece_bits, pieces)))
+    large = x > limit
     with when(reduce_lanes(large, Value.__or__)):
-        angle.value = select(large, _reduce_large(x, quarter_turns), angle.value)
-    r = angle.value
-    series = fit(lambda z: (math.sin(z**0.5) / z**0.5 - 1) / z, 0, 1.6**2, 4)
-    return r * horner(r * r, [1, *series])
+        for variable, value in zip((quarters, rest), _reduce_large(x), strict=True):
+            variable.value = select(large, value, variable.value)
+    return quarters.value, rest.value
 
 
-def _pieces_of_pi(bits: int, count: int) -> list[float]:
-    """Floats of `bits` bits each that add up to pi."""
-    shifts = (_PI.bit_length() - bits * (i + 1) for i in range(count))
-    return [math.ldexp((_PI >> shift) % 2**bits, shift - _PI_BITS) for shift in shifts]
+def _quarter_turn(bits: int, pieces: int) -> list[float]:
+    """Floats of `bits` bits each that add up to pi / 2."""
+    shifts = (_PI.bit_length() - bits * (i + 1) for i in range(pieces))
+    return [math.ldexp((_PI >> shift) % 2**bits, shift - _PI_BITS - 1) for shift in shifts]
 
 
-def _reduce_small(x: Value, quarter_turns: int, pi: list[float]) -> Value:
-    """Cody and Waite's way: subtracts a multiple of pi, one piece at a time."""
-    if quarter_turns:
-        count = multiply_add(x, 1 / math.pi, 0.5) + ROUNDER
-        half_turns = count - ROUNDER - 0.5
-    else:
-        count = multiply_add(x, 1 / math.pi, ROUNDER)
-        half_turns = count - ROUNDER
-    for piece in pi:
-        x = multiply_add(half_turns, -piece, x)
-    return (x.bitcast(s32) ^ count.bitcast(s32) << 31).bitcast(f32)
+def _reduce_small(x: Value, quarter_turn: list[float]) -> tuple[Value, Value]:
+    """Cody and Waite's way: subtracts the quarter turns one piece at a time."""
+    count = multiply_add(x, 2 / math.pi, ROUNDER)
+    for piece in quarter_turn:
+        x = multiply_add(count - ROUNDER, -piece, x)
+    return count.bitcast(s32), x
 
 
-def _reduce_large(x: Value, quarter_turns: int) -> Value:
+def _reduce_large(x: Value) -> tuple[Value, Value]:
     """Payne and Hanek's way: counts turns in 64-bit fixed point, where whole ones overflow away."""
-    bits = abs(x).bitcast(s32).cast(s64)
+    bits = x.bitcast(s32).cast(s64)
     mantissa = bits & 0x7F_FFFF | 0x80_0000
     # x is mantissa * 2^(skipped - 24), so it meets the 64 bits of 2^-24 / 2 pi that follow `skipped`.
     skipped = (bits >> 23) - 126
@@ -68,6 +76,7 @@ def _reduce_large(x: Value, quarter_turns: int) -> Value:
     )
     window = first << (skipped & 63) | second.logical_shift(1).logical_shift(~skipped & 63)
 
-    turns = select(x < 0, -mantissa, mantissa) * window + (quarter_turns << 62)
-    mirrored = select((turns ^ turns << 1) < 0, -(1 << 63) - turns, turns)  # sin(a) = sin(pi - a)
-    return select(abs(x) < math.inf, mirrored.cast(f32) * (math.tau / 2**64), math.nan)
+    turns = mantissa * window
+    quarters = turns + (1 << 61) >> 62
+    rest = (turns - (quarters << 62)).cast(f32) * (math.tau / 2**64)
+    return quarters.cast(s32), select(x < math.inf, rest, math.nan)

@@ -128,6 +128,7 @@ _NODES: dict[str, Callable[..., Any]] = {
     "log1p": np.log1p,
     "pow": np.power,
     "logistic": _logistic,
+    "softplus": lambda x: np.logaddexp(0, x),
     "tanh": np.tanh,
     "erf": _erf,
     "normal_cdf": _normal_cdf,
