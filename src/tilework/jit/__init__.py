@@ -40,7 +40,17 @@ from tilework.jit.values import (
     select,
     splat,
 )
-from tilework.jit.vectors import extract, first_lanes, interleave, pick, reduce_lanes, sum_each, transpose
+from tilework.jit.vectors import (
+    extract,
+    first_lanes,
+    interleave,
+    pick,
+    reduce_lanes,
+    sum_each,
+    transpose,
+    unweave,
+    weave,
+)
 from tilework.jit.views import View, is_constant
 
 __all__ = [
@@ -119,5 +129,7 @@ __all__ = [
     "target",
     "tracing",
     "transpose",
+    "unweave",
+    "weave",
     "when",
 ]

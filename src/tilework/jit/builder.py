@@ -89,6 +89,10 @@ def body() -> Body:
     return _body.get()
 
 
+def module() -> Module:
+    return _module.get()
+
+
 def target() -> Target:
     """The target of the code being traced."""
     return _module.get().target

@@ -15,6 +15,7 @@ from tilework.jit.builder import Module
 from tilework.jit.targets import GENERIC, HOST_ARCHITECTURE, Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+HOST_TRIPLE: str = llvm.get_process_triple()
 
 # A fork in the middle of another thread's call into LLVM would leave the child locked out of it.
 _llvm_lock: threading.RLock = llvm.ffi.lib._lock._lock
@@ -30,7 +31,7 @@ def _back_end(architecture: str) -> Any:
     if architecture in ("", HOST_ARCHITECTURE):
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        return llvm.Target.from_triple(llvm.get_process_triple())
+        return llvm.Target.from_triple(HOST_TRIPLE)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu")
@@ -74,8 +75,8 @@ class Library:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
-    def address(self, function: str) -> int:
-        found = int(self._engine.get_function_address(function))
+    def address(self, symbol: str) -> int:
+        found = int(self._engine.get_global_value_address(symbol))
         if not found:
-            raise KeyError(function)
+            raise KeyError(symbol)
         return found

@@ -98,6 +98,9 @@ class _Branch(NamedTuple):
 @contextmanager
 def when(condition: Truth) -> Iterator[None]:
     """Runs the block if `condition` holds."""
+    if condition is True:
+        yield
+        return
     function, scope = body(), _Scope.here()
     first, second, end = (function.fresh(name) for name in ("then", "else", "end"))
     entries = _branch(condition, first, second)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tilework.jit.builder import body
+from tilework.jit.builder import body, module
 from tilework.jit.values import Int, Truth, Value, as_value, constant, ir_type, overload_suffix
 from tilework.layout import DataType, boolean, s64, u8
 
@@ -131,3 +131,9 @@ def stack(nbytes: Int) -> Pointer:
     name = body().fresh()
     body().stack_slots.append(f"  {name} = {allocation}")
     return Pointer(name)
+
+
+def static(name: str, nbytes: int) -> Pointer:
+    """Zeroed memory that lasts as long as the code. `Library.address` finds it by name."""
+    module().declarations[name] = f"@{name} = dso_local global [{nbytes} x i8] zeroinitializer, align 128"
+    return Pointer(f"@{name}")

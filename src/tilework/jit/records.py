@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tilework.jit.pointers import WORD, Pointer
 from tilework.jit.values import Int, Value, as_value
 from tilework.layout import DataType, s64
@@ -90,7 +87,3 @@ class Record:
         for name, value in values.items():
             words[cls.index(name)] = value
         return words
-
-    @classmethod
-    def new(cls, **values: int) -> NDArray[np.int64]:
-        return np.array(cls.words(**values), np.int64)

@@ -30,7 +30,7 @@ def runtime_leaves(template: T, filled: T) -> Iterator[Any]:
     if isinstance(template, tuple):
         for part, filled_part in zip(template, filled, strict=True):  # type: ignore[call-overload]
             yield from runtime_leaves(part, filled_part)
-    elif template is ADDRESS or template is RUNTIME:
+    elif template is ADDRESS or template == RUNTIME:
         yield filled
 
 
@@ -52,7 +52,7 @@ def fetch(template: T, words: Pointer) -> T:
             return tuple.__new__(type(part), [fill(item) for item in part])
         if part is ADDRESS:
             return next(places).load_pointer()
-        return next(places).load() if part is RUNTIME else part
+        return next(places).load() if part == RUNTIME else part
 
     filled: T = fill(template)
     return filled

@@ -240,6 +240,11 @@ def elementwise(name: str, *numbers: Number) -> Value:
     return intrinsic(f"{name}.{overload_suffix(dtype, lanes)}", dtype, lanes, *args)
 
 
+def bit_length(number: Value) -> Value:
+    """As `int.bit_length`, for 64-bit scalars."""
+    return 64 - intrinsic("ctlz.i64", s64, 1, number, constant(False, boolean))
+
+
 def multiply_add(a: Number, b: Number, c: Number) -> Value:
     """a * b + c, rounded once where the target can, and the same way in every kernel."""
     if target().has("fma", "neon"):

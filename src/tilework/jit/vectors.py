@@ -87,6 +87,25 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     return [columns[i % part][i // part] for i in range(lanes)]
 
 
+def weave(rows: Sequence[Value]) -> list[Value]:
+    """`interleave`, cut back into as many vectors as it was given."""
+    lanes, half = rows[0].lanes, len(rows) // 2
+    if len(rows) % 2 == 0:
+        low, high = zip(*(_riffle(rows[i], rows[i + half], 1, lanes) for i in range(half)), strict=True)
+        return weave(low) + weave(high)
+    order = [row * lanes + lane for lane in range(lanes) for row in range(len(rows))]
+    return [pick(rows, order[first : first + lanes]) for first in range(0, len(order), lanes)]
+
+
+def unweave(vectors: Sequence[Value]) -> list[Value]:
+    """The inverse of `weave`."""
+    lanes, count = vectors[0].lanes, len(vectors)
+    if count % 2 == 0:
+        pairs = list(zip(unweave(vectors[: count // 2]), unweave(vectors[count // 2 :]), strict=True))
+        return [shuffle(low, high, range(odd, 2 * lanes, 2)) for odd in (0, 1) for low, high in pairs]
+    return [pick(vectors, range(row, count * lanes, count)) for row in range(count)]
+
+
 def reduce_lanes(vector: Value, combine: Combine) -> Value:
     """Folds a vector to a scalar, in halves."""
     while vector.lanes > 1:

@@ -71,14 +71,14 @@ class View(NamedTuple):
         offsets = constants(list(range(lanes)), s64) * self.strides[-1]
         return offsets, first_lanes(lanes if count is None else count, lanes)
 
-    def template(self, contiguous_axes: int = 1) -> View:
-        """This view's class: of its last strides, those that are 0 or one element are compiled in."""
-        kept = len(self.strides) - contiguous_axes
-        strides = tuple(
-            stride if axis >= kept and stride in (0, self.dtype.itemsize) else RUNTIME
-            for axis, stride in enumerate(self.strides)
-        )
-        return View(ADDRESS, self.dtype, strides)
+    def template(self) -> View:
+        """The view's class of layout: which of its last two axes, if any, is contiguous or broadcast."""
+        strides = [RUNTIME] * len(self.strides)
+        if self.is_contiguous or self.is_broadcast:
+            strides[-1] = self.dtype.itemsize if self.is_contiguous else 0
+        elif self.transposed.is_contiguous:
+            strides[-2] = self.dtype.itemsize
+        return View(ADDRESS, self.dtype, tuple(strides))
 
 
 def _mask(count: Int | None, lanes: int) -> Value | None:

@@ -1,0 +1,1 @@
+"""The CPU engine's implementations, and the kernels behind them."""

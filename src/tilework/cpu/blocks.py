@@ -1,0 +1,109 @@
+"""Elementwise formulas over matrices, a block of registers at a time.
+
+A block is a few rows of one vector each. However a matrix lies in memory, `load_block` and
+`store_block` move it by whole vectors along its contiguous axis and rearrange them in registers.
+"""
+
+from collections.abc import Callable, Sequence
+
+from tilework import expr, jit
+from tilework.expr import Expr
+from tilework.jit import Int, Value, View
+from tilework.layout import DataType, boolean, f32
+
+COPY, ZERO = expr.operand(0), expr.constant(0)
+
+
+def compute(formula: Expr, operands: Sequence[Value], dtype: DataType, lanes: int) -> Value:
+    """The formula as `dtype`. Copies and zeros take no detour through f32, so they suit any type."""
+    if formula is ZERO:
+        return jit.constant(0, dtype, lanes)
+    return jit.convert(
+        operands[0] if formula is COPY else jit.evaluate(formula, leaves(operands), lanes), dtype
+    )
+
+
+def leaves(operands: Sequence[Value]) -> dict[Expr, Value]:
+    return {
+        expr.operand(index): value if value.dtype is boolean else jit.convert(value, f32)
+        for index, value in enumerate(operands)
+    }
+
+
+def is_transposed(view: View) -> bool:
+    return view.transposed.is_contiguous and not (view.is_contiguous or view.is_broadcast)
+
+
+def _is_woven(view: View, rows: int) -> bool:
+    """Whether the matrix is one dense run, with its few rows interleaved."""
+    return is_transposed(view) and jit.is_constant(view.strides[-1], rows * view.dtype.itemsize)
+
+
+def _pieces(view: View, rows: int, lanes: int, width: Int | None) -> list[tuple[View, Int | None]]:
+    """The vectors of a woven block, and the elements in each."""
+    run = view.transposed
+    return [(run.at(i * lanes), None if width is None else width * rows - i * lanes) for i in range(rows)]
+
+
+def _row(index: int, count: Int | None) -> Int:
+    """Rows past the end repeat the last one, which costs less than a branch."""
+    return index if count is None else jit.minimum(count - 1, index)
+
+
+def load_block(view: View, rows: int, lanes: int, height: Int | None, width: Int | None) -> list[Value]:
+    """A vector for each row. `height` and `width` cut the block short; None leaves it whole."""
+    if _is_woven(view, rows):
+        return jit.unweave([piece.load(lanes, count) for piece, count in _pieces(view, rows, lanes, width)])
+    if is_transposed(view) and rows == lanes:
+        return jit.transpose(load_block(view.transposed, lanes, rows, width, height))
+    return [view.at(_row(i, height), 0).load(lanes, width) for i in range(rows)]
+
+
+def store_block(view: View, block: Sequence[Value], height: Int | None, width: Int | None) -> None:
+    rows, lanes = len(block), block[0].lanes
+    if _is_woven(view, rows):
+        for (piece, count), value in zip(_pieces(view, rows, lanes, width), jit.weave(block), strict=True):
+            piece.store(value, count)
+        return
+    for i, value in enumerate(block):
+        with jit.when(True if height is None else height > i):
+            view.at(i, 0).store(value, width)
+
+
+def spans(size: Int, lanes: int, visit: Callable[[Int, Int | None], None], unroll: int = 1) -> None:
+    """Visits a range by vectors, giving each one's start, and its length if that is short."""
+    unrolled = size // (lanes * unroll) * (lanes * unroll)
+    for first in jit.loop(0, unrolled, lanes * unroll):
+        for vector in range(unroll):
+            visit(first + vector * lanes, None)
+    if lanes * unroll > 1 and not (isinstance(size, int) and size == unrolled):
+        for first in jit.loop(unrolled, size, lanes):
+            visit(first, size - first)
+
+
+def map_matrix(formula: Expr, output: View, inputs: Sequence[View], rows: Int, columns: Int) -> None:
+    """output = formula(inputs), for matrices of any layout."""
+    views = [output, *inputs]
+    lanes = jit.target().lanes * 32 // max(32, *(view.dtype.bits for view in views))
+
+    def block(height: int, row: Int, column: Int, rows_left: Int | None, width: Int | None) -> None:
+        loaded = [load_block(view.at(row, column), height, lanes, rows_left, width) for view in inputs]
+        results = [compute(formula, [each[i] for each in loaded], output.dtype, lanes) for i in range(height)]
+        store_block(output.at(row, column), results, rows_left, width)
+
+    if isinstance(rows, int):  # a few channels, against many pixels
+        spans(columns, lanes, lambda column, width: block(rows, 0, column, None, width))
+    elif any(map(is_transposed, inputs)):
+        for row, height in jit.blocks(0, rows, lanes):
+            for column, width in jit.blocks(0, columns, lanes):
+                with jit.when((height == lanes) & (width == lanes)):
+                    block(lanes, row, column, None, None)
+                with jit.otherwise():
+                    block(lanes, row, column, height, width)
+    else:
+        unroll = 4 if jit.cost(formula) < 8 else 1
+        if isinstance(columns, int):
+            lanes = min(lanes, columns)
+            unroll = columns // lanes
+        for row in jit.loop(rows):
+            spans(columns, lanes, lambda column, width: block(1, row, column, None, width), unroll)  # noqa: B023

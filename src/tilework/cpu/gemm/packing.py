@@ -1,0 +1,91 @@
+"""The kernels that copy a block of an operand into the type and layout that tiles read."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu import blocks, contraction
+from tilework.jit import Dot, Int, Pointer, View, loop, when
+from tilework.layout import s32
+
+
+class Copy(NamedTuple):
+    """The arguments of a packing kernel."""
+
+    rows: Int
+    columns: Int
+    source: View
+    packed: View
+
+
+@dataclass(frozen=True)
+class PackRows:
+    """Makes each row contiguous."""
+
+    template: Copy
+
+    @property
+    def name(self) -> str:
+        return f"pack_rows_{self.template.source.dtype}"
+
+    def define(self, symbol: str) -> None:
+        @jit.function(symbol, Pointer)
+        def entry(arguments: Pointer) -> None:
+            rows, columns, source, packed = jit.fetch(self.template, arguments)
+            blocks.map_matrix(blocks.COPY, packed, [source], rows, columns)
+
+
+@dataclass(frozen=True)
+class PackPanel:
+    """Makes a panel of B. It may write up to `rows_written` rows, past the source's last."""
+
+    dot: Dot
+    template: Copy
+
+    @property
+    def name(self) -> str:
+        return f"pack_panel_{self.template.source.dtype}"
+
+    def define(self, symbol: str) -> None:
+        @jit.function(symbol, Pointer)
+        def entry(arguments: Pointer) -> None:
+            pack_panel(self.dot, jit.fetch(self.template, arguments))
+
+
+def rows_written(target: jit.Target, dot: Dot, rows: Int) -> Int:
+    return jit.round_up(rows, target.lanes * dot.depth)
+
+
+def pack_panel(dot: Dot, copy: Copy) -> None:
+    (_transpose if blocks.is_transposed(copy.source) else _interleave)(dot, *copy)
+
+
+def _interleave(dot: Dot, depth: Int, columns: Int, source: View, panel: View) -> None:
+    lanes = jit.target().lanes
+    widest = int(panel.strides[0]) // panel.dtype.itemsize  # type: ignore[arg-type]
+
+    def whole_rows(k: Int, count: Int | None) -> None:
+        load = contraction.plain_columns(dot, source)
+        for vector in range(widest // lanes):
+            panel.at(k, vector * lanes * dot.depth).store(load(k, vector, count))
+
+    def short_rows(k: Int, count: Int | None) -> None:
+        for column in loop(0, columns, lanes):
+            load = contraction.plain_columns(dot, source.at(column), lambda vector: columns - column)  # noqa: B023
+            panel.at(k, column * dot.depth).store(load(k, 0, count))
+
+    with when(columns == widest):
+        blocks.spans(depth, dot.depth, whole_rows)
+    with jit.otherwise():
+        blocks.spans(depth, dot.depth, short_rows)
+
+
+def _transpose(dot: Dot, depth: Int, columns: Int, source: View, panel: View) -> None:
+    """A column's neighbours along K already fill a lane, so whole lanes are transposed."""
+    lanes = jit.target().lanes
+    for column, width in jit.blocks(0, columns, lanes):
+        starts = [source.at(column + jit.minimum(width - 1, j)).transposed for j in range(lanes)]
+        for k, count in jit.blocks(0, depth, lanes * dot.depth):
+            runs = [jit.convert(start.at(k).load(lanes * dot.depth, count), dot.b) for start in starts]
+            for step, row in enumerate(jit.transpose([run.bitcast(s32) for run in runs])):
+                panel.at(k + step * dot.depth, column * dot.depth).store(row.bitcast(dot.b))

@@ -1,0 +1,43 @@
+"""The packed layouts of weights. They are ordinary blocked layouts, so a reorder makes them."""
+
+import math
+from collections.abc import Sequence
+
+from tilework import jit
+from tilework.cpu.gemm import routes
+from tilework.cpu.gemm.product import Panels
+from tilework.jit import Dot
+from tilework.layout import MemoryDesc
+
+_LETTERS = "abcdefghijkl"
+
+
+def packed_layout(
+    target: jit.Target, dot: Dot, weights: MemoryDesc, k_axes: Sequence[int], n_axis: int
+) -> MemoryDesc:
+    """The layout in which weights multiply fastest. `k_axes`, outermost first, make up K."""
+    columns, depth = weights.shape[n_axis], math.prod(weights.shape[axis] for axis in k_axes)
+    *outer_k, k = (_LETTERS[axis] for axis in k_axes)
+    n = _LETTERS[n_axis]
+    batch = "".join(letter for letter in _LETTERS[: weights.ndim] if letter not in (*outer_k, k, n))
+
+    if routes.is_narrow(target, dot, columns, depth):  # each column by itself, in whole vectors
+        k_block = target.lanes * dot.depth
+        tag = f"{batch}{n}{''.join(outer_k)}{k.upper()}{k_block}{k}"
+    else:
+        k_block, widest = dot.depth, routes.panel_vectors(target) * target.lanes
+        width = jit.clamp(jit.round_up(columns, target.lanes), target.lanes, widest)
+        tag = f"{batch}{n.upper()}{''.join(outer_k)}{k.upper()}{width}{n}{k_block}{k}"
+    if outer_k and weights.shape[k_axes[-1]] % k_block:  # padding would fall in the middle of K
+        tag = f"{batch}{n}{''.join(outer_k)}{k}"
+    return weights.with_layout(tag)
+
+
+def unblocked(weights: MemoryDesc) -> tuple[MemoryDesc, Panels | None]:
+    """Plain strides that lead to the corners of the blocks of weights [..., K, N], and their panels if any."""
+    if weights.is_plain:
+        return weights, None
+    blocks = dict(weights.blocks)
+    width, depth = blocks.get(weights.ndim - 1), blocks.get(weights.ndim - 2, 1)
+    strides = (*weights.strides[:-2], width or 1, weights.padded_shape[-2])
+    return MemoryDesc(weights.shape, weights.dtype, strides), Panels(width, depth) if width else None

@@ -1,0 +1,86 @@
+"""What an implementation is, and how any of them takes layouts that it cannot read itself."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu.blocks import COPY
+from tilework.cpu.mapping import map_steps
+from tilework.cpu.tensors import Tensor
+from tilework.errors import Unimplemented
+from tilework.layout import DataType
+from tilework.runtime.calls import ARENA
+from tilework.runtime.steps import Step
+from tilework.specs.spec import Spec
+
+Tensors = Mapping[str, Tensor]
+
+
+class Schedule(NamedTuple):
+    steps: Sequence[Step]
+    arena: int = 0  # bytes for what the steps pass to each other
+
+
+class Implementation(NamedTuple):
+    name: str
+    # Fills in `any` layouts, or raises Unimplemented with the reason. Sizes may still be open.
+    accept: Callable[[Spec, jit.Target], Spec]
+    # The steps for an accepted descriptor whose sizes are known.
+    schedule: Callable[[Spec, Tensors, jit.Target], Schedule]
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unimplemented(reason)
+
+
+def require_types(spec: Spec, names: Collection[str], dtypes: Collection[DataType]) -> None:
+    for name in names:
+        if spec[name].dtype not in dtypes:
+            known = ", ".join(sorted(dtype.name for dtype in dtypes))
+            raise Unimplemented(f"{name} is {spec[name].dtype}, not one of {known}")
+
+
+def dense_where_open(spec: Spec) -> Spec:
+    return spec.replace(**{name: desc.with_layout(None) for name, desc in spec.descs.items() if desc.is_any})
+
+
+def staged(inner: Implementation) -> Implementation:
+    """`inner`, between reorders to and from the layouts that it would choose itself."""
+
+    def accepts(spec: Spec, target: jit.Target) -> bool:
+        try:
+            return bool(inner.accept(spec, target))
+        except Unimplemented:
+            return False
+
+    def preferred(spec: Spec, target: jit.Target) -> Spec:
+        """Keeps each given layout that `inner` can take along with those kept before it."""
+        loose = spec.replace(
+            **{name: desc.with_layout("any") for name, desc in spec.descs.items() if not desc.is_runtime}
+        )
+        for name, desc in spec.descs.items():
+            if accepts(kept := loose.replace(**{name: desc}), target):
+                loose = kept
+        return inner.accept(loose, target)
+
+    def accept(spec: Spec, target: jit.Target) -> Spec:
+        chosen = preferred(spec, target)
+        spec = spec.replace(**{name: chosen[name] for name, desc in spec.descs.items() if desc.is_any})
+        require(spec != chosen, "no argument needs reordering")
+        return spec
+
+    def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+        chosen, (_, epilogue_reads) = preferred(spec, target), spec.epilogue()
+        staging, before, after, arena = dict(tensors), list[Step](), list[Step](), 0
+        for name, tensor in tensors.items():
+            if chosen[name] != tensor.desc:
+                staging[name] = Tensor(ARENA, chosen[name], arena)
+                arena += chosen[name].nbytes + -chosen[name].nbytes % jit.CACHE_LINE
+                if name not in spec.outputs or name in epilogue_reads:
+                    before += map_steps(COPY, staging[name], [tensor], target)
+                if name in spec.outputs:
+                    after += map_steps(COPY, tensor, [staging[name]], target)
+        return Schedule([*before, *inner.schedule(chosen, staging, target).steps, *after], arena)
+
+    return Implementation(f"staged:{inner.name}", accept, schedule)

@@ -1,0 +1,168 @@
+"""The map skeleton: any elementwise formula over tensors of any layout, as steps.
+
+Python cuts the tensors into boxes and picks two axes of each to be the matrices of `blocks`. Sizes
+and strides stay run-time arguments, so one kernel serves every problem with that class of layout.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+from tilework import jit
+from tilework.cpu import blocks, sharing
+from tilework.cpu.tensors import Tensor, matrices, product, views_of
+from tilework.expr import Expr
+from tilework.jit import Int, Pointer, Value, View
+from tilework.layout import RUNTIME, Axis, Box, DataType, boxes, merge_axes, padding_boxes, s16, s32, s64, u8
+from tilework.runtime.steps import Frame, Step, program
+
+_BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
+_BLOCK_WIDTHS = (4, 8, 16, 32, 64)  # the rows of blocked layouts: so short that a loop would show
+_BITS = {dtype.itemsize: dtype for dtype in (u8, s16, s32, s64)}
+
+
+class Nest(NamedTuple):
+    """A loop nest over a stack of matrices. The first view is the output."""
+
+    outer: tuple[Int, ...]
+    rows: Int
+    columns: Int
+    views: tuple[View, ...]
+
+
+class _Split(NamedTuple):
+    nest: Nest
+    parts: tuple[Int, Int, Int]  # of the stack, of the rows and of the columns
+
+
+def cycles(formula: Expr, nest: Nest, lanes: int) -> Int:
+    per_vector = (
+        sum(view.dtype.itemsize for view in nest.views) * lanes // _BYTES_PER_CYCLE + jit.cost(formula) // 3
+    )
+    return product((*nest.outer, nest.rows, jit.ceil_div(nest.columns, lanes))) * max(per_vector, 1)
+
+
+@dataclass(frozen=True)
+class _Map:
+    formula: Expr
+    template: Nest
+    variants = 0
+
+    @property
+    def name(self) -> str:
+        kind = "reorder" if self.formula is blocks.COPY else "map"
+        return "_".join([kind, *(view.dtype.name for view in reversed(self.template.views[:3]))])
+
+    def variant(self, index: int) -> NoReturn:
+        raise IndexError(index)
+
+    def define(self, symbol: str) -> None:
+        lanes = jit.target().lanes
+
+        @jit.function(symbol, Pointer, Pointer)
+        def entry(parameters: Pointer, place: Pointer) -> None:
+            nest, frame = jit.fetch(self.template, parameters), Frame(place)
+            work = cycles(self.formula, nest, lanes)
+            threads = sharing.threads_for(work, frame.threads)
+            wanted, parts = sharing.tasks_for(work, threads), []
+            for size, unit in self._axes(nest):  # outermost first, so that each task is one stretch of output
+                parts.append(jit.minimum(wanted, jit.ceil_div(size, unit)))
+                wanted = jit.ceil_div(wanted, parts[-1])
+            split = _Split(nest, (parts[0], parts[1], parts[2]))
+
+            @frame.parallel(product(parts), threads, _Split(self.template, (RUNTIME,) * 3), split)
+            def map_share(split: _Split, task: Value, thread: Value) -> None:
+                self._run_share(split, task)
+
+    def _axes(self, nest: Nest) -> list[tuple[Int, int]]:
+        """The size of each axis that tasks share, and the unit that it is cut in."""
+        lanes = jit.target().lanes
+        row_unit = lanes if any(map(blocks.is_transposed, nest.views)) else 1
+        return [(product(nest.outer), 1), (nest.rows, row_unit), (nest.columns, max(_BLOCK_WIDTHS))]
+
+    def _run_share(self, split: _Split, task: Int) -> None:
+        nest, ranges = split.nest, list[tuple[Int, Int]]()
+        for (size, unit), parts in reversed(list(zip(self._axes(nest), split.parts, strict=True))):
+            ranges.insert(
+                0, (0, size) if isinstance(size, int) else sharing.share(size, unit, task % parts, parts)
+            )
+            task //= parts
+        items, (top, bottom), (left, right) = ranges
+        for views in matrices(nest.outer, nest.views, *items):
+            output, *inputs = (view.at(top, left) for view in views)
+            blocks.map_matrix(self.formula, output, inputs, bottom - top, right - left)
+
+
+def _is_few(size: int, lanes: int) -> bool:
+    """Whether weaving so many rows takes fewer shuffles than transposing a whole block."""
+    return size < lanes and size // (size & -size) <= 7
+
+
+def _arrange(axes: Sequence[Axis], lanes: int) -> tuple[list[Axis], bool]:
+    """The loops in the order to run them, and whether the last but one is a few woven rows."""
+    unit = Axis(1, (1,) * len(axes[0].strides))
+    *outer, columns = merge_axes(axes) or [unit]
+    strided = [index for index, stride in enumerate(columns.strides) if stride not in (0, 1)]
+    across = [axis for axis in reversed(outer) for index in strided if axis.strides[index] == 1]
+    rows = across[0] if across else outer[-1] if outer else unit
+    outer = [axis for axis in outer if axis is not rows] or [unit]
+
+    def woven(few: Axis, many: Axis) -> bool:
+        dense = any(strides == (1, few.size) for strides in zip(few.strides, many.strides, strict=True))
+        return bool(across) and _is_few(few.size, lanes) and dense
+
+    if woven(columns, rows) and rows.size >= columns.size:
+        return [*outer, columns, rows], True
+    return [*outer, rows, columns], woven(rows, columns)
+
+
+def _as_bits(tensors: Sequence[Tensor], box: Box) -> tuple[DataType, int]:
+    """For a plain copy: the widest integer, up to a lane, that it can move, and the elements in one."""
+    itemsize = tensors[0].desc.dtype.itemsize
+    *outer, inner = merge_axes(box.axes) or [Axis(1, (0, 0))]
+    together = math.gcd(inner.size, max(4 // itemsize, 1), *(s for axis in outer for s in axis.strides))
+    together = together if inner.strides == (1, 1) else 1
+    return _BITS[itemsize * together], together
+
+
+def _step(formula: Expr, tensors: Sequence[Tensor], box: Box, target: jit.Target) -> Step:
+    axes = sorted(box.axes, key=lambda axis: -abs(axis.strides[0])) or [Axis(1, (1,) * len(tensors))]
+    bases = [view.base for view in views_of(tensors, (), box.offsets)]
+    dtypes = [tensor.desc.dtype for tensor in tensors]
+    if formula is blocks.COPY and dtypes[0] is dtypes[1]:
+        bits, together = _as_bits(tensors, Box(tuple(axes), box.offsets))
+        dtypes = [bits, bits]
+        if together > 1:
+            *outer, inner = merge_axes(axes)
+            axes = [Axis(size, (a // together, b // together)) for size, (a, b) in outer]
+            axes.append(Axis(inner.size // together, inner.strides))
+    elif formula is blocks.ZERO:
+        dtypes = [_BITS[dtypes[0].itemsize]]
+
+    axes, woven = _arrange(axes, target.lanes)
+    views = tuple(
+        View(base, dtype, tuple(axis.strides[index] * dtype.itemsize for axis in axes))
+        for index, (base, dtype) in enumerate(zip(bases, dtypes, strict=True))
+    )
+    *outer_sizes, rows, columns = (axis.size for axis in axes)
+    nest = Nest(tuple(outer_sizes), rows, columns, views)
+
+    def classify(view: View) -> View:
+        template, dense = view.template(), (view.dtype.itemsize, rows * view.dtype.itemsize)
+        is_woven = woven and view.strides[-2:] == dense
+        return template._replace(strides=(*template.strides[:-2], *dense)) if is_woven else template
+
+    short = columns in _BLOCK_WIDTHS and rows >= 64 and not any(map(blocks.is_transposed, views))
+    sizes = rows if woven else RUNTIME, columns if short else RUNTIME
+    template = Nest((RUNTIME,) * len(outer_sizes), *sizes, tuple(map(classify, views)))
+    return Step(program(_Map(formula, template), target), nest, int(cycles(formula, nest, target.lanes)))  # type: ignore[arg-type]
+
+
+def map_steps(formula: Expr, output: Tensor, inputs: Sequence[Tensor], target: jit.Target) -> list[Step]:
+    """output = formula(inputs), with the inputs broadcast and the output's padding set to zero."""
+    tensors = [output, *(tensor.broadcast_to(output.desc.shape) for tensor in inputs)]
+    steps = [_step(formula, tensors, box, target) for box in boxes([tensor.desc for tensor in tensors])]
+    return steps + [_step(blocks.ZERO, [output], box, target) for box in padding_boxes(output.desc)]

@@ -1,0 +1,135 @@
+"""The implementations of matmul and inner product."""
+
+import math
+from collections.abc import Callable
+
+from tilework import jit
+from tilework.cpu.gemm.plan import gemm_step
+from tilework.cpu.gemm.weights import packed_layout
+from tilework.cpu.implementation import (
+    Implementation,
+    Schedule,
+    Tensors,
+    dense_where_open,
+    require,
+    require_types,
+    staged,
+)
+from tilework.errors import InvalidArguments, Unimplemented
+from tilework.jit import Dot
+from tilework.layout import MemoryDesc, bf16, f16, f32
+from tilework.specs.spec import Spec
+
+ChooseDot = Callable[[Spec, jit.Target], Dot]
+
+_ROWS_WORTH_ROUNDING = 32  # with fewer, converting the weights takes longer than the narrow products save
+
+
+def _exact(spec: Spec, target: jit.Target) -> Dot:
+    return jit.choose_dot(target, spec["src"].dtype, spec["weights"].dtype)
+
+
+def _rounded(spec: Spec, target: jit.Target) -> Dot:
+    dot = jit.choose_dot(target, bf16, bf16)
+    require(spec.attr.fpmath in ("bf16", "any"), "the fpmath mode does not allow bf16")
+    require(dot.b is bf16, f"{target.name} has no bf16 arithmetic")
+    require(spec["src"].dtype is f32 and spec["weights"].dtype is f32, "the inputs are not f32")
+    require(spec["weights"].is_plain, "the weights are packed, or will be")
+    require(spec["dst"].shape[-2] >= _ROWS_WORTH_ROUNDING, "there may be too few rows to gain from it")
+    return dot
+
+
+def _packings(spec: Spec, target: jit.Target, dot: Dot) -> list[Dot]:
+    """The dots whose packed layouts `dot` can read: its own, and that of `pack`, which sees no src."""
+    return [dot, jit.choose_dot(target, spec["weights"].dtype, spec["weights"].dtype)]
+
+
+def _accept(spec: Spec, packed: list[MemoryDesc]) -> Spec:
+    require_types(spec, ("src", "weights", "dst"), (f32, bf16, f16))
+    require_types(spec, spec.descs, jit.CONVERTIBLE)
+    spec = dense_where_open(spec.replace(weights=packed[0]) if spec["weights"].is_any else spec)
+    for name, desc in spec.descs.items():
+        require(desc.is_plain or (name == "weights" and desc in packed), f"{name} is blocked as {desc}")
+    return spec
+
+
+def _schedule(dot: Dot, spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+    if spec["dst"].size == 0:
+        return Schedule([])
+    formula, names = spec.epilogue()
+    a, b, c = tensors["src"], tensors["weights"], tensors["dst"]
+    return Schedule([gemm_step(target, dot, a, b, c, formula, [tensors[name] for name in names])])
+
+
+def _matmul(name: str, choose_dot: ChooseDot) -> Implementation:
+    def accept(spec: Spec, target: jit.Target) -> Spec:
+        weights, dots = spec["weights"], _packings(spec, target, choose_dot(spec, target))
+        axes = [weights.ndim - 2], weights.ndim - 1
+        return _accept(
+            spec, [packed_layout(target, dot, weights, *axes) for dot in dots if not weights.is_plain]
+        )
+
+    return Implementation(
+        name, accept, lambda spec, tensors, target: _schedule(choose_dot(spec, target), spec, tensors, target)
+    )
+
+
+def _k_axes(spec: Spec) -> list[int]:
+    """The axes that an inner product sums over, outermost first as they lie in src or else in the weights."""
+    given = [desc for desc in (spec["src"], spec["weights"]) if not desc.is_any]
+    strides = given[0].strides if given else range(spec["src"].ndim, 0, -1)
+    return sorted(
+        range(1, spec["src"].ndim), key=lambda axis: (spec["src"].shape[axis] > 1, -abs(strides[axis]))
+    )
+
+
+def _flat(desc: MemoryDesc, k_axes: list[int]) -> MemoryDesc:
+    if desc.ndim == 2:
+        return desc
+    try:
+        return desc.permute([0, *k_axes]).reshape((desc.shape[0], math.prod(desc.shape[1:])))
+    except InvalidArguments:
+        raise Unimplemented(f"{desc} is not dense in the order of axes {k_axes}") from None
+
+
+def _inner_product(name: str, choose_dot: ChooseDot) -> Implementation:
+    def accept(spec: Spec, target: jit.Target) -> Spec:
+        src, weights, k_axes = spec["src"], spec["weights"], _k_axes(spec)
+        dots = _packings(spec, target, choose_dot(spec, target))
+        if src.is_any:
+            spec = spec.replace(src=src.with_layout("a" + "".join("abcdefghijkl"[axis] for axis in k_axes)))
+        spec = _accept(
+            spec, [packed_layout(target, dot, weights, k_axes, 0) for dot in dots if not weights.is_plain]
+        )
+        for desc in (spec["src"], spec["weights"]):
+            if desc.is_plain and not desc.is_runtime:
+                _flat(desc, k_axes)
+        return spec
+
+    def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+        weights, k_axes, dot = spec["weights"], _k_axes(spec), choose_dot(spec, target)
+        if weights.is_plain:
+            matrix = _flat(weights, k_axes).permute((1, 0))
+        else:
+            packing = next(
+                d
+                for d in _packings(spec, target, dot)
+                if packed_layout(target, d, weights, k_axes, 0) == weights
+            )
+            shape = (math.prod(weights.shape[1:]), weights.shape[0])
+            matrix = packed_layout(target, packing, MemoryDesc(shape, weights.dtype), [0], 1)
+        flat = {"src": _flat(spec["src"], k_axes), "weights": matrix}
+        return _schedule(
+            dot, spec, {**tensors, **{n: tensors[n]._replace(desc=d) for n, d in flat.items()}}, target
+        )
+
+    return Implementation(name, accept, schedule)
+
+
+def _implementations(make: Callable[[str, ChooseDot], Implementation]) -> tuple[Implementation, ...]:
+    exact = make("gemm", _exact)
+    return make("gemm_as_bf16", _rounded), exact, staged(exact)
+
+
+MATMUL = _implementations(_matmul)
+INNER_PRODUCT = _implementations(_inner_product)

@@ -1,0 +1,27 @@
+"""How much work is worth a thread, and how it is cut into even shares."""
+
+from tilework import jit
+from tilework.jit import Int
+
+_CYCLES_PER_THREAD = 6_000  # a few times the cost of handing work to a spinning thread
+_CYCLES_PER_TASK = 16_000  # a hundred times the cost of starting one
+_TASKS_PER_THREAD = 32  # so that the last task leaves the others idle for 3% of the time at most
+
+
+def threads_for(cycles: Int, available: Int) -> Int:
+    return jit.clamp(cycles // _CYCLES_PER_THREAD, 1, available)
+
+
+def tasks_for(cycles: Int, threads: Int) -> Int:
+    each = jit.clamp(cycles // (_CYCLES_PER_TASK * threads), 1, _TASKS_PER_THREAD)
+    return jit.select(threads > 1, each * threads, 1)
+
+
+def share(size: Int, unit: Int, part: Int, parts: Int) -> tuple[Int, Int]:
+    """Where one of `parts` nearly equal shares of `size` starts and stops. Cuts fall on whole units."""
+    units = jit.ceil_div(size, unit)
+    return part * units // parts * unit, jit.minimum((part + 1) * units // parts * unit, size)
+
+
+def largest_share(size: Int, unit: Int, parts: Int) -> Int:
+    return jit.ceil_div(jit.ceil_div(size, unit), parts) * unit

@@ -1,0 +1,1 @@
+"""The array functions: arrays in, arrays out."""

@@ -1,0 +1,113 @@
+"""`tw.matmul` and `tw.linear`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilework import expr
+from tilework.expr import Expr
+from tilework.layout import DataTypeLike, MemoryDesc
+from tilework.ops.arguments import Arguments, as_array
+from tilework.runtime.calls import Call
+from tilework.runtime.gate import gated
+from tilework.runtime.interop import Array
+from tilework.specs.attr import Attr
+from tilework.specs.matmul import MatmulSpec
+from tilework.specs.post_ops import Formula
+from tilework.specs.spec import indexed
+
+
+def _with_axis(desc: MemoryDesc, position: int) -> MemoryDesc:
+    """The descriptor with an axis of length 1, `position` axes from the end of the result."""
+    cut = desc.ndim + 1 - position
+    return desc.reshape((*desc.shape[:cut], 1, *desc.shape[cut:]))
+
+
+@gated
+def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None) -> Array:
+    """The matrix product `a @ b`, with NumPy's rules for vectors and for broadcasting."""
+    arguments = Arguments("matmul")
+    src, weights = arguments.read("src", "a", a), arguments.read("weights", "b", b)
+    shapes = f"a of shape {src.shape} and b of shape {weights.shape}"
+    if not (src.ndim and weights.ndim):
+        arguments.fail(f"{shapes} must each have an axis")
+    if src.shape[-1] != weights.shape[-min(weights.ndim, 2)]:
+        arguments.fail(f"{shapes} differ in the axis that is summed over")
+    try:
+        batch = np.broadcast_shapes(src.shape[:-2], weights.shape[:-2])
+    except ValueError:
+        arguments.fail(f"the leading axes of {shapes} do not broadcast")
+    dst = arguments.output((*batch, *src.shape[-2:-1], *weights.shape[1:][-1:]), out, out_dtype)
+    if weights.ndim == 1:
+        weights, dst = _with_axis(weights, 1), _with_axis(dst, 1)
+    if src.ndim == 1:
+        src, dst = _with_axis(src, 2), _with_axis(dst, 2)
+    return arguments.call(MatmulSpec(src=src, weights=weights, dst=dst))
+
+
+@gated
+def linear(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    activation: str | None = None,
+    residual: Array | None = None,
+    epilogue: Callable[[Any], Any] | None = None,
+    out: Array | None = None,
+    out_dtype: DataTypeLike | None = None,
+) -> Array:
+    """`epilogue(activation(x @ w.T + bias) + residual)` in one pass.
+
+    `w` is [out, in], as an array or from `pack`. `epilogue` is any elementwise Python function; the
+    arrays and numbers that it captures are read afresh on every call. `out` may be `residual`.
+    """
+    if epilogue is None:
+        return _plan_linear(x, w, bias, activation, residual, out, out_dtype, expr.operand(0))
+    if not callable(epilogue):
+        Arguments("linear").fail(f"epilogue must be a function, got {epilogue!r}")
+    formula, captured = expr.capture(epilogue)
+    return _traced_linear(x, w, bias, activation, residual, out, out_dtype, formula, *map(as_array, captured))
+
+
+def _plan_linear(
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    activation: str | None,
+    residual: Array | None,
+    out: Array | None,
+    out_dtype: DataTypeLike | None,
+    epilogue: Expr,
+    *captured: Array,
+) -> Call:
+    arguments = Arguments("linear")
+    src, weights = arguments.read("src", "x", x), arguments.read("weights", "w", w)
+    if weights.ndim != 2 or src.shape[-1:] != weights.shape[1:]:
+        arguments.fail(
+            f"expected x [..., in] and w [out, in], got the shapes {src.shape} and {weights.shape}"
+        )
+    shape = (*src.shape[:-1], weights.shape[0])
+    dst = arguments.output(shape, out, out_dtype)
+    bias_desc = None if bias is None else arguments.read("bias", "bias", bias, shape)
+
+    labelled = [("residual", residual)] if residual is not None else []
+    labelled += [("an array that the epilogue captures", array) for array in captured]
+    descs = tuple(arguments.read(indexed("post_op_0", i), *item, shape) for i, item in enumerate(labelled))
+    value, *operands = map(expr.operand, range(1 + len(descs)))
+    if activation is not None:
+        if not isinstance(activation, str) or activation not in expr.ACTIVATIONS:
+            arguments.fail(f"unknown activation {activation!r}: choose from {', '.join(expr.ACTIVATIONS)}")
+        value = expr.ACTIVATIONS[activation]
+    if residual is not None:
+        value += operands.pop(0)
+    formula = expr.substitute(epilogue, (value, *operands))
+    attr = Attr([Formula(formula, descs)] if descs or formula is not expr.operand(0) else [])
+
+    if src.ndim == 1:
+        src, dst = _with_axis(src, 2), _with_axis(dst, 2)
+    return arguments.call(MatmulSpec(attr, src=src, weights=weights.permute((1, 0)), bias=bias_desc, dst=dst))
+
+
+_traced_linear = gated(_plan_linear)

@@ -1,0 +1,27 @@
+"""`tw.reorder`."""
+
+from tilework.layout import DataTypeLike
+from tilework.ops.arguments import Arguments
+from tilework.runtime.gate import gated
+from tilework.runtime.interop import Array
+from tilework.runtime.memory import Memory
+from tilework.specs.reorder import ReorderSpec
+
+
+@gated
+def reorder(
+    x: Array, out: Array | None = None, *, layout: str | None = None, out_dtype: DataTypeLike | None = None
+) -> Array:
+    """Copies `x` into `out`, which has the same shape but any layout and type. Either may be a `Memory`.
+
+    Without `out` the result is new, in the format tag `layout` (row-major by default): an array if
+    that layout is plain, and a `Memory` if it is blocked.
+    """
+    arguments = Arguments("reorder")
+    src = arguments.read("src", "x", x)
+    if layout is not None and (out is not None or layout == "any" or not isinstance(layout, str)):
+        arguments.fail(f"layout={layout!r} must be a format tag, and cannot be given together with out")
+    dst = arguments.output(src.shape, out, out_dtype, layout)
+    if out is None and not dst.is_plain:
+        return reorder(x, Memory(dst))
+    return arguments.call(ReorderSpec(src=src, dst=dst))

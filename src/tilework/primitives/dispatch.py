@@ -1,0 +1,79 @@
+"""From an operation descriptor to a plan: the walk down the implementation list, and its cache."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu import matmul, reorder
+from tilework.cpu.implementation import Implementation, Schedule
+from tilework.cpu.tensors import Tensor
+from tilework.errors import Unimplemented
+from tilework.runtime import log, settings
+from tilework.runtime.calls import Call, NewArray, Operand
+from tilework.runtime.lru import MAX_CAPACITY, LruCache
+from tilework.specs.matmul import InnerProductSpec, MatmulSpec
+from tilework.specs.reorder import ReorderSpec
+from tilework.specs.spec import Spec
+
+IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...]] = {
+    MatmulSpec: matmul.MATMUL,
+    InnerProductSpec: matmul.INNER_PRODUCT,
+    ReorderSpec: reorder.IMPLEMENTATIONS,
+}
+
+
+class Plan(NamedTuple):
+    spec: Spec  # with no layout left open
+    target: jit.Target
+    position: int  # in the implementation list
+    refusals: tuple[str, ...]
+    schedule: Schedule  # empty while sizes are open
+
+    @property
+    def impl_name(self) -> str:
+        return f"{IMPLEMENTATIONS[type(self.spec)][self.position].name}:{self.target.name}"
+
+    def __str__(self) -> str:
+        return f"cpu,{self.spec.kind},{self.impl_name},{self.spec}"
+
+    def call(self, operation: str, operands: Mapping[str, Operand], new: NewArray | None = None) -> Call:
+        """The call that runs the plan and returns dst, which is `new` unless it is among `operands`."""
+        steps, arena = self.schedule
+        return Call(
+            operation, steps, operands, self.spec.outputs, "dst", new, self.spec.in_place, arena, self
+        )
+
+
+primitive_cache: LruCache[Plan] = LruCache(
+    settings.count_from_environment("TILEWORK_PRIMITIVE_CACHE_CAPACITY", 1024, 0, MAX_CAPACITY)
+)
+
+
+def _walk(spec: Spec, target: jit.Target, first: int) -> Plan:
+    spec.validate()
+    refusals = []
+    for position, implementation in list(enumerate(IMPLEMENTATIONS[type(spec)]))[first:]:
+        try:
+            accepted = implementation.accept(spec, target)
+        except Unimplemented as reason:
+            refusals.append(f"{implementation.name}: {reason}")
+            if "dispatch" in log.topics:
+                log.write("create:dispatch", "cpu", spec.kind, implementation.name, spec, reason)
+            continue
+        tensors = {name: Tensor(name, desc) for name, desc in accepted.descs.items()}
+        schedule = Schedule([]) if accepted.is_runtime else implementation.schedule(accepted, tensors, target)
+        return Plan(accepted, target, position, tuple(refusals), schedule)
+    raise Unimplemented(f"{spec.kind}: no implementation accepts {spec} ({'; '.join(refusals)})")
+
+
+def plan(spec: Spec, target: jit.Target | None = None, first: int = 0) -> Plan:
+    """The plan of the first implementation, from position `first` on, that accepts `spec`."""
+    started, key = time.perf_counter(), (spec, target or jit.current_target(), first)
+    cached = primitive_cache.get(key)
+    found = cached or primitive_cache.put(key, _walk(*key))
+    if "create" in log.topics:
+        log.write(f"create:cache_{'hit' if cached else 'miss'}", found, seconds=time.perf_counter() - started)
+    return found

@@ -1,0 +1,55 @@
+"""The primitives by name. Each is a constructor of its descriptor."""
+
+from typing import TypedDict, Unpack
+
+from tilework.layout import MemoryDesc
+from tilework.primitives.descriptor import PrimitiveDesc
+from tilework.runtime.engine import Engine
+from tilework.specs.attr import Attr
+from tilework.specs.matmul import InnerProductSpec, MatmulSpec
+from tilework.specs.reorder import ReorderSpec
+
+
+class Options(TypedDict, total=False):
+    engine: Engine
+    allow_empty: bool  # give a falsy descriptor instead of raising Unimplemented
+    hint: PrimitiveDesc | None  # the forward descriptor, whose layouts `any` should follow
+
+
+class Matmul(PrimitiveDesc):
+    """dst[..., M, N] = src[..., M, K] @ weights[..., K, N] + bias. Leading axes and the bias broadcast."""
+
+    def __init__(
+        self,
+        src: MemoryDesc,
+        weights: MemoryDesc,
+        dst: MemoryDesc,
+        bias: MemoryDesc | None = None,
+        attr: Attr | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(MatmulSpec(attr, src=src, weights=weights, bias=bias, dst=dst), **options)
+
+
+class InnerProduct(PrimitiveDesc):
+    """dst[N, OC] = src[N, IC, ...] . weights[OC, IC, ...] + bias[OC]."""
+
+    def __init__(
+        self,
+        src: MemoryDesc,
+        weights: MemoryDesc,
+        dst: MemoryDesc,
+        bias: MemoryDesc | None = None,
+        attr: Attr | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(InnerProductSpec(attr, src=src, weights=weights, bias=bias, dst=dst), **options)
+
+
+class Reorder(PrimitiveDesc):
+    """dst = src, in another layout or type."""
+
+    def __init__(
+        self, src: MemoryDesc, dst: MemoryDesc, attr: Attr | None = None, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(ReorderSpec(attr, src=src, dst=dst), **options)

@@ -1,0 +1,113 @@
+"""The primitive: a plan that can be executed on memory objects or arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from tilework.layout import MemoryDesc
+from tilework.primitives import dispatch
+from tilework.primitives.dispatch import Plan
+from tilework.runtime.calls import SCRATCHPAD, Call, Operand
+from tilework.runtime.engine import Engine, Event, Stream
+from tilework.runtime.gate import gated
+from tilework.runtime.interop import Array
+from tilework.runtime.memory import Memory
+from tilework.specs.reorder import ReorderSpec
+
+
+class _Arguments:
+    """Checks a call's arguments against a plan. Gates hold this, so it must not hold them in turn."""
+
+    def __init__(self, plan: Plan, descs: Mapping[str, MemoryDesc]) -> None:
+        self.plan, self.descs = plan, descs
+
+    def operands(self, arrays: Mapping[str, Array]) -> dict[str, Operand]:
+        spec = self.plan.spec
+        operands = {
+            name: Operand.of(spec.kind, name, array) for name, array in arrays.items() if array is not None
+        }
+        for name, operand in operands.items():
+            given, wanted = operand.desc, self.descs.get(name)
+            if name == SCRATCHPAD and spec.attr.scratchpad == "user":
+                if given.size and (given.tag is None or given.nbytes != given.size * given.dtype.itemsize):
+                    spec.fail(f"the scratchpad must be dense, got {given}")
+                if wanted and given.nbytes < wanted.nbytes:
+                    spec.fail(f"the scratchpad needs {wanted.nbytes} bytes, got {given.nbytes}")
+            elif wanted is None:
+                spec.fail(f"there is no argument {name!r}, only {', '.join(self.descs)}")
+            elif not wanted.accepts(given):
+                spec.fail(f"{name} must be {wanted}, got {given}")
+        return operands
+
+    def run(self, **arrays: Array) -> Call:
+        """Executes the primitive on these arguments and the bound ones, and returns dst."""
+        plan, operands = self.plan, self.operands(arrays)
+        if missing := [name for name in self.descs if name not in operands]:
+            plan.spec.fail(f"the argument {missing[0]} is missing")
+        if plan.spec.is_runtime:
+            spec = plan.spec.replace(**{name: operands[name].desc for name in plan.spec.descs})
+            plan = dispatch.plan(spec, plan.target, plan.position)
+        call = plan.call(plan.spec.kind, operands)
+        return call._replace(outputs=[*call.outputs, SCRATCHPAD])
+
+
+@gated
+def _copy(src: Array, dst: Memory) -> Call:
+    operands = {
+        "src": Operand.of("make_memory", "values", src),
+        "dst": Operand.of("make_memory", "memory", dst),
+    }
+    return dispatch.plan(ReorderSpec(src=operands["src"].desc, dst=dst.desc)).call("make_memory", operands)
+
+
+class Primitive:
+    """Made by `PrimitiveDesc.create`. It holds no state of any execution, so threads may share it.
+
+    Arguments go by name. Each is a `Memory` of the descriptor's layout, or an array with those strides.
+    """
+
+    def __init__(self, plan: Plan, engine: Engine, descs: Mapping[str, MemoryDesc]) -> None:
+        for step in plan.schedule.steps:
+            step.program.load()
+        self.engine = engine
+        self._arguments = _Arguments(plan, descs)
+        self._run = self.bind()
+
+    def __repr__(self) -> str:
+        return f"<Primitive {self._arguments.plan}>"
+
+    def execute(
+        self, stream: Stream | None = None, *, after: Iterable[Event] = (), **arguments: Array
+    ) -> Event:
+        """Runs on `stream` once the events in `after` are complete, and returns this execution's event."""
+        if stream is not None and not (isinstance(stream, Stream) and stream.engine == self.engine):
+            self._arguments.plan.spec.fail(f"expected a stream of {self.engine}, got {stream!r}")
+        for event in after:
+            event.wait()
+        self._run(**arguments)
+        return Event()
+
+    def bind(self, **arguments: Array) -> Callable[..., Array]:
+        """A function that takes the other arguments by name, or overrides these, and returns dst.
+
+        It keeps references, not copies, and reads their current contents and data handles on each call.
+        """
+        self._arguments.operands(arguments)
+        return gated(self._arguments.run, arguments)
+
+    def make_memory(self, name: str, values: Array | None = None) -> Memory:
+        """New memory in an argument's layout and type, holding `values` if they are given."""
+        if name not in self._arguments.descs:
+            self._arguments.plan.spec.fail(
+                f"there is no argument {name!r}, only {', '.join(self._arguments.descs)}"
+            )
+        memory = Memory(self._arguments.descs[name])
+        if values is not None:
+            _copy(values, memory)
+        return memory
+
+    def make_arguments(self, **values: Array) -> dict[str, Memory]:
+        """New memory for every argument, holding those `values` that are given."""
+        return {
+            name: self.make_memory(name, values.get(name)) for name in {**self._arguments.descs, **values}
+        }

@@ -1,0 +1,1 @@
+"""What running needs: memory, steps, threads, the call gate, caches and logging."""

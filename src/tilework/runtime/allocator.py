@@ -1,0 +1,132 @@
+"""The pool behind outputs and scratchpads: repeated calls get warm pages and take no faults.
+
+Freed blocks wait in a few slots for each size class. Slots change hands by one atomic exchange, so
+the pool needs no lock and survives `fork` at any moment.
+"""
+
+import ctypes
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilework import jit
+from tilework.errors import OutOfMemory
+from tilework.jit import IntField, Pointer, PointerField, Value, Words, loop, when
+from tilework.layout import s32, s64
+from tilework.runtime.service import Service, c_functions
+
+HEADER = 128  # bytes before a block's data: room for a DLPack tensor, and then the block's size
+MAX_POOLED = 512 << 20
+
+_SMALLEST = 256
+_LARGEST = 1 << 46
+_UNCOUNTED = 64 << 10  # all the blocks below this size add up to 4 MB, and counting costs an atomic
+_SLOTS = 8
+_CLASSES = 4 * _LARGEST.bit_length() + 8
+_HUGE_PAGE = 2 << 20
+
+
+class _Pool(jit.Record):
+    slots = Words(_CLASSES * _SLOTS)
+    pooled = Words()
+    huge_pages = IntField()  # madvise's advice for them, or 0
+    posix_memalign = PointerField()
+    madvise = PointerField()
+    free = PointerField()
+
+
+def _class_of(pool: _Pool, nbytes: Value) -> tuple[Value, Pointer]:
+    """The size that a request is rounded up to, four to each doubling, and the slots for that size."""
+    last = jit.maximum(nbytes, _SMALLEST) - 1
+    shift = jit.bit_length(last) - 3
+    quarters = last >> shift
+    return quarters + 1 << shift, pool.slots.word((4 * shift + quarters) * _SLOTS)
+
+
+def _size(block: Pointer) -> Pointer:
+    return block + (HEADER - jit.WORD)
+
+
+def _count(pool: _Pool, block: Pointer, sign: int) -> None:
+    size = _size(block).load()
+    with when(size >= _UNCOUNTED):
+        pool.pooled.atomic_add(size * sign)
+
+
+def _replace(pool: _Pool, slot: Pointer, block: Pointer) -> None:
+    evicted = slot.exchange_pointer(block)
+    with when(~evicted.is_null):
+        _count(pool, evicted, -1)
+        jit.call(pool.free, evicted)
+
+
+def _trace(symbol: str, pool: _Pool) -> None:
+    @jit.function(symbol, s64, returns=Pointer)
+    def take(nbytes: Value) -> Pointer:
+        """A block with `nbytes` after its header, or null."""
+        with when(nbytes > _LARGEST):
+            jit.return_(jit.NULL)
+        size, slots = _class_of(pool, nbytes)
+        for index in loop(_SLOTS):
+            with when(slots.word(index).atomic_load() != 0):
+                block = slots.word(index).exchange_pointer(jit.NULL)
+                with when(~block.is_null):
+                    _count(pool, block, -1)
+                    jit.return_(block)
+
+        huge = (nbytes >= _HUGE_PAGE) & (pool.huge_pages != 0)
+        place, alignment = jit.stack(jit.WORD), jit.select(huge, _HUGE_PAGE, jit.CACHE_LINE)
+        with when(jit.call(pool.posix_memalign, place, alignment, HEADER + size, returns=s32) != 0):
+            jit.return_(jit.NULL)
+        block = place.load_pointer()
+        with when(huge):  # whole pages only, so that a tail does not grow to a huge page
+            jit.call(pool.madvise, block, nbytes & -_HUGE_PAGE, pool.huge_pages)
+        _size(block).store(size)
+        return block
+
+    @jit.function("give_back", Pointer)
+    def give_back(block: Pointer) -> None:
+        size, slots = _class_of(pool, _size(block).load())
+        with when(size <= MAX_POOLED):
+            with when(pool.pooled.atomic_load() + size > MAX_POOLED):  # old sizes make room for this one
+                for index in loop(_CLASSES * _SLOTS):
+                    _replace(pool, pool.slots.word(index), jit.NULL)
+            for index in loop(_SLOTS):
+                with when(slots.word(index).atomic_load() == 0):
+                    _count(pool, block, +1)
+                    _replace(pool, slots.word(index), block)
+                    jit.return_(0)
+        jit.call(pool.free, block)
+
+
+def _initial() -> dict[str, int]:
+    return {
+        "huge_pages": getattr(mmap, "MADV_HUGEPAGE", 0),
+        **c_functions("posix_memalign", "madvise", "free"),
+    }
+
+
+service = Service("allocator", _Pool, _trace, _initial)
+
+
+class _Block:
+    """Owns a block for as long as an array is over it."""
+
+    def __init__(self, nbytes: int) -> None:
+        signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+        self._give_back = signature(service.address("give_back"))
+        self._address = signature(service.address())(nbytes)
+        if not self._address:
+            raise OutOfMemory(f"cannot allocate {nbytes:,} bytes")
+        data = (self._address + HEADER, False)
+        self.__array_interface__ = {"version": 3, "data": data, "shape": (nbytes,), "typestr": "|u1"}
+
+    def __del__(self) -> None:
+        if getattr(self, "_address", 0):
+            self._give_back(self._address)
+
+
+def allocate(nbytes: int) -> NDArray[np.uint8]:
+    """Uninitialised bytes from the pool, aligned to a cache line."""
+    return np.asarray(_Block(nbytes))

@@ -1,0 +1,121 @@
+"""A call: steps, and the arrays that they run on. Here it is checked, before anything is written."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.errors import InvalidArguments
+from tilework.layout import MemoryDesc
+from tilework.runtime import interop
+from tilework.runtime.interop import Array
+from tilework.runtime.memory import Buffer, Memory, describe, has_odd_strides, memory_of
+from tilework.runtime.steps import Step
+
+SCRATCHPAD = "scratchpad"  # the operand, if any, that scratch memory comes from
+ARENA = "arena"  # a buffer that lasts for one call, for what its steps pass to each other
+
+_OVERLAP_SEARCH = 100_000  # candidates that NumPy may try before two views count as overlapping
+
+
+class Operand(NamedTuple):
+    """One array of a call."""
+
+    label: str  # what the caller knows it as
+    source: Array  # what the caller passed
+    memory: Memory
+    original: Array = None  # the source's elements, if `memory` is only a copy of them
+
+    @classmethod
+    def of(cls, operation: str, label: str, source: Array) -> Operand:
+        if isinstance(source, Buffer):
+            return cls(label, source, memory_of(source))
+        try:
+            view, dtype = interop.share(source)
+            if not has_odd_strides(view):
+                return cls(label, source, describe(view, dtype))
+            copy = view.copy()
+            copy.flags.writeable = view.flags.writeable
+            return cls(label, source, describe(copy, dtype), original=view)
+        except InvalidArguments as reason:
+            raise InvalidArguments(f"{operation}: {label}: {reason}") from None
+
+    @property
+    def desc(self) -> MemoryDesc:
+        return self.memory.desc
+
+
+class NewArray(NamedTuple):
+    """An output that the call allocates, in the array library of `like`."""
+
+    desc: MemoryDesc
+    like: Array
+
+
+class Call(NamedTuple):
+    operation: str
+    steps: Sequence[Step]
+    operands: Mapping[str, Operand]  # by the names that the steps use
+    outputs: Collection[str]
+    result: str | None = None  # the output that is returned
+    new: NewArray | None = None  # what it is, if it is not among the operands
+    in_place: Collection[tuple[str, str]] = ()  # (output, input) pairs that may be the very same elements
+    arena: int = 0  # bytes, in whole cache lines
+    info: object = ""  # for the log
+
+
+class Hazard(NamedTuple):
+    """Two operands overlap if the other's handle lies between `low` and `high` bytes past the output's."""
+
+    output: str
+    other: str
+    low: int
+    high: int
+    may_coincide: bool
+
+
+def hazards(call: Call) -> Iterator[Hazard]:
+    spans = {name: operand.desc.span for name, operand in call.operands.items() if operand.desc.size}
+    for output in call.outputs:
+        for other, (other_low, other_high) in spans.items():
+            if other != output and output in spans:
+                low, high = spans[output]
+                same = (output, other) in call.in_place and _alike(
+                    call.operands[output], call.operands[other]
+                )
+                yield Hazard(output, other, low - other_high, high - other_low, same)
+
+
+def _alike(a: Operand, b: Operand) -> bool:
+    return a.desc.dtype.bits == b.desc.dtype.bits and a.desc == b.desc.with_dtype(a.desc.dtype)
+
+
+def _share_bytes(a: Memory, b: Memory) -> bool:
+    """For memories whose spans overlap: false if their elements provably interleave."""
+    if not (a.desc.is_plain and b.desc.is_plain):
+        return True
+    try:
+        return bool(np.shares_memory(a.bits(), b.bits(), max_work=_OVERLAP_SEARCH))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def check(call: Call) -> None:
+    """Raises unless every output can be written without harming anything that the call reads."""
+    for output in (operand for name, operand in call.operands.items() if name in call.outputs):
+        if not output.memory.writable:
+            raise InvalidArguments(f"{call.operation}: {output.label} is read-only")
+        if output.desc.may_overlap_itself:
+            raise InvalidArguments(
+                f"{call.operation}: elements of {output.label} overlap each other: "
+                f"shape {output.desc.shape}, strides {output.desc.strides}"
+            )
+    for hazard in hazards(call):
+        output, other = call.operands[hazard.output], call.operands[hazard.other]
+        distance = other.memory.address - output.memory.address
+        if hazard.may_coincide and distance == 0:
+            continue
+        if hazard.low < distance < hazard.high and _share_bytes(output.memory, other.memory):
+            raise InvalidArguments(f"{call.operation}: {output.label} overlaps {other.label} in memory")

@@ -1,0 +1,100 @@
+"""Machine code kept between processes.
+
+What is read here gets executed, so an entry counts only if its checksum holds and nobody else could
+have written it. A cache that is damaged or cannot be written only costs a recompile.
+"""
+
+import functools
+import hashlib
+import itertools
+import os
+import stat
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from tilework import jit
+
+MAX_BYTES = 256 << 20
+_WRITES_BETWEEN_TRIMS = 256
+_SUFFIX = ".tilework-kernel"
+_CHECKSUM_BYTES = 32
+
+_writes = itertools.count()
+
+
+def directory() -> Path:
+    return Path(os.environ.get("TILEWORK_CACHE_DIR") or platformdirs.user_cache_dir("tilework")).expanduser()
+
+
+@functools.cache
+def _generator() -> str:
+    """A digest of all that turns a kernel's description into code."""
+    host = sys.version, jit.LLVM_VERSION, jit.HOST_TRIPLE, jit.cache_sizes()
+    digest = hashlib.sha256(repr(host).encode())
+    for source in sorted(map(str, Path(__file__).parents[1].rglob("*.py"))):
+        with open(source, "rb") as file:
+            digest.update(file.read())
+    return digest.hexdigest()
+
+
+def _path(key: str) -> Path:
+    return directory() / (hashlib.sha256((_generator() + key).encode()).hexdigest()[:40] + _SUFFIX)
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def read(key: str) -> bytes | None:
+    path = _path(key)
+    with suppress(OSError), path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            checksum, code = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(path, code):
+                return code
+    return None
+
+
+def write(key: str, code: bytes) -> None:
+    path = _path(key)
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
+            _trim(MAX_BYTES)
+        # A draft has the entries' suffix, so that one left by a killed process is trimmed with them.
+        descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", path.parent)
+        with open(descriptor, "wb") as file:
+            file.write(_checksum(path, code) + code)
+        os.replace(draft, path)
+
+
+def _entries() -> list[tuple[float, int, Path]]:
+    """The age, size and place of each entry, newest first."""
+    found = []
+    for path in directory().glob("*" + _SUFFIX):
+        with suppress(FileNotFoundError):  # another process may be trimming too
+            status = path.stat()
+            found.append((status.st_mtime, status.st_size, path))
+    return sorted(found, reverse=True)
+
+
+def _trim(budget: int) -> None:
+    for _, size, path in _entries():
+        budget -= size
+        if budget < 0:
+            path.unlink(missing_ok=True)
+
+
+def usage() -> tuple[int, int]:
+    """The number of entries and their bytes."""
+    sizes = [size for _, size, _ in _entries()]
+    return len(sizes), sum(sizes)
+
+
+def clear() -> None:
+    _trim(-1)

@@ -1,0 +1,316 @@
+"""The call gate's Python side: it plans a call once, and leaves a recipe for the native side.
+
+`gated(function)` turns a function that returns a `Call` into a builtin that makes the call. The
+function runs only for arguments whose types, shapes or strides the gate has not seen, so what it
+returns may depend on nothing else.
+"""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import functools
+import inspect
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType, NoneType
+from typing import Any, ParamSpec
+from weakref import WeakSet
+
+import numpy as np
+
+from tilework.errors import OutOfMemory
+from tilework.expr import Expr
+from tilework.layout import DataType
+from tilework.runtime import abi, allocator, calls, gate_code, interop, log, steps, threads
+from tilework.runtime.calls import Call
+from tilework.runtime.interop import Array
+from tilework.runtime.memory import Buffer, Memory
+from tilework.runtime.service import Service, c_functions
+
+P = ParamSpec("P")
+
+_MAX_RECIPES = 2048  # for each gate
+_BRIEF_CYCLES = 10_000  # 2-3 us, against 0.1 us to release the GIL and a time slice to win it back
+_CONSTANTS = (NoneType, bool, int, float, str, type, np.dtype, DataType, Expr)
+_FASTCALL_WITH_KEYWORDS = 0x82
+
+
+class _Recipe(np.ndarray[Any, Any]):
+    """The words of a `gate_code.Recipe`, and the objects whose addresses are among them."""
+
+    steps: Sequence[steps.Step]
+    operation: str
+    referents: object
+
+    def supply(self, status: int, step: int, request: int) -> None:
+        if status != steps.NEEDS_KERNEL:
+            raise OutOfMemory(f"{self.operation}: cannot allocate {request:,} bytes")
+        self.steps[step].program.load(request)
+
+
+def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int], as_tensor: bool) -> _Recipe:
+    fields = {
+        "is_brief": int(sum(step.cycles for step in call.steps) < _BRIEF_CYCLES),
+        "arena_size": call.arena,
+    }
+    hazards = [
+        gate_code.Hazard.words(
+            output=slots[output], other=slots[other], low=low, high=high, may_coincide=same
+        )
+        for output, other, low, high, same in calls.hazards(call)
+    ]
+    parts = {
+        "signature": signature,
+        "table": steps.encode(call.steps, {**slots, calls.ARENA: gate_code.ARENA_SLOT}),
+        "hazards": [word for hazard in hazards for word in hazard],
+    }
+    if scratchpad := call.operands.get(calls.SCRATCHPAD):
+        low, high = scratchpad.desc.span
+        fields.update(
+            scratchpad_slot=slots[calls.SCRATCHPAD], scratchpad_offset=low, scratchpad_size=high - low
+        )
+    if call.result is not None:
+        fields.update(result=gate_code.ARGUMENT, result_slot=slots[call.result])
+    if call.new is not None:
+        desc = call.new.desc
+        parts.update(shape=desc.shape, strides=desc.strides if as_tensor else desc.byte_strides)
+        fields.update(result_size=desc.nbytes, ndim=desc.ndim)
+        if as_tensor:
+            code, bits = desc.dtype.dlpack
+            fields.update(result=gate_code.NEW_TENSOR, dlpack_dtype=code | bits << 8 | 1 << 16)
+        else:
+            fields.update(result=gate_code.NEW_ARRAY, numpy_dtype=id(desc.dtype.numpy))
+
+    tail: list[int] = []
+    for name, words in parts.items():
+        fields[name] = gate_code.Recipe.nbytes // 8 + len(tail)
+        tail += words
+    head = gate_code.Recipe.words(**fields, signature_length=len(signature), hazard_count=len(hazards))
+    recipe = np.array(head + tail, np.int64).view(_Recipe)
+    recipe.steps, recipe.operation = call.steps, call.operation
+    return recipe
+
+
+class _Gate(ModuleType):
+    """A builtin's `self`. Being a module makes the builtin look, and pickle, like a plain function."""
+
+    __slots__ = ("_kept", "_recipes")  # the native side reads these
+
+    def __init__(self, plan: Callable[..., Any], kept: Mapping[str, Array]) -> None:
+        super().__init__(plan.__module__)
+        self._plan, self._kept_names = plan, tuple(kept)
+        self._kept: tuple[Array, ...] = tuple(kept.values())
+        self._recipes: dict[int, _Recipe] = {}
+        _gates.add(self)
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Array:
+        """The slow path: plan, check, run and, if the native side could repeat it, remember."""
+        _native.meet_torch()
+        given = [*args, *keywords.values(), *self._kept]
+        repeatable = len(given) < gate_code.MAX_ARGUMENTS and all(map(_native.can_read, given))
+        # Operands are traced back to arguments by identity, so each must be an object of its own.
+        arguments = [
+            _alias(item) if repeatable and _seen_before(given, at) else item for at, item in enumerate(given)
+        ]
+        names = [*keywords, *self._kept_names]
+        named = dict(reversed([*zip(names, arguments[len(args) :], strict=True)]))  # keywords beat kept ones
+        before = self._signature(args, keywords) if repeatable else None
+        call = self._plan(*arguments[: len(args)], **named)
+        if not isinstance(call, Call):
+            return call
+        calls.check(call)
+
+        positions = {id(argument): position for position, argument in enumerate(arguments)}
+        slots = {name: positions.get(id(operand.source), -1) for name, operand in call.operands.items()}
+        copied = any(operand.original is not None for operand in call.operands.values())
+        signature: Sequence[int] = ()
+        if before and -1 not in slots.values() and not copied and "exec" not in log.topics:
+            key, *signature = np.frombuffer(before, np.int64).tolist()
+        else:
+            slots = {name: slot for slot, name in enumerate(call.operands)}
+
+        result, recipe = _launch(call, slots, signature)
+        if signature and self._signature(args, keywords) == before:  # no other thread changed an argument
+            recipe.referents = names, [_referent(item) for item in given]
+            if len(self._recipes) >= _MAX_RECIPES:
+                self._recipes.clear()
+            self._recipes[key] = recipe
+        return given[positions[id(result)]] if id(result) in positions else result
+
+    def _signature(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> bytes:
+        return bytes(_native.builtin("signature", self)(*args, **keywords))
+
+
+def _seen_before(items: Sequence[object], position: int) -> bool:
+    return any(earlier is items[position] for earlier in items[:position])
+
+
+def _is_array(item: object) -> bool:
+    return isinstance(item, np.ndarray) or interop.is_tensor(item)
+
+
+def _alias(item: Any) -> Any:
+    return item[...] if _is_array(item) else copy.copy(item) if isinstance(item, Buffer) else item
+
+
+def _referent(item: object) -> object:
+    """What a signature holds the address of. It must outlive the recipe; the elements must not."""
+    return None if _is_array(item) else (type(item), item.desc) if isinstance(item, Buffer) else item
+
+
+def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tuple[Array, _Recipe]:
+    buffers: list[Memory | None] = [None] * (max(slots.values(), default=-1) + 1)
+    for name, operand in call.operands.items():
+        buffers[slots[name]] = operand.memory
+    library = call.new and interop.library_of(call.new.like)
+    as_tensor = call.new is not None and type(call.new.like) in _native.tensor_types
+    if call.new is not None and call.result is not None:
+        slots[call.result] = gate_code.NEW_SLOT
+    recipe = _write_recipe(call, slots, signature, as_tensor)
+
+    started = time.perf_counter()
+    result = _native.launch(*buffers, recipe)
+    if "exec" in log.topics:
+        log.write("exec", call.info, seconds=time.perf_counter() - started)
+
+    for name in call.outputs:
+        if (output := call.operands.get(name)) and output.original is not None:
+            output.original[...] = output.memory.bits().view(output.original.dtype)
+    if call.new is None:
+        return (call.operands[call.result].source if call.result else None), recipe
+    return (library.from_dlpack(Memory.from_array(result)) if library and not as_tensor else result), recipe
+
+
+class _Definition(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class _Native:
+    """The one copy of the gate's machine code, and the builtins that lead to it."""
+
+    def __init__(self) -> None:
+        self.service = Service("gate", gate_code.Links, gate_code.trace, self._links)
+        self.tensor_types: tuple[type, ...] = ()
+        self._torch: Any = None
+        self._definitions: dict[str, _Definition] = {}
+        self._public: list[_Definition] = []
+
+    def public_builtin(self, name: str, doc: str, gate: _Gate) -> Any:
+        """Until the code is loaded, the builtin is `PyObject_Vectorcall`: it simply calls its gate."""
+        if name not in self._definitions:
+            code = self.service.address() if self.service.is_loaded else _VECTORCALL
+            self._public.append(self._define(name, code, doc))
+        return _new_builtin(ctypes.addressof(self._definitions[name]), gate, gate.__name__)
+
+    def builtin(self, symbol: str, gate: _Gate) -> Any:
+        if symbol not in self._definitions:
+            self._define(symbol, self.service.address(symbol), "")
+            for definition in self._public:
+                definition.code = self.service.address()
+        return _new_builtin(ctypes.addressof(self._definitions[symbol]), gate, None)
+
+    def _define(self, name: str, code: int, doc: str) -> _Definition:
+        definition = _Definition(name.encode(), code, _FASTCALL_WITH_KEYWORDS, doc.encode())
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # builtins point at it without owning it
+        self._definitions[name] = definition
+        return definition
+
+    @functools.cached_property
+    def launch(self) -> Any:
+        return self.builtin("launch", _Gate(_launch, {}))
+
+    def can_read(self, item: object) -> bool:
+        if (
+            type(item) is np.ndarray
+            or type(item) in self.tensor_types
+            or isinstance(item, (Buffer, *_CONSTANTS))
+        ):
+            return True
+        return self._torch is not None and isinstance(item, self._torch.dtype)
+
+    def _links(self) -> dict[str, int]:
+        numpy_api = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
+        return {
+            **c_functions(*gate_code.PythonApi.fields),
+            "PyArray_NewFromDescr": abi.pointer_in(numpy_api, None, 94),
+            "PyArray_SetBaseObject": abi.pointer_in(numpy_api, None, 282),
+            "take": allocator.service.address(),
+            "give_back": allocator.service.address("give_back"),
+            "for_each": threads.service.address(),
+            "thread_count": threads.service.field_address("size"),
+            **_immortal(
+                none=None,
+                false=False,
+                ndarray_type=np.ndarray,
+                float_type=float,
+                buffer_type=Buffer,
+                supply=_Recipe.supply,
+            ),
+            **_immortal(
+                modules=sys.modules,
+                torch_name="torch",
+                requires_grad_name="requires_grad",
+                is_neg_name="is_neg",
+            ),
+        }
+
+    def meet_torch(self) -> None:
+        """Once the program has imported PyTorch, reads its tensors natively and shares its threads."""
+        if self._torch is not None or (torch := interop.loaded_torch()) is None:
+            return
+        self.service.address()
+        threads.join_openmp()
+        if (exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is not None:
+            self.service.update(
+                tensor_from_dlpack=abi.pointer_in(exchange, b"dlpack_exchange_api", 4),
+                tensor_to_dlpack=abi.pointer_in(exchange, b"dlpack_exchange_api", 5),
+                **_immortal(is_grad_enabled=torch.is_grad_enabled),
+                **_immortal(parameter_type=torch.nn.Parameter, tensor_type=torch.Tensor),
+            )
+            self.tensor_types = (torch.Tensor, torch.nn.Parameter)
+        self.service.update(modules=0)
+        self._torch = torch
+
+
+def _immortal(**objects: object) -> dict[str, int]:
+    """Addresses that stay valid through the interpreter's exit."""
+    for item in objects.values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+    return {name: id(item) for name, item in objects.items()}
+
+
+(_VECTORCALL,) = c_functions("PyObject_Vectorcall").values()
+_gates: WeakSet[_Gate] = WeakSet()
+_native = _Native()
+
+
+def gated(plan: Callable[P, Call | Array], kept: Mapping[str, Array] = {}) -> Callable[P, Array]:
+    """The builtin for `plan`, with its name, signature and docstring.
+
+    `kept` arguments are added to every call, by keyword, and read afresh each time. If `plan` returns
+    something other than a `Call`, that is the result.
+    """
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(plan).parameters.values()]
+    doc = f"{plan.__name__}{inspect.Signature(parameters)}\n--\n\n{inspect.getdoc(plan) or ''}"
+    builtin: Callable[P, Array] = _native.public_builtin(plan.__name__, doc, _Gate(plan, kept))
+    return builtin
+
+
+def forget_recipes() -> None:
+    """Sends every gate's next calls through Python, after a setting that plans depend on has changed."""
+    for gate in list(_gates):
+        gate._recipes.clear()

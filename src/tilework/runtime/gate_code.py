@@ -1,0 +1,412 @@
+"""The call gate's native side: a CPython builtin that repeats calls which Python has checked before.
+
+It spells the arguments out as a signature (types, shapes, strides, writability, and the identity of
+everything that is not an array) and looks that up. A hit leaves only the addresses to check, for
+overlap. Anything else, errors included, goes to Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+from tilework import jit
+from tilework.jit import IntField, Pointer, PointerField, Value, Var, call, call_for_pointer, loop, when
+from tilework.layout import s32, s64
+from tilework.runtime import abi, allocator, steps
+
+MAX_ARGUMENTS = 128
+NEW_SLOT, ARENA_SLOT = MAX_ARGUMENTS, MAX_ARGUMENTS + 1  # buffers that the gate itself allocates
+NONE, ARGUMENT, NEW_ARRAY, NEW_TENSOR = range(4)  # what a call returns
+
+_MAX_RANK = 12
+_STACK_SCRATCH = 32 << 10  # small problems pack into this, and never visit the pool
+_HASH_MULTIPLIER = 0x2545_F491_4F6C_DD1D
+
+
+class PythonApi(jit.Record):
+    Py_IncRef = PointerField()
+    Py_DecRef = PointerField()
+    PyBytes_FromStringAndSize = PointerField()
+    PyCapsule_GetPointer = PointerField()
+    PyCapsule_New = PointerField()
+    PyDict_GetItem = PointerField()
+    PyErr_Clear = PointerField()
+    PyEval_RestoreThread = PointerField()
+    PyEval_SaveThread = PointerField()
+    PyLong_FromLongLong = PointerField()
+    PyObject_GetAttr = PointerField()
+    PyObject_Vectorcall = PointerField()
+    PyObject_VectorcallMethod = PointerField()
+    PyType_IsSubtype = PointerField()
+
+
+class Links(PythonApi):
+    """All that the gate calls or compares with."""
+
+    PyArray_NewFromDescr = PointerField()
+    PyArray_SetBaseObject = PointerField()
+    take = PointerField()
+    give_back = PointerField()
+    for_each = PointerField()
+    thread_count = PointerField()
+    none = PointerField()
+    false = PointerField()
+    ndarray_type = PointerField()
+    float_type = PointerField()
+    buffer_type = PointerField()
+    supply = PointerField()
+    # Until PyTorch has been met, the gate watches for it among the modules.
+    modules = PointerField()
+    torch_name = PointerField()
+    requires_grad_name = PointerField()
+    is_neg_name = PointerField()
+    is_grad_enabled = PointerField()
+    tensor_to_dlpack = PointerField()
+    tensor_from_dlpack = PointerField()
+    parameter_type = PointerField()
+    tensor_type = PointerField()
+
+
+class Recipe(jit.Record):
+    """How to make the calls of one signature. Places are in words from the record's start."""
+
+    signature = IntField()
+    signature_length = IntField()
+    table = IntField()
+    hazards = IntField()
+    hazard_count = IntField()
+    is_brief = IntField()  # not worth releasing the GIL for
+    arena_size = IntField()
+    scratchpad_slot = IntField()
+    scratchpad_offset = IntField()
+    scratchpad_size = IntField()
+    result = IntField()
+    result_slot = IntField()
+    result_size = IntField()
+    ndim = IntField()
+    shape = IntField()
+    strides = IntField()
+    numpy_dtype = PointerField()
+    dlpack_dtype = IntField()
+
+
+class Hazard(jit.Record):
+    output = IntField()
+    other = IntField()
+    low = IntField()
+    high = IntField()
+    may_coincide = IntField()
+
+
+def _slots(instance: Pointer, base: type) -> tuple[Pointer, Pointer]:
+    """The first two `__slots__` of an instance whose class extends `base`, in alphabetical order."""
+    first = instance + base.__basicsize__
+    return first.load_pointer(), first.word(1).load_pointer()
+
+
+def _same(a: Pointer, b: Pointer) -> Value:
+    return a.address == b.address
+
+
+class _Signature:
+    """Words on their way into a buffer."""
+
+    def __init__(self, words: Pointer) -> None:
+        self.words, self.length = words, Var(0)
+
+    def add(self, *items: Pointer | jit.Int) -> None:
+        for index, item in enumerate(items):
+            self.words.word(self.length.value + index).store(item)
+        self.length.value += len(items)
+
+    def add_axes(self, ndim: Value, shape: Pointer, strides: Pointer) -> None:
+        # No recipe has a higher rank, and the rank itself is in the signature.
+        for axis in loop(jit.minimum(ndim, _MAX_RANK).cast(s64)):
+            self.add(shape.word(axis).load(), strides.word(axis).load())
+
+
+def _is_false(links: Links, result: Pointer) -> Value:
+    """Consumes what a call into Python returned. A failure counts as true."""
+    with when(result.is_null):
+        call(links.PyErr_Clear)
+    call(links.Py_DecRef, result)
+    return _same(result, links.false)
+
+
+def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointer:
+    """The tensor's address. One that Python must refuse gets a signature that no recipe has."""
+    receiver, view, data = (
+        jit.stash(jit.ADDRESS, tensor),
+        abi.DLTensor(jit.stack(abi.DLTensor.nbytes)),
+        Var(jit.NULL),
+    )
+    detached = Var(
+        _is_false(links, call_for_pointer(links.PyObject_GetAttr, tensor, links.requires_grad_name))
+    )
+    with when(~detached.value):
+        grad_mode = call_for_pointer(links.PyObject_Vectorcall, links.is_grad_enabled, jit.NULL, 0, jit.NULL)
+        detached.value = _is_false(links, grad_mode)
+    negated = call_for_pointer(links.PyObject_VectorcallMethod, links.is_neg_name, receiver, 1, jit.NULL)
+    with when(_is_false(links, negated) & detached.value):
+        with when(call(links.tensor_to_dlpack, tensor, view.pointer, returns=s32) == 0):
+            signature.add(
+                view.device,
+                view.dtype.cast(s64) << 32 | view.ndim.cast(s64) << 1 | view.data.is_null.cast(s64),
+            )
+            signature.add_axes(view.ndim, view.shape, view.strides)
+            data.value = view.data + view.byte_offset
+        with jit.otherwise():
+            call(links.PyErr_Clear)
+    signature.add(-1)
+    return data.value
+
+
+def _read_argument(
+    links: Links, place: Pointer, signature: _Signature, address: Pointer, held: Pointer
+) -> None:
+    argument = place.load_pointer()
+    kind = abi.PyObject(argument).type
+    signature.add(kind)
+    held.store(jit.NULL)
+    with when(_same(kind, links.ndarray_type)):
+        array = abi.NdArray(argument)
+        rank_and_access = array.ndim | array.flags & abi.NPY_WRITEABLE
+        signature.add(abi.NumPyDType(array.dtype).identity, rank_and_access.cast(s64))
+        signature.add_axes(array.ndim, array.shape, array.strides)
+        address.store(array.data)
+    with jit.otherwise():
+        with when(_same(kind, links.tensor_type) | _same(kind, links.parameter_type)):
+            address.store(_read_tensor(links, argument, signature))
+        with jit.otherwise():
+            with when(call(links.PyType_IsSubtype, kind, links.buffer_type, returns=s32) != 0):
+                desc, handle = _slots(argument, object)
+                call(links.Py_IncRef, handle)  # another thread may replace it while we run
+                held.store(handle)
+                signature.add(desc, (abi.NdArray(handle).flags & abi.NPY_WRITEABLE).cast(s64))
+                address.store(abi.NdArray(handle).data)
+            with jit.otherwise():
+                # A float is known by its value, so that computing it afresh does not miss.
+                value = (argument + abi.PyObject.nbytes).if_else(_same(kind, links.float_type), place)
+                signature.add(value.load())
+
+
+class _Reading(jit.Record):
+    """What the gate knows of one call's arguments."""
+
+    count = IntField()
+    signature_length = IntField()
+    objects = jit.Words(MAX_ARGUMENTS)
+    held = jit.Words(MAX_ARGUMENTS)
+    buffers = jit.Words(ARENA_SLOT + 1)
+    hash = IntField()
+    signature = jit.Words(MAX_ARGUMENTS * (6 + 2 * _MAX_RANK))
+
+
+def _read(
+    links: Links, reading: _Reading, arguments: Pointer, positional: Value, names: Pointer, kept: Pointer
+) -> None:
+    signature, count = _Signature(reading.signature), Var(positional)
+    signature.add(positional)
+    with when(~names.is_null):
+        count.value += abi.PyTuple(names).length
+    given = count.value
+    reading.count = total = jit.minimum(given + abi.PyTuple(kept).length, MAX_ARGUMENTS)
+    for index in loop(positional, jit.minimum(given, total)):
+        signature.add(abi.PyTuple(names).items.word(index - positional).load_pointer())
+    for index in loop(total):
+        place = arguments.word(index).if_else(index < given, abi.PyTuple(kept).items.word(index - given))
+        reading.objects.word(index).store(place.load_pointer())
+        _read_argument(links, place, signature, reading.buffers.word(index), reading.held.word(index))
+    digest = Var(0)
+    for index in loop(signature.length.value):
+        digest.value = (digest.value + reading.signature.word(index).load()) * _HASH_MULTIPLIER
+    reading.signature_length, reading.hash = signature.length.value, digest.value.logical_shift(4)
+
+
+def _fits(recipe: Recipe, reading: _Reading) -> Value:
+    """Whether the recipe is for this signature, and no output is near another operand."""
+    differences = Var(recipe.signature_length ^ reading.signature_length)
+    for index in loop(jit.minimum(recipe.signature_length, reading.signature_length)):
+        expected = recipe.pointer.word(recipe.signature + index).load()
+        differences.value |= expected ^ reading.signature.word(index).load()
+    for index in loop(jit.select(differences.value == 0, recipe.hazard_count, 0)):
+        hazard = Hazard.at(recipe.pointer.word(recipe.hazards), index)
+        distance = reading.buffers.word(hazard.other).load() - reading.buffers.word(hazard.output).load()
+        in_place = (distance == 0) & (hazard.may_coincide != 0)
+        differences.value |= ((hazard.low < distance) & (distance < hazard.high) & ~in_place).cast(s64)
+    return differences.value == 0
+
+
+def _supply(links: Links, entry: Pointer, status: jit.Int, step: jit.Int, request: Value) -> Value:
+    """Asks Python for what a step lacks. False if it raised instead."""
+    numbers = [call_for_pointer(links.PyLong_FromLongLong, number) for number in (status, step, request)]
+    arguments = jit.stash((jit.ADDRESS,) * 4, (entry, *numbers))
+    result = call_for_pointer(links.PyObject_Vectorcall, links.supply, arguments, 4, jit.NULL)
+    for item in (*numbers, result):
+        call(links.Py_DecRef, item)
+    return ~result.is_null
+
+
+def _take(links: Links, entry: Pointer, nbytes: Value, buffer: Pointer) -> Pointer:
+    """A block from the pool, whose data becomes `buffer`. Null if an exception is set."""
+    block = call_for_pointer(links.take, nbytes)
+    buffer.store(block + allocator.HEADER)
+    with when(block.is_null):
+        _supply(links, entry, steps.NEEDS_SCRATCH, 0, nbytes)
+    return block
+
+
+def _run(links: Links, entry: Pointer, recipe: Recipe, buffers: Pointer, run_table: Pointer) -> Value:
+    """Runs the recipe's steps to their end. Gives 0 if an exception is set."""
+    frame = steps.Frame(jit.stack(steps.Frame.nbytes))
+    frame.step, frame.threads, frame.for_each = 0, links.thread_count.load(), links.for_each
+    frame.scratch, frame.scratch_size = jit.stack(_STACK_SCRATCH), _STACK_SCRATCH
+    with when(recipe.scratchpad_size > 0):
+        start = buffers.word(recipe.scratchpad_slot).load_pointer() + recipe.scratchpad_offset
+        slack = -start.address & jit.CACHE_LINE - 1
+        frame.scratch, frame.scratch_size = start + slack, recipe.scratchpad_size - slack
+    arena = Var(jit.NULL)
+    with when(recipe.arena_size <= frame.scratch_size):
+        buffers.word(ARENA_SLOT).store(frame.scratch)
+        frame.scratch += recipe.arena_size
+        frame.scratch_size -= recipe.arena_size
+    with jit.otherwise():
+        arena.value = _take(links, entry, recipe.arena_size, buffers.word(ARENA_SLOT))
+        with when(arena.value.is_null):
+            jit.return_(0)
+    status = Var(steps.DONE)
+    with jit.repeat():
+        interpreter = Var(jit.NULL)
+        with when(recipe.is_brief == 0):
+            interpreter.value = call_for_pointer(links.PyEval_SaveThread)
+        status.value = call(run_table, recipe.pointer.word(recipe.table), buffers, frame.pointer)
+        with when(recipe.is_brief == 0):
+            call(links.PyEval_RestoreThread, interpreter.value)
+        jit.break_if(status.value == steps.DONE)
+        jit.break_if(~_supply(links, entry, status.value, frame.step, frame.request))
+    with when(~arena.value.is_null):
+        call(links.give_back, arena.value)
+    return (status.value == steps.DONE).cast(s64)
+
+
+def _new_array(links: Links, recipe: Recipe, block: Pointer, release: Pointer) -> Pointer:
+    owner = call_for_pointer(links.PyCapsule_New, block, jit.NULL, release)
+    call(links.Py_IncRef, recipe.numpy_dtype)
+    geometry = recipe.ndim, recipe.pointer.word(recipe.shape), recipe.pointer.word(recipe.strides)
+    array = call_for_pointer(
+        links.PyArray_NewFromDescr,
+        *(links.ndarray_type, recipe.numpy_dtype, *geometry),
+        *(block + allocator.HEADER, abi.NPY_WRITEABLE, jit.NULL),
+    )
+    with when(array.is_null | owner.is_null):
+        call(links.Py_DecRef, owner)
+        call(links.Py_DecRef, array)
+        jit.return_(jit.NULL)
+    call(links.PyArray_SetBaseObject, array, owner)
+    return array
+
+
+def _new_tensor(links: Links, recipe: Recipe, block: Pointer) -> Pointer:
+    """The DLPack record starts the block, so its deleter is the pool's own."""
+    managed = abi.DLManagedTensorVersioned(block)
+    managed.version, managed.context, managed.deleter, managed.flags = 1, jit.NULL, links.give_back, 0
+    view = abi.DLTensor(block + managed.nbytes)
+    view.data, view.byte_offset, view.device = block + allocator.HEADER, 0, abi.DLPACK_CPU
+    view.ndim, view.dtype = recipe.ndim, recipe.dlpack_dtype
+    view.shape, view.strides = recipe.pointer.word(recipe.shape), recipe.pointer.word(recipe.strides)
+    tensor = jit.stash(jit.ADDRESS, jit.NULL)
+    call(links.tensor_from_dlpack, block, tensor)
+    return tensor.load_pointer()
+
+
+def trace(symbol: str, links: Links) -> None:
+    @jit.function("release_capsule", Pointer)
+    def release_capsule(capsule: Pointer) -> None:
+        call(links.give_back, call_for_pointer(links.PyCapsule_GetPointer, capsule, jit.NULL))
+
+    @jit.function("run_table", Pointer, Pointer, Pointer)
+    def run_table(table: Pointer, buffers: Pointer, frame: Pointer) -> Value:
+        return steps.run_table(table, buffers, steps.Frame(frame), links.take, links.give_back)
+
+    @jit.function("run_recipe", Pointer, Pointer)
+    def run(entry: Pointer, buffers: Pointer) -> Value:
+        return _run(links, entry, Recipe(abi.NdArray(entry).data), buffers, run_table)
+
+    @jit.function("read_arguments", Pointer, Pointer, s64, Pointer, Pointer)
+    def read(reading: Pointer, arguments: Pointer, positional: Value, names: Pointer, kept: Pointer) -> None:
+        _read(links, _Reading(reading), arguments, positional, names, kept)
+
+    @jit.function("follow_recipe", Pointer, Pointer, returns=Pointer)
+    def follow(entry: Pointer, place: Pointer) -> Pointer:
+        recipe, reading, block = Recipe(abi.NdArray(entry).data), _Reading(place), Var(jit.NULL)
+        with when(recipe.result >= NEW_ARRAY):
+            block.value = _take(links, entry, recipe.result_size, reading.buffers.word(NEW_SLOT))
+            with when(block.value.is_null):
+                jit.return_(jit.NULL)
+        with when(call(run, entry, reading.buffers) == 0):
+            with when(~block.value.is_null):
+                call(links.give_back, block.value)
+            jit.return_(jit.NULL)
+        with when(recipe.result == NEW_ARRAY):
+            jit.return_(_new_array(links, recipe, block.value, release_capsule))
+        with when(recipe.result == NEW_TENSOR):
+            jit.return_(_new_tensor(links, recipe, block.value))
+        result = (
+            reading.objects.word(recipe.result_slot)
+            .load_pointer()
+            .if_else(recipe.result == ARGUMENT, links.none)
+        )
+        call(links.Py_IncRef, result)
+        return result
+
+    def builtin(name: str) -> Callable[[Callable[[Pointer, Pointer, _Reading], Pointer]], None]:
+        """Defines a builtin whose `self` is a gate. Its arguments are read before `act` has its turn."""
+
+        def define(act: Callable[[Pointer, Pointer, _Reading], Pointer]) -> None:
+            @jit.function(name, Pointer, Pointer, s64, Pointer, returns=Pointer)
+            def entry(gate: Pointer, arguments: Pointer, positional: Value, names: Pointer) -> Pointer:
+                reading = _Reading(jit.stack(_Reading.nbytes))
+                kept, recipes = _slots(gate, ModuleType)
+                call(read, reading.pointer, arguments, positional, names, kept)
+                result = Var(act(gate, recipes, reading))
+                for index in loop(reading.count):
+                    with when(reading.held.word(index).load() != 0):
+                        call(links.Py_DecRef, reading.held.word(index).load_pointer())
+                with when(_same(result.value, gate)):  # a miss: the gate object is the slow path
+                    result.value = call_for_pointer(
+                        links.PyObject_Vectorcall, gate, arguments, positional, names
+                    )
+                return result.value
+
+        return define
+
+    @builtin(symbol)
+    def look_up_and_follow(gate: Pointer, recipes: Pointer, reading: _Reading) -> Pointer:
+        key = call_for_pointer(links.PyLong_FromLongLong, reading.hash)
+        entry, result = call_for_pointer(links.PyDict_GetItem, recipes, key), Var(gate)
+        call(links.Py_DecRef, key)
+        with when(~entry.is_null):
+            recipe = Recipe(abi.NdArray(entry).data)
+            usable = Var(_fits(recipe, reading))
+            with when((recipe.is_brief == 0) & ~links.modules.is_null):
+                torch = call_for_pointer(links.PyDict_GetItem, links.modules, links.torch_name)
+                usable.value &= torch.is_null | _same(torch, links.none)
+            with when(usable.value):
+                call(links.Py_IncRef, entry)  # it owns the code, and may be evicted while that runs
+                result.value = call_for_pointer(follow, entry, reading.pointer)
+                call(links.Py_DecRef, entry)
+        return result.value
+
+    @builtin("signature")
+    def signature(gate: Pointer, recipes: Pointer, reading: _Reading) -> Pointer:
+        """The hash and then the signature, as bytes."""
+        nbytes = (1 + reading.signature_length) * jit.WORD
+        return call_for_pointer(links.PyBytes_FromStringAndSize, reading.signature + -jit.WORD, nbytes)
+
+    @builtin("launch")
+    def launch(gate: Pointer, recipes: Pointer, reading: _Reading) -> Pointer:
+        """Follows the recipe that is the last argument, unchecked."""
+        return call_for_pointer(
+            follow, reading.objects.word(reading.count - 1).load_pointer(), reading.pointer
+        )

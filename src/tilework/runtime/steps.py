@@ -1,0 +1,189 @@
+"""Steps, the one form in which work runs, and the native loop over a table of them.
+
+A step's entry point is `status = entry(parameters, frame)`. Before it writes anything it asks the
+frame for the kernels and the scratch memory that its sizes call for; if one is lacking it returns
+a status, and is run again once that is there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from tilework import jit
+from tilework.jit import Int, IntField, Pointer, PointerField, Value, Var, loop, when
+from tilework.layout import s64
+from tilework.runtime import allocator, kernels
+from tilework.runtime.kernels import Kernel
+from tilework.runtime.lru import LruCache
+
+T = TypeVar("T")
+
+DONE, NEEDS_KERNEL, NEEDS_SCRATCH = range(3)
+
+
+class Frame(jit.Record):
+    """What a running step is given besides its parameters. Each call has its own."""
+
+    kernels = PointerField()
+    threads = IntField()
+    for_each = PointerField()
+    scratch = PointerField()
+    scratch_size = IntField()
+    step = IntField()
+    request = IntField()
+
+    def kernel(self, index: Int, needed: jit.Truth = True) -> Pointer:
+        """One of the program's variants. The step returns here if it is needed and not yet loaded."""
+        address = self.kernels.word(index).load_pointer()
+        self._ask(address.is_null & needed, NEEDS_KERNEL, index)
+        return address
+
+    def book(self, nbytes: Int) -> Pointer:
+        """Scratch memory, aligned to a cache line. The step returns here if there is too little."""
+        self._ask(self.scratch_size < nbytes, NEEDS_SCRATCH, nbytes)
+        return self.scratch
+
+    def _ask(self, lacking: Value, status: int, request: Int) -> None:
+        with when(lacking):
+            self.request = request
+            jit.return_(status)
+
+    def parallel(
+        self, tasks: Int, threads: Int, template: T, shared: T
+    ) -> Callable[[Callable[[T, Value, Value], None]], None]:
+        """Decorator: runs `body(shared, task, thread)` for each task, on up to `threads` threads."""
+
+        def run(body: Callable[[T, Value, Value], None]) -> None:
+            @jit.function(body.__name__, Pointer, s64, s64)
+            def run_task(closure: Pointer, task: Value, thread: Value) -> None:
+                body(jit.fetch(template, closure), task, thread)
+
+            jit.call(self.for_each, run_task, jit.stash(template, shared), tasks, threads)
+
+        return run
+
+
+class StepKernel(Kernel, Protocol):
+    """The code behind a step: an entry point, and variants that are compiled when it first asks."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def template(self) -> Any:
+        """The form of the parameters."""
+
+    @property
+    def variants(self) -> int: ...
+
+    def variant(self, index: int) -> Kernel: ...
+
+
+class Program:
+    """A step kernel on one target, with the addresses of the variants loaded so far."""
+
+    def __init__(self, kernel: StepKernel, target: jit.Target) -> None:
+        self.kernel, self.target = kernel, target
+        self.addresses = np.zeros(kernel.variants + 1, np.int64)  # the entry point comes last
+        self._libraries: list[jit.Library] = []
+
+    def load(self, index: int = -1) -> int:
+        if not self.addresses[index]:
+            kernel = self.kernel if index == -1 else self.kernel.variant(index)
+            library = kernels.load(kernel, self.target)
+            self._libraries.append(library)
+            self.addresses[index] = library.address(kernels.symbol(kernel, self.target))
+        return int(self.addresses[index])
+
+
+_programs: LruCache[Program] = LruCache(512)
+
+
+def program(kernel: StepKernel, target: jit.Target) -> Program:
+    return _programs.get((kernel, target)) or _programs.put((kernel, target), Program(kernel, target))
+
+
+class Address(Pointer):
+    """A place in one of a call's arguments: what a step's parameters hold instead of a pointer."""
+
+    __slots__ = ("offset",)
+
+    def __init__(self, argument: str, offset: int = 0) -> None:
+        self.name, self.offset = argument, offset
+
+
+class Step(NamedTuple):
+    program: Program
+    parameters: Any  # the program's template, filled with ints and addresses
+    cycles: int  # roughly, on one core
+    scratch: Callable[[int], Mapping[str, int]] = lambda threads: {}  # bytes by purpose
+    explain: Callable[[int], str] = lambda threads: ""
+
+
+class _Row(jit.Record):
+    """A step in a table. Its parameters follow, then a (word, slot) pair for each address in them."""
+
+    entry = PointerField()
+    kernels = PointerField()
+    parameters = IntField()
+    addresses = IntField()
+
+
+class _Table(jit.Record):
+    steps = IntField()
+    longest = IntField()
+
+
+def encode(steps: Sequence[Step], slots: Mapping[str, int]) -> list[int]:
+    """The table of `steps`, for a call whose buffers are numbered by `slots`."""
+    words, longest = [], 0
+    for step in steps:
+        leaves = list(jit.runtime_leaves(step.program.kernel.template, step.parameters))
+        places = [(word, slots[leaf.name]) for word, leaf in enumerate(leaves) if isinstance(leaf, Address)]
+        words += _Row.words(
+            entry=step.program.load(),
+            kernels=step.program.addresses.ctypes.data,
+            parameters=len(leaves),
+            addresses=len(places),
+        )
+        words += [leaf.offset if isinstance(leaf, Address) else leaf for leaf in leaves]
+        words += [number for place in places for number in place]
+        longest = max(longest, len(leaves))
+    return _Table.words(steps=len(steps), longest=longest) + words
+
+
+def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, give_back: Pointer) -> Value:
+    """Traces the loop over a table, from `frame.step` on. A status other than DONE is that step's."""
+    parameters = jit.stack(_Table(table).longest * jit.WORD)
+    given, given_size = frame.scratch, frame.scratch_size
+    place, status, borrowed = Var(table + _Table.nbytes), Var(DONE), Var(jit.NULL)
+
+    def return_borrowed() -> None:
+        with when(~borrowed.value.is_null):
+            jit.call(give_back, borrowed.value)
+
+    for step in loop(_Table(table).steps):
+        row = _Row(place.value)
+        words = row.pointer + _Row.nbytes
+        pairs = words.word(row.parameters)
+        place.value = pairs.word(2 * row.addresses)
+        with when(step >= frame.step):
+            for word in loop(row.parameters):
+                parameters.word(word).store(words.word(word).load())
+            for pair in loop(0, 2 * row.addresses, 2):
+                word, slot = pairs.word(pair).load(), pairs.word(pair + 1).load()
+                parameters.word(word).store(buffers.word(slot).load_pointer() + words.word(word).load())
+            frame.step, frame.kernels = step, row.kernels
+            with jit.repeat():
+                status.value = jit.call(row.entry, parameters, frame.pointer)
+                jit.break_if(status.value != NEEDS_SCRATCH)
+                return_borrowed()
+                borrowed.value = jit.call_for_pointer(take, frame.request)
+                jit.break_if(borrowed.value.is_null)
+                frame.scratch, frame.scratch_size = borrowed.value + allocator.HEADER, frame.request
+            jit.break_if(status.value != DONE)
+    return_borrowed()
+    frame.scratch, frame.scratch_size = given, given_size
+    return status.value

@@ -1,0 +1,127 @@
+"""The native side of threading: `for_each(task, closure, tasks, threads)`.
+
+Each thread starts on its own range of tasks, the same one in every call, so that its cache stays
+useful. It then helps with the others' ranges. The caller therefore never waits for a worker that
+is asleep or has no core: it does that work itself and withdraws the offer.
+"""
+
+from tilework import jit
+from tilework.jit import IntField, Pointer, PointerField, Value, Var, Words, break_if, loop, repeat, when
+from tilework.layout import s32, s64
+
+MAX_THREADS = 1024
+
+_IDLE, _OFFERED, _WORKING, _ASLEEP = range(4)
+
+# About 0.2 ms: long enough to bridge the Python between two calls, since waking takes half of that.
+_SPINS = 1 << 13
+
+
+class Seat(jit.Record):
+    """One thread's share of a job. It fits a cache line, and has the neighbouring line to itself too."""
+
+    state = Words()
+    next_task = Words()
+    end = IntField()
+    task = PointerField()
+    closure = PointerField()
+    threads = IntField()
+    alarm = PointerField()
+    number = IntField()
+    _padding = Words(8)
+
+
+class Team(jit.Record):
+    seats = Words(MAX_THREADS * Seat.nbytes // jit.WORD)
+    busy = Words()
+    workers = IntField()
+    size = IntField()
+    omp_get_thread_num = PointerField()
+    GOMP_parallel = PointerField()  # null unless work runs on PyTorch's team
+    PyThread_start_new_thread = PointerField()
+    PyThread_allocate_lock = PointerField()
+    PyThread_acquire_lock = PointerField()
+    PyThread_release_lock = PointerField()
+    sched_yield = PointerField()
+
+
+def trace(symbol: str, team: Team) -> None:
+    @jit.function("work", s64)
+    def work(thread: Value) -> None:
+        own = Seat.at(team.seats, thread)
+        threads = own.threads
+        for turn in loop(thread, thread + threads):
+            seat = Seat.at(team.seats, jit.select(turn < threads, turn, turn - threads))
+            with repeat():
+                break_if(seat.next_task.atomic_load() >= seat.end)
+                task = seat.next_task.atomic_add(1)
+                break_if(task >= seat.end)
+                jit.call(own.task, own.closure, task, thread)
+
+    @jit.function("worker", Pointer)
+    def worker(place: Pointer) -> None:
+        seat, spins = Seat(place), Var(0)
+        with repeat():
+            with when(seat.state.atomic_load() == _OFFERED):
+                with when(seat.state.compare_exchange(_OFFERED, _WORKING)):
+                    jit.call(work, seat.number)
+                    seat.state.atomic_store(_IDLE)
+                spins.value = 0
+            jit.spin_hint()
+            spins.value += 1
+            with when(spins.value > _SPINS), when(seat.state.compare_exchange(_IDLE, _ASLEEP)):
+                jit.call(team.PyThread_acquire_lock, seat.alarm, 1)
+                spins.value = 0
+
+    @jit.function("openmp_member", Pointer)
+    def openmp_member(_: Pointer) -> None:
+        thread = jit.call(team.omp_get_thread_num, returns=s32).cast(s64)
+        with when(thread < Seat(team.seats).threads):
+            jit.call(work, thread)
+
+    def hire(threads: Value) -> None:
+        """Starts the missing workers. If the system refuses one, the others take its tasks."""
+        for thread in loop(team.workers + 1, threads):
+            seat = Seat.at(team.seats, thread)
+            seat.number = thread
+            seat.alarm = jit.call_for_pointer(team.PyThread_allocate_lock)
+            break_if(seat.alarm.is_null)
+            jit.call(team.PyThread_acquire_lock, seat.alarm, 1)
+            break_if(jit.call(team.PyThread_start_new_thread, worker, seat.pointer) == -1)
+            team.workers = thread
+
+    def run_on_workers(threads: Value) -> None:
+        hire(threads)
+        for thread in loop(1, threads):
+            seat = Seat.at(team.seats, thread)
+            with when(seat.state.exchange(_OFFERED) == _ASLEEP):
+                jit.call(team.PyThread_release_lock, seat.alarm)
+        jit.call(work, 0)
+        for thread in loop(1, threads):
+            seat, spins = Seat.at(team.seats, thread), Var(0)
+            seat.state.compare_exchange(_OFFERED, _IDLE)
+            with repeat():
+                break_if(seat.state.atomic_load() != _WORKING)
+                jit.spin_hint()
+                spins.value += 1
+                with when(spins.value > _SPINS):  # it may be waiting for this very core
+                    jit.call(team.sched_yield)
+
+    @jit.function(symbol, Pointer, Pointer, s64, s64)
+    def for_each(task: Pointer, closure: Pointer, tasks: Value, wanted: Value) -> None:
+        threads = jit.minimum(wanted, tasks)
+        with when(threads > 1), when(team.busy.compare_exchange(0, 1)):
+            for thread in loop(threads):
+                seat = Seat.at(team.seats, thread)
+                seat.next_task.store(jit.ceil_div(tasks * thread, threads))
+                seat.end = jit.ceil_div(tasks * (thread + 1), threads)
+                seat.task, seat.closure, seat.threads = task, closure, threads
+            with when(team.GOMP_parallel.is_null):
+                run_on_workers(threads)
+            with jit.otherwise():  # always the whole team: OpenMP would end the threads left out
+                jit.call(team.GOMP_parallel, openmp_member, jit.NULL, team.size, 0)
+            team.busy.atomic_store(0)
+            jit.return_(0)
+        # A second caller, or a step inside another's task, works alone.
+        for index in loop(tasks):
+            jit.call(task, closure, index, 0)

@@ -1,0 +1,74 @@
+"""Matmul and inner product."""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
+
+
+class _Product(Spec):
+    table: ClassVar[Mapping[str, Usage]] = {
+        "src": "input",
+        "weights": "input",
+        "bias": "input",
+        "dst": "output",
+    }
+    optional = frozenset({"bias"})
+    elementwise_inputs = frozenset({"bias"})
+
+    def validate(self) -> None:
+        super().validate()
+        if "bias" in self.descs:
+            self.check_broadcast("bias")
+
+
+class MatmulSpec(_Product):
+    """dst[..., M, N] = src[..., M, K] @ weights[..., K, N] + bias. Leading axes broadcast."""
+
+    kind = "matmul"
+
+    def validate(self) -> None:
+        src, weights, dst = self["src"], self["weights"], self["dst"]
+        if min(src.ndim, weights.ndim) < 2 or dst.ndim != max(src.ndim, weights.ndim):
+            self.fail(
+                f"src {src} and weights {weights} need two axes or more, and dst {dst} as many as either"
+            )
+        if not agree(src.shape[-1], weights.shape[-2]):
+            self.fail(f"the last axis of src {src} differs from the last but one of weights {weights}")
+        batch, inputs = dst.shape[:-2], (src.shape[:-2], weights.shape[:-2])
+        filled = all(
+            agree(batch[axis], 1) or any(len(shape) >= -axis and shape[axis] != 1 for shape in inputs)
+            for axis in range(-len(batch), 0)
+        )
+        matrix = agree(dst.shape[-2], src.shape[-2]) and agree(dst.shape[-1], weights.shape[-1])
+        if not (matrix and filled and all(stretches_to(shape, batch) for shape in inputs)):
+            self.fail(f"src {src} times weights {weights} does not give dst {dst}")
+        super().validate()
+
+    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
+        return np.asarray(arrays["src"] @ arrays["weights"])
+
+
+class InnerProductSpec(_Product):
+    """dst[N, OC] = src[N, IC, ...] . weights[OC, IC, ...] + bias[OC]."""
+
+    kind = "inner_product"
+
+    def validate(self) -> None:
+        src, weights, dst = self["src"], self["weights"], self["dst"]
+        if src.ndim < 2 or src.ndim != weights.ndim or not all(map(agree, src.shape[1:], weights.shape[1:])):
+            self.fail(f"src {src} and weights {weights} must agree in all axes after the first")
+        if dst.ndim != 2 or not all(map(agree, dst.shape, (src.shape[0], weights.shape[0]))):
+            self.fail(f"src {src} and weights {weights} do not give dst {dst}")
+        super().validate()
+
+    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
+        src, weights = (
+            array.reshape(len(array), math.prod(array.shape[1:]))
+            for array in (arrays["src"], arrays["weights"])
+        )
+        return np.asarray(src @ weights.T)

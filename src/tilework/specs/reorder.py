@@ -1,0 +1,26 @@
+"""Reorder: the same elements in another layout or type."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilework.specs.spec import Arrays, Spec, Usage, agree
+
+
+class ReorderSpec(Spec):
+    kind = "reorder"
+    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
+    elementwise_inputs = frozenset({"src"})
+
+    def validate(self) -> None:
+        src, dst = self["src"], self["dst"]
+        if src.ndim != dst.ndim or not all(map(agree, src.shape, dst.shape)):
+            self.fail(f"src {src} and dst {dst} differ in shape")
+        if src.is_any or dst.is_any:
+            self.fail(f"both layouts must be given, got src {src} and dst {dst}")
+        super().validate()
+
+    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
+        return arrays["src"]

@@ -1,0 +1,144 @@
+"""The operation descriptor: what is to be computed, on arguments of which shapes, types and layouts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilework import expr
+from tilework.errors import InvalidArguments
+from tilework.expr import Expr
+from tilework.layout import RUNTIME, MemoryDesc
+from tilework.specs.attr import DEFAULT_ATTR, Attr
+from tilework.specs.post_ops import PostOp, Sum
+
+Usage = Literal["input", "output", "unused"]
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def indexed(name: str, index: int) -> str:
+    """The name of one of several arguments of a kind: `src`, `src_1`, `src_2` ..."""
+    return f"{name}_{index}" if index else name
+
+
+def agree(a: int, b: int) -> bool:
+    """Whether two sizes are equal, or may be when they are known."""
+    return a == b or RUNTIME in (a, b)
+
+
+def stretches_to(shape: Sequence[int], full: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size == 1 or agree(size, wanted) for size, wanted in pairs)
+
+
+class Spec:
+    """Immutable and hashable. A subclass gives its argument table, its checks and its reference."""
+
+    kind: ClassVar[str]
+    table: ClassVar[Mapping[str, Usage]]
+    optional: ClassVar[frozenset[str]] = frozenset()
+    elementwise_inputs: ClassVar[frozenset[str]] = frozenset()  # those that dst may overwrite in place
+
+    def __init__(self, attr: Attr | None = None, **descs: MemoryDesc | None) -> None:
+        self.attr = DEFAULT_ATTR if attr is None else attr
+        if not isinstance(self.attr, Attr):
+            self.fail(f"attr must be an Attr, got {attr!r}")
+        self.descs: dict[str, MemoryDesc] = {}
+        for name, desc in descs.items():
+            if not isinstance(desc, MemoryDesc | None) or not (desc or name in self.optional):
+                self.fail(f"{name} must be a memory descriptor that is not empty, got {desc!r}")
+            if desc:
+                self.descs[name] = desc
+        for index, op in enumerate(self.attr.post_ops):
+            for number, desc in enumerate(op.operands(self.descs["dst"])):
+                self.descs[indexed(f"post_op_{index}", number)] = desc
+
+    def __getitem__(self, name: str) -> MemoryDesc:
+        return self.descs[name]
+
+    def _key(self) -> tuple[object, ...]:
+        return type(self), self.attr, *self.descs.items()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __str__(self) -> str:
+        return f"{' '.join(f'{name}:{desc}' for name, desc in self.descs.items())},{self.attr}"
+
+    def replace(self, **descs: MemoryDesc) -> Self:
+        changed = copy.copy(self)
+        changed.descs = self.descs | descs
+        return changed
+
+    def usage(self, name: str) -> Usage:
+        return self.table.get(name, "input") if name in self.descs else "unused"
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for name in self.descs if self.usage(name) == "output"]
+
+    @property
+    def in_place(self) -> list[tuple[str, str]]:
+        return [
+            ("dst", name) for name in self.descs if name in self.elementwise_inputs or name not in self.table
+        ]
+
+    @property
+    def is_runtime(self) -> bool:
+        return any(desc.is_runtime for desc in self.descs.values())
+
+    def fail(self, reason: str) -> NoReturn:
+        raise InvalidArguments(f"{self.kind}: {reason}")
+
+    def validate(self) -> None:
+        """Raises unless the arguments fit each other."""
+        for name, desc in self.descs.items():
+            if name not in self.table:
+                self.check_broadcast(name)
+            if desc.is_any and RUNTIME in desc.shape:
+                self.fail(f"{name} cannot leave both its layout and a size open")
+
+    def check_broadcast(self, name: str) -> None:
+        if not self[name] or not stretches_to(self[name].shape, self["dst"].shape):
+            self.fail(f"{name} {self[name]} does not broadcast to dst {self['dst']}")
+
+    def _post_ops(self) -> Iterator[tuple[PostOp, list[str]]]:
+        """Each post-op, with the arguments that it reads."""
+        for index, op in enumerate(self.attr.post_ops):
+            count = len(op.operands(self["dst"]))
+            yield (
+                op,
+                ["dst"] if isinstance(op, Sum) else [indexed(f"post_op_{index}", i) for i in range(count)],
+            )
+
+    def epilogue(self) -> tuple[Expr, list[str]]:
+        """The bias and the post-ops as one formula of the result, and the names of its further operands."""
+        value, names = expr.operand(0), []
+        if "bias" in self.descs:
+            value, names = value + expr.operand(1), ["bias"]
+        for op, reads in self._post_ops():
+            value = op.apply(value, *(expr.operand(1 + len(names) + i) for i in range(len(reads))))
+            names += reads
+        return value, names
+
+    def reference(self, arrays: Arrays) -> NDArray[np.float64]:
+        """dst in float64, from logical arrays by argument name. `dst` holds what a sum post-op adds."""
+        exact = {name: np.asarray(array).astype(np.float64) for name, array in arrays.items()}
+        with np.errstate(all="ignore"):
+            value = self.compute(exact)
+            if "bias" in self.descs:
+                value = value + exact["bias"]
+            for op, reads in self._post_ops():
+                value = op.reference(value, *(exact[name] for name in reads))
+        return value
+
+    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
+        """The operation itself, before bias and post-ops."""
+        raise NotImplementedError

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+import tilework as tw
+from tilework import jit
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_kernel_cache(tmp_path_factory):
+    """Tests compile everything afresh, share it between their processes, and leave the user's cache alone."""
+    root = tmp_path_factory.getbasetemp()
+    os.environ["TILEWORK_CACHE_DIR"] = str(
+        (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "kernels"
+    )
+
+
+@pytest.fixture(params=jit.host_targets(), ids=lambda target: target.name)
+def target(request):
+    """Runs a test on each instruction set that this machine can execute."""
+    before = jit.current_target()
+    tw.set_max_isa(request.param.name)
+    yield request.param
+    tw.set_max_isa(before.name)
+
+
+@pytest.fixture
+def set_threads():
+    before = tw.get_num_threads()
+    yield tw.set_num_threads
+    tw.set_num_threads(before)
