@@ -102,7 +102,7 @@ def test_json():
     f32, bf16 = report["cases"]
     times = {name: timing["seconds"] for name, timing in f32["contenders"].items()}
     assert (f32["arguments"], f32["operations"]) == ("--dt=f32 8x16:16x32", 2 * 8 * 16 * 32)
-    assert f32["share_of_limit"] == max(times["arithmetic"], times["memory"]) / times["tilework"]
+    assert f32["share_of_limit"] == max(times["peak"], times["memory"]) / times["tilework"]
     assert f32["ratios"] == {"numpy": times["numpy"] / times["tilework"]}
     assert bf16["contenders"]["numpy"]["status"] == "unimplemented"
     assert report["geometric_mean"] == pytest.approx(f32["ratios"]["numpy"])
@@ -112,6 +112,20 @@ def test_table_with_cold_operands():
     output = bench("reorder --dtag=ba,aB8b 1024x1024 --cold --peers=numpy")
     assert all(text in output for text in ("cold", "GB/s", "memory", "NumPy", "geometric mean"))
     assert next(row for row in output.splitlines() if "aB8b" in row).split()[-1] == "-"
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel does not tell")
+def test_waiting_for_a_core_is_noticed():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # children inherit this
+    busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        with Race([PEERS["numpy"]], Settings(threads=1, seconds=0.2, rounds=3, cold=False)) as race:
+            assert race.run(problem("matmul 2x3:3x4"))["numpy"].is_disturbed
+    finally:
+        os.sched_setaffinity(0, cores)
+        busy.kill()
+        busy.wait()
 
 
 def test_the_default_job_is_one_bert_layer():

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 import tilework as tw
 from tilework.cli import app
-from tilework.cli.attributes import BINARY, ELTWISE
 from tilework.cli.drivers.matmul import Matmul
+from tilework.expr import BINARY, ELTWISE
 
 
 def run(line):

@@ -2,18 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import tilework as tw
 from tilework.cli import syntax, values
 from tilework.cli.tensor import Tensor
 from tilework.errors import InvalidArguments
-
-ELTWISE = (
-    *("abs", "clip", "clip_v2", "elu", "exp", "gelu_erf", "gelu_tanh", "hardsigmoid", "hardswish", "linear"),
-    *("log", "logistic", "mish", "pow", "relu", "round", "soft_relu", "sqrt", "square", "swish", "tanh"),
-)
-BINARY = ("add", "div", "eq", "ge", "gt", "le", "lt", "max", "min", "mul", "ne", "sub")
+from tilework.expr import BINARY, ELTWISE
 
 # These round nothing on test data, as long as their parameters do not.
 _EXACT = {*BINARY, "abs", "clip", "clip_v2", "linear", "prelu", "relu", "round", "select", "sum"}
@@ -93,7 +88,7 @@ class Attributes:
         return tw.Attr(post_ops=post_ops, fpmath=self.fpmath, scratchpad=self.scratchpad)
 
 
-def _translate(op: PostOp, operands: list[Tensor]) -> Any:
+def _translate(op: PostOp, operands: list[Tensor]) -> tw.post_ops.PostOp:
     descs = [operand.desc() for operand in operands]
     match op.name:
         case "sum":

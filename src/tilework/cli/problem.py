@@ -1,15 +1,15 @@
 """What a driver must say about its operation; parsing, data, checking and timing are the same for all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import tilework as tw
 from tilework.cli.attributes import Attributes
 from tilework.cli.operand import Operand, Operands
 from tilework.cli.tensor import Array, Tensor
 from tilework.errors import Unimplemented
+from tilework.primitives import PrimitiveDesc
 
 if TYPE_CHECKING:
     from tilework.cli.contenders.dnnl import Dnnl, Handle
@@ -25,7 +25,7 @@ class Problem(ABC):
     the post-ops, which their contenders append.
     """
 
-    primitive: ClassVar[str]  # a class in `tw.primitives`
+    primitive: ClassVar[Callable[..., PrimitiveDesc]]
     streamed: ClassVar[str]  # the argument that `--cold` keeps out of the caches
 
     def __init__(self, arguments: dict[str, Tensor], attributes: Attributes) -> None:
@@ -49,11 +49,9 @@ class Problem(ABC):
         }
         return inputs | {"dst": Operand("dst", self.tensors["dst"])}
 
-    def primitive_desc(self) -> Any:
+    def primitive_desc(self) -> PrimitiveDesc:
         descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        return getattr(tw.primitives, self.primitive)(
-            **descs, attr=self.attributes.for_tilework(self.tensors)
-        )
+        return type(self).primitive(**descs, attr=self.attributes.for_tilework(self.tensors))
 
     def tilework(self, arrays: Arrays) -> partial[Array]:
         """The call of an array function, post-ops included."""

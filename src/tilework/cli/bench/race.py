@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cli.bench.process import Process
-from tilework.cli.bench.worker import Worker
+from tilework.cli.bench.worker import Turn, Worker
 from tilework.cli.contenders.contender import Contender
 from tilework.cli.outcome import Failure, attempt, footprint, require_memory
 from tilework.cli.problem import Problem
 
 COLD_CACHES = 4  # a cache with adaptive replacement keeps a good part of a cycle only twice its size
 MOST_COPIES = 4096
+CROWDED = 0.2  # threads waiting for a core; a quiet machine gives a few hundredths
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,16 @@ class Settings:
 
 class Timing(NamedTuple):
     implementation: str
-    rounds: list[float]
+    turns: list[Turn]
 
     @property
     def seconds(self) -> float:
-        return statistics.median(self.rounds)
+        return statistics.median(turn.seconds for turn in self.turns)
+
+    @property
+    def is_disturbed(self) -> bool:
+        """Spinning threads that share a core can be a hundred times slower, which must not pass as a lead."""
+        return statistics.median(turn.waiting for turn in self.turns) > CROWDED
 
 
 Timings = dict[str, Timing | Failure]  # by contender
@@ -61,15 +67,15 @@ class Race(ExitStack):
             if isinstance(entered, Failure) and len(timings) == 1:
                 break
 
-        turn = self._settings.seconds / self._settings.rounds
+        seconds = self._settings.seconds / self._settings.rounds
         for _ in range(self._settings.rounds):
             for name, timing in timings.items():
                 if isinstance(timing, Timing):
-                    seconds = self._processes[name].ask(Worker.time, turn)
-                    if isinstance(seconds, Failure):
-                        timings[name] = seconds
+                    turn = self._processes[name].ask(Worker.time, seconds)
+                    if isinstance(turn, Failure):
+                        timings[name] = turn
                     else:
-                        timing.rounds.append(seconds)
+                        timing.turns.append(turn)
 
         for name in timings:
             if self._processes[name].is_alive:

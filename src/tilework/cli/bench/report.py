@@ -41,12 +41,15 @@ class Report:
         machine = [jit.host_cpu_name(), jit.current_target().name, threads, *["cold"] * self.settings.cold]
         console.print(Text.assemble((heading, "bold"), f" ({', '.join(machine)})"), soft_wrap=True)
 
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         table.add_column("Problem", overflow="fold")
-        for title in ("Tilework", "Rate", "Of limit", *(peer.title for peer in self.peers)):
-            table.add_column(title, justify="right")
+        rate = "Gop/s" if any(result.case.problem.operations for result in self.results) else "GB/s"
+        for title in ("Tilework", rate, "Of limit"):
+            table.add_column(title, justify="right", no_wrap=True)
+        for peer in self.peers:
+            table.add_column(peer.title, justify="right", overflow="fold")
         for label, result in zip(labels, self.results, strict=True):
-            table.add_row(Text(label), *self._cells(result))
+            table.add_row(Text(label + " *" * result.is_disturbed), *self._cells(result))
         (console if console.is_terminal else Console(file=console.file, width=_UNBOUNDED)).print(table)
 
         for label, result in zip(labels, self.results, strict=True):
@@ -55,6 +58,8 @@ class Report:
                     timing is result.ours or timing.status != "unimplemented"
                 ):
                     console.print(Text(f"{label}: {name}: {timing.status}: {timing.reason}"), soft_wrap=True)
+        if any(result.is_disturbed for result in self.results):
+            console.print("[yellow]* Threads had to wait for cores: do not trust these rows, or the mean.")
         if mean := geometric_mean(self.results):
             worst = min(against_fastest(self.results))
             console.print(
@@ -65,10 +70,10 @@ class Report:
         ours, problem = result.ours, result.case.problem
         if isinstance(ours, Failure):
             return [f"[red]{ours.status}"]
-        work, unit = (problem.operations, "Gop/s") if problem.operations else (problem.nbytes, "GB/s")
+        rate = (problem.operations or problem.nbytes) / ours.seconds / 1e9
         limit = f"{result.limit[1]:.0%} {result.limit[0]}" if result.limit else "-"
         peers = (_peer_cell(result, peer.name) for peer in self.peers)
-        return [_duration(ours.seconds), f"{_figure(work / ours.seconds / 1e9)} {unit}", limit, *peers]
+        return [_duration(ours.seconds), _figure(rate), limit, *peers]
 
 
 def _peer_cell(result: Result, name: str) -> str:
@@ -101,9 +106,18 @@ def _case_json(result: Result) -> dict[str, Any]:
         "limit": limit,
         "share_of_limit": share,
         "ratios": result.ratios,
-        "contenders": {
-            name: timing._asdict()
-            | ({"status": "ok", "seconds": timing.seconds} if isinstance(timing, Timing) else {})
-            for name, timing in result.timings.items()
-        },
+        "disturbed": result.is_disturbed,
+        "contenders": {name: _timing_json(timing) for name, timing in result.timings.items()},
+    }
+
+
+def _timing_json(timing: Timing | Failure) -> dict[str, Any]:
+    if isinstance(timing, Failure):
+        return timing._asdict()
+    rounds = [turn.seconds for turn in timing.turns]
+    return {
+        "status": "ok",
+        "implementation": timing.implementation,
+        "seconds": timing.seconds,
+        "rounds": rounds,
     }

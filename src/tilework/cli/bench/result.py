@@ -22,6 +22,10 @@ class Result:
         return self.timings[Tilework.name]
 
     @property
+    def is_disturbed(self) -> bool:
+        return any(isinstance(timing, Timing) and timing.is_disturbed for timing in self.timings.values())
+
+    @property
     def limit(self) -> tuple[str, float] | None:
         """The limit that binds, and the share of it that Tilework reaches."""
         shares = self._ratios([limit.name for limit in LIMITS])

@@ -8,13 +8,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
 
 from tilework.cli.contenders.contender import Contender, Entry
 from tilework.cli.outcome import attempt
 from tilework.cli.problem import Problem
 
 _PR_SET_PDEATHSIG = 1
+
+
+class Turn(NamedTuple):
+    seconds: float
+    waiting: float  # how many of the contender's threads, on average, were kept from a core
 
 
 class Worker:
@@ -33,13 +40,25 @@ class Worker:
         self._entry = self._contender.enter(problem, copies)
         return self._entry.implementation
 
-    def time(self, seconds: float) -> float:
+    def time(self, seconds: float) -> Turn:
         assert self._entry
-        return self._entry.stopwatch.time(seconds) * self._entry.scale
+        start, waited = perf_counter(), _seconds_waited()
+        per_call = self._entry.stopwatch.time(seconds)
+        waiting = (_seconds_waited() - waited) / (perf_counter() - start)
+        return Turn(per_call * self._entry.scale, waiting)
 
     def leave(self) -> None:
         self._entry = None
         gc.collect()
+
+
+def _seconds_waited() -> float:
+    """The time that this process's threads have spent ready to run but not running. Only Linux tells."""
+    nanoseconds = 0
+    for thread in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            nanoseconds += int(thread.read_text().split()[1])
+    return nanoseconds / 1e9
 
 
 def serve(descriptor: int) -> None:

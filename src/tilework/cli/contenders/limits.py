@@ -6,6 +6,7 @@ import tilework as tw
 from tilework.cli.bench.stopwatch import Stopwatch
 from tilework.cli.contenders.contender import Contender, Entry
 from tilework.cli.problem import Problem
+from tilework.cpu import limits
 from tilework.errors import Unimplemented
 
 
@@ -17,11 +18,9 @@ class Limit(Contender):
 class Arithmetic(Limit):
     """The time of the problem's operations at the peak rate for their type."""
 
-    name = "arithmetic"
+    name = "peak"
 
     def enter(self, problem: Problem, copies: int) -> Entry:
-        from tilework.cpu import limits
-
         if not problem.operations:
             raise Unimplemented("the problem has no arithmetic")
         dtype = problem.tensors["src"].dtype
@@ -37,8 +36,6 @@ class Traffic(Limit):
     name = "memory"
 
     def enter(self, problem: Problem, copies: int) -> Entry:
-        from tilework.cpu import limits
-
         if not problem.nbytes:
             raise Unimplemented("the problem is empty")
         if problem.operations:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from ctypes import c_float
 from pathlib import Path
 
-from tilework.cli.attributes import BINARY
 from tilework.cli.contenders.contender import Call, Peer
 from tilework.cli.contenders.dnnl import Dnnl, Handle, find_library
 from tilework.cli.operand import Operand, Operands
@@ -79,7 +78,7 @@ class OneDnn(Peer):
                     dnnl.call("post_ops_append_prelu", chain, problem.tensors[names[0]].mask)
                 case "select":
                     dnnl.call("post_ops_append_binary_v2", chain, dnnl.algorithms["binary_select"], *operands)
-                case name if name in BINARY:
+                case name if operands:
                     dnnl.call("post_ops_append_binary", chain, dnnl.algorithms[f"binary_{name}"], *operands)
                 case name:
                     algorithm = dnnl.algorithms[f"eltwise_{name}"]

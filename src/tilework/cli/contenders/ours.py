@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from tilework.cli.problem import Problem
 from tilework.cli.tensor import Array
 from tilework.cli.verify import Tolerance
 from tilework.errors import Unimplemented
+from tilework.primitives import Primitive, PrimitiveDesc
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def primitive_call(problem: Problem, operands: Operands) -> Call:
     return Call(partial(primitive.bind(**memories), src=src, dst=dst), read, pd.impl_name)
 
 
-def _memory(pd: Any, primitive: Any, operand: Operand) -> Any:
+def _memory(pd: PrimitiveDesc, primitive: Primitive, operand: Operand) -> tw.Memory:
     """The operand's own storage, unless the primitive has chosen another layout."""
     stored = operand.tensor.stored_desc()
     if operand.tensor.tag == "any" and pd.arg_desc(operand.name) != stored:

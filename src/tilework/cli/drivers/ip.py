@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, Fpmath, PostOps, Scratchpad
 from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle
@@ -17,7 +18,7 @@ Direction = Annotated[str, syntax.one_of("FWD_B", "FWD_D", "FWD_I")]  # only FWD
 
 
 class InnerProduct(Product):
-    primitive = "InnerProduct"
+    primitive = tw.primitives.InnerProduct
 
     def factors(self, arrays: Mapping[str, Any]) -> Factors:
         src, weights = arrays["src"], arrays["weights"]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, Fpmath, PostOps, Scratchpad
 from tilework.cli.contenders.dnnl import Dnnl, Handle
@@ -15,7 +16,7 @@ from tilework.errors import InvalidArguments
 
 
 class Matmul(Product):
-    primitive = "Matmul"
+    primitive = tw.primitives.Matmul
 
     def factors(self, arrays: Mapping[str, Any]) -> Factors:
         return Factors(arrays["src"], arrays["weights"], arrays.get("bias"))

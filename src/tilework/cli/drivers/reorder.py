@@ -19,7 +19,7 @@ from tilework.errors import Unimplemented
 
 
 class Reorder(Problem):
-    primitive = "Reorder"
+    primitive = tw.primitives.Reorder
     streamed = "src"
 
     @property
