@@ -7,8 +7,8 @@ import numpy as np
 
 from tilework.cli.tensor import Array, Tensor
 from tilework.errors import Unimplemented
+from tilework.jit import CACHE_LINE
 
-CACHE_LINE = 64
 # Data repeats with this period, which makes gigabytes as cheap as a copy. It is prime, so that no
 # plausible slip in an address lands on the same values.
 PERIOD = 1_000_003
