@@ -21,14 +21,14 @@ Totals = list[list[Value]]
 
 
 class Term(NamedTuple):
-    """One product of the batch: `depth` values of k, which each step advances by `stride`."""
+    """One product of the batch: the values of k from `start` to `stop`, `stride` of them in a step."""
 
     a: Loader
     b: Loader
-    depth: Int
+    start: Int
+    stop: Int
     stride: int
-    ragged: bool = False  # whether `depth` may end in a short step
-    each_step: Callable[[], None] = lambda: None  # for prefetching
+    ragged: bool = False  # whether it may end in a short step
 
 
 def zeros(dot: Dot, rows: int, columns: int) -> Totals:
@@ -59,13 +59,12 @@ def contract(
             totals[i][j].value = dot.step(totals[i][j].value, load_a(i), load_b(j))
 
     for term in batch:
-        whole = term.depth // term.stride * term.stride if term.ragged else term.depth
-        for k in jit.loop(0, whole, term.stride):
+        left = (term.stop - term.start) % term.stride if term.ragged else 0
+        for k in jit.loop(term.start, term.stop - left if term.ragged else term.stop, term.stride):
             step(term, k, None)
-            term.each_step()
         if term.ragged:
-            with jit.when(whole < term.depth):
-                step(term, whole, term.depth - whole)
+            with jit.when(left != 0):
+                step(term, term.stop - left, left)
         for row, values in zip(totals, after_term(current()), strict=True):
             for total, value in zip(row, values, strict=True):
                 total.value = value

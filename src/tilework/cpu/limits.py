@@ -77,7 +77,7 @@ class _Arithmetic(_Probe):
         rows, columns = _tile(jit.target())
         a = [load.source.word(i).load(dot.a, lanes * dot.depth) for i in range(rows)]
         b = [load.source.word(rows + j).load(dot.b, lanes * dot.depth) for j in range(columns)]
-        term = contraction.Term(lambda k, i, count: a[i], lambda k, j, count: b[j], _STEPS, 1)
+        term = contraction.Term(lambda k, i, count: a[i], lambda k, j, count: b[j], 0, _STEPS, 1)
         for row in contraction.contract(dot, contraction.zeros(dot, rows, columns), [term]):
             for index, total in enumerate(row):
                 place = load.destination + (task * columns + index) * jit.CACHE_LINE

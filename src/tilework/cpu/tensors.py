@@ -36,19 +36,23 @@ def product(sizes: Sequence[Int]) -> Int:
     return sizes[0] * product(sizes[1:]) if sizes else 1
 
 
-def matrices(sizes: Sequence[Int], views: Sequence[View], first: Int, stop: Int) -> Iterator[list[View]]:
-    """Loops over a range of the flattened leading axes, giving each view's last two."""
+def runs(sizes: Sequence[Int], first: Int, stop: Int, longest: Int) -> Iterator[tuple[list[Int], Int]]:
+    """Loops over a range of flattened axes by runs along the last, giving each one's position and length."""
     *outer, inner = sizes
     index = Var(first)
-    with jit.repeat():  # once for each run along the innermost axis, to keep divisions rare
-        rest, start = (index.value // inner, index.value % inner) if outer else (0, index.value)
-        position: list[Int] = []
+    with jit.repeat(until=lambda: index.value >= stop):
+        rest, position = (index.value // inner, [index.value % inner]) if outer else (0, [index.value])
         for size in reversed(outer):
-            position.insert(0, rest % size)
+            position.insert(0, jit.as_value(rest % size))
             rest //= size
-        run = jit.minimum(stop - index.value, inner - start)
-        origins = [view.at(*position, 0, 0, 0) for view in views]
-        for item in jit.loop(start, start + run):
+        length = jit.minimum(jit.minimum(stop - index.value, inner - position[-1]), longest)
+        yield list(position), length
+        index.value += length
+
+
+def matrices(sizes: Sequence[Int], views: Sequence[View], first: Int, stop: Int) -> Iterator[list[View]]:
+    """Loops over a range of the flattened leading axes, giving each view's last two."""
+    for position, length in runs(sizes, first, stop, longest=sizes[-1]):
+        origins = [view.at(*position, 0, 0) for view in views]
+        for item in jit.loop(length):
             yield [view.at(item, 0, 0).last(2) for view in origins]
-        index.value += run
-        jit.break_if(index.value >= stop)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar, overload
 
@@ -127,8 +127,8 @@ def otherwise() -> Iterator[None]:
 
 
 @contextmanager
-def repeat() -> Iterator[None]:
-    """Runs the block again and again, until a `break_if` or a `return_` inside it."""
+def repeat(until: Callable[[], Truth] | None = None) -> Iterator[None]:
+    """Runs the block again and again: until a `break_if` or `return_`, or `until()` holds at its end."""
     function, scope = body(), _Scope.here()
     header, end = function.fresh("loop"), function.fresh("end")
     entries, exits = _jump(header), list[Edge]()
@@ -139,11 +139,10 @@ def repeat() -> Iterator[None]:
     function.loop_exits.append((end, exits))
     yield
     function.loop_exits.pop()
-    entries += _jump(header)
-    function.lines[position:position] = [
-        f"  {phi.name} = {_phi(var, entries)}" for var, phi in carried.items()
-    ]
-    scope.resume(end, exits)
+    last = _jump(header) if until is None else _branch(until(), end, header)
+    phis = [f"  {phi.name} = {_phi(var, entries + last)}" for var, phi in carried.items()]
+    function.lines[position:position] = phis
+    scope.resume(end, exits if until is None else exits + last)
 
 
 def break_if(condition: Truth) -> None:
@@ -160,10 +159,9 @@ def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
         start, stop = 0, start
     with when(start < stop):
         index = Var(start)
-        with repeat():
+        with repeat(until=lambda: index.value >= stop):
             yield index.value
             index.value += step
-            break_if(index.value >= stop)
 
 
 def blocks(start: Int, stop: Int, size: Int) -> Iterator[tuple[Value, Value]]:

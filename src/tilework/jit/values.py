@@ -282,6 +282,10 @@ def maximum(a: Int, b: Number) -> Number:
     return select(b > a, b, a)  # type: ignore[arg-type]
 
 
+def magnitude(number: Int) -> Int:
+    return maximum(number, 0 - number)
+
+
 def clamp(number: Int, low: Int, high: Int) -> Int:
     """`low` wins if the bounds cross."""
     return maximum(minimum(number, high), low)

@@ -33,6 +33,13 @@ class View(NamedTuple):
                 base += index * stride
         return self._replace(base=base)
 
+    def filled(self, base: Pointer, *strides: Int) -> View:
+        """A template with its address, and its run-time strides in order."""
+        given = iter(strides)
+        return View(
+            base, self.dtype, tuple(next(given) if is_constant(s, RUNTIME) else s for s in self.strides)
+        )
+
     def last(self, axes: int) -> View:
         """The view without its leading axes."""
         return self._replace(strides=self.strides[-axes:])

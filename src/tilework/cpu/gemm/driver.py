@@ -1,78 +1,32 @@
-"""The loops around the tiles, as a step: one program for each class of product."""
+"""The loops around the tiles, for one route."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from tilework import jit
-from tilework.cpu import sharing
-from tilework.cpu.gemm import blocking, routes
+from tilework.cpu import prefetch, sharing
+from tilework.cpu.gemm import blocking
 from tilework.cpu.gemm.blocking import Blocking, Scratch
-from tilework.cpu.gemm.packing import Copy, PackPanel, PackRows
-from tilework.cpu.gemm.product import Panels, Product
-from tilework.cpu.gemm.routes import Method, Route
-from tilework.cpu.gemm.tiles import InnerTiles, OuterTiles, Strip
-from tilework.cpu.tensors import matrices, product
-from tilework.expr import Expr
-from tilework.jit import ADDRESS, Dot, Int, Pointer, Value, View, loop, when
-from tilework.layout import RUNTIME, DataType, s64
-from tilework.runtime.kernels import Kernel
+from tilework.cpu.gemm.kernels import PACK_A, PACK_B, TILE_KINDS, TILES, UNPACK_C, Kernels
+from tilework.cpu.gemm.packing import Copy
+from tilework.cpu.gemm.product import Matrices, Product
+from tilework.cpu.gemm.routes import Method
+from tilework.cpu.gemm.tiles import Block, within_panel
+from tilework.cpu.gemm.tune import TUNE
+from tilework.cpu.blocks import COPY
+from tilework.cpu.tensors import product, runs
+from tilework.jit import ADDRESS, Int, Pointer, Truth, Value, View, ceil_div, select, when
+from tilework.layout import RUNTIME, s64
 from tilework.runtime.steps import Frame
 
-# A program's variants, for each route: first these, then the tiles by height, width, masked and ragged.
-_DRIVER, _PACK_A, _PACK_B, _TILES = range(4)
-_TILE_KINDS = (12, 8, 2, 2)
-_PER_ROUTE = _TILES + int(np.prod(_TILE_KINDS))
+_STEPS_PER_TURN = TUNE("ST", 16)  # of prefetching
 
 
-@dataclass(frozen=True)
-class Gemm:
-    """The entry point. It only picks a route, whose code is compiled when it is first taken."""
-
-    target: jit.Target
-    dot: Dot
-    epilogue: Expr
-    template: Product
-    panels: Panels | None
-    variants = len(Route) * _PER_ROUTE
-
-    @property
-    def name(self) -> str:
-        return f"matmul_{self.template.b.dtype}"
-
-    def route(self, p: Product) -> Int:
-        return routes.choose(self.target, self.dot, self.template, self.panels, p)
-
-    def method(self, route: int) -> Method:
-        return Method(Route(route), self.target, self.dot, self.template, self.panels)
-
-    def variant(self, index: int) -> Kernel:
-        route, index = divmod(index, _PER_ROUTE)
-        driver = _Driver(self.method(route))
-        if index < _TILES:
-            return (driver, driver.pack_a, driver.pack_b)[index]
-        height, width, masked, ragged = map(int, np.unravel_index(index - _TILES, _TILE_KINDS))
-        kind = self.dot, self.epilogue, driver.strip, height + 1, width + 1, bool(masked), bool(ragged)
-        if route == Route.DOTS:
-            return InnerTiles(*kind)
-        return OuterTiles(
-            *kind, panel_depth=(self.panels or self.dot).depth if route == Route.PANELS else None
-        )
-
-    def define(self, symbol: str) -> None:
-        @jit.function(symbol, Pointer, Pointer)
-        def entry(parameters: Pointer, frame: Pointer) -> Value:
-            route = self.route(jit.fetch(self.template, parameters))
-            return jit.call(Frame(frame).kernel(route * _PER_ROUTE + _DRIVER), parameters, frame)
-
-
-class _Panel(NamedTuple):
+class _Tiling(NamedTuple):
     """The kernels for panels of one width: whole tiles, then one for the rows left at the end of M."""
 
-    height: Int
     tiles: Pointer
     last_rows: Int
     last_tile: Pointer
@@ -82,177 +36,182 @@ class _Job(NamedTuple):
     """What the tasks of one call share."""
 
     product: Product
-    blocking: Blocking
+    cut: Blocking
     scratch: Pointer
     scratch_sizes: Scratch
     pack_a: Pointer
     pack_b: Pointer
-    whole_panel: _Panel
-    last_panel: _Panel
+    unpack_c: Pointer
+    whole_panels: _Tiling
+    last_panel: _Tiling
 
 
-def _rows(dtype: DataType, base: Pointer = ADDRESS, row_bytes: Int = RUNTIME) -> View:
-    return View(base, dtype, (row_bytes, dtype.itemsize))
+class _Task(NamedTuple):
+    """One task's rows and columns, and its thread's scratch memory."""
+
+    top: Int
+    rows: Int
+    left: Int
+    right: Int
+    packed_a: Pointer
+    packed_b: Pointer
+    partial: Pointer
 
 
 @dataclass(frozen=True)
-class _Driver:
-    method: Method
+class Driver:
+    kernels: Kernels
+
+    @property
+    def method(self) -> Method:
+        return self.kernels.method
 
     @property
     def name(self) -> str:
-        return f"matmul_{self.method.route.name.lower()}_{self.method.template.b.dtype}"
-
-    @property
-    def strip(self) -> Strip:
-        method, template, dot = self.method, self.method.template, self.method.dot
-        a = _rows(dot.a) if method.packs_a else template.a.last(2)
-        b = template.b.last(2)
-        if method.route is Route.PANELS:
-            dtype = dot.b if method.packs_b else b.dtype
-            b = _rows(dtype, row_bytes=method.nr * dtype.itemsize)
-        elif method.packs_b:
-            b = _rows(dot.b).transposed
-        partial = _rows(dot.total, row_bytes=method.nr * dot.total.itemsize)
-        operands = tuple(view.last(2) for view in template.operands)
-        return Strip(*[RUNTIME] * 5, ADDRESS, RUNTIME, partial, a, b, template.c.last(2), operands)
-
-    @property
-    def pack_a(self) -> PackRows:
-        return PackRows(Copy(RUNTIME, RUNTIME, self.method.template.a.last(2), self.strip.a))
-
-    @property
-    def pack_b(self) -> PackRows | PackPanel:
-        source, packed = self.method.template.b.last(2), self.strip.b
-        if self.method.route is Route.DOTS:
-            return PackRows(Copy(RUNTIME, RUNTIME, source.transposed, packed.transposed))
-        return PackPanel(self.method.dot, Copy(RUNTIME, RUNTIME, source, packed))
+        return f"matmul_{self.method.route.name.lower()}_{self.method.given.views.b.dtype}"
 
     def define(self, symbol: str) -> None:
-        method, first = self.method, self.method.route * _PER_ROUTE
-        panel = _Panel(RUNTIME, ADDRESS, RUNTIME, ADDRESS)
-        sizes = Blocking(*[RUNTIME] * len(Blocking._fields)), ADDRESS, Scratch(RUNTIME, RUNTIME, RUNTIME)
-        template = _Job(method.template, *sizes, ADDRESS, ADDRESS, panel, panel)
+        method, tiling = self.method, _Tiling(ADDRESS, RUNTIME, ADDRESS)
+        cut, sizes = Blocking._make([RUNTIME] * len(Blocking._fields)), Scratch(RUNTIME, RUNTIME, RUNTIME)
+        template = _Job(method.template, cut, ADDRESS, sizes, ADDRESS, ADDRESS, ADDRESS, tiling, tiling)
 
-        @jit.function(symbol, Pointer, Pointer)
-        def entry(parameters: Pointer, place: Pointer) -> None:
-            p, frame = jit.fetch(method.template, parameters), Frame(place)
+        @jit.function(symbol, Pointer, Pointer, s64)
+        def entry(parameters: Pointer, place: Pointer, first: Value) -> None:
+            p, frame = method.orient(jit.fetch(method.given, parameters)), Frame(place)
             cut = blocking.block(method, p, frame.threads)
-            scratch = blocking.scratch(method, p, cut)
+            sizes = blocking.scratch(method, p, cut)
             job = _Job(
-                *(p, cut, frame.book(cut.threads * sum(scratch)), scratch),
-                frame.kernel(first + _PACK_A) if method.packs_a else jit.NULL,
-                frame.kernel(first + _PACK_B) if method.packs_b else jit.NULL,
-                self._panel(frame, p, method.nr, needed=p.n >= method.nr),
-                self._panel(frame, p, p.n % method.nr, needed=p.n % method.nr != 0),
+                product=p,
+                cut=cut,
+                scratch=frame.book(cut.threads * sum(sizes)),
+                scratch_sizes=sizes,
+                pack_a=frame.kernel(first + PACK_A) if method.packs_a else jit.NULL,
+                pack_b=frame.kernel(first + PACK_B) if method.packs_b else jit.NULL,
+                unpack_c=frame.kernel(first + UNPACK_C) if method.unpacks_c else jit.NULL,
+                whole_panels=self._tiling(frame, first, p, method.nr, needed=p.n >= method.nr),
+                last_panel=self._tiling(frame, first, p, p.n % method.nr, needed=p.n % method.nr != 0),
             )
 
             @frame.parallel(cut.batch_parts * cut.row_parts * cut.column_parts, cut.threads, template, job)
             def multiply(job: _Job, task: Value, thread: Value) -> None:
                 self._run_task(job, task, thread)
 
-    def _panel(self, frame: Frame, p: Product, columns: Int, needed: jit.Truth) -> _Panel:
+    def _tiling(self, frame: Frame, first: Int, p: Product, columns: Int, needed: Truth) -> _Tiling:
         method = self.method
-        width = jit.maximum(jit.ceil_div(columns, method.unit), 1)
+        width = jit.maximum(ceil_div(columns, method.unit), 1)
         height = method.height(width)
-        masked, ragged = (
-            jit.select(size != 0, 1, 0) for size in (columns % method.unit, p.k % method.stride)
-        )
+        masked, ragged = (select(size != 0, 1, 0) for size in (columns % method.unit, p.k % method.stride))
 
-        def tiles(rows: Int, needed: jit.Truth) -> Pointer:
+        def tiles(rows: Int, needed: Truth) -> Pointer:
             index: Int = 0
             for digit, base in zip(
-                (jit.maximum(rows - 1, 0), width - 1, masked, ragged), _TILE_KINDS, strict=True
+                (jit.maximum(rows - 1, 0), width - 1, masked, ragged), TILE_KINDS, strict=True
             ):
                 index = index * base + digit
-            return frame.kernel(method.route * _PER_ROUTE + _TILES + index, needed)
+            return frame.kernel(first + TILES + index, needed)
 
         last_rows = p.m % height
-        return _Panel(
-            height,
-            tiles(height, needed & (p.m >= height)),
-            last_rows,
-            tiles(last_rows, needed & (last_rows != 0)),
+        return _Tiling(
+            tiles(height, needed & (p.m >= height)), last_rows, tiles(last_rows, needed & (last_rows != 0))
         )
 
-    def _run_task(self, job: _Job, task: Value, thread: Value) -> None:
-        method, p, cut = self.method, job.product, job.blocking
-        parts = cut.row_parts * cut.column_parts
-        inner = jit.select(cut.rows_first != 0, cut.row_parts, cut.column_parts)
-        slow, fast = task % parts // inner, task % parts % inner
-        row_part, column_part = (
-            jit.select(cut.rows_first != 0, fast, slow),
-            jit.select(cut.rows_first != 0, slow, fast),
-        )
-        top, bottom = sharing.share(p.m, cut.row_unit, row_part, cut.row_parts)
-        left, right = sharing.share(p.n, method.nr, column_part, cut.column_parts)
-        rows = bottom - top
-
+    def _run_task(self, job: _Job, number: Value, thread: Value) -> None:
+        method, p, cut = self.method, job.product, job.cut
+        parts, rows_first = cut.row_parts * cut.column_parts, cut.rows_first != 0
+        inner = select(rows_first, cut.row_parts, cut.column_parts)
+        slow, fast = number % parts // inner, number % parts % inner
+        top, bottom = sharing.share(p.m, cut.row_unit, select(rows_first, fast, slow), cut.row_parts)
+        left, right = sharing.share(p.n, method.nr, select(rows_first, slow, fast), cut.column_parts)
         packed_a = job.scratch + thread * sum(job.scratch_sizes)
         packed_b = packed_a + job.scratch_sizes.packed_a
-        partial = packed_b + job.scratch_sizes.packed_b
+        task = _Task(
+            top, bottom - top, left, right, packed_a, packed_b, packed_b + job.scratch_sizes.packed_b
+        )
 
-        for a, b, c, *operands in matrices(
-            p.batch, p.views, *sharing.share(product(p.batch), 1, task // parts, cut.batch_parts)
-        ):
-            for k in loop(0, jit.maximum(p.k, 1), cut.kc):
-                depth = jit.minimum(p.k - k, cut.kc)
-                a_block = a.at(top, k)
-                if method.packs_a:
-                    packed = _rows(method.dot.a, packed_a, blocking.packed_row_bytes(method.dot.a, cut.kc))
-                    jit.call(job.pack_a, jit.stash(self.pack_a.template, Copy(rows, depth, a_block, packed)))
-                    a_block = packed
-                for column, columns in jit.blocks(left, right, method.nr):
-                    panel = self._fetch_panel(job, b.at(k, column), depth, columns, packed_b)
-                    is_last = k + depth >= p.k
-                    following = b.at(k, column + method.nr).base.if_else(
-                        column + method.nr < right,
-                        b.at(0, right).base.if_else(is_last, b.at(k + depth, left).base),
+        # Small items that need no scratch memory go to the tiles together, as many as stay in L1.
+        together = select(sum(job.scratch_sizes) == 0, jit.cache_sizes().l1 // 2 // blocking.item_bytes(p), 0)
+        first, stop = sharing.share(product(p.batch), 1, number // parts, cut.batch_parts)
+        for position, items in runs(p.batch, first, stop, jit.maximum(together, 1)):
+            views = p.views.map(lambda view: view.at(*position, 0, 0).last(3))  # noqa: B023
+            for k in jit.loop(0, jit.maximum(p.k, 1), cut.kc):
+                self._run_k_block(job, task, views.at(row=top), items, k)
+
+    def _run_k_block(self, job: _Job, task: _Task, views: Matrices, items: Int, k: Int) -> None:
+        method, form, p = self.method, self.kernels.block, job.product
+        depth, cursor = jit.minimum(p.k - k, job.cut.kc), prefetch.Cursor.idle()
+        is_last, prefetches = k + depth >= p.k, job.cut.prefetches != 0
+        a = views.a.at(0, k)
+        if method.packs_a:
+            a = form.views.a.filled(task.packed_a, blocking.packed_row_bytes(method.dot.a, job.cut.kc))
+            Copy(task.rows, depth, a, (views.a.at(0, k),)).run(job.pack_a, self.kernels.pack_a.template)
+
+        # All whole panels at once, unless something has to be done for each.
+        whole = (task.right - task.left) // method.nr * method.nr
+        column, one_by_one = jit.Var(task.left), prefetches | method.packs_b
+        with jit.repeat(until=lambda: column.value >= task.right):
+            columns = select(
+                one_by_one | (column.value > task.left), method.nr, jit.maximum(whole, method.nr)
+            )
+            columns = jit.minimum(task.right - column.value, columns)
+            here = views.at(column=column.value, k=k)
+            here = here._replace(a=a, b=self._panel(job, task, here.b, depth, columns))
+            if method.in_panels:
+                with when(prefetches):
+                    self._aim(cursor, job, task, views.b, k, depth, column.value + method.nr)
+            totals = form.partial.filled(task.partial, task.rows * method.dot.total.itemsize).at(
+                column.value - task.left
+            )
+            turn = select(prefetches, _STEPS_PER_TURN * method.stride, depth)
+            block = Block(
+                items, task.rows, columns, depth, k, select(is_last, 1, 0), turn, cursor.pointer, totals, here
+            )
+            self._run_tiles(job, block, reaches_end=task.top + task.rows == p.m)
+            if method.unpacks_c:
+                with when(is_last):
+                    c, *inputs = (view.transposed for view in (here.c, within_panel(totals), *here.operands))
+                    Copy(columns, task.rows, c, tuple(inputs)).run(
+                        job.unpack_c, self.kernels.unpack_c(COPY).template
                     )
-                    strip = Strip(
-                        *(rows, columns, depth, k, is_last.cast(s64), *self._ahead(following, rows)),
-                        self.strip.partial._replace(
-                            base=partial + (column - left) * rows * method.dot.total.itemsize
-                        ),
-                        *(
-                            a_block,
-                            panel,
-                            c.at(top, column),
-                            tuple(view.at(top, column) for view in operands),
-                        ),
-                    )
-                    self._run_strip(job, strip, bottom == p.m)
+            column.value += columns
 
-    def _ahead(self, following: Pointer, rows: Int) -> tuple[Pointer, Int]:
-        """The tiles of one panel prefetch the next between them."""
-        method = self.method
-        if not method.panels and not (method.template.b.transposed.is_contiguous):
-            return following, 0
-        per_step = method.nr * method.stride * method.template.b.dtype.itemsize
-        return following, jit.minimum(
-            jit.ceil_div(per_step * method.mr, rows), jit.CACHE_LINE
-        ) * blocking.TUNE("PF", 1)
-
-    def _fetch_panel(self, job: _Job, b: View, depth: Int, columns: Int, scratch: Pointer) -> View:
-        if not self.method.packs_b:
-            return self.strip.b._replace(base=b.base) if self.method.panels else b
-        if self.method.route is Route.DOTS:
-            packed = _rows(self.method.dot.b, scratch, blocking.packed_row_bytes(self.method.dot.b, depth))
-            jit.call(job.pack_b, jit.stash(self.pack_b.template, Copy(columns, depth, b.transposed, packed)))
-            return packed.transposed
-        packed = self.strip.b._replace(base=scratch)
-        jit.call(job.pack_b, jit.stash(self.pack_b.template, Copy(depth, columns, b, packed)))
+    def _panel(self, job: _Job, task: _Task, b: View, depth: Int, columns: Int) -> View:
+        """This block of B as the tiles read it."""
+        method, form = self.method, self.kernels.block.views.b
+        if not method.packs_b:
+            return b
+        if method.in_panels:
+            packed = form.filled(task.packed_b, 0, 0)
+            copy = Copy(depth, columns, within_panel(packed), (b,))
+        else:
+            packed = form.filled(task.packed_b, blocking.packed_row_bytes(method.dot.b, depth))
+            copy = Copy(columns, depth, packed.transposed, (b.transposed,))
+        copy.run(job.pack_b, self.kernels.pack_b.template)
         return packed
 
-    def _run_strip(self, job: _Job, strip: Strip, reaches_end: jit.Truth) -> None:
-        is_whole = strip.columns == self.method.nr
-        whole, last = job.whole_panel, job.last_panel
-        last_rows = jit.select(reaches_end, jit.select(is_whole, whole.last_rows, last.last_rows), 0)
-        rows = strip.rows - last_rows
-        with when(rows > 0):
-            jit.call(
-                whole.tiles.if_else(is_whole, last.tiles), jit.stash(self.strip, strip._replace(rows=rows))
-            )
-        with when(last_rows > 0):
-            rest = strip.from_row(rows)._replace(rows=last_rows)
-            jit.call(whole.last_tile.if_else(is_whole, last.last_tile), jit.stash(self.strip, rest))
+    def _aim(
+        self, cursor: prefetch.Cursor, job: _Job, task: _Task, b: View, k: Int, depth: Int, column: Int
+    ) -> None:
+        """Points the cursor at the panel that this thread is likely to need next."""
+        method, p, itemsize = self.method, job.product, b.dtype.itemsize
+        next_task = b.at(0, column).base.if_else(column < p.n, b.at(1, 0, 0).base)
+        next_block = b.at(k + depth, task.left).base.if_else(k + depth < p.k, next_task)
+        start = b.at(k, column).base.if_else(column < task.right, next_block)
+        width = jit.minimum(p.n, method.nr)
+        turns = ceil_div(task.rows, method.mr) * jit.maximum(depth // (_STEPS_PER_TURN * method.stride), 1)
+        if method.panels:
+            cursor.aim(start, 1, depth * method.nr * itemsize, 0, turns)
+        elif b.is_contiguous:
+            cursor.aim(start, depth, width * itemsize, b.strides[-2], turns)
+        else:
+            cursor.aim(start, width, depth * itemsize, b.strides[-1], turns)
+
+    def _run_tiles(self, job: _Job, block: Block, reaches_end: Truth) -> None:
+        is_whole, whole, last = block.columns >= self.method.nr, job.whole_panels, job.last_panel
+        last_rows = select(reaches_end, select(is_whole, whole.last_rows, last.last_rows), 0)
+        rows = block.rows - last_rows
+        for kernel, part in (
+            (whole.tiles.if_else(is_whole, last.tiles), block._replace(rows=rows)),
+            (whole.last_tile.if_else(is_whole, last.last_tile), block.at(row=rows)._replace(rows=last_rows)),
+        ):
+            with when(part.rows > 0):
+                jit.call(kernel, jit.stash(self.kernels.block, part))

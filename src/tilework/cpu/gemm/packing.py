@@ -1,12 +1,15 @@
-"""The kernels that copy a block of an operand into the type and layout that tiles read."""
+"""The kernels that move a block between an operand and the form in which tiles read or leave it."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import blocks, contraction
+from tilework.expr import Expr
 from tilework.jit import Dot, Int, Pointer, View, loop, when
-from tilework.layout import s32
+from tilework.layout import RUNTIME, s32
 
 
 class Copy(NamedTuple):
@@ -14,25 +17,36 @@ class Copy(NamedTuple):
 
     rows: Int
     columns: Int
-    source: View
-    packed: View
+    output: View
+    inputs: tuple[View, ...]
+
+    @staticmethod
+    def template(output: View, *inputs: View) -> Copy:
+        return Copy(RUNTIME, RUNTIME, output, inputs).matrices()
+
+    def matrices(self) -> Copy:
+        return self._replace(output=self.output.last(2), inputs=tuple(view.last(2) for view in self.inputs))
+
+    def run(self, kernel: Pointer, template: Copy) -> None:
+        jit.call(kernel, jit.stash(template, self.matrices()))
 
 
 @dataclass(frozen=True)
-class PackRows:
-    """Makes each row contiguous."""
+class MapBlock:
+    """An elementwise formula between any layouts: it makes rows contiguous, and finishes transposed totals."""
 
+    formula: Expr
     template: Copy
 
     @property
     def name(self) -> str:
-        return f"pack_rows_{self.template.source.dtype}"
+        return f"gemm_move_{self.template.inputs[0].dtype}_{self.template.output.dtype}"
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer)
         def entry(arguments: Pointer) -> None:
-            rows, columns, source, packed = jit.fetch(self.template, arguments)
-            blocks.map_matrix(blocks.COPY, packed, [source], rows, columns)
+            rows, columns, output, inputs = jit.fetch(self.template, arguments)
+            blocks.map_matrix(self.formula, output, inputs, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -44,20 +58,21 @@ class PackPanel:
 
     @property
     def name(self) -> str:
-        return f"pack_panel_{self.template.source.dtype}"
+        return f"pack_panel_{self.template.inputs[0].dtype}"
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer)
         def entry(arguments: Pointer) -> None:
-            pack_panel(self.dot, jit.fetch(self.template, arguments))
+            depth, columns, panel, (source,) = jit.fetch(self.template, arguments)
+            pack_panel(self.dot, depth, columns, source, panel)
 
 
 def rows_written(target: jit.Target, dot: Dot, rows: Int) -> Int:
     return jit.round_up(rows, target.lanes * dot.depth)
 
 
-def pack_panel(dot: Dot, copy: Copy) -> None:
-    (_transpose if blocks.is_transposed(copy.source) else _interleave)(dot, *copy)
+def pack_panel(dot: Dot, depth: Int, columns: Int, source: View, panel: View) -> None:
+    (_transpose if blocks.is_transposed(source) else _interleave)(dot, depth, columns, source, panel)
 
 
 def _interleave(dot: Dot, depth: Int, columns: Int, source: View, panel: View) -> None:

@@ -1,5 +1,8 @@
 """The parameters of a matrix product: c = epilogue(a @ b, operands), for each item of a batch."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tilework.jit import Int, View
@@ -12,16 +15,29 @@ class Panels(NamedTuple):
     depth: int  # values of k that are neighbours in each column
 
 
+class Matrices(NamedTuple):
+    a: View
+    b: View  # if it is in panels, its strides lead only to the corners of blocks
+    c: View
+    operands: tuple[View, ...]
+
+    def map(self, change: Callable[[View], View]) -> Matrices:
+        return Matrices(change(self.a), change(self.b), change(self.c), tuple(map(change, self.operands)))
+
+    def at(self, row: Int = 0, column: Int = 0, k: Int = 0) -> Matrices:
+        operands = tuple(view.at(row, column) for view in self.operands)
+        return Matrices(self.a.at(row, k), self.b.at(k, column), self.c.at(row, column), operands)
+
+
 class Product(NamedTuple):
     batch: tuple[Int, ...]
     m: Int
     n: Int
     k: Int
-    a: View
-    b: View  # if it is in panels, these strides lead only to the corners of blocks
-    c: View
-    operands: tuple[View, ...]
+    views: Matrices
 
     @property
-    def views(self) -> tuple[View, ...]:
-        return self.a, self.b, self.c, *self.operands
+    def transposed(self) -> Product:
+        """The same work, as the product of the transposes in the other order."""
+        a, b, c, operands = self.views.map(lambda view: view.transposed)
+        return Product(self.batch, self.n, self.m, self.k, Matrices(b, a, c, operands))

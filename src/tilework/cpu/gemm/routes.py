@@ -1,4 +1,4 @@
-"""The three ways to run a product, and which of them suits its sizes."""
+"""The ways to run a product, and which of them suits its sizes."""
 
 from __future__ import annotations
 
@@ -9,22 +9,20 @@ from tilework import jit
 from tilework.cpu import blocks
 from tilework.cpu.contraction import tile_height
 from tilework.cpu.gemm.product import Panels, Product
-from tilework.jit import Dot, Int, Truth
+from tilework.jit import Dot, Int, Truth, select
+from tilework.cpu.gemm.tune import TUNE
 
 
 class Route(IntEnum):
     PANELS = 0  # outer products over panels of B, packed beforehand or as they are needed
     DIRECT = 1  # outer products over B where it lies: for few rows, or a small B
     DOTS = 2  # dot products along K: for few columns, or few rows against a transposed B
+    SWAPPED = 3  # PANELS on the transposed product, so that A and C are transposed instead of a large B
 
 
 def panel_vectors(target: jit.Target) -> int:
     """The tile's width. It and six rows fill three quarters of the registers."""
     return target.registers // 8
-
-
-def dot_columns(target: jit.Target) -> int:
-    return min(2 * panel_vectors(target), target.lanes)
 
 
 def is_narrow(target: jit.Target, dot: Dot, n: Int, k: Int) -> Truth:
@@ -38,8 +36,15 @@ class Method(NamedTuple):
     route: Route
     target: jit.Target
     dot: Dot
-    template: Product
+    given: Product  # the class
     panels: Panels | None  # of B as it is given
+
+    def orient(self, p: Product) -> Product:
+        return p.transposed if self.route is Route.SWAPPED else p
+
+    @property
+    def template(self) -> Product:
+        return self.orient(self.given)
 
     @property
     def unit(self) -> int:
@@ -49,7 +54,7 @@ class Method(NamedTuple):
     @property
     def nr(self) -> int:
         if self.route is Route.DOTS:
-            return dot_columns(self.target)
+            return min(2 * panel_vectors(self.target), self.target.lanes)
         return self.panels.width if self.panels else panel_vectors(self.target) * self.unit
 
     @property
@@ -62,36 +67,65 @@ class Method(NamedTuple):
         return self.dot.depth * self.target.lanes // self.unit
 
     @property
+    def in_panels(self) -> bool:
+        return self.route in (Route.PANELS, Route.SWAPPED)
+
+    @property
     def packs_a(self) -> bool:
-        a = self.template.a
+        a = self.template.views.a
         return not a.is_contiguous or (a.dtype is not self.dot.a and self.route is not Route.DOTS)
 
     @property
     def packs_b(self) -> bool:
         if self.route is Route.DOTS:
-            return not self.template.b.transposed.is_contiguous
-        return self.route is Route.PANELS and not self.panels
+            return not self.template.views.b.transposed.is_contiguous
+        return self.in_panels and not self.panels
+
+    @property
+    def unpacks_c(self) -> bool:
+        """Whether tiles leave their totals in scratch memory, for a pass that transposes them into C."""
+        return self.route is Route.SWAPPED
 
     def height(self, registers: Int) -> Int:
         """The rows of a tile that is `registers` wide."""
         height: Int = self.mr
         for width in reversed(range(1, self.nr // self.unit)):
-            height = jit.select(registers <= width, tile_height(self.target, width), height)
+            height = select(registers <= width, tile_height(self.target, width), height)
         return height
+
+
+def _for_plain_b(target: jit.Target, dot: Dot, p: Product) -> Int:
+    """Reading B in place repeats any conversion for each tile, and one past the cache streams badly."""
+    b, mr = p.views.b, tile_height(target, panel_vectors(target))
+    in_place = p.m <= 2 * mr
+    if b.dtype is dot.b and dot.depth == 1:
+        in_place |= jit.magnitude(b.strides[-2]) * p.k <= jit.cache_sizes().l2 // 4
+    return select(in_place, int(Route.DIRECT), int(Route.PANELS))
+
+
+def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
+    """Compares what the routes cost, in rows of plain multiplying."""
+    steps = jit.ceil_div(p.k, dot.depth)
+    transposing = TUNE("TR", 16)  # one vector takes as long to transpose as 16 to multiply and add
+    route, rows = int(Route.PANELS), p.m + transposing
+    if p.views.b.dtype is dot.a:  # else B would need a pass of its own all the same
+        padded = jit.round_up(p.m, target.lanes)
+        swapped = (
+            padded + padded * 2 * transposing // (steps + 1) + padded * transposing // jit.minimum(p.n, 512)
+        )
+        route, rows = select(swapped < rows, int(Route.SWAPPED), route), jit.minimum(swapped, rows)
+    # Dot products load an operand for every other step, and end in a sum over the lanes.
+    dots = p.m + p.m * TUNE("DT", 4) // 8 + p.m * 6 * target.lanes // (steps + 1)
+    return select(dots <= rows, int(Route.DOTS), route)
 
 
 def choose(target: jit.Target, dot: Dot, template: Product, panels: Panels | None, p: Product) -> Int:
     """The route for these sizes. With packed weights it depends on N and K alone."""
-    if panels:
-        return int(Route.PANELS)
-    mr = tile_height(target, panel_vectors(target))
     route: Int = int(Route.PANELS)
-    if template.b.is_contiguous:
-        # Reading in place repeats any conversion for each tile, and a B past the cache streams badly.
-        as_stored = template.b.dtype is dot.b and dot.depth == 1
-        cached = abs(p.b.strides[-2]) * p.k <= jit.cache_sizes().l2 // 4
-        route = jit.select((p.m <= 2 * mr) | cached if as_stored else p.m <= mr, int(Route.DIRECT), route)
-    elif blocks.is_transposed(template.b):
-        # Summing the lanes costs as much as 60 steps for each row; transposing B costs about 6 rows.
-        route = jit.select(p.m * 8 * dot.depth <= jit.minimum(p.k, 256 * dot.depth), int(Route.DOTS), route)
-    return jit.select(is_narrow(target, dot, p.n, p.k), int(Route.DOTS), route)
+    if panels:
+        return route
+    if template.views.b.is_contiguous:
+        route = _for_plain_b(target, dot, p)
+    elif blocks.is_transposed(template.views.b):
+        route = _for_transposed_b(target, dot, p)
+    return select(is_narrow(target, dot, p.n, p.k), int(Route.DOTS), route)

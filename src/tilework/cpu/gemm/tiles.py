@@ -1,78 +1,82 @@
-"""The kernels that multiply: each runs a column of equal tiles down one panel."""
+"""The kernels that multiply: each covers a block of C with tiles of one size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import blocks, contraction
-from tilework.cpu.contraction import Term, Totals
+from tilework.cpu import blocks, contraction, prefetch
+from tilework.cpu.contraction import Loader, Term, Totals
+from tilework.cpu.gemm.product import Matrices
 from tilework.expr import Expr
-from tilework.jit import Dot, Int, Pointer, Value, Var, View, loop, when
+from tilework.jit import Dot, Int, Pointer, Var, View, loop, when
 
 _INLINE_EPILOGUE = 6  # instructions; a longer one runs in a loop, as unrolling it only slows compiling
 
 
-class Strip(NamedTuple):
-    """The arguments of a tile kernel."""
+class Block(NamedTuple):
+    """The arguments of a tile kernel. The views have three axes: items, rows and columns."""
 
+    items: Int
     rows: Int
     columns: Int
     depth: Int
     resumes: Int  # whether earlier blocks of K left their totals in `partial`
-    finishes: Int  # whether this is the last block of K
-    ahead: Pointer  # memory to prefetch, `ahead_step` bytes of it in each step
-    ahead_step: Int
-    partial: View
-    a: View
-    b: View
-    c: View
-    operands: tuple[View, ...]
+    finishes: Int  # whether to apply the epilogue, or else to leave the totals there
+    turn: Int  # the values of k from one turn of `cursor` to the next
+    cursor: Pointer
+    partial: View  # in panels, like B
+    views: Matrices
 
-    def from_row(self, row: Int) -> "Strip":
-        partial, a, c, *operands = (
-            view.at(row, 0) for view in (self.partial, self.a, self.c, *self.operands)
-        )
-        return self._replace(partial=partial, a=a, c=c, operands=tuple(operands))
+    def at(self, row: Int = 0, column: Int = 0) -> "Block":
+        return self._replace(partial=self.partial.at(row, column), views=self.views.at(row, column))
 
 
 @dataclass(frozen=True)
 class _Tiles:
     dot: Dot
-    epilogue: Expr
-    template: Strip
+    epilogue: Expr | None  # None if the totals always stay in `partial`
+    template: Block
     height: int
     width: int  # in registers
     masked: bool  # whether the last register is short of columns
-    ragged: bool  # whether the depth ends in a short step
+    ragged: bool  # whether the depth may end in a short step
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer)
         def entry(arguments: Pointer) -> None:
-            strip = jit.fetch(self.template, arguments)
-            ahead = Var(strip.ahead)
+            block = jit.fetch(self.template, arguments)
+            for item in loop(block.items):
+                matrices = block._replace(views=block.views.map(lambda view: view.at(item, 0, 0)))  # noqa: B023
+                for column in loop(0, block.columns, self._columns):
+                    for row in loop(0, block.rows, self.height):
+                        self._tile(matrices.at(row, column))
 
-            def prefetch() -> None:
-                ahead.value.prefetch(level=2)
-                ahead.value += strip.ahead_step
-
-            for row in loop(0, strip.rows, self.height):
-                self._tile(strip.from_row(row), prefetch)
-
-    def _tile(self, strip: Strip, prefetch: Callable[[], None]) -> None:
+    @property
+    def _columns(self) -> int:
         raise NotImplementedError
 
-    def _finish(self, strip: Strip, totals: Totals, count: Callable[[int], Int | None]) -> None:
-        """Applies the epilogue and stores the tile."""
+    def _tile(self, block: Block) -> None:
+        raise NotImplementedError
+
+    def _turns(self, block: Block, a: Loader, b: Loader, stride: int) -> Iterator[Term]:
+        """The product as a batch of short ones, with some prefetching before each."""
+        for first, length in jit.blocks(0, block.depth, block.turn):
+            prefetch.Cursor(block.cursor).advance()
+            yield Term(a, b, first, first + length, stride, self.ragged)
+
+    def _finish(
+        self, epilogue: Expr, views: Matrices, totals: Totals, count: Callable[[int], Int | None]
+    ) -> None:
         lanes = totals[0][0].lanes
 
-        def finish_row(row: Int, values: Sequence[Value]) -> None:
+        def finish_row(row: Int, values: Sequence[jit.Value]) -> None:
             for j, total in enumerate(values):
-                operands = [view.at(row, j * lanes).load(lanes, count(j)) for view in strip.operands]
-                result = blocks.compute(self.epilogue, [total, *operands], strip.c.dtype, lanes)
-                strip.c.at(row, j * lanes).store(result, count(j))
+                operands = [view.at(row, j * lanes).load(lanes, count(j)) for view in views.operands]
+                result = blocks.compute(epilogue, [total, *operands], views.c.dtype, lanes)
+                views.c.at(row, j * lanes).store(result, count(j))
 
-        if self.height == 1 or (jit.cost(self.epilogue) <= _INLINE_EPILOGUE and strip.c.is_contiguous):
+        if self.height == 1 or (jit.cost(epilogue) <= _INLINE_EPILOGUE and views.c.is_contiguous):
             for i, values in enumerate(totals):
                 finish_row(i, values)
             return
@@ -81,6 +85,11 @@ class _Tiles:
         _store(spilled, totals)
         for row in loop(self.height):
             finish_row(row, [spilled.at(row, j * lanes).load(lanes) for j in range(len(totals[0]))])
+
+
+def within_panel(panel: View) -> View:
+    """Within one panel, columns are neighbours."""
+    return panel._replace(strides=(panel.strides[-2], panel.dtype.itemsize))
 
 
 def _store(view: View, totals: Totals) -> None:
@@ -98,50 +107,61 @@ class OuterTiles(_Tiles):
     @property
     def name(self) -> str:
         kind = "gemm" if self.panel_depth else "gemm_direct"
-        return f"{kind}_{self.template.b.dtype}_{self.height}x{self.width}v"
+        return f"{kind}_{self.template.views.b.dtype}_{self.height}x{self.width}v"
 
-    def _tile(self, strip: Strip, prefetch: Callable[[], None]) -> None:
-        dot, lanes = self.dot, jit.target().lanes
+    @property
+    def _columns(self) -> int:
+        return self.width * jit.target().lanes
+
+    def _tile(self, block: Block) -> None:
+        dot, lanes, views, partial = self.dot, jit.target().lanes, block.views, within_panel(block.partial)
 
         def count(vector: int) -> Int | None:
-            return strip.columns - vector * lanes if self.masked and vector == self.width - 1 else None
+            return block.columns - vector * lanes if self.masked and vector == self.width - 1 else None
 
         start = [[Var(zero) for zero in row] for row in contraction.zeros(dot, self.height, self.width)]
-        with when(strip.resumes != 0):
+        with when(block.resumes != 0):
             for i, row in enumerate(start):
                 for j, total in enumerate(row):
-                    total.value = strip.partial.at(i, j * lanes).load(lanes)
+                    total.value = partial.at(i, j * lanes).load(lanes)
 
-        a = contraction.broadcast_rows(dot, strip.a)
-        b = (
-            contraction.packed_columns(dot, strip.b, self.panel_depth)
-            if self.panel_depth
-            else contraction.plain_columns(dot, strip.b, count)
-        )
-        term = Term(a, b, strip.depth, dot.depth, self.ragged, prefetch)
-        totals = contraction.contract(dot, [[total.value for total in row] for row in start], [term])
+        if self.panel_depth:
+            b = contraction.packed_columns(dot, within_panel(views.b), self.panel_depth)
+        else:
+            b = contraction.plain_columns(dot, views.b, count)
+        turns = self._turns(block, contraction.broadcast_rows(dot, views.a), b, dot.depth)
+        totals = contraction.contract(dot, [[total.value for total in row] for row in start], turns)
 
-        with when(strip.finishes != 0):
-            self._finish(strip, totals, count)
+        if self.epilogue is None:
+            _store(partial, totals)
+            return
+        with when(block.finishes != 0):
+            self._finish(self.epilogue, views, totals, count)
         with jit.otherwise():
-            _store(strip.partial, totals)
+            _store(partial, totals)
 
 
 @dataclass(frozen=True)
 class InnerTiles(_Tiles):
     """Each register holds the parts of one element of C: vectors of A and B both run along K."""
 
+    epilogue: Expr
+
     @property
     def name(self) -> str:
-        return f"gemm_dots_{self.template.b.dtype}_{self.height}x{self.width}"
+        return f"gemm_dots_{self.template.views.b.dtype}_{self.height}x{self.width}"
 
-    def _tile(self, strip: Strip, prefetch: Callable[[], None]) -> None:
-        dot = self.dot
-        a = contraction.runs_along_k(dot, strip.a, dot.a)
-        b = contraction.runs_along_k(dot, strip.b.transposed, dot.b)
-        term = Term(a, b, strip.depth, jit.target().lanes * dot.depth, self.ragged, prefetch)
-        parts = contraction.contract(dot, contraction.zeros(dot, self.height, self.width), [term])
+    @property
+    def _columns(self) -> int:
+        return self.width
+
+    def _tile(self, block: Block) -> None:
+        dot, views = self.dot, block.views
+        a = contraction.runs_along_k(dot, views.a, dot.a)
+        b = contraction.runs_along_k(dot, views.b.transposed, dot.b)
+        turns = self._turns(block, a, b, jit.target().lanes * dot.depth)
+        parts = contraction.contract(dot, contraction.zeros(dot, self.height, self.width), turns)
 
         lanes = 1 << (self.width - 1).bit_length()
         totals = [[jit.extract(jit.sum_each(row), 0, lanes)] for row in parts]
-        self._finish(strip, totals, lambda vector: self.width)
+        self._finish(self.epilogue, views, totals, lambda vector: self.width)

@@ -1,0 +1,67 @@
+"""The kernels that a route calls, and the forms of their arguments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilework.cpu.blocks import COPY
+from tilework.cpu.gemm.packing import Copy, MapBlock, PackPanel
+from tilework.cpu.gemm.routes import Method, Route
+from tilework.cpu.gemm.tiles import Block, InnerTiles, OuterTiles, within_panel
+from tilework.expr import Expr
+from tilework.jit import ADDRESS, View
+from tilework.layout import RUNTIME, DataType
+
+# Their numbers within a route. The tiles follow in order of height, width, masked and ragged.
+DRIVER, PACK_A, PACK_B, UNPACK_C, TILES = range(5)
+TILE_KINDS = (12, 8, 2, 2)
+
+
+def _rows(dtype: DataType) -> View:
+    return View(ADDRESS, dtype, (0, RUNTIME, dtype.itemsize))
+
+
+@dataclass(frozen=True)
+class Kernels:
+    method: Method
+
+    def _panels(self, dtype: DataType) -> View:
+        return View(ADDRESS, dtype, (RUNTIME, self.method.nr * dtype.itemsize, RUNTIME))
+
+    @property
+    def block(self) -> Block:
+        method, dot = self.method, self.method.dot
+        views = method.template.views.map(lambda view: view.last(3))
+        if method.packs_a:
+            views = views._replace(a=_rows(dot.a))
+        if method.in_panels:
+            views = views._replace(b=self._panels(dot.b if method.packs_b else views.b.dtype))
+        elif method.packs_b:
+            views = views._replace(b=_rows(dot.b).transposed)
+        partial = self._panels(dot.total).last(2)
+        return Block(RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, ADDRESS, partial, views)
+
+    def tiles(
+        self, epilogue: Expr, height: int, width: int, masked: bool, ragged: bool
+    ) -> InnerTiles | OuterTiles:
+        method = self.method
+        if method.route is Route.DOTS:
+            return InnerTiles(method.dot, epilogue, self.block, height, width, masked, ragged)
+        depth = (method.panels or method.dot).depth if method.in_panels else None
+        fused = None if method.unpacks_c else epilogue
+        return OuterTiles(method.dot, fused, self.block, height, width, masked, ragged, depth)
+
+    @property
+    def pack_a(self) -> MapBlock:
+        return MapBlock(COPY, Copy.template(self.block.views.a, self.method.template.views.a))
+
+    @property
+    def pack_b(self) -> MapBlock | PackPanel:
+        packed, source = self.block.views.b, self.method.template.views.b
+        if self.method.in_panels:
+            return PackPanel(self.method.dot, Copy.template(within_panel(packed), source))
+        return MapBlock(COPY, Copy.template(packed.transposed, source.transposed))
+
+    def unpack_c(self, epilogue: Expr) -> MapBlock:
+        _, _, c, operands = self.method.given.views
+        return MapBlock(epilogue, Copy.template(c, within_panel(self.block.partial).transposed, *operands))

@@ -1,0 +1,44 @@
+"""Fetching the next block of an operand while the current one is multiplied.
+
+Requests go out a few at a time between short runs of arithmetic. A long burst would fill the core's
+miss queue, and stall it as surely as the misses themselves.
+"""
+
+from tilework import jit
+from tilework.jit import CACHE_LINE, Int, IntField, Pointer, PointerField, Var
+
+
+class Cursor(jit.Record):
+    """A walk over equal runs of cache lines. It lives in memory, so that several kernels can share it."""
+
+    run = PointerField()
+    line = IntField()
+    run_lines = IntField()
+    run_stride = IntField()
+    left = IntField()
+    pace = IntField()
+
+    @classmethod
+    def idle(cls) -> "Cursor":
+        cursor = cls(jit.stack(cls.nbytes))
+        cursor.left = cursor.pace = 0
+        return cursor
+
+    def aim(self, start: Pointer, runs: Int, run_bytes: Int, run_stride: Int, turns: Int) -> None:
+        """Spreads the runs over `turns` calls of `advance`. Misaligned ones reach into one more line."""
+        misaligned = (start.address | run_stride) & CACHE_LINE - 1 != 0
+        run_lines = jit.ceil_div(run_bytes, CACHE_LINE) + jit.select(misaligned, 1, 0)
+        self.run, self.line, self.run_lines, self.run_stride = start, 0, run_lines, run_stride
+        self.left, self.pace = runs * run_lines, jit.ceil_div(runs * run_lines, turns)
+
+    def advance(self) -> None:
+        """Asks for the next few lines, into the second-level cache."""
+        count = jit.minimum(self.left, self.pace)
+        with jit.when(count > 0):
+            run, line, run_lines, run_stride = Var(self.run), Var(self.line), self.run_lines, self.run_stride
+            for _ in jit.loop(count):
+                (run.value + line.value * CACHE_LINE).prefetch(level=2)
+                at_end = line.value + 1 == run_lines
+                line.value = jit.select(at_end, 0, line.value + 1)
+                run.value += jit.select(at_end, run_stride, 0)
+            self.run, self.line, self.left = run.value, line.value, self.left - count
