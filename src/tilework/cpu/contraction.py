@@ -29,6 +29,7 @@ class Term(NamedTuple):
     stop: Int
     stride: int
     ragged: bool = False  # whether it may end in a short step
+    unroll: int = 1
 
 
 def zeros(dot: Dot, rows: int, columns: int) -> Totals:
@@ -59,8 +60,14 @@ def contract(
             totals[i][j].value = dot.step(totals[i][j].value, load_a(i), load_b(j))
 
     for term in batch:
-        left = (term.stop - term.start) % term.stride if term.ragged else 0
-        for k in jit.loop(term.start, term.stop - left if term.ragged else term.stop, term.stride):
+        start, unrolled = term.start, term.stride * term.unroll
+        if term.unroll > 1:
+            start += (term.stop - start) // unrolled * unrolled
+            for k in jit.loop(term.start, start, unrolled):
+                for offset in range(0, unrolled, term.stride):
+                    step(term, k + offset, None)
+        left = (term.stop - start) % term.stride if term.ragged else 0
+        for k in jit.loop(start, term.stop - left if term.ragged else term.stop, term.stride):
             step(term, k, None)
         if term.ragged:
             with jit.when(left != 0):
@@ -73,7 +80,7 @@ def contract(
 
 def tile_height(target: jit.Target, columns: int) -> int:
     """Rows that fit beside `columns` vectors. A quarter of the registers hold operands."""
-    most = 8  # enough totals to hide the latency, and few enough row addresses for x86's registers
+    most = 12  # two dot steps start in each cycle, and the slowest take six
     return min(target.registers * 3 // 4 // columns, most)
 
 

@@ -4,7 +4,7 @@ from tilework.jit import maths
 from tilework.jit.builder import Module, target, tracing
 from tilework.jit.compiler import HOST_TRIPLE, LLVM_VERSION, Library, assembly, machine_code
 from tilework.jit.control import Var, blocks, break_if, loop, otherwise, repeat, return_, when
-from tilework.jit.conversions import CONVERTIBLE, convert
+from tilework.jit.conversions import CONVERTIBLE, convert, convert_flushing
 from tilework.jit.dots import FLOAT_DOT, Dot, choose_dot
 from tilework.jit.evaluate import cost, evaluate
 from tilework.jit.floats import maximum_or_nan, minimum_or_nan
@@ -94,6 +94,7 @@ __all__ = [
     "clamp",
     "constant",
     "convert",
+    "convert_flushing",
     "cost",
     "current_target",
     "evaluate",

@@ -7,7 +7,7 @@ their way to integers, and NaN becomes 0.
 from __future__ import annotations
 
 from tilework.jit.builder import body, target
-from tilework.jit.values import Value, constant, elementwise, ir_type, maximum, minimum, select
+from tilework.jit.values import Value, constant, elementwise, intrinsic, ir_type, maximum, minimum, select
 from tilework.layout import DataType, bf16, boolean, f16, f32, s8, s16, s32, u8
 
 CONVERTIBLE = frozenset({f32, bf16, f16, s32, s16, s8, u8, boolean})
@@ -47,6 +47,13 @@ def _saturate(value: Value, dtype: DataType) -> Value:
     largest = min(high, 2**31 - 128)  # the last f32 below 2^31
     inside = minimum(maximum(select(real == real, real, 0), low), largest)
     return select(real > largest, high, round_to_even(inside).cast(s32)).cast(dtype)
+
+
+def convert_flushing(value: Value, dtype: DataType) -> Value:
+    """`convert`, except that subnormal bf16 may become zero where one instruction then does the work."""
+    if (value.dtype, dtype, value.lanes) == (f32, bf16, 16) and target().has("avx512bf16"):
+        return intrinsic("x86.avx512bf16.cvtneps2bf16.512", bf16, 16, value)
+    return convert(value, dtype)
 
 
 def _to_bf16(value: Value) -> Value:

@@ -7,7 +7,7 @@ from tilework.cpu import sharing
 from tilework.cpu.gemm import packing
 from tilework.cpu.gemm.product import Product
 from tilework.cpu.gemm.routes import Method, Route
-from tilework.cpu.gemm.tune import TUNE
+from tilework.cpu.gemm.tiles import STREAMED_STEPS
 from tilework.cpu.tensors import product
 from tilework.jit import Int, Truth, ceil_div, clamp, maximum, minimum, round_up, select
 from tilework.layout import DataType
@@ -15,7 +15,8 @@ from tilework.layout import DataType
 _ANY_HEIGHT = 24  # rows that tiles of every height divide
 _ANY_DEPTH = 4  # values of k that every dot step and packed layout divides
 _REPACK_EVERY = 384  # rows or columns over which packing the other operand costs about 2%
-_MOST_ROWS = TUNE("MX", 512)  # of C in progress: each is another page to keep in the TLB
+_MOST_ROWS = 512  # of C in progress: each is another page to keep in the TLB
+_WIDE_ROWS = 64  # of a wide B in one panel: with more, a stride of a power of two overflows its sets in L2
 _BYTES_PER_CYCLE = 32
 
 
@@ -59,11 +60,11 @@ def _kc(method: Method, p: Product) -> Int:
     if method.route is Route.DOTS:
         return maximum(p.k, 1)
     itemsize = (method.dot.b if method.packs_b else p.views.b.dtype).itemsize
-    most: Int = jit.cache_sizes().l2 // TUNE("KC", 4) // (method.nr * itemsize)
+    most: Int = jit.cache_sizes().l2 // 4 // (method.nr * itemsize)
     if method.route is Route.DIRECT:
-        most = select(_is_wide(p), TUNE("KD", 16), most)
+        most = select(_is_wide(p), STREAMED_STEPS * method.stride, most)
     elif method.packs_b and method.template.views.b.is_contiguous:
-        most = select(_is_wide(p) & (p.m < TUNE("MN", 256)), TUNE("KN", 64), most)
+        most = select(_is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS, most)
     elif not (method.packs_b or method.packs_a):  # one tile reads each panel only once
         most = select(p.m <= method.mr, maximum(p.k, 1), most)
     return maximum(round_up(ceil_div(p.k, maximum(ceil_div(p.k, most), 1)), _ANY_DEPTH), _ANY_DEPTH)
@@ -72,32 +73,36 @@ def _kc(method: Method, p: Product) -> Int:
 def _prefetches(method: Method, p: Product) -> Truth:
     """A lone tile follows a stream as fast as memory allows; several would find it idle in between."""
     outgrows_cache = product(p.batch) * p.k * p.n * p.views.b.dtype.itemsize > jit.cache_sizes().l2 // 2
-    return outgrows_cache & (p.m > TUNE("PM", method.mr)) & method.in_panels
+    return outgrows_cache & (p.m > method.mr) & method.in_panels
 
 
 def block(method: Method, p: Product, available: Int) -> Blocking:
     l2, work = jit.cache_sizes().l2, cycles(method.target, method.dot, p)
     threads, kc = sharing.threads_for(work, available), _kc(method, p)
     panels = ceil_div(p.n, method.nr)
-    row_unit = select(p.n % method.nr == 0, method.mr, _ANY_HEIGHT)
+    row_unit = select((p.n % method.nr == 0) & (p.m >= _ANY_HEIGHT), method.mr, _ANY_HEIGHT)
     row_units = ceil_div(p.m, row_unit)
 
     # First what the caches ask for: a block of A, and the totals that wait between blocks of K.
     least_rows = _REPACK_EVERY if method.packs_b and method.in_panels else _ANY_HEIGHT
     least_columns = _REPACK_EVERY if method.packs_a else method.nr
-    mc = clamp(l2 * TUNE("MC", 4) // 8 // (kc * method.dot.a.itemsize), least_rows, _MOST_ROWS)
+    mc = clamp(l2 // 2 // (kc * method.dot.a.itemsize), least_rows, _MOST_ROWS)
     cached_rows = minimum(ceil_div(p.m, mc), row_units)
-    nc = maximum(l2 // TUNE("NC", 4) // (4 * minimum(p.m, mc)), least_columns)
+    nc = maximum(l2 // 4 // (4 * minimum(p.m, mc)), least_columns)
     cached_columns = select((kc < p.k) | method.unpacks_c, minimum(ceil_div(p.n, nc), panels), 1)
 
-    # Then what the threads ask for: by items if possible, then by columns, then by rows.
+    # Then what the threads ask for: by items if possible, then by columns and rows.
     wanted = sharing.tasks_for(work, threads)
     batch_parts = minimum(wanted, product(p.batch))
     wanted, needed = ceil_div(wanted, batch_parts), ceil_div(threads, batch_parts)
     if method.template.views.b.is_contiguous:  # few and long stretches of each row
-        wanted = select(_is_wide(p) & (kc <= 64), needed * TUNE("WN", 1), wanted)
-    columns = clamp(ceil_div(wanted, cached_rows), cached_columns, ceil_div(p.n, least_columns))
-    rows = clamp(ceil_div(wanted, columns), cached_rows, p.m // least_rows)
+        wanted = select(_is_wide(p) & (kc <= _WIDE_ROWS), needed, wanted)
+    most_rows = maximum(p.m // least_rows, 1)
+    # A small B costs nothing to share, and threads that own whole rows of C never write to one line.
+    small_b = (p.k * p.n * p.views.b.dtype.itemsize <= l2 // 2) & (p.m >= p.n // 2)
+    rows = select(small_b, maximum(most_rows, cached_rows), cached_rows)
+    columns = clamp(ceil_div(wanted, rows), cached_columns, ceil_div(p.n, least_columns))
+    rows = clamp(ceil_div(wanted, columns), cached_rows, most_rows)
     # Too few tasks to even out: make their number a multiple of the threads, even if packing repeats.
     uneven = (rows * columns < 4 * needed) & (rows * columns % needed != 0)
     columns = minimum(select(uneven & (panels >= 4 * needed), round_up(columns, needed), columns), panels)

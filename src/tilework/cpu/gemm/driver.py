@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import prefetch, sharing
+from tilework.cpu.blocks import COPY
 from tilework.cpu.gemm import blocking
 from tilework.cpu.gemm.blocking import Blocking, Scratch
 from tilework.cpu.gemm.kernels import PACK_A, PACK_B, TILE_KINDS, TILES, UNPACK_C, Kernels
@@ -14,14 +15,12 @@ from tilework.cpu.gemm.packing import Copy
 from tilework.cpu.gemm.product import Matrices, Product
 from tilework.cpu.gemm.routes import Method
 from tilework.cpu.gemm.tiles import Block, within_panel
-from tilework.cpu.gemm.tune import TUNE
-from tilework.cpu.blocks import COPY
 from tilework.cpu.tensors import product, runs
 from tilework.jit import ADDRESS, Int, Pointer, Truth, Value, View, ceil_div, select, when
 from tilework.layout import RUNTIME, s64
 from tilework.runtime.steps import Frame
 
-_STEPS_PER_TURN = TUNE("ST", 16)  # of prefetching
+_STEPS_PER_TURN = 16  # of prefetching
 
 
 class _Tiling(NamedTuple):
@@ -99,7 +98,7 @@ class Driver:
     def _tiling(self, frame: Frame, first: Int, p: Product, columns: Int, needed: Truth) -> _Tiling:
         method = self.method
         width = jit.maximum(ceil_div(columns, method.unit), 1)
-        height = method.height(width)
+        height = method.height(width, p.m)
         masked, ragged = (select(size != 0, 1, 0) for size in (columns % method.unit, p.k % method.stride))
 
         def tiles(rows: Int, needed: Truth) -> Pointer:

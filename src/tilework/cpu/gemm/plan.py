@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from tilework import jit
 from tilework.cpu.gemm import blocking, weights
-from tilework.cpu.gemm.program import Gemm
 from tilework.cpu.gemm.product import Matrices, Product
+from tilework.cpu.gemm.program import Gemm
 from tilework.cpu.tensors import Tensor, views_of
 from tilework.expr import Expr
 from tilework.jit import Dot, Int, View

@@ -10,7 +10,6 @@ from tilework.cpu import blocks
 from tilework.cpu.contraction import tile_height
 from tilework.cpu.gemm.product import Panels, Product
 from tilework.jit import Dot, Int, Truth, select
-from tilework.cpu.gemm.tune import TUNE
 
 
 class Route(IntEnum):
@@ -86,12 +85,12 @@ class Method(NamedTuple):
         """Whether tiles leave their totals in scratch memory, for a pass that transposes them into C."""
         return self.route is Route.SWAPPED
 
-    def height(self, registers: Int) -> Int:
-        """The rows of a tile that is `registers` wide."""
+    def height(self, registers: Int, m: Int) -> Int:
+        """The rows of a tile that is `registers` wide. Two tiles share M evenly: a low one is slow."""
         height: Int = self.mr
         for width in reversed(range(1, self.nr // self.unit)):
             height = select(registers <= width, tile_height(self.target, width), height)
-        return height
+        return select((m > height) & (m < 2 * height), (m + 1) // 2, height)
 
 
 def _for_plain_b(target: jit.Target, dot: Dot, p: Product) -> Int:
@@ -106,7 +105,7 @@ def _for_plain_b(target: jit.Target, dot: Dot, p: Product) -> Int:
 def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
     """Compares what the routes cost, in rows of plain multiplying."""
     steps = jit.ceil_div(p.k, dot.depth)
-    transposing = TUNE("TR", 16)  # one vector takes as long to transpose as 16 to multiply and add
+    transposing = 16  # one vector takes as long to transpose as 16 to multiply and add
     route, rows = int(Route.PANELS), p.m + transposing
     if p.views.b.dtype is dot.a:  # else B would need a pass of its own all the same
         padded = jit.round_up(p.m, target.lanes)
@@ -115,7 +114,7 @@ def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
         )
         route, rows = select(swapped < rows, int(Route.SWAPPED), route), jit.minimum(swapped, rows)
     # Dot products load an operand for every other step, and end in a sum over the lanes.
-    dots = p.m + p.m * TUNE("DT", 4) // 8 + p.m * 6 * target.lanes // (steps + 1)
+    dots = p.m + p.m // 2 + p.m * 6 * target.lanes // (steps + 1)
     return select(dots <= rows, int(Route.DOTS), route)
 
 

@@ -10,6 +10,11 @@ from tilework.cpu.contraction import Loader, Term, Totals
 from tilework.cpu.gemm.product import Matrices
 from tilework.expr import Expr
 from tilework.jit import Dot, Int, Pointer, Var, View, loop, when
+from tilework.layout import bf16
+
+# A wide B is read this many steps at a time, unrolled. Each load then walks along one row, which the
+# hardware's prefetcher follows. In a loop it would walk down, and fetch rows that are not yet wanted.
+STREAMED_STEPS = 8
 
 _INLINE_EPILOGUE = 6  # instructions; a longer one runs in a loop, as unrolling it only slows compiling
 
@@ -59,22 +64,23 @@ class _Tiles:
     def _tile(self, block: Block) -> None:
         raise NotImplementedError
 
-    def _turns(self, block: Block, a: Loader, b: Loader, stride: int) -> Iterator[Term]:
+    def _turns(self, block: Block, a: Loader, b: Loader, stride: int, unroll: int = 1) -> Iterator[Term]:
         """The product as a batch of short ones, with some prefetching before each."""
         for first, length in jit.blocks(0, block.depth, block.turn):
             prefetch.Cursor(block.cursor).advance()
-            yield Term(a, b, first, first + length, stride, self.ragged)
+            yield Term(a, b, first, first + length, stride, self.ragged, unroll)
 
     def _finish(
         self, epilogue: Expr, views: Matrices, totals: Totals, count: Callable[[int], Int | None]
     ) -> None:
         lanes = totals[0][0].lanes
+        narrow = jit.convert_flushing if self.dot.a is bf16 else jit.convert  # as that dot step itself does
 
         def finish_row(row: Int, values: Sequence[jit.Value]) -> None:
             for j, total in enumerate(values):
                 operands = [view.at(row, j * lanes).load(lanes, count(j)) for view in views.operands]
-                result = blocks.compute(epilogue, [total, *operands], views.c.dtype, lanes)
-                views.c.at(row, j * lanes).store(result, count(j))
+                result = blocks.compute(epilogue, [total, *operands], total.dtype, lanes)
+                views.c.at(row, j * lanes).store(narrow(result, views.c.dtype), count(j))
 
         if self.height == 1 or (jit.cost(epilogue) <= _INLINE_EPILOGUE and views.c.is_contiguous):
             for i, values in enumerate(totals):
@@ -126,10 +132,10 @@ class OuterTiles(_Tiles):
                     total.value = partial.at(i, j * lanes).load(lanes)
 
         if self.panel_depth:
-            b = contraction.packed_columns(dot, within_panel(views.b), self.panel_depth)
+            b, unroll = contraction.packed_columns(dot, within_panel(views.b), self.panel_depth), 1
         else:
-            b = contraction.plain_columns(dot, views.b, count)
-        turns = self._turns(block, contraction.broadcast_rows(dot, views.a), b, dot.depth)
+            b, unroll = contraction.plain_columns(dot, views.b, count), STREAMED_STEPS
+        turns = self._turns(block, contraction.broadcast_rows(dot, views.a), b, dot.depth, unroll)
         totals = contraction.contract(dot, [[total.value for total in row] for row in start], turns)
 
         if self.epilogue is None:

@@ -1,3 +1,0 @@
-import os
-
-TUNE = lambda name, default: int(os.environ.get("T_" + name, default))
