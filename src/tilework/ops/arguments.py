@@ -38,9 +38,7 @@ class Arguments:
     ) -> MemoryDesc:
         operand = self._operands[name] = Operand.of(self.operation, label, array)
         if stretch_to is not None and not stretches_to(operand.desc.shape, stretch_to):
-            self.fail(
-                f"{label} of shape {operand.desc.shape} does not broadcast to the result's {tuple(stretch_to)}"
-            )
+            self.fail(f"{label} of shape {operand.desc.shape} does not broadcast to {tuple(stretch_to)}")
         return operand.desc
 
     def output(
@@ -57,7 +55,10 @@ class Arguments:
         except InvalidArguments as reason:
             self.fail(f"out_dtype: {reason}")
         if out is None:
-            self._new = NewArray(MemoryDesc(shape, dtype, layout), first.source)
+            try:
+                self._new = NewArray(MemoryDesc(shape, dtype, layout), first.source)
+            except InvalidArguments as reason:
+                self.fail(str(reason))
             return self._new.desc
         desc = self.read("dst", "out", out)
         if desc.shape != tuple(shape):

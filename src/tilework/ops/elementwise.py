@@ -6,7 +6,7 @@ import numpy as np
 
 from tilework import expr
 from tilework.expr import Expr, Traced
-from tilework.layout import DataTypeLike
+from tilework.layout import DataTypeLike, f32
 from tilework.ops.arguments import Arguments, as_array
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -19,18 +19,27 @@ from tilework.specs.spec import indexed
 _X, _Y, _Z = map(expr.operand, range(3))
 
 
+def _is_number(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.ndim == 0
+
+
 def _plan(
     name: str, formula: Expr, out: Array | None, out_dtype: DataTypeLike | None, *arrays: Array
 ) -> Call:
     arguments = Arguments(name)
     names = ["src", *(indexed("post_op_0", index) for index in range(len(arrays) - 1))]
-    descs = [arguments.read(names[index], f"argument {index}", array) for index, array in enumerate(arrays)]
+    # The result follows the first argument that is read, and a number has no library or type to pass on.
+    order = sorted(range(len(arrays)), key=lambda index: _is_number(arrays[index]))
+    read = {index: arguments.read(names[index], f"argument {index}", arrays[index]) for index in order}
+    descs = [read[index] for index in range(len(arrays))]
     try:
         shape = np.broadcast_shapes(*(desc.shape for desc in descs))
     except ValueError:
         arguments.fail(f"the shapes {', '.join(str(desc.shape) for desc in descs)} do not broadcast")
-    floats = [desc.dtype for desc in descs if desc.dtype.is_float]
-    dst = arguments.output(shape, out, out_dtype if out_dtype or out is not None else (*floats, "f32")[0])
+    floats = [desc.dtype for desc in read.values() if desc.dtype.is_float]
+    if out is None and out_dtype is None:
+        out_dtype = floats[0] if floats else f32
+    dst = arguments.output(shape, out, out_dtype)
     attr = Attr([Formula(formula, tuple(descs[1:]))])
     return arguments.call(ReorderSpec(attr, src=descs[0].broadcast_to(shape), dst=dst))
 

@@ -16,7 +16,7 @@ from tilework.runtime.memory import Buffer, Memory, memory_of
 
 
 class PackedWeight(Buffer):
-    """One lossless, read-only copy of a weight matrix. Its pickle holds plain elements, so loads on any CPU."""
+    """One lossless, read-only copy of a weight matrix. Its pickle is plain, so it loads on any CPU."""
 
     __slots__ = ()
 

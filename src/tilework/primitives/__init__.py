@@ -1,4 +1,4 @@
-"""oneDNN's primitive model in Python's idiom, for framework authors: describe, create, then execute or bind."""
+"""oneDNN's primitive model, for framework authors: describe, create, then execute or bind."""
 
 from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.primitives.kinds import InnerProduct, Matmul, Reorder

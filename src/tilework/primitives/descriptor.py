@@ -72,6 +72,9 @@ class PrimitiveDesc:
     def __bool__(self) -> bool:
         return self._plan is not None
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return copy.copy(self)  # nothing in it changes, and loaded code cannot be duplicated
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._plan or 'empty'}>"
 

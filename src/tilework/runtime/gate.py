@@ -20,7 +20,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from tilework.errors import OutOfMemory
+from tilework.errors import OutOfMemory, Unimplemented
 from tilework.expr import Expr
 from tilework.layout import DataType
 from tilework.runtime import abi, allocator, calls, gate_code, interop, log, steps, threads
@@ -120,6 +120,11 @@ class _Gate(ModuleType):
         call = self._plan(*arguments[: len(args)], **named)
         if not isinstance(call, Call):
             return call
+        if len(call.operands) >= gate_code.MAX_ARGUMENTS:  # the recipe takes the last place
+            raise Unimplemented(
+                f"{call.operation}: {len(call.operands)} operands are too many: "
+                f"one call takes {gate_code.MAX_ARGUMENTS - 1} arrays and numbers"
+            )
         calls.check(call)
 
         positions = {id(argument): position for position, argument in enumerate(arguments)}

@@ -66,7 +66,7 @@ def _check_tensor(tensor: Any) -> None:
         raise InvalidArguments(f"expected a dense tensor on the CPU, got {tensor.layout} on {tensor.device}")
     if tensor.is_neg():
         raise InvalidArguments("the tensor is lazily negated: call .resolve_neg() first")
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    if tensor.numel() and not (tensor.untyped_storage().nbytes() and tensor.data_ptr()):
         raise InvalidArguments("the tensor has no storage")
 
 
