@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 import tilework as tw
@@ -29,3 +30,8 @@ def set_threads():
     before = tw.get_num_threads()
     yield tw.set_num_threads
     tw.set_num_threads(before)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

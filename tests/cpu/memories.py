@@ -1,0 +1,32 @@
+"""Guarded memory objects, filled and read through the NumPy model of layouts."""
+
+import numpy as np
+from guard import guarded
+from layout import model
+
+import tilework as tw
+
+
+def laid_out(values, tag):
+    """The buffer that holds `values` under a letter tag, with zeros as padding."""
+    numbers = model.pack(values.shape, tag)
+    return np.append(values.ravel(), np.zeros(1, values.dtype))[numbers]
+
+
+def memory_holding(values, tag, side="end"):
+    return tw.Memory(tw.MemoryDesc(values.shape, values.dtype, tag), guarded(laid_out(values, tag), side))
+
+
+def memory_of_nans(desc, side="end"):
+    """The padding is NaN too, so that it shows whether it gets zeroed."""
+    return tw.Memory(
+        desc, guarded(np.full(desc.nbytes // desc.dtype.itemsize, np.nan, desc.dtype.numpy), side)
+    )
+
+
+def buffer_of(memory):
+    return memory.data.view(memory.desc.dtype.numpy)
+
+
+def describe(array):
+    return tw.Memory.from_array(array).desc

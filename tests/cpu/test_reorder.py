@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+from cpu.memories import buffer_of, laid_out, memory_holding, memory_of_nans
+from guard import SIDES, guarded
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from layout import model
+from ops.samples import BF16, F32, FLOATS, assert_exact, assert_same_bits, integers, nans, reals
+
+import tilework as tw
+from tilework import RUNTIME, MemoryDesc
+from tilework.primitives import Reorder
+
+shapes = st.lists(st.sampled_from([1, 2, 3, 5, 8, 16, 17, 33]), min_size=1, max_size=3).map(tuple)
+few = settings(
+    model.repeatable,
+    max_examples=30,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+
+
+def check_reorder(values, source, destination, dtype=None, side="end"):
+    dtype = values.dtype if dtype is None else dtype
+    dst = memory_of_nans(MemoryDesc(values.shape, dtype, destination), side)
+    assert tw.reorder(memory_holding(values, source, side), dst) is dst
+    assert_same_bits(buffer_of(dst), laid_out(values.astype(dtype), destination))
+
+
+@few
+@given(model.tagged(shapes), st.data(), *[st.sampled_from(FLOATS)] * 2, st.sampled_from(SIDES))
+def test_any_tag_and_type_to_any_other(target, source, data, source_type, destination_type, side):
+    shape, tag = source
+    values = reals(np.random.default_rng(0), shape, source_type)
+    check_reorder(values, tag, data.draw(model.tags(len(shape))), destination_type, side)
+
+
+@settings(few, max_examples=60)
+@given(model.layouts(shapes), st.data())
+def test_any_strides_and_offset_as_the_source(layout, data):
+    desc, addresses = layout
+    buffer = guarded(np.arange(desc.nbytes // 4, dtype=F32))
+    tag = data.draw(model.tags(desc.ndim))
+    dst = tw.reorder(tw.Memory(desc, buffer), memory_of_nans(desc.with_layout(tag)))
+    assert_exact(buffer_of(dst), laid_out(buffer[addresses - min(addresses.min(), 0)], tag))
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4, 5, 6, 7, 12])
+def test_few_channels(target, rng, channels):
+    values = reals(rng, (2, channels, 5, 7), BF16 if channels in (2, 5) else F32)
+    for side in SIDES:
+        check_reorder(values, "abcd", "acdb", side=side)
+        check_reorder(values, "acdb", "abcd", side=side)
+
+
+@pytest.mark.parametrize(
+    ("shape", "plain", "blocked"),
+    [
+        ((2, 35, 9, 9), "abcd", "aBcd16b"),
+        ((2, 3, 9, 9), "acdb", "aBcd8b"),
+        ((2, 32, 9, 9), "aBcd8b", "aBcd16b"),
+        ((17, 35, 3, 3), "abcd", "ABcd8b16a2b"),
+        ((131, 70), "ab", "BA16a64b4a"),
+        ((131, 70), "ba", "BA64b2a"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_the_layouts_of_images_and_weights(rng, shape, plain, blocked, dtype):
+    values = reals(rng, shape, dtype)
+    check_reorder(values, plain, blocked)
+    check_reorder(values, blocked, plain, side="start")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+def test_large_tensors_are_shared_between_threads(rng, set_threads, threads):
+    set_threads(threads)
+    for shape, source, destination in [
+        ((700_001,), "a", "a"),
+        ((700, 531), "ab", "ba"),
+        ((3, 3, 50_001), "abc", "acb"),
+        ((5, 35, 2001), "abc", "aBc16b"),
+    ]:
+        check_reorder(reals(rng, shape), source, destination)
+
+
+@pytest.mark.parametrize("tag", ["abc", "cab", "aBc8b"])
+def test_a_submemory_is_read_and_written_alone(rng, tag):
+    whole, part = integers(rng, (3, 20, 7)), reals(rng, (2, 8, 4))
+    memory = memory_holding(whole, tag)
+    window = memory.submemory(part.shape, (1, 8, 2))
+    assert_exact(tw.reorder(window), whole[1:, 8:16, 2:6])
+    tw.reorder(part, window)
+    whole[1:, 8:16, 2:6] = part
+    assert_exact(buffer_of(memory), laid_out(whole, tag))
+
+
+def test_run_time_dimensions(rng):
+    shape = (RUNTIME, RUNTIME)
+    run = Reorder(MemoryDesc(shape, "f32", "ab"), MemoryDesc(shape, "bf16", "ba")).create().bind()
+    for rows, columns in [(1, 1), (19, 35), (35, 19), (19, 35), (0, 4)]:
+        src = reals(rng, (rows, columns))
+        assert_exact(run(src=src, dst=nans((columns, rows), BF16).T), src)
+    with pytest.raises(tw.InvalidArguments, match="differ in shape"):
+        run(src=reals(rng, (3, 4)), dst=nans((5, 3), BF16).T)
+
+
+def test_post_ops_leave_the_padding_zero(rng):
+    values, before = integers(rng, (2, 5, 3)), integers(rng, (2, 5, 3))
+    src, dst = memory_holding(values, "abc"), memory_holding(before, "aBc8b")
+    attr = tw.Attr([tw.post_ops.Sum(2), lambda v: v + 1])
+    Reorder(src.desc, dst.desc, attr).create().execute(src=src, dst=dst)
+    assert_exact(buffer_of(dst), laid_out(values + 2 * before + 1, "aBc8b"))
+
+
+def test_the_implementation_list_is_walked_in_order(rng):
+    values = reals(rng, (19, 35))
+    src = MemoryDesc(values.shape, "f32")
+    pd, names = Reorder(src, src.with_layout("ba")), []
+    while pd:
+        names.append(pd.impl_name.partition(":")[0])
+        assert_same_bits(pd.create().bind()(src=values, dst=nans((35, 19)).T), values)
+        pd = pd.next_impl()
+    assert names == ["copy", "convert"]
+    assert "refused by copy" in Reorder(src, src.with_dtype("f16")).explain()
