@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from cpu.memories import buffer_of, laid_out, memory_holding, memory_of_nans
@@ -122,3 +123,18 @@ def test_the_implementation_list_is_walked_in_order(rng):
         pd = pd.next_impl()
     assert names == ["copy", "convert"]
     assert "refused by copy" in Reorder(src, src.with_dtype("f16")).explain()
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_8_bit_floats_convert_as_ml_dtypes_does(target, name):
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    every = np.arange(256, dtype=np.uint8).view(dtype)
+    np.testing.assert_array_equal(tw.reorder(every, out_dtype="f32"), every.astype(np.float32))
+
+    ties = np.arange(1 << 16, dtype=np.uint32) << 16
+    wide = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32)
+    with np.errstate(all="ignore"):
+        expected = wide.astype(dtype).astype(np.float32)
+    narrowed = tw.reorder(wide, out_dtype=dtype).astype(np.float32)
+    np.testing.assert_array_equal(narrowed, expected)
+    assert (np.signbit(narrowed) == np.signbit(expected))[~np.isnan(expected)].all()

@@ -63,7 +63,8 @@ def test_indices_count_from_the_last_axis(target):
 def test_a_template_keeps_only_the_strides_that_change_the_code():
     view = jit.View(jit.NULL, f32, (0, 0, 4))
     assert view.template() == (jit.ADDRESS, f32, (RUNTIME, RUNTIME, 4))
-    assert view.template(contiguous_axes=2).strides == (RUNTIME, 0, 4)
+    assert view.transposed.template().strides == (RUNTIME, RUNTIME, 0)
+    assert jit.View(jit.NULL, f32, (0, 4, 64)).template().strides == (RUNTIME, 4, RUNTIME)
     assert jit.View(jit.NULL, f32, (4, 8)).template().strides == (RUNTIME, RUNTIME)
 
 

@@ -4,7 +4,8 @@ A block is a few rows of one vector each. However a matrix lies in memory, `load
 `store_block` move it by whole vectors along its contiguous axis and rearrange them in registers.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 from tilework import expr, jit
 from tilework.expr import Expr
@@ -81,6 +82,18 @@ def spans(size: Int, lanes: int, visit: Callable[[Int, Int | None], None], unrol
             visit(first, size - first)
 
 
+def _squares(rows: Int, columns: Int, side: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """The order in which to transpose: down bands of columns, and across each band.
+
+    Scattered writes cost more than scattered reads, so bands are as wide as the TLB allows. But short
+    output rows lie close together anyway, and then a band is as many input rows as prefetchers track.
+    """
+    for left, band in jit.blocks(0, columns, jit.select(columns <= 128, 32, 512)):
+        for row, height in jit.blocks(0, rows, side):
+            for column, width in jit.blocks(left, left + band, side):
+                yield row, column, height, width
+
+
 def map_matrix(formula: Expr, output: View, inputs: Sequence[View], rows: Int, columns: Int) -> None:
     """output = formula(inputs), for matrices of any layout."""
     views = [output, *inputs]
@@ -94,12 +107,13 @@ def map_matrix(formula: Expr, output: View, inputs: Sequence[View], rows: Int, c
     if isinstance(rows, int):  # a few channels, against many pixels
         spans(columns, lanes, lambda column, width: block(rows, 0, column, None, width))
     elif any(map(is_transposed, inputs)):
-        for row, height in jit.blocks(0, rows, lanes):
-            for column, width in jit.blocks(0, columns, lanes):
-                with jit.when((height == lanes) & (width == lanes)):
-                    block(lanes, row, column, None, None)
-                with jit.otherwise():
-                    block(lanes, row, column, height, width)
+        for row, column, height, width in _squares(rows, columns, lanes):
+            with jit.when((height == lanes) & (width == lanes)):
+                for view, line in itertools.product(filter(is_transposed, inputs), range(lanes)):
+                    (view.at(row, column + line).base + jit.CACHE_LINE).prefetch()
+                block(lanes, row, column, None, None)
+            with jit.otherwise():
+                block(lanes, row, column, height, width)
     else:
         unroll = 4 if jit.cost(formula) < 8 else 1
         if isinstance(columns, int):

@@ -3,7 +3,7 @@
 from tilework.jit import maths
 from tilework.jit.builder import Module, target, tracing
 from tilework.jit.compiler import HOST_TRIPLE, LLVM_VERSION, Library, assembly, machine_code
-from tilework.jit.control import Var, blocks, break_if, loop, otherwise, repeat, return_, when
+from tilework.jit.control import Var, blocks, break_if, loop, otherwise, rarely, repeat, return_, when
 from tilework.jit.conversions import CONVERTIBLE, convert, convert_flushing
 from tilework.jit.dots import FLOAT_DOT, Dot, choose_dot
 from tilework.jit.evaluate import cost, evaluate
@@ -42,6 +42,7 @@ from tilework.jit.values import (
     splat,
 )
 from tilework.jit.vectors import (
+    any_lane,
     extract,
     first_lanes,
     interleave,
@@ -58,28 +59,29 @@ __all__ = [
     "ADDRESS",
     "CACHE_LINE",
     "CONVERTIBLE",
-    "CacheSizes",
-    "Dot",
     "FLOAT_DOT",
     "GENERIC",
     "HOST_TRIPLE",
+    "LLVM_VERSION",
+    "NULL",
+    "TARGETS",
+    "WORD",
+    "CacheSizes",
+    "Dot",
     "Int",
     "IntField",
-    "LLVM_VERSION",
     "Library",
     "Module",
-    "NULL",
     "Pointer",
     "PointerField",
     "Record",
-    "TARGETS",
     "Target",
     "Truth",
     "Value",
     "Var",
     "View",
-    "WORD",
     "Words",
+    "any_lane",
     "as_value",
     "assembly",
     "bit_length",
@@ -117,6 +119,7 @@ __all__ = [
     "multiply_add",
     "otherwise",
     "pick",
+    "rarely",
     "reduce_lanes",
     "repeat",
     "return_",

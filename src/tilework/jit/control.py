@@ -76,8 +76,18 @@ class _Scope(NamedTuple):
             function.variables[variable] = merged
 
 
+class _Rare(Value):
+    """A condition that seldom holds."""
+
+
+def rarely(condition: Value) -> Value:
+    """Marks a condition, so that the block that it guards is laid out away from the usual path."""
+    return _Rare(condition.name, boolean)
+
+
 def _branch(condition: Truth, taken: str, skipped: str) -> list[Edge]:
-    return body().leave(f"br {as_value(condition, boolean)}, label %{taken}, label %{skipped}")
+    weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if isinstance(condition, _Rare) else ""
+    return body().leave(f"br {as_value(condition, boolean)}, label %{taken}, label %{skipped}{weights}")
 
 
 def _jump(block: str) -> list[Edge]:

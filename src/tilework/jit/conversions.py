@@ -1,16 +1,20 @@
 """Conversions between data types, with the same bits on every target.
 
-They follow NumPy: round to nearest even, keep subnormals, overflow to infinity. Floats saturate on
-their way to integers, and NaN becomes 0.
+They follow NumPy: round to nearest even, keep subnormals, overflow to infinity (or to NaN if there
+is none). Floats saturate on their way to integers, and NaN becomes 0.
 """
 
 from __future__ import annotations
 
-from tilework.jit.builder import body, target
-from tilework.jit.values import Value, constant, elementwise, intrinsic, ir_type, maximum, minimum, select
-from tilework.layout import DataType, bf16, boolean, f16, f32, s8, s16, s32, u8
+from typing import NamedTuple
 
-CONVERTIBLE = frozenset({f32, bf16, f16, s32, s16, s8, u8, boolean})
+from tilework.jit.builder import body, target
+from tilework.jit.control import Var, rarely, when
+from tilework.jit.values import Value, constant, elementwise, intrinsic, ir_type, maximum, minimum, select
+from tilework.jit.vectors import any_lane
+from tilework.layout import DataType, bf16, boolean, f8_e4m3, f8_e5m2, f16, f32, s8, s16, s32, u8
+
+CONVERTIBLE = frozenset({f32, bf16, f16, f8_e4m3, f8_e5m2, s32, s16, s8, u8, boolean})
 
 _SIGN, _INFINITY = -(1 << 31), 0x7F80_0000
 
@@ -23,10 +27,10 @@ def convert(value: Value, dtype: DataType) -> Value:
     if not dtype.is_float:
         return _saturate(value, dtype)
     if dtype is not f32:
-        return {bf16: _to_bf16, f16: _to_f16}[dtype](convert(value, f32))
+        return _to_bf16(convert(value, f32)) if dtype is bf16 else _narrow(convert(value, f32), dtype)
     if value.dtype is bf16:
         return (value.cast(s32) << 16).bitcast(f32)
-    return _from_f16(value) if value.dtype is f16 else value.cast(f32)
+    return _widen(value) if value.dtype.is_float else value.cast(f32)
 
 
 def round_to_even(value: Value) -> Value:
@@ -49,43 +53,79 @@ def _saturate(value: Value, dtype: DataType) -> Value:
     return select(real > largest, high, round_to_even(inside).cast(s32)).cast(dtype)
 
 
+def _rounds_to_bf16(value: Value) -> bool:
+    """Whether one instruction rounds this value to bf16. It flushes subnormals to zero."""
+    return value.dtype is f32 and value.lanes == 16 and target().has("avx512bf16")
+
+
 def convert_flushing(value: Value, dtype: DataType) -> Value:
-    """`convert`, except that subnormal bf16 may become zero where one instruction then does the work."""
-    if (value.dtype, dtype, value.lanes) == (f32, bf16, 16) and target().has("avx512bf16"):
-        return intrinsic("x86.avx512bf16.cvtneps2bf16.512", bf16, 16, value)
+    """`convert`, except that subnormal bf16 may become zero where that is faster."""
+    if dtype is bf16 and _rounds_to_bf16(value):
+        return intrinsic("x86.avx512bf16.cvtneps2bf16.512", bf16, value.lanes, value)
     return convert(value, dtype)
 
 
 def _to_bf16(value: Value) -> Value:
+    if not _rounds_to_bf16(value):
+        return _round_off_low_half(value)
+    result = Var(convert_flushing(value, bf16))
+    subnormal = intrinsic("x86.avx512.fpclass.ps.512", boolean, value.lanes, value, constant(0x20, s32))
+    with when(rarely(any_lane(subnormal))):
+        result.value = _round_off_low_half(value)
+    return result.value
+
+
+def _round_off_low_half(value: Value) -> Value:
     bits = value.bitcast(s32)
     rounded = bits + select((bits & 0x1_0000) != 0, constant(0x8000, s32), 0x7FFF)
     return select(value == value, rounded, bits | 0x40_0000).logical_shift(16).cast(s16).bitcast(bf16)
+
+
+class _Minifloat(NamedTuple):
+    """A narrow IEEE-like format. Magnitudes from `special` up are not finite."""
+
+    mantissa: int
+    bias: int
+    special: int
+    nan: int
+
+
+_MINIFLOATS = {
+    f16: _Minifloat(mantissa=10, bias=15, special=0x7C00, nan=0x7E00),
+    f8_e5m2: _Minifloat(mantissa=2, bias=15, special=0x7C, nan=0x7E),
+    f8_e4m3: _Minifloat(mantissa=3, bias=7, special=0x7F, nan=0x7F),
+}
 
 
 def _half(lanes: int) -> str:
     return "half" if lanes == 1 else f"<{lanes} x half>"
 
 
-def _from_f16(value: Value) -> Value:
-    lanes = value.lanes
-    if target().has("f16c", "neon"):
+def _widen(value: Value) -> Value:
+    lanes, form, sign = value.lanes, _MINIFLOATS[value.dtype], 1 << value.dtype.bits - 1
+    if value.dtype is f16 and target().has("f16c", "neon"):
         half = body().pure(f"bitcast {value} to {_half(lanes)}")
         return Value(body().pure(f"fpext {_half(lanes)} {half} to {ir_type(f32, lanes)}"), f32, lanes)
     bits = value.cast(s32)
-    magnitude = bits & 0x7FFF
-    normal = (magnitude << 13) + select(magnitude >= 0x7C00, constant(224 << 23, s32), 112 << 23)
-    subnormal = (magnitude.cast(f32) * 2.0**-24).bitcast(s32)
-    return (select(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).bitcast(f32)
+    magnitude = bits & sign - 1
+    shifted = magnitude << 23 - form.mantissa
+    normal = select(magnitude >= form.special, shifted | _INFINITY, shifted + (127 - form.bias << 23))
+    subnormal = (magnitude.cast(f32) * 2.0 ** (1 - form.bias - form.mantissa)).bitcast(s32)
+    widened = select(magnitude < 1 << form.mantissa, subnormal, normal)
+    return (widened | (bits & sign) << 32 - value.dtype.bits).bitcast(f32)
 
 
-def _to_f16(value: Value) -> Value:
-    lanes = value.lanes
-    if target().has("f16c", "neon"):
+def _narrow(value: Value, dtype: DataType) -> Value:
+    lanes, form = value.lanes, _MINIFLOATS[dtype]
+    if dtype is f16 and target().has("f16c", "neon"):
         half = body().pure(f"fptrunc {value} to {_half(lanes)}")
         return Value(body().pure(f"bitcast {_half(lanes)} {half} to {ir_type(f16, lanes)}"), f16, lanes)
-    bits = abs(value).bitcast(s32)
-    normal = minimum((bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13, 0x7C00)
-    # Next to 0.5 an f32 counts in steps of 2^-24, as a subnormal f16 does: the addition rounds.
-    subnormal = (abs(value) + 0.5).bitcast(s32) - 0x3F00_0000
-    magnitude = select(bits > _INFINITY, 0x7E00, select(bits < 113 << 23, subnormal, normal))
-    return (magnitude | value.bitcast(s32) >> 16 & 0x8000).cast(s16).bitcast(f16)
+    bits, dropped = abs(value).bitcast(s32), 23 - form.mantissa
+    rounded = bits - (127 - form.bias << 23) + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)
+    normal = minimum(rounded >> dropped, form.special)
+    # Next to this power of two an f32 counts in the format's smallest steps, so the addition rounds.
+    anchor = constant(2.0 ** (24 - form.bias - form.mantissa), f32)
+    subnormal = (abs(value) + anchor).bitcast(s32) - anchor.bitcast(s32)
+    magnitude = select(bits > _INFINITY, form.nan, select(bits < 128 - form.bias << 23, subnormal, normal))
+    sign = value.bitcast(s32) >> 32 - dtype.bits & 1 << dtype.bits - 1
+    return (magnitude | sign).cast(dtype)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from tilework.jit.control import Var, when
+from tilework.jit.control import Var, rarely, when
 from tilework.jit.floats import ROUNDER, has_fused_multiply_add
 from tilework.jit.polynomials import fit, horner
 from tilework.jit.values import Value, constant, multiply_add, select
-from tilework.jit.vectors import reduce_lanes
+from tilework.jit.vectors import any_lane
 from tilework.layout import f32, s32, s64
 
 _PI_BITS = 200
@@ -43,7 +43,7 @@ def _reduce(x: Value) -> tuple[Value, Value]:
     piece_bits, pieces, limit = (24, 3, 2.0**16) if has_fused_multiply_add() else (12, 5, 2.0**12)
     quarters, rest = map(Var, _reduce_small(x, _quarter_turn(piece_bits, pieces)))
     large = x > limit
-    with when(reduce_lanes(large, Value.__or__)):
+    with when(rarely(any_lane(large))):
         for variable, value in zip((quarters, rest), _reduce_large(x), strict=True):
             variable.value = select(large, value, variable.value)
     return quarters.value, rest.value

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tilework.jit.builder import body
-from tilework.jit.values import Int, Value, constant, constants, minimum
-from tilework.layout import s32
+from tilework.jit.values import Int, Value, constant, constants, intrinsic, minimum
+from tilework.layout import boolean, s32
 
 Combine = Callable[[Value, Value], Value]
 
@@ -15,6 +15,10 @@ def first_lanes(count: Int, lanes: int) -> Value:
     """The mask of the first `count` lanes: all of them if it is larger, none if it is negative."""
     limit = minimum(count, lanes)
     return constants(list(range(lanes))) < (limit.cast(s32) if isinstance(limit, Value) else limit)
+
+
+def any_lane(mask: Value) -> Value:
+    return intrinsic(f"vector.reduce.or.v{mask.lanes}i1", boolean, 1, mask) if mask.lanes > 1 else mask
 
 
 def shuffle(a: Value, b: Value, picks: Iterable[int]) -> Value:

@@ -33,7 +33,7 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class MapBlock:
-    """An elementwise formula between any layouts: it makes rows contiguous, and finishes transposed totals."""
+    """An elementwise formula between any layouts: to pack rows, or to finish transposed totals."""
 
     formula: Expr
     template: Copy

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from tilework import jit
 from tilework.cpu.gemm import blocking, weights
+from tilework.cpu.gemm.blocking import Blocking
 from tilework.cpu.gemm.product import Matrices, Product
 from tilework.cpu.gemm.program import Gemm
+from tilework.cpu.gemm.routes import Method
 from tilework.cpu.tensors import Tensor, views_of
 from tilework.expr import Expr
 from tilework.jit import Dot, Int, View
@@ -73,20 +75,23 @@ def gemm_step(
         target, dot, epilogue, Product((RUNTIME,) * len(p.batch), RUNTIME, RUNTIME, RUNTIME, classes), panels
     )
 
-    def scratch(threads: int) -> Mapping[str, int]:
+    def cut(threads: int) -> tuple[Method, Blocking]:
         method = kernel.method(_known(kernel.route(p)))
-        cut = blocking.block(method, method.orient(p), threads)
-        sizes = blocking.scratch(method, method.orient(p), cut)
-        return {name: cut.threads * size for name, size in sizes._asdict().items()}
+        return method, blocking.block(method, method.orient(p), threads)
+
+    def scratch(threads: int) -> Mapping[str, int]:
+        method, parts = cut(threads)
+        sizes = blocking.scratch(method, method.orient(p), parts)
+        return {name: parts.threads * size for name, size in sizes._asdict().items()}
 
     def explain(threads: int) -> str:
-        method = kernel.method(_known(kernel.route(p)))
-        cut = blocking.block(method, method.orient(p), threads)
+        method, parts = cut(threads)
         packs = [name for name, packed in (("A", method.packs_a), ("B", method.packs_b)) if packed]
         return (
-            f"{method.route.name.lower()} route with {method.mr}x{method.nr} tiles of {dot}, KC {cut.kc}, "
-            f"packing {' and '.join(packs) or 'nothing'}; {cut.batch_parts}x{cut.row_parts}x{cut.column_parts} "
-            f"tasks over batch, rows and columns on {cut.threads} of {threads} threads"
+            f"{method.route.name.lower()} route with {method.mr}x{method.nr} tiles of {dot}, KC {parts.kc}, "
+            f"packing {' and '.join(packs) or 'nothing'}; batch, rows and columns in "
+            f"{parts.batch_parts}x{parts.row_parts}x{parts.column_parts} tasks "
+            f"on {parts.threads} of {threads} threads"
         )
 
     return Step(program(kernel, target), p, _known(blocking.cycles(target, dot, p)), scratch, explain)

@@ -106,7 +106,8 @@ def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
     """Compares what the routes cost, in rows of plain multiplying."""
     steps = jit.ceil_div(p.k, dot.depth)
     transposing = 16  # one vector takes as long to transpose as 16 to multiply and add
-    route, rows = int(Route.PANELS), p.m + transposing
+    route: Int = int(Route.PANELS)
+    rows = p.m + transposing
     if p.views.b.dtype is dot.a:  # else B would need a pass of its own all the same
         padded = jit.round_up(p.m, target.lanes)
         swapped = (

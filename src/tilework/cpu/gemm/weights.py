@@ -34,7 +34,7 @@ def packed_layout(
 
 
 def unblocked(weights: MemoryDesc) -> tuple[MemoryDesc, Panels | None]:
-    """Plain strides that lead to the corners of the blocks of weights [..., K, N], and their panels if any."""
+    """Plain strides to the corners of the blocks of weights [..., K, N], and their panels if any."""
     if weights.is_plain:
         return weights, None
     blocks = dict(weights.blocks)
