@@ -65,7 +65,7 @@ def test_a_template_keeps_only_the_strides_that_change_the_code():
     assert view.template() == (jit.ADDRESS, f32, (RUNTIME, RUNTIME, 4))
     assert view.transposed.template().strides == (RUNTIME, RUNTIME, 0)
     assert jit.View(jit.NULL, f32, (0, 4, 64)).template().strides == (RUNTIME, 4, RUNTIME)
-    assert jit.View(jit.NULL, f32, (4, 8)).template().strides == (RUNTIME, RUNTIME)
+    assert jit.View(jit.NULL, f32, (12, 8)).template().strides == (RUNTIME, RUNTIME)
 
 
 def test_a_view_stores_only_its_own_type():

@@ -49,7 +49,8 @@ def _accept(spec: Spec, packed: list[MemoryDesc]) -> Spec:
     require_types(spec, spec.descs, jit.CONVERTIBLE)
     spec = dense_where_open(spec.replace(weights=packed[0]) if spec["weights"].is_any else spec)
     for name, desc in spec.descs.items():
-        require(desc.is_plain or (name == "weights" and desc in packed), f"{name} is blocked as {desc}")
+        if not (desc.is_plain or (name == "weights" and desc in packed)):
+            raise Unimplemented(f"{name} is blocked as {desc}")
     return spec
 
 
@@ -64,7 +65,7 @@ def _schedule(dot: Dot, spec: Spec, tensors: Tensors, target: jit.Target) -> Sch
 def _matmul(name: str, choose_dot: ChooseDot) -> Implementation:
     def accept(spec: Spec, target: jit.Target) -> Spec:
         weights, dots = spec["weights"], _packings(spec, target, choose_dot(spec, target))
-        axes = [weights.ndim - 2], weights.ndim - 1
+        axes = (weights.ndim - 2,), weights.ndim - 1
         return _accept(
             spec, [packed_layout(target, dot, weights, *axes) for dot in dots if not weights.is_plain]
         )
@@ -74,16 +75,15 @@ def _matmul(name: str, choose_dot: ChooseDot) -> Implementation:
     )
 
 
-def _k_axes(spec: Spec) -> list[int]:
+def _k_axes(spec: Spec) -> tuple[int, ...]:
     """The axes that an inner product sums over, outermost first as they lie in src or else in the weights."""
     given = [desc for desc in (spec["src"], spec["weights"]) if not desc.is_any]
     strides = given[0].strides if given else range(spec["src"].ndim, 0, -1)
-    return sorted(
-        range(1, spec["src"].ndim), key=lambda axis: (spec["src"].shape[axis] > 1, -abs(strides[axis]))
-    )
+    shape = spec["src"].shape
+    return tuple(sorted(range(1, len(shape)), key=lambda axis: (shape[axis] > 1, -abs(strides[axis]))))
 
 
-def _flat(desc: MemoryDesc, k_axes: list[int]) -> MemoryDesc:
+def _flat(desc: MemoryDesc, k_axes: tuple[int, ...]) -> MemoryDesc:
     if desc.ndim == 2:
         return desc
     try:
@@ -117,7 +117,7 @@ def _inner_product(name: str, choose_dot: ChooseDot) -> Implementation:
                 if packed_layout(target, d, weights, k_axes, 0) == weights
             )
             shape = (math.prod(weights.shape[1:]), weights.shape[0])
-            matrix = packed_layout(target, packing, MemoryDesc(shape, weights.dtype), [0], 1)
+            matrix = packed_layout(target, packing, MemoryDesc(shape, weights.dtype), (0,), 1)
         flat = {"src": _flat(spec["src"], k_axes), "weights": matrix}
         return _schedule(
             dot, spec, {**tensors, **{n: tensors[n]._replace(desc=d) for n, d in flat.items()}}, target

@@ -1,7 +1,7 @@
 """The packed layouts of weights. They are ordinary blocked layouts, so a reorder makes them."""
 
+import functools
 import math
-from collections.abc import Sequence
 
 from tilework import jit
 from tilework.cpu.gemm import routes
@@ -12,8 +12,9 @@ from tilework.layout import MemoryDesc
 _LETTERS = "abcdefghijkl"
 
 
+@functools.lru_cache(maxsize=1024)  # every new batch size asks again about the same weights
 def packed_layout(
-    target: jit.Target, dot: Dot, weights: MemoryDesc, k_axes: Sequence[int], n_axis: int
+    target: jit.Target, dot: Dot, weights: MemoryDesc, k_axes: tuple[int, ...], n_axis: int
 ) -> MemoryDesc:
     """The layout in which weights multiply fastest. `k_axes`, outermost first, make up K."""
     columns, depth = weights.shape[n_axis], math.prod(weights.shape[axis] for axis in k_axes)
