@@ -81,6 +81,7 @@ def staged(inner: Implementation) -> Implementation:
                     before += map_steps(COPY, staging[name], [tensor], target)
                 if name in spec.outputs:
                     after += map_steps(COPY, tensor, [staging[name]], target)
-        return Schedule([*before, *inner.schedule(chosen, staging, target).steps, *after], arena)
+        steps, inner_arena = inner.schedule(chosen, staging, target)  # its own arrays lie after these
+        return Schedule([*before, *steps, *after], max(arena, inner_arena))
 
     return Implementation(f"staged:{inner.name}", accept, schedule)

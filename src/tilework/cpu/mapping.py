@@ -165,4 +165,8 @@ def map_steps(formula: Expr, output: Tensor, inputs: Sequence[Tensor], target: j
     """output = formula(inputs), with the inputs broadcast and the output's padding set to zero."""
     tensors = [output, *(tensor.broadcast_to(output.desc.shape) for tensor in inputs)]
     steps = [_step(formula, tensors, box, target) for box in boxes([tensor.desc for tensor in tensors])]
-    return steps + [_step(blocks.ZERO, [output], box, target) for box in padding_boxes(output.desc)]
+    return steps + padding_steps(output, target)
+
+
+def padding_steps(output: Tensor, target: jit.Target) -> list[Step]:
+    return [_step(blocks.ZERO, [output], box, target) for box in padding_boxes(output.desc)]

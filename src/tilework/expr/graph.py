@@ -15,7 +15,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-REDUCTIONS = frozenset({"row_sum", "row_max", "row_min"})
+REDUCTIONS = frozenset({"row_sum", "row_product", "row_max", "row_fmax", "row_min", "row_variance"})
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _interning = threading.RLock()

@@ -118,6 +118,18 @@ def reduce_lanes(vector: Value, combine: Combine) -> Value:
     return vector
 
 
+def reduce_each(vectors: Sequence[Value], combine: Combine) -> Value:
+    """`reduce_lanes` of a power of two of vectors, a lane for each. They share their shuffles."""
+    width = vectors[0].lanes  # what is left of each
+    while width > 1:
+        width //= 2
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        held = range(vectors[0].lanes * min(len(vectors), 2))
+        low, high = ([lane for lane in held if lane // width % 2 == half] for half in (0, 1))
+        vectors = [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in pairs]
+    return vectors[0]
+
+
 def sum_each(vectors: Sequence[Value]) -> Value:
     """A vector whose lane i is the sum of `vectors[i]`, added in an order that their number leaves alone."""
     lanes = vectors[0].lanes

@@ -135,6 +135,9 @@ _NODES: dict[str, Callable[..., Any]] = {
     "sin": np.sin,
     "cos": np.cos,
     "row_sum": lambda x: x.sum(-1, keepdims=True),
+    "row_product": lambda x: x.prod(-1, keepdims=True),
+    "row_variance": lambda x: x.var(-1, keepdims=True),
+    "row_fmax": lambda x: np.fmax.reduce(x, -1, keepdims=True, initial=-np.inf),
     "row_max": lambda x: x.max(-1, keepdims=True, initial=-np.inf),
     "row_min": lambda x: x.min(-1, keepdims=True, initial=np.inf),
 }
@@ -154,6 +157,8 @@ def evaluate(formula: Expr, operands: Sequence[Array]) -> Array:
     def visit(node: Expr, args: list[Array]) -> Array:
         if node.op == "constant":
             return np.asarray(node.value, np.float64)
+        if node.op == "row_length":
+            return np.asarray(shape[-1], np.float64)
         if node.op in REDUCTIONS:
             args = [np.broadcast_to(arg, shape) for arg in args]
         return _in_float64(_NODES[node.op])(*args)

@@ -1,0 +1,131 @@
+"""The step that runs formulas over a nest of whole rows. A row belongs to one thread, so its bits
+cannot depend on their number.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+from tilework import jit
+from tilework.cpu import sharing
+from tilework.cpu.rows.flights import Flight
+from tilework.cpu.rows.sweeps import Method, Row, Sweeps, is_per_row
+from tilework.cpu.tensors import product
+from tilework.expr import Expr
+from tilework.jit import Int, Pointer, Value, View
+from tilework.layout import RUNTIME, f32
+from tilework.runtime.steps import Frame, Step, program
+
+_BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
+_INSTRUCTIONS_PER_CYCLE = 3
+_CYCLES_PER_PASS = 8  # for each slot, to enter a sweep and fold its accumulator
+
+
+class RowNest(NamedTuple):
+    """A stack of rows, each a few runs of columns. The views have these axes in turn; outputs come first."""
+
+    outer: tuple[Int, ...]
+    rows: Int
+    row: Row
+    views: tuple[View, ...]
+
+
+class _Job(NamedTuple):
+    nest: RowNest
+    tasks: Int
+    scratch: Pointer
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    formulas: tuple[Expr, ...]
+    template: RowNest
+    flight: type[Flight]
+    slots: int
+    is_ragged: bool  # whether a flight may be short of rows
+    variants = 0
+
+    @property
+    def name(self) -> str:
+        types = (self.template.views[index].dtype.name for index in (-1, 0))
+        return "_".join(
+            ["rows", self.flight.__name__.lower(), *types, f"{self.slots}x{self.template.row.chains}"]
+        )
+
+    def variant(self, index: int) -> NoReturn:
+        raise IndexError(index)
+
+    @functools.cached_property
+    def _method(self) -> Method:
+        return Method(self.formulas, self.template.views)
+
+    def _counts(self, nest: RowNest, lanes: int) -> tuple[Int, Int]:
+        """The flights in the nest, and the steps in a sweep."""
+        height, width = self.flight.extent(self.slots, lanes)
+        flights = product((*nest.outer, jit.ceil_div(nest.rows, height)))
+        return flights, nest.row.runs * jit.ceil_div(nest.row.columns, width)
+
+    @functools.cached_property
+    def _instructions(self) -> int:
+        return sum(map(self._method.cost, self._method.passes))
+
+    def _cycles(self, nest: RowNest, lanes: int) -> Int:
+        flights, steps = self._counts(nest, lanes)
+        moved = sum(view.dtype.itemsize * lanes for view in self.template.views if not is_per_row(view))
+        per_step = max(moved // _BYTES_PER_CYCLE + self._instructions // _INSTRUCTIONS_PER_CYCLE, 1)
+        return flights * self.slots * (steps * per_step + _CYCLES_PER_PASS * len(self._method.passes))
+
+    def _threads(self, nest: RowNest, lanes: int, available: Int) -> Int:
+        flights, _ = self._counts(nest, lanes)
+        return jit.minimum(sharing.threads_for(self._cycles(nest, lanes), available), flights)
+
+    def _kept_bytes(self, nest: RowNest, lanes: int) -> Int:
+        """What one thread keeps from one pass for another."""
+        _, steps = self._counts(nest, lanes)
+        return jit.round_up(
+            steps * (len(self._method.kept) * self.slots * lanes * f32.itemsize), jit.CACHE_LINE
+        )
+
+    def step(self, nest: RowNest, target: jit.Target) -> Step:
+        loaded, lanes = program(self, target), target.lanes
+        kernel = loaded.kernel  # the cached one has made its analysis already
+        assert isinstance(kernel, RowKernel)
+        return Step(
+            loaded,
+            nest,
+            int(kernel._cycles(nest, lanes)),  # type: ignore[arg-type]
+            lambda threads: {"kept": kernel._threads(nest, lanes, threads) * kernel._kept_bytes(nest, lanes)},  # type: ignore[dict-item]
+            lambda threads: (
+                f"{len(kernel._method.passes)} passes on {kernel._threads(nest, lanes, threads)} threads"
+            ),
+        )
+
+    def define(self, symbol: str) -> None:
+        lanes = jit.target().lanes
+
+        @jit.function(symbol, Pointer, Pointer)
+        def entry(parameters: Pointer, place: Pointer) -> None:
+            nest, frame = jit.fetch(self.template, parameters), Frame(place)
+            threads = self._threads(nest, lanes, frame.threads)
+            tasks = sharing.tasks_for(self._cycles(nest, lanes), threads)
+            job = _Job(nest, tasks, frame.book(threads * self._kept_bytes(nest, lanes)))
+
+            @frame.parallel(tasks, threads, _Job(self.template, RUNTIME, jit.ADDRESS), job)
+            def reduce_share(job: _Job, task: Value, thread: Value) -> None:
+                flights, _ = self._counts(job.nest, lanes)
+                scratch = job.scratch + thread * self._kept_bytes(job.nest, lanes)
+                for index in jit.loop(*sharing.share(flights, 1, task, job.tasks)):
+                    self._fly(job.nest, index, scratch)
+
+    def _fly(self, nest: RowNest, index: Int, scratch: Pointer) -> None:
+        height, _ = self.flight.extent(self.slots, jit.target().lanes)
+        position: list[Int] = []
+        for size in reversed((*nest.outer, jit.ceil_div(nest.rows, height))[1:]):
+            position.insert(0, index % size)
+            index //= size
+        *outer, flight = index, *position
+        views = [view.at(*outer, flight * height, 0, 0).last(3) for view in nest.views]
+        count = nest.rows - flight * height if self.is_ragged else None
+        Sweeps(self._method, self.flight(self.slots, count), nest.row, views, scratch).trace()

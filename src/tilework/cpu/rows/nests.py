@@ -1,0 +1,125 @@
+"""From formulas over a box of elements to the kernel that suits its layout, and that kernel's step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tilework import expr, jit
+from tilework.cpu.rows.flights import Across, Along, Flight
+from tilework.cpu.rows.kernel import RowKernel, RowNest
+from tilework.cpu.rows.passes import nodes, rewrite
+from tilework.cpu.rows.sweeps import Row
+from tilework.expr import Expr, rows
+from tilework.jit import View
+from tilework.layout import RUNTIME, Axis, DataType, merge_axes
+from tilework.runtime.steps import Address, Step
+
+_SHORT_ROW = 16  # steps: up to here, folding the lanes and the work done once a row outweigh the sweeps
+
+
+class Place(NamedTuple):
+    """Where an operand starts."""
+
+    address: Address
+    dtype: DataType
+
+
+class Work(NamedTuple):
+    """Formulas over a box. Each axis has a stride in bytes for each place, and operand i is place i."""
+
+    kept: Sequence[Axis]
+    reduced: Sequence[Axis]
+    places: Sequence[Place]
+    results: dict[int, Expr]  # by the place that each is stored in
+
+    def tidied(self) -> Work:
+        """With the outputs first, no unused place, and the fewest axes, in the order of the main operand."""
+        read = [int(node.value) for node in nodes(self.results.values()) if node.op == "operand"]
+        used = [*self.results, *read]
+        renamed = {expr.operand(old): expr.operand(len(self.results) + new) for new, old in enumerate(read)}
+        results = {index: rewrite(formula, renamed) for index, formula in enumerate(self.results.values())}
+        kept, reduced = (
+            [Axis(size, tuple(strides[place] for place in used)) for size, strides in axes]
+            for axes in (self.kept, self.reduced)
+        )
+        work = Work(kept, reduced, [self.places[place] for place in used], results)
+        return work._replace(kept=work._ordered(kept), reduced=work._ordered(reduced))
+
+    def _ordered(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return merge_axes(sorted(axes, key=self.pitch, reverse=True))
+
+    @property
+    def main(self) -> int:
+        """The place that decides the order of the loops: the first of the largest, inputs before outputs."""
+        axes, order = (
+            [*self.kept, *self.reduced],
+            sorted(range(len(self.places)), key=self.results.__contains__),
+        )
+        return max(order, key=lambda place: math.prod(axis.size for axis in axes if axis.strides[place]))
+
+    def pitch(self, axis: Axis) -> float:
+        """How far apart the main operand's elements are along an axis."""
+        return abs(axis.strides[self.main]) or math.inf
+
+    @property
+    def flight(self) -> type[Flight]:
+        """The lanes go along whichever axis is nearest to contiguous."""
+        kept, reduced = (min(map(self.pitch, axes), default=math.inf) for axes in (self.kept, self.reduced))
+        return Across if kept < reduced else Along
+
+    def steps_per_row(self, lanes: int) -> int:
+        _, width = self.flight.extent(1, lanes)
+        *runs, columns = [axis.size for axis in self.reduced] or [1]
+        return math.prod(runs) * -(-columns // width)
+
+
+def _registers(work: Work, target: jit.Target) -> tuple[int, int]:
+    """The slots of a flight and the chains of each: enough to cover the latency of an addition."""
+    rows, steps = work.kept[-1].size if work.kept else 1, work.steps_per_row(target.lanes)
+    if work.flight is Across:
+        slots = min(-(-rows // target.lanes), target.registers // 8)
+        return slots, max(4 // slots, 1)
+    if steps <= _SHORT_ROW:
+        return (min(target.registers // 4, target.lanes) if rows > 1 else 1), 1
+    return 1, 4
+
+
+def _in_two_passes(formula: Expr) -> Expr:
+    """Each variance as the mean square distance from the mean, which cannot cancel."""
+
+    def expand(node: Expr, args: list[Expr]) -> Expr:
+        if node.op == "row_variance":
+            return rows.mean_square(args[0] - rows.mean(args[0]))
+        return Expr(node.op, tuple(args), node.value)
+
+    return expr.fold(formula, expand, {})
+
+
+def step_for(work: Work, target: jit.Target) -> Step:
+    """The step for tidied work with at most two reduced axes."""
+    unit = Axis(1, (0,) * len(work.places))
+    *outer, stack = work.kept or [unit]
+    runs, columns = [unit, unit, *work.reduced][-2:]
+    axes, (slots, chains) = [*outer, stack, runs, columns], _registers(work, target)
+    views = tuple(
+        View(address, dtype, tuple(axis.strides[index] for axis in axes))
+        for index, (address, dtype) in enumerate(work.places)
+    )
+    is_short = runs is unit and work.steps_per_row(target.lanes) <= _SHORT_ROW
+    nest = RowNest(
+        tuple(axis.size for axis in outer), stack.size, Row(runs.size, columns.size, chains, is_short), views
+    )
+
+    def classify(view: View) -> View:
+        """Only broadcast and contiguous axes are compiled in."""
+        known = [stride if stride in (0, view.dtype.itemsize) else RUNTIME for stride in view.strides[-3:]]
+        return View(jit.ADDRESS, view.dtype, (*[RUNTIME] * len(outer), *known))
+
+    row = nest.row._replace(runs=1 if runs is unit else RUNTIME, columns=RUNTIME)
+    template = RowNest((RUNTIME,) * len(outer), RUNTIME, row, tuple(map(classify, views)))
+    inputs = [expr.operand(index - len(work.results)) for index in range(len(views))]
+    formulas = tuple(_in_two_passes(expr.substitute(formula, inputs)) for formula in work.results.values())
+    is_ragged = slots > 1 if work.flight is Along else stack.size % (slots * target.lanes) > 0
+    return RowKernel(formulas, template, work.flight, slots, is_ragged).step(nest, target)

@@ -1,0 +1,62 @@
+"""What formulas with row reductions depend on, and so how often a row must be read."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from tilework import expr, jit
+from tilework.expr import REDUCTIONS, Expr
+
+_COST_WORTH_KEEPING = 6  # instructions: fewer are cheaper to repeat than to store and load
+
+
+def nodes(formulas: Iterable[Expr], stop: Collection[Expr] = ()) -> list[Expr]:
+    """Each node of several formulas once, after its arguments. Those of a `stop` node are left out."""
+    return expr.walk(Expr("all", tuple(formulas)), stop.__contains__)[:-1]
+
+
+def rewrite(formula: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return expr.fold(formula, lambda node, args: Expr(node.op, tuple(args), node.value), dict(replacements))
+
+
+class Pass(NamedTuple):
+    """One reading of the row. The last may reduce nothing, and store its formulas instead."""
+
+    reductions: list[Expr]
+    formulas: list[Expr]  # what it computes for each element
+    recalled: list[Expr]  # what an earlier pass has kept for it
+
+
+class Dependencies:
+    """Sorts the nodes of some formulas: those with one value for a row, and the reductions by level."""
+
+    def __init__(self, formulas: Iterable[Expr], varying_operands: Collection[Expr]) -> None:
+        self.per_row: set[Expr] = set()
+        self.levels: list[list[Expr]] = []  # a reduction needs only those of the levels before it
+        depth: dict[Expr, int] = {}
+        for node in nodes(formulas):
+            depth[node] = max((depth[arg] for arg in node.args), default=0)
+            if node.op in REDUCTIONS:
+                self.levels += [[]] if depth[node] == len(self.levels) else []
+                self.levels[depth[node]].append(node)
+                depth[node] += 1
+            if node.op in REDUCTIONS or (node not in varying_operands and self.per_row.issuperset(node.args)):
+                self.per_row.add(node)
+
+    def row_values(self, formulas: Iterable[Expr]) -> list[Expr]:
+        """The largest parts of `formulas` that can be worked out once for the row."""
+        found = nodes(formulas, stop=self.per_row)
+        return [node for node in found if node in self.per_row and node.op != "constant"]
+
+    def passes(self, stored: list[Expr]) -> list[Pass]:
+        """A pass for each level, then one for the elementwise results. Only that one writes to the row."""
+        stages = [(level, [node.args[0] for node in level]) for level in self.levels]
+        passes, costly = [], set[Expr]()
+        for reductions, formulas in stages + ([([], stored)] if stored else []):
+            computed = nodes(formulas, stop=self.per_row | costly)
+            passes.append(Pass(reductions, formulas, [node for node in computed if node in costly]))
+            costly.update(node for node in computed if self.cost(node) >= _COST_WORTH_KEEPING)
+        return passes
+
+    def cost(self, formula: Expr, known: Collection[Expr] = ()) -> int:
+        """Instructions for each vector of the row."""
+        return jit.cost(rewrite(formula, dict.fromkeys([*self.per_row, *known], expr.operand(0))))

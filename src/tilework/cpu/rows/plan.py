@@ -1,0 +1,71 @@
+"""The skeleton's entrance: from tensors, and the axes that their rows lie along, to a schedule."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from tilework import jit
+from tilework.cpu.implementation import Schedule
+from tilework.cpu.mapping import padding_steps
+from tilework.cpu.rows.nests import Place, Work
+from tilework.cpu.rows.split import Planner
+from tilework.cpu.tensors import Tensor
+from tilework.expr import Expr
+from tilework.layout import Axis, Box, MemoryDesc, boxes, f32
+from tilework.runtime.calls import ARENA
+from tilework.runtime.steps import Address
+
+
+def _boxes(descs: Sequence[MemoryDesc], axes: Collection[int]) -> Iterator[tuple[Box, list[bool]]]:
+    """The boxes of descriptors of one shape, and whether each of their loops runs along the rows."""
+    shape = descs[0].shape
+    row_shape = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    if 0 in shape and 0 not in row_shape:  # empty rows still have a sum
+        loops = map(Axis, shape, zip(*(desc.strides for desc in descs), strict=True))
+        yield Box(tuple(loops), tuple(desc.offset for desc in descs)), [a in axes for a in range(len(shape))]
+    # Blocks turn an axis into several loops. A last descriptor, with a value for each row, tells them apart.
+    for box in boxes([*descs, MemoryDesc(row_shape, f32).broadcast_to(shape)]):
+        yield box, [loop.strides[-1] == 0 for loop in box.axes]
+
+
+def holds_whole_rows(descs: Sequence[MemoryDesc], axes: Collection[int]) -> bool:
+    """Whether the blocks of these layouts leave each row in one box, as `row_schedule` needs."""
+    shape = descs[0].shape
+    return all(desc.is_plain for desc in descs) or (
+        0 not in shape
+        and all(
+            math.prod(loop.size for loop, flag in zip(box.axes, reduced, strict=True) if flag)
+            == math.prod(shape[axis] for axis in axes)
+            for box, reduced in _boxes(descs, axes)
+        )
+    )
+
+
+def row_schedule(
+    results: Sequence[tuple[Tensor, Expr]],
+    inputs: Sequence[Tensor],
+    axes: Collection[int],
+    target: jit.Target,
+) -> Schedule:
+    """Stores each formula of `inputs` in its tensor, and zeros in the padding. Rows lie along `axes`.
+
+    Everything broadcasts to the shape of the first input. A result of length 1 along those axes takes
+    one value for each row. Any result may be an input too, element for element.
+    """
+    tensors = [tensor.broadcast_to(inputs[0].desc.shape) for tensor in (*inputs, *(t for t, _ in results))]
+    formulas = {len(inputs) + index: formula for index, (_, formula) in enumerate(results)}
+    staged = [t.start + t.desc.nbytes + -t.desc.nbytes % jit.CACHE_LINE for t in tensors if t.buffer == ARENA]
+    planner, sizes = (
+        Planner(target, max(staged, default=0)),
+        [tensor.desc.dtype.itemsize for tensor in tensors],
+    )
+    for box, reduced in _boxes([tensor.desc for tensor in tensors], axes):
+        loops: tuple[list[Axis], list[Axis]] = [], []
+        for (size, strides), flag in zip(box.axes, reduced, strict=True):
+            loops[flag].append(Axis(size, tuple(map(math.prod, zip(strides, sizes, strict=False)))))
+        places = [
+            Place(Address(buffer, start + offset * desc.dtype.itemsize), desc.dtype)
+            for (buffer, desc, start), offset in zip(tensors, box.offsets, strict=False)
+        ]
+        planner.add(Work(*loops, places, formulas))
+    padding = [step for tensor, _ in results for step in padding_steps(tensor, target)]
+    return Schedule(planner.steps + padding, planner.arena)

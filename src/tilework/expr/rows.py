@@ -1,0 +1,61 @@
+"""Formulas over rows: the reductions, and softmax and the norms in terms of them.
+
+A row is all the elements that differ only along the reduced axes. A reduction has one value for the
+whole row, which elementwise nodes may use like any other.
+"""
+
+from collections.abc import Callable
+
+from tilework.expr.formulas import power
+from tilework.expr.graph import Expr, apply
+
+LENGTH = Expr("row_length")
+
+
+def total(x: Expr) -> Expr:
+    return apply("row_sum", x)
+
+
+def mean(x: Expr) -> Expr:
+    return total(x) / LENGTH
+
+
+def variance(x: Expr) -> Expr:
+    """A node of its own, because the variances of a row's parts can be merged without another pass."""
+    return apply("row_variance", x)
+
+
+def mean_square(x: Expr) -> Expr:
+    return mean(x * x)
+
+
+def _below_peak(x: Expr) -> Expr:
+    """`row_fmax` passes over NaN, which saves an instruction. The sum that follows still finds it."""
+    return x - apply("row_fmax", x)
+
+
+def softmax(x: Expr) -> Expr:
+    weight = apply("exp", _below_peak(x))
+    return weight * (1 / total(weight))
+
+
+def log_softmax(x: Expr) -> Expr:
+    return _below_peak(x) - apply("log", total(apply("exp", _below_peak(x))))
+
+
+def _power_sum(x: Expr, p: float) -> Expr:
+    return total(power(x if p % 2 == 0 else abs(x), p))
+
+
+# oneDNN's reduction algorithms, as functions of x, p and eps.
+REDUCE: dict[str, Callable[[Expr, float, float], Expr]] = {
+    "max": lambda x, p, eps: apply("row_max", x),
+    "min": lambda x, p, eps: apply("row_min", x),
+    "sum": lambda x, p, eps: total(x),
+    "mul": lambda x, p, eps: apply("row_product", x),
+    "mean": lambda x, p, eps: mean(x),
+    "norm_lp_max": lambda x, p, eps: power(apply("max", _power_sum(x, p), eps), 1 / p),
+    "norm_lp_sum": lambda x, p, eps: power(_power_sum(x, p) + eps, 1 / p),
+    "norm_lp_power_p_max": lambda x, p, eps: apply("max", _power_sum(x, p), eps),
+    "norm_lp_power_p_sum": lambda x, p, eps: _power_sum(x, p) + eps,
+}

@@ -1,0 +1,125 @@
+"""The reduce skeleton, driven with formulas that no primitive uses."""
+
+import numpy as np
+import pytest
+from guard import guarded
+
+from tilework import expr, jit
+from tilework.cpu.rows import row_schedule
+from tilework.cpu.rows.passes import Dependencies
+from tilework.cpu.tensors import Tensor
+from tilework.expr import rows
+from tilework.runtime.calls import Call, Operand
+from tilework.runtime.gate import gated
+from tilework.specs.elementwise_reference import evaluate
+
+X, Y = expr.operand(0), expr.operand(1)
+STANDARD = (X - rows.mean(X)) * expr.apply("rsqrt", rows.variance(X) + 1e-5)
+
+
+def run(elementwise, per_row, inputs, axes):
+    """The results of both lists of formulas, each in memory that ends at a guard page."""
+    shape = inputs[0].shape
+    row_shape = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    shapes = [shape] * len(elementwise) + [row_shape] * len(per_row)
+    outputs = [guarded(np.full(each, np.nan, np.float32)) for each in shapes]
+
+    @gated
+    def call(*arrays):
+        operands = {str(index): Operand.of("rows", "array", array) for index, array in enumerate(arrays)}
+        tensors = [Tensor(name, operand.desc) for name, operand in operands.items()]
+        results = list(zip(tensors[len(inputs) :], [*elementwise, *per_row], strict=True))
+        steps, arena = row_schedule(results, tensors[: len(inputs)], axes, jit.current_target())
+        return Call("rows", steps, operands, list(operands)[len(inputs) :], arena=arena)
+
+    call(*inputs, *outputs)
+    return outputs
+
+
+def reference(formula, inputs, axes):
+    last = range(-len(axes), 0)
+    moved = [np.moveaxis(np.broadcast_to(array, inputs[0].shape), axes, last) for array in inputs]
+    flat = [array.reshape(*array.shape[: -len(axes)], -1).astype(np.float64) for array in moved]
+    return np.moveaxis(evaluate(formula, flat).reshape(moved[0].shape), last, axes)
+
+
+def check(elementwise, per_row, inputs, axes):
+    for got, formula in zip(run(elementwise, per_row, inputs, axes), [*elementwise, *per_row], strict=True):
+        expected = reference(formula, inputs, axes)
+        np.testing.assert_allclose(np.broadcast_to(got, expected.shape), expected, rtol=1e-5, atol=3e-6)
+
+
+def normal(*shape, seed=0):
+    return guarded(np.random.default_rng(seed).normal(size=shape).astype(np.float32))
+
+
+def test_every_length_around_the_vectors_and_flights(target):
+    for count, length in [(1, 1), (1, 5), (3, 15), (8, 16), (9, 17), (17, 49), (5, 257), (2, 2111)]:
+        check([rows.softmax(X)], [], [normal(count, length)], [1])
+
+
+def test_lanes_across_the_rows(target):
+    for shape in [(2, 7, 64), (3, 70, 67), (1, 33, 3)]:
+        check([STANDARD], [rows.variance(X)], [normal(*shape)], [1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((3, 70_001), [1]),  # few long rows
+        ((5001, 24), [0]),  # the same, across
+        ((2, 150, 3, 10), [1, 3]),  # channels-last groups
+        ((3, 5, 37), [0, 2]),  # several runs
+        ((900, 2, 90), [0, 2]),  # very many
+        ((3, 2, 4, 2, 5), [0, 2, 4]),  # more axes than the kernel has
+    ],
+)
+def test_several_outputs_whole_or_split(shape, axes):
+    inputs = [normal(*shape), normal(shape[-1], seed=1)]
+    statistics = [rows.mean(X * Y), expr.apply("row_min", X), rows.LENGTH]
+    check([STANDARD * Y, rows.softmax(X)], statistics, inputs, axes)
+
+
+def test_any_strides():
+    x = normal(12, 40, 6)
+    for view in (x[::-1, ::3, 1], x[:, ::-1, 0].T, np.broadcast_to(x[0, :, 0], (5, 40))):
+        check([rows.log_softmax(X)], [], [view], [1])
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1, 3_000_001), 1), ((20, 60_001), 1), ((1_000_001, 4), 0)])
+def test_long_sums_stay_accurate(shape, axis):
+    (total,) = run([], [rows.total(X)], [np.full(shape, 0.1, np.float32)], [axis])
+    np.testing.assert_allclose(total, shape[axis] * np.float64(np.float32(0.1)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("length", [100, 300_000])
+def test_variance_does_not_cancel(length):
+    x = normal(2, length) + np.float32(10_000)
+    (variance,) = run([], [rows.variance(X)], [x], [1])
+    np.testing.assert_allclose(variance[:, 0], x.var(1, dtype=np.float64), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((501, 300), 1), ((2, 300_007), 1), ((30_000, 40), 0)])
+def test_bits_do_not_depend_on_threads(shape, axis, set_threads):
+    results = set()
+    for threads in (1, 2, 3, 7):
+        set_threads(threads)
+        results.add(run([rows.softmax(X)], [], [normal(*shape)], [axis])[0].tobytes())
+    assert len(results) == 1
+
+
+def test_empty_rows_give_the_identities():
+    formulas = [rows.total(X), expr.apply("row_product", X), rows.mean(X)]
+    results = run([], formulas, [np.zeros((2, 0), np.float32)], [1])
+    np.testing.assert_array_equal(np.hstack(results), [[0, 1, np.nan]] * 2)
+
+
+def test_passes_follow_the_dependencies_and_keep_what_is_costly():
+    def recalled(*formulas):
+        return [
+            [node.op for node in each.recalled] for each in Dependencies(formulas, [X]).passes([formulas[0]])
+        ]
+
+    assert recalled(rows.softmax(X)) == [[], [], ["exp"]]
+    assert recalled(rows.log_softmax(X)) == [[], [], []]
+    assert recalled(X / rows.total(X), rows.mean_square(X), expr.apply("row_max", X)) == [[], []]
