@@ -45,6 +45,12 @@ def dense_where_open(spec: Spec) -> Spec:
     return spec.replace(**{name: desc.with_layout(None) for name, desc in spec.descs.items() if desc.is_any})
 
 
+def arena_end(tensors: Tensors) -> int:
+    """Where the part of the arena begins that no staged tensor lies in."""
+    end = max((t.start + t.desc.nbytes for t in tensors.values() if t.buffer == ARENA), default=0)
+    return end + -end % jit.CACHE_LINE
+
+
 def staged(inner: Implementation) -> Implementation:
     """`inner`, between reorders to and from the layouts that it would choose itself."""
 
@@ -72,16 +78,15 @@ def staged(inner: Implementation) -> Implementation:
 
     def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         chosen, (_, epilogue_reads) = preferred(spec, target), spec.epilogue()
-        staging, before, after, arena = dict(tensors), list[Step](), list[Step](), 0
+        staging, before, after = dict(tensors), list[Step](), list[Step]()
         for name, tensor in tensors.items():
             if chosen[name] != tensor.desc:
-                staging[name] = Tensor(ARENA, chosen[name], arena)
-                arena += chosen[name].nbytes + -chosen[name].nbytes % jit.CACHE_LINE
+                staging[name] = Tensor(ARENA, chosen[name], arena_end(staging))
                 if name not in spec.outputs or name in epilogue_reads:
                     before += map_steps(COPY, staging[name], [tensor], target)
                 if name in spec.outputs:
                     after += map_steps(COPY, tensor, [staging[name]], target)
-        steps, inner_arena = inner.schedule(chosen, staging, target)  # its own arrays lie after these
-        return Schedule([*before, *steps, *after], max(arena, inner_arena))
+        steps, arena = inner.schedule(chosen, staging, target)
+        return Schedule([*before, *steps, *after], max(arena, arena_end(staging)))
 
     return Implementation(f"staged:{inner.name}", accept, schedule)

@@ -2,15 +2,18 @@
 
 import numbers
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import NoReturn
 
 import numpy as np
 
 from tilework.errors import InvalidArguments
-from tilework.layout import DataTypeLike, MemoryDesc, data_type
+from tilework.expr import ACTIVATIONS, Expr
+from tilework.layout import DataTypeLike, MemoryDesc, data_type, f32
 from tilework.primitives import dispatch
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.interop import Array
+from tilework.specs.pointwise import MAX_SOURCES, SOURCES
 from tilework.specs.spec import Spec, stretches_to
 
 
@@ -20,6 +23,18 @@ def as_array(item: object) -> Array:
         with np.errstate(over="ignore"):
             return np.array(item, np.float32)
     return item
+
+
+def memory_order(desc: MemoryDesc) -> str | None:
+    """The dense layout with the axes in this one's order, so that channels-last stays channels-last."""
+    if any(size > 1 and not stride for size, stride in zip(desc.shape, desc.strides, strict=True)):
+        return None
+    moved = iter(
+        sorted((a for a in range(desc.ndim) if desc.shape[a] > 1), key=lambda a: -abs(desc.strides[a]))
+    )
+    return (
+        "".join(ascii_lowercase[next(moved) if size > 1 else a] for a, size in enumerate(desc.shape)) or None
+    )
 
 
 class Arguments:
@@ -40,6 +55,16 @@ class Arguments:
         if stretch_to is not None and not stretches_to(operand.desc.shape, stretch_to):
             self.fail(f"{label} of shape {operand.desc.shape} does not broadcast to {tuple(stretch_to)}")
         return operand.desc
+
+    def read_sources(self, arrays: Sequence[Array]) -> list[MemoryDesc]:
+        if not 1 <= len(arrays) <= MAX_SOURCES:
+            self.fail(f"expected 1 to {MAX_SOURCES} arrays, got {len(arrays)}")
+        return [self.read(SOURCES[index], f"array {index}", array) for index, array in enumerate(arrays)]
+
+    def activation(self, name: str) -> Expr:
+        if not isinstance(name, str) or name not in ACTIVATIONS:
+            self.fail(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
+        return ACTIVATIONS[name]
 
     def output(
         self,
@@ -66,6 +91,21 @@ class Arguments:
         if out_dtype is not None and desc.dtype is not dtype:
             self.fail(f"out is {desc.dtype}, but out_dtype is {dtype}")
         return desc
+
+    def real_output(
+        self,
+        shape: Sequence[int],
+        out: Array | None,
+        out_dtype: DataTypeLike | None,
+        layout: str | None = None,
+    ) -> MemoryDesc:
+        """`output` for results with fractions: by default f32, if the first input's type is not floating."""
+        keeps_type = (
+            out is not None
+            or out_dtype is not None
+            or next(iter(self._operands.values())).desc.dtype.is_float
+        )
+        return self.output(shape, out, out_dtype if keeps_type else f32, layout)
 
     def call(self, spec: Spec) -> Call:
         return dispatch.plan(spec).call(self.operation, self._operands, self._new)

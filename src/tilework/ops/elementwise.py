@@ -1,76 +1,91 @@
 """Elementwise functions. On arrays they compute; on the values inside an epilogue they are traced."""
 
-from collections.abc import Callable
+import math
+import numbers
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tilework import expr
-from tilework.expr import Expr, Traced
-from tilework.layout import DataTypeLike, f32
-from tilework.ops.arguments import Arguments, as_array
+from tilework.expr import Traced
+from tilework.layout import DataTypeLike, MemoryDesc, boolean, f32
+from tilework.ops.arguments import Arguments, as_array, memory_order
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
-from tilework.specs.attr import Attr
-from tilework.specs.post_ops import Formula
-from tilework.specs.reorder import ReorderSpec
-from tilework.specs.spec import indexed
+from tilework.specs.pointwise import SOURCES, BinarySpec, EltwiseSpec, PreluSpec, SumSpec, binary_formula
+from tilework.specs.post_ops import Eltwise
 
-_X, _Y, _Z = map(expr.operand, range(3))
+_COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
 
 
-def _is_number(array: Array) -> bool:
-    return isinstance(array, np.ndarray) and array.ndim == 0
-
-
-def _plan(
-    name: str, formula: Expr, out: Array | None, out_dtype: DataTypeLike | None, *arrays: Array
-) -> Call:
-    arguments = Arguments(name)
-    names = ["src", *(indexed("post_op_0", index) for index in range(len(arrays) - 1))]
-    # The result follows the first argument that is read, and a number has no library or type to pass on.
-    order = sorted(range(len(arrays)), key=lambda index: _is_number(arrays[index]))
-    read = {index: arguments.read(names[index], f"argument {index}", arrays[index]) for index in order}
-    descs = [read[index] for index in range(len(arrays))]
+def _output(
+    arguments: Arguments, descs: Sequence[MemoryDesc], out: Array | None, out_dtype: DataTypeLike | None
+) -> MemoryDesc:
+    """The broadcast of `descs`, in the first floating type and the first full-size layout among them."""
     try:
         shape = np.broadcast_shapes(*(desc.shape for desc in descs))
     except ValueError:
         arguments.fail(f"the shapes {', '.join(str(desc.shape) for desc in descs)} do not broadcast")
-    floats = [desc.dtype for desc in read.values() if desc.dtype.is_float]
     if out is None and out_dtype is None:
-        out_dtype = floats[0] if floats else f32
-    dst = arguments.output(shape, out, out_dtype)
-    attr = Attr([Formula(formula, tuple(descs[1:]))])
-    return arguments.call(ReorderSpec(attr, src=descs[0].broadcast_to(shape), dst=dst))
+        floats = [desc for desc in descs if desc.dtype.is_float and (desc.ndim or not shape)]
+        out_dtype = floats[0].dtype if floats else f32
+    return arguments.output(
+        shape, out, out_dtype, next((memory_order(d) for d in descs if d.shape == shape), None)
+    )
 
 
-_on_arrays = gated(_plan)
+def _eltwise(
+    name: str,
+    x: Array,
+    algorithm: str,
+    alpha: float,
+    beta: float,
+    out: Array | None,
+    out_dtype: DataTypeLike | None,
+) -> Call | Array:
+    if isinstance(x, Traced):
+        return expr.lift(Eltwise(algorithm, alpha, beta).apply(expr.operand(0)), x)
+    arguments = Arguments(name)
+    src = arguments.read("src", "x", as_array(x))
+    return arguments.call(
+        EltwiseSpec(None, algorithm, alpha, beta, src=src, dst=_output(arguments, [src], out, out_dtype))
+    )
 
 
-def _apply(
-    name: str, formula: Expr, out: Array | None, out_dtype: DataTypeLike | None, *args: Array
+@gated
+def eltwise(
+    x: Array,
+    algorithm: str,
+    alpha: float = 0.0,
+    beta: float = 0.0,
+    *,
+    out: Array | None = None,
+    out_dtype: DataTypeLike | None = None,
 ) -> Array:
-    if any(isinstance(arg, Traced) for arg in args):
-        return expr.lift(formula, *args)
-    return _on_arrays(name, formula, out, out_dtype, *map(as_array, args))
+    """One of oneDNN's elementwise algorithms, with its `alpha` and `beta`; or erf, sin, cos or rsqrt."""
+    return _eltwise("eltwise", x, algorithm, alpha, beta, out, out_dtype)
 
 
-def _unary(name: str, meaning: str) -> Callable[..., Array]:
-    formula = expr.ACTIVATIONS[name] if name in expr.ACTIVATIONS else expr.ELTWISE[name](_X, 0, 0)
-
+def _unary(
+    name: str, meaning: str, algorithm: str = "", alpha: float = 0, beta: float = 0
+) -> Callable[..., Array]:
     def function(x: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None) -> Array:
-        return _apply(name, formula, out, out_dtype, x)
+        return _eltwise(name, x, algorithm or name, alpha, beta, out, out_dtype)
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{meaning}, elementwise."
-    return function
+    function.__name__, function.__doc__ = name, f"{meaning}, elementwise."
+    return gated(function)
 
 
 relu = _unary("relu", "max(x, 0)")
-gelu = _unary("gelu", "x times the normal distribution function of x")
+gelu = _unary("gelu", "x times the normal distribution function of x", "gelu_erf")
 gelu_tanh = _unary("gelu_tanh", "The tanh approximation of GELU")
-silu = _unary("silu", "x * sigmoid(x)")
-sigmoid = _unary("sigmoid", "1 / (1 + exp(-x))")
+silu = _unary("silu", "x * sigmoid(x)", "swish", 1)
+mish = _unary("mish", "x * tanh(softplus(x))")
+sigmoid = _unary("sigmoid", "1 / (1 + exp(-x))", "logistic")
+softplus = _unary("softplus", "log(1 + exp(x))", "soft_relu", 1)
+hardsigmoid = _unary("hardsigmoid", "x / 6 + 1 / 2, clipped to [0, 1]", alpha=1 / 6, beta=0.5)
+hardswish = _unary("hardswish", "x * hardsigmoid(x)", alpha=1 / 6, beta=0.5)
 tanh = _unary("tanh", "The hyperbolic tangent")
 exp = _unary("exp", "The exponential")
 log = _unary("log", "The natural logarithm")
@@ -81,18 +96,125 @@ sin = _unary("sin", "The sine")
 cos = _unary("cos", "The cosine")
 
 
-def maximum(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None) -> Array:
-    """The larger of `a` and `b`, elementwise. NaN propagates."""
-    return _apply("maximum", expr.BINARY["max"](_X, _Y), out, out_dtype, a, b)
+@gated
+def leaky_relu(
+    x: Array, negative_slope: float = 0.01, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
+) -> Array:
+    """x where it is positive, and x * negative_slope elsewhere."""
+    return _eltwise("leaky_relu", x, "relu", negative_slope, 0, out, out_dtype)
 
 
-def minimum(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None) -> Array:
-    """The smaller of `a` and `b`, elementwise. NaN propagates."""
-    return _apply("minimum", expr.BINARY["min"](_X, _Y), out, out_dtype, a, b)
+@gated
+def elu(
+    x: Array, alpha: float = 1.0, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
+) -> Array:
+    """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
+    return _eltwise("elu", x, "elu", alpha, 0, out, out_dtype)
 
 
+@gated
+def clip(
+    x: Array,
+    min: float | None = None,
+    max: float | None = None,
+    *,
+    out: Array | None = None,
+    out_dtype: DataTypeLike | None = None,
+) -> Array:
+    """x held between two numbers. They are compiled in: for changing bounds use `maximum` and `minimum`."""
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    return _eltwise("clip", x, "clip", low, high, out, out_dtype)
+
+
+def _binary(
+    name: str, algorithm: str, out: Array | None, out_dtype: DataTypeLike | None, *sources: Array
+) -> Call | Array:
+    if any(isinstance(source, Traced) for source in sources):
+        return expr.lift(binary_formula(algorithm, *map(expr.operand, range(len(sources)))), *sources)
+    if any(isinstance(source, numbers.Real | np.generic) for source in sources):
+        return _gated_binary(name, algorithm, out, out_dtype, *map(as_array, sources))
+    arguments = Arguments(name)
+    labelled = list(zip(SOURCES, ("a", "b", "condition"), sources, strict=False))
+    labelled.sort(key=lambda item: getattr(item[2], "ndim", 1) == 0)  # a number must not choose the library
+    descs = {argument: arguments.read(argument, label, source) for argument, label, source in labelled}
+    if algorithm in _COMPARISONS and out is None and out_dtype is None:
+        out_dtype = boolean
+    dst = _output(arguments, list(descs.values()), out, out_dtype)
+    return arguments.call(BinarySpec(None, algorithm, **dict(sorted(descs.items())), dst=dst))
+
+
+_gated_binary = gated(_binary)
+
+
+@gated
+def binary(
+    a: Array, b: Array, algorithm: str, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
+) -> Array:
+    """One of oneDNN's binary algorithms, with broadcasting. Comparisons give booleans."""
+    if not isinstance(algorithm, str) or algorithm not in expr.BINARY:
+        Arguments("binary").fail(f"unknown algorithm {algorithm!r}: choose from {', '.join(expr.BINARY)}")
+    return _binary("binary", algorithm, out, out_dtype, a, b)
+
+
+def _operator(name: str, meaning: str, algorithm: str = "") -> Callable[..., Array]:
+    def function(
+        a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
+    ) -> Array:
+        return _binary(name, algorithm or name, out, out_dtype, a, b)
+
+    function.__name__, function.__doc__ = name, f"{meaning}, elementwise and with broadcasting."
+    return gated(function)
+
+
+add = _operator("add", "a + b")
+sub = _operator("sub", "a - b")
+mul = _operator("mul", "a * b")
+div = _operator("div", "a / b")
+maximum = _operator("maximum", "The larger of a and b, or NaN if either is", "max")
+minimum = _operator("minimum", "The smaller of a and b, or NaN if either is", "min")
+
+
+@gated
 def where(
     condition: Array, a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
 ) -> Array:
     """`a` where `condition` holds and `b` elsewhere."""
-    return _apply("where", expr.where(_X, _Y, _Z), out, out_dtype, condition, a, b)
+    return _binary("where", "select", out, out_dtype, a, b, condition)
+
+
+@gated
+def prelu(
+    x: Array, weight: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
+) -> Array:
+    """x where it is positive, and x * weight elsewhere.
+
+    A vector of weights has one for each channel (axis 1), or one for all. Any other shape broadcasts.
+    """
+    if isinstance(x, Traced):
+        return expr.lift(expr.prelu(expr.operand(0), expr.operand(1)), x, weight)
+    arguments = Arguments("prelu")
+    src, weights = arguments.read("src", "x", x), arguments.read("weights", "weight", weight)
+    if weights.ndim == 1 and src.ndim > 2:
+        weights = weights.reshape((*weights.shape, *[1] * (src.ndim - 2)))
+    return arguments.call(PreluSpec(src=src, weights=weights, dst=_output(arguments, [src], out, out_dtype)))
+
+
+def weighted_sum(
+    arrays: Sequence[Array],
+    scales: Sequence[float] | None = None,
+    *,
+    out: Array | None = None,
+    out_dtype: DataTypeLike | None = None,
+) -> Array:
+    """The sum of arrays of one shape, each times its scale, in one pass. The scales are compiled in."""
+    return _weighted_sum(out, out_dtype, len(arrays), *arrays, *map(float, () if scales is None else scales))
+
+
+@gated
+def _weighted_sum(
+    out: Array | None, out_dtype: DataTypeLike | None, count: int, *arrays_then_scales: Array
+) -> Call:
+    arguments = Arguments("weighted_sum")
+    srcs = arguments.read_sources(arrays_then_scales[:count])
+    dst = _output(arguments, srcs[:1], out, out_dtype)
+    return arguments.call(SumSpec(None, srcs, arrays_then_scales[count:] or None, dst))

@@ -97,9 +97,7 @@ def _plan_linear(
     descs = tuple(arguments.read(indexed("post_op_0", i), *item, shape) for i, item in enumerate(labelled))
     value, *operands = map(expr.operand, range(1 + len(descs)))
     if activation is not None:
-        if not isinstance(activation, str) or activation not in expr.ACTIVATIONS:
-            arguments.fail(f"unknown activation {activation!r}: choose from {', '.join(expr.ACTIVATIONS)}")
-        value = expr.ACTIVATIONS[activation]
+        value = arguments.activation(activation)
     if residual is not None:
         value += operands.pop(0)
     formula = expr.substitute(epilogue, (value, *operands))

@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import matmul, reorder
+from tilework.cpu import embedding, formulas, matmul, reorder
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
 from tilework.runtime import log, settings
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.lru import MAX_CAPACITY, LruCache
+from tilework.specs.formulation import FormulaSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
+from tilework.specs.movement import EmbeddingSpec
 from tilework.specs.reorder import ReorderSpec
 from tilework.specs.spec import Spec
 
@@ -22,7 +24,13 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...]] = {
     MatmulSpec: matmul.MATMUL,
     InnerProductSpec: matmul.INNER_PRODUCT,
     ReorderSpec: reorder.IMPLEMENTATIONS,
+    EmbeddingSpec: embedding.IMPLEMENTATIONS,
+    FormulaSpec: formulas.IMPLEMENTATIONS,
 }
+
+
+def _implementations(spec: Spec) -> tuple[Implementation, ...]:
+    return next(IMPLEMENTATIONS[kind] for kind in type(spec).__mro__ if kind in IMPLEMENTATIONS)
 
 
 class Plan(NamedTuple):
@@ -34,7 +42,7 @@ class Plan(NamedTuple):
 
     @property
     def impl_name(self) -> str:
-        return f"{IMPLEMENTATIONS[type(self.spec)][self.position].name}:{self.target.name}"
+        return f"{_implementations(self.spec)[self.position].name}:{self.target.name}"
 
     def __str__(self) -> str:
         return f"cpu,{self.spec.kind},{self.impl_name},{self.spec}"
@@ -55,7 +63,7 @@ primitive_cache: LruCache[Plan] = LruCache(
 def _walk(spec: Spec, target: jit.Target, first: int) -> Plan:
     spec.validate()
     refusals = []
-    for position, implementation in list(enumerate(IMPLEMENTATIONS[type(spec)]))[first:]:
+    for position, implementation in list(enumerate(_implementations(spec)))[first:]:
         try:
             accepted = implementation.accept(spec, target)
         except Unimplemented as reason:

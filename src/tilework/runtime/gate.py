@@ -20,7 +20,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from tilework.errors import OutOfMemory, Unimplemented
+from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.expr import Expr
 from tilework.layout import DataType
 from tilework.runtime import abi, allocator, calls, gate_code, interop, log, steps, threads
@@ -45,6 +45,8 @@ class _Recipe(np.ndarray[Any, Any]):
     referents: object
 
     def supply(self, status: int, step: int, request: int) -> None:
+        if status == steps.REJECTED:
+            raise InvalidArguments(f"{self.operation}: {self.steps[step].complaint.format(request)}")
         if status != steps.NEEDS_KERNEL:
             raise OutOfMemory(f"{self.operation}: cannot allocate {request:,} bytes")
         self.steps[step].program.load(request)
@@ -118,8 +120,9 @@ class _Gate(ModuleType):
         named = dict(reversed([*zip(names, arguments[len(args) :], strict=True)]))  # keywords beat kept ones
         before = self._signature(args, keywords) if repeatable else None
         call = self._plan(*arguments[: len(args)], **named)
+        positions = {id(argument): position for position, argument in enumerate(arguments)}
         if not isinstance(call, Call):
-            return call
+            return given[positions[id(call)]] if id(call) in positions else call
         if len(call.operands) >= gate_code.MAX_ARGUMENTS:  # the recipe takes the last place
             raise Unimplemented(
                 f"{call.operation}: {len(call.operands)} operands are too many: "
@@ -127,7 +130,6 @@ class _Gate(ModuleType):
             )
         calls.check(call)
 
-        positions = {id(argument): position for position, argument in enumerate(arguments)}
         slots = {name: positions.get(id(operand.source), -1) for name, operand in call.operands.items()}
         copied = any(operand.original is not None for operand in call.operands.values())
         signature: Sequence[int] = ()
@@ -245,6 +247,8 @@ class _Native:
             or isinstance(item, (Buffer, *_CONSTANTS))
         ):
             return True
+        if type(item) is tuple:  # of axes, say: like any constant it is known by its identity
+            return all(type(element) is int for element in item)
         return self._torch is not None and isinstance(item, self._torch.dtype)
 
     def _links(self) -> dict[str, int]:

@@ -21,7 +21,7 @@ from tilework.runtime.lru import LruCache
 
 T = TypeVar("T")
 
-DONE, NEEDS_KERNEL, NEEDS_SCRATCH = range(3)
+DONE, NEEDS_KERNEL, NEEDS_SCRATCH, REJECTED = range(4)
 
 
 class Frame(jit.Record):
@@ -45,6 +45,10 @@ class Frame(jit.Record):
         """Scratch memory, aligned to a cache line. The step returns here if there is too little."""
         self._ask(self.scratch_size < nbytes, NEEDS_SCRATCH, nbytes)
         return self.scratch
+
+    def reject(self, is_wrong: Value, number: Int) -> None:
+        """Ends the call with the step's `complaint` about a number in its data."""
+        self._ask(is_wrong, REJECTED, number)
 
     def _ask(self, lacking: Value, status: int, request: Int) -> None:
         with when(lacking):
@@ -120,6 +124,7 @@ class Step(NamedTuple):
     cycles: int  # roughly, on one core
     scratch: Callable[[int], Mapping[str, int]] = lambda threads: {}  # bytes by purpose
     explain: Callable[[int], str] = lambda threads: ""
+    complaint: str = ""  # with a place for the number that `Frame.reject` was given
 
 
 class _Row(jit.Record):

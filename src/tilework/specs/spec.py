@@ -60,8 +60,13 @@ class Spec:
     def __getitem__(self, name: str) -> MemoryDesc:
         return self.descs[name]
 
+    @property
+    def parameters(self) -> dict[str, object]:
+        """What a subclass has set besides the descriptors and attributes: an axis, an algorithm."""
+        return {name: value for name, value in vars(self).items() if name not in ("attr", "descs")}
+
     def _key(self) -> tuple[object, ...]:
-        return type(self), self.attr, *self.descs.items()
+        return type(self), self.attr, *self.descs.items(), *self.parameters.values()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and self._key() == other._key()
@@ -70,7 +75,8 @@ class Spec:
         return hash(self._key())
 
     def __str__(self) -> str:
-        return f"{' '.join(f'{name}:{desc}' for name, desc in self.descs.items())},{self.attr}"
+        fields = (f"{name}:{value}" for name, value in (self.descs | self.parameters).items())
+        return f"{' '.join(fields)},{self.attr}"
 
     def replace(self, **descs: MemoryDesc) -> Self:
         changed = copy.copy(self)

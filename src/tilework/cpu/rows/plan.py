@@ -11,7 +11,6 @@ from tilework.cpu.rows.split import Planner
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.layout import Axis, Box, MemoryDesc, boxes, f32
-from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Address
 
 
@@ -45,19 +44,17 @@ def row_schedule(
     inputs: Sequence[Tensor],
     axes: Collection[int],
     target: jit.Target,
+    arena: int = 0,
 ) -> Schedule:
     """Stores each formula of `inputs` in its tensor, and zeros in the padding. Rows lie along `axes`.
 
     Everything broadcasts to the shape of the first input. A result of length 1 along those axes takes
-    one value for each row. Any result may be an input too, element for element.
+    one value for each row. Any result may be an input too, element for element. The arena is free
+    from `arena` on.
     """
     tensors = [tensor.broadcast_to(inputs[0].desc.shape) for tensor in (*inputs, *(t for t, _ in results))]
     formulas = {len(inputs) + index: formula for index, (_, formula) in enumerate(results)}
-    staged = [t.start + t.desc.nbytes + -t.desc.nbytes % jit.CACHE_LINE for t in tensors if t.buffer == ARENA]
-    planner, sizes = (
-        Planner(target, max(staged, default=0)),
-        [tensor.desc.dtype.itemsize for tensor in tensors],
-    )
+    planner, sizes = Planner(target, arena), [tensor.desc.dtype.itemsize for tensor in tensors]
     for box, reduced in _boxes([tensor.desc for tensor in tensors], axes):
         loops: tuple[list[Axis], list[Axis]] = [], []
         for (size, strides), flag in zip(box.axes, reduced, strict=True):

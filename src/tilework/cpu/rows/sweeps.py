@@ -157,7 +157,7 @@ class Sweeps:
             stretch(visit)
 
     def _stretches(self, each: Pass) -> Iterator[Callable[[Visit], None]]:
-        """Loops over the row, a subtotal's worth at a time. Each stretch is a function that visits its steps."""
+        """Loops over the row, a subtotal's worth at a time. A stretch is a function to visit its steps."""
         flight, row, graph = self.flight, self.row, self.method.graph
         used = nodes(each.formulas, stop={*graph.per_row, *each.recalled})
         operands = [node for node in used if node in self.inputs and node not in graph.per_row]
