@@ -28,9 +28,11 @@ class Problem(ABC):
     primitive: ClassVar[Callable[..., PrimitiveDesc]]
     streamed: ClassVar[str]  # the argument that `--cold` keeps out of the caches
 
-    def __init__(self, arguments: dict[str, Tensor], attributes: Attributes) -> None:
+    def __init__(self, arguments: dict[str, Tensor], attributes: Attributes, **parameters: Any) -> None:
+        """`parameters` are the primitive's keyword arguments other than descriptors and attributes."""
         self.arguments = arguments
         self.attributes = attributes
+        self.parameters = parameters
         self.tensors = arguments | attributes.tensors(arguments["dst"])
 
     @property
@@ -42,6 +44,20 @@ class Problem(ABC):
     def operations(self) -> int:
         """The multiplications and additions needed; 0 if the problem only moves data."""
 
+    @property
+    def rounding(self) -> tuple[float, float]:
+        """The relative and absolute error that the operation itself may have on the test data."""
+        return 0, 0
+
+    @property
+    def grain(self) -> dict[str, int]:
+        """For the axes that cannot be checked in any pieces: what a piece must be a multiple of."""
+        return {}
+
+    def reference(self, arrays: Arrays) -> Array:
+        """A piece of dst in float64, from the matching pieces of the inputs."""
+        return self.primitive_desc().spec.reference(arrays)
+
     def operands(self) -> Operands:
         """The inputs filled with test data, and room for the result."""
         inputs = {
@@ -51,7 +67,9 @@ class Problem(ABC):
 
     def primitive_desc(self) -> PrimitiveDesc:
         descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        return type(self).primitive(**descs, attr=self.attributes.for_tilework(self.tensors))
+        return type(self).primitive(
+            **descs, **self.parameters, attr=self.attributes.for_tilework(self.tensors)
+        )
 
     def tilework(self, arrays: Arrays) -> partial[Array]:
         """The call of an array function, post-ops included."""

@@ -6,10 +6,12 @@ A driver declares an option by giving its `parse` function a keyword argument of
 import math
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from tilework import layout
 from tilework.errors import InvalidArguments
+
+T = TypeVar("T")
 
 
 def integer(text: str) -> int:
@@ -58,6 +60,16 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return choose
 
 
+def one_of_any_case(*choices: str) -> Callable[[str], str]:
+    """benchdnn writes algorithms in capitals, and accepts them in small letters too."""
+    return lambda text: one_of(*choices)(text.lower())
+
+
+def each(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    """A value for each of several arguments, joined by colons."""
+    return lambda text: tuple(map(parse, text.split(":")))
+
+
 def data_type(text: str) -> str:
     dtype = layout.data_type(text)
     if dtype.bits < 8 or dtype.kind == "bool":
@@ -83,6 +95,10 @@ def _two_masks(text: str) -> tuple[int, ...]:
 Integer = Annotated[int, integer]
 Tag = Annotated[str, str]  # a tag means nothing until the rank is known
 Type = Annotated[str, data_type]
+Real = Annotated[float, real]
+Reals = Annotated[tuple[float, ...], each(real)]
+Tags = Annotated[tuple[str, ...], each(str)]
+Types = Annotated[tuple[str, ...], each(data_type)]
 OptionalType = Annotated[str | None, _optional_type]
 ThreeTypes = Annotated[tuple[str, str, str], _three_types]
 TwoMasks = Annotated[tuple[int, int], _two_masks]

@@ -60,6 +60,10 @@ class Tensor:
         """The (axis, size) of each inner block, outermost first."""
         return [(_axis(letter), int(size)) for size, letter in re.findall(r"(\d+)(\w)", self.stored_tag)]
 
+    def whole(self, *axes: int) -> dict[str, int]:
+        """The size of each of these axes, by its letter."""
+        return {self.axes[axis]: self.shape[axis] for axis in axes}
+
     def desc(self) -> MemoryDesc:
         """The descriptor to create a primitive with."""
         shape = tuple(RUNTIME if self.runtime_mask >> i & 1 else n for i, n in enumerate(self.shape))

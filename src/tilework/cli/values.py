@@ -43,6 +43,17 @@ class Reals:
         return round_to(rng.normal(scale=64, size=count), dtype)
 
 
+@dataclass(frozen=True)
+class Uniform:
+    """For operations that round whatever their data is."""
+
+    low: float
+    high: float
+
+    def draw(self, rng: np.random.Generator, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return round_to(rng.uniform(self.low, self.high, count), dtype)
+
+
 POWERS_OF_TWO = OneOf((-4, -2, -1, 1, 2, 4))  # as factors and divisors they round nothing
 CONDITIONS = OneOf((0, 1))
 

@@ -29,8 +29,10 @@ class Tolerance(NamedTuple):
 
     @classmethod
     def strict(cls, problem: Problem) -> "Tolerance":
-        """Nothing where the test data is exact; otherwise what benchdnn allows an eltwise post-op."""
-        return cls(0, 0) if all(op.is_exact for op in problem.attributes.post_ops) else cls(8e-6, 2e-5)
+        """The operation's own; or, if post-ops may add to it, what benchdnn allows an eltwise one."""
+        post_ops, own = problem.attributes.post_ops, cls(*problem.rounding)
+        is_exact = not post_ops or (own == (0, 0) and all(op.is_exact for op in post_ops))
+        return own if is_exact else cls(8e-6, 2e-5)
 
     @classmethod
     def lenient(cls, problem: Problem) -> "Tolerance":
@@ -55,13 +57,13 @@ def verify(problem: Problem, operands: Operands, run: Callable[[], Array], toler
     if not dst.has_zero_padding():
         raise Mismatch("the padding is not zero")
 
-    reference = problem.primitive_desc().spec.reference
     count, example = 0, ""
     for piece in _pieces(problem):
         where = _index(dst.tensor, piece)
         with np.errstate(all="ignore"):
             got = result[where]
-            exact = reference({name: a[_index(problem.tensors[name], piece)] for name, a in inputs.items()})
+            parts = {name: array[_index(problem.tensors[name], piece)] for name, array in inputs.items()}
+            exact = problem.reference(parts)
             wrong = _differences(got, exact, tolerance)
         if wrong.any() and not example:
             first = np.unravel_index(wrong.argmax(), wrong.shape)
@@ -97,9 +99,13 @@ def _pieces(problem: Problem) -> Iterator[Piece]:
             for t in problem.tensors.values()
         )
 
-    extents = whole
-    while elements(extents) > PIECE_ELEMENTS and max(extents.values()) > 1:
-        halves = (extents | {axis: -(-size // 2)} for axis, size in extents.items() if size > 1)
+    extents, grain = whole, dict.fromkeys(whole, 1) | problem.grain
+    while elements(extents) > PIECE_ELEMENTS and extents != grain:
+        halves = (
+            extents | {axis: -(-size // (2 * grain[axis])) * grain[axis]}
+            for axis, size in extents.items()
+            if size > grain[axis]
+        )
         extents = min(halves, key=elements)
     for corner in itertools.product(*(range(0, whole[axis], extents[axis]) for axis in whole)):
         yield {axis: slice(start, start + extents[axis]) for axis, start in zip(whole, corner, strict=True)}

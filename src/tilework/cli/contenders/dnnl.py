@@ -19,7 +19,8 @@ FORWARD_INFERENCE = 96
 _CPU, _IN_ORDER, _ALLOCATE = 1, 1, c_void_p(-1)
 _REFUSALS = (2, 3)  # invalid arguments, unimplemented
 _QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
-_ALGORITHMS = (*range(0x20, 0x35), *range(0x1FFF0, 0x1FFFD))  # eltwise, binary
+_ALGORITHMS: tuple[int, ...] = (*range(0x20, 0x35), *range(0x1FFF0, 0x1FFFD))  # eltwise, binary
+_ALGORITHMS += (*range(0x2FFF2, 0x2FFFB), 0x30000, 0x30001)  # reduction, softmax
 _FILES = ("libdnnl.so.3", "libdnnl.3.dylib")
 
 

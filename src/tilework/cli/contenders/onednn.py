@@ -6,12 +6,15 @@ from pathlib import Path
 
 from tilework.cli.contenders.contender import Call, Peer
 from tilework.cli.contenders.dnnl import Dnnl, Handle, find_library
+from tilework.cli.drivers.streaming import ManySources
 from tilework.cli.operand import Operand, Operands
 from tilework.cli.problem import Problem
 from tilework.cli.tensor import Array
 
 # The DNNL_ARG_* constants.
 _SRC, _SRC_1, _DST, _WEIGHTS, _BIAS, _POST_OP = 1, 2, 17, 33, 41, 32768
+_MULTIPLE_SRC = 1024
+_OTHERS = {"src_1": _SRC_1, "src_2": 3, "mean": 49, "variance": 50, "scale": 51, "shift": 52}
 
 
 class OneDnn(Peer):
@@ -92,7 +95,9 @@ class OneDnn(Peer):
 
 
 def _indices(problem: Problem) -> dict[str, int]:
-    indices = {"src": _SRC, "weights": _WEIGHTS, "bias": _BIAS, "dst": _DST}
+    indices = {"src": _SRC, "weights": _WEIGHTS, "bias": _BIAS, "dst": _DST} | _OTHERS
+    if isinstance(problem, ManySources):
+        indices |= {name: _MULTIPLE_SRC + index for index, name in enumerate(problem.sources)}
     for position, (op, names) in enumerate(problem.attributes.chain(), start=1):
         first = _POST_OP * position + (_WEIGHTS if op.name == "prelu" else _SRC_1)
         indices |= {name: first + offset for offset, name in enumerate(names)}

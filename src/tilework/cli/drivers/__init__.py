@@ -5,11 +5,24 @@ A driver is a `Problem` and a function that makes one from a descriptor and opti
 
 from collections.abc import Callable
 
-from tilework.cli.drivers import ip, matmul, reorder
+from tilework.cli.drivers import ip, matmul, movement, norms, pointwise, reductions, reorder
 from tilework.cli.problem import Problem
 
 DRIVERS: dict[str, Callable[..., Problem]] = {
     "matmul": matmul.parse,
     "ip": ip.parse,
     "reorder": reorder.parse,
+    "eltwise": pointwise.parse_eltwise,
+    "binary": pointwise.parse_binary,
+    "prelu": pointwise.parse_prelu,
+    "sum": pointwise.parse_sum,
+    "softmax": reductions.parse_softmax,
+    "reduction": reductions.parse_reduction,
+    "lnorm": norms.parse_lnorm,
+    "gnorm": norms.parse_gnorm,
+    "bnorm": norms.parse_bnorm,
+    "concat": movement.parse_concat,
+    "shuffle": movement.parse_shuffle,
+    "rope": movement.parse_rope,
+    "embedding": movement.parse_embedding,
 }

@@ -51,7 +51,7 @@ def parse(
     size = syntax.sizes(descriptor, ("mb", "ic", "id", "ih", "iw", "oc"))
     if not {"ic", "oc"} <= size.keys():
         raise InvalidArguments("ic and oc are required, as in mb32ic768oc3072")
-    rows, columns, features = mb or size.get("mb", 2), size["oc"], (size["ic"], *_image(size))
+    rows, columns, features = mb or size.get("mb", 2), size["oc"], (size["ic"], *image(size))
     summed, scaled = "K" * len(features), SmallIntegers.for_weights(math.prod(features))
     arguments = {
         "src": Tensor((rows, *features), dt[0], stag, "M" + summed),
@@ -65,7 +65,7 @@ def parse(
     return InnerProduct(arguments, Attributes(attr_post_ops, attr_fpmath, attr_scratchpad))
 
 
-def _image(size: dict[str, int]) -> list[int]:
+def image(size: dict[str, int]) -> list[int]:
     """The first size given sets the rank, and one left out repeats the one before: `ih7` is 7x7."""
     extents: list[int] = []
     for key in ("id", "ih", "iw"):

@@ -1,0 +1,223 @@
+"""`eltwise` takes a shape, `binary` and `prelu` two, and `sum` one for all sources."""
+
+from collections.abc import Iterator, Mapping
+from ctypes import c_float, c_void_p
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+
+import tilework as tw
+from tilework import expr
+from tilework.cli import syntax
+from tilework.cli.attributes import Attributes, PostOp, PostOps
+from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle
+from tilework.cli.contenders.ort import Graph
+from tilework.cli.drivers.streaming import (
+    AROUND_ZERO,
+    POSITIVE,
+    Direction,
+    ManySources,
+    Streaming,
+    shapes,
+    sources,
+    spelled,
+    tensor,
+)
+from tilework.cli.problem import Arrays
+from tilework.cli.syntax import Real, Reals, Tag, Tags, Type, Types
+from tilework.cli.tensor import Array
+from tilework.cli.values import CONDITIONS, POWERS_OF_TWO, SmallIntegers
+from tilework.errors import Unimplemented
+
+EltwiseAlgorithm = Annotated[str, syntax.one_of_any_case(*expr.ELTWISE)]
+BinaryAlgorithm = Annotated[str, syntax.one_of_any_case(*expr.BINARY, "select")]
+
+_ONNX_ELTWISE = {
+    "relu": "Relu",
+    "gelu": "Gelu",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "exp": "Exp",
+    "log": "Log",
+    "erf": "Erf",
+}
+_OPERATORS = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "max": "maximum",
+    "min": "minimum",
+}
+
+
+class Eltwise(Streaming):
+    primitive = tw.primitives.Eltwise
+    rounding = 4e-6, 1e-6
+
+    @property
+    def _name(self) -> str | None:
+        """What the peers call it, if it has their default parameters."""
+        op = PostOp(*self.parameters.values())
+        return op.activation or (op.name if op == PostOp(op.name) else None)
+
+    def array_function(self, arrays: Arrays) -> partial[Array]:
+        return partial(tw.eltwise, arrays["src"], *self.parameters.values())
+
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        algorithm, *numbers = self.parameters.values()
+        arguments = (
+            spelled(dnnl.algorithms, f"eltwise_{algorithm}"),
+            descs["src"],
+            descs["dst"],
+            *map(c_float, numbers),
+        )
+        return dnnl.primitive_desc("eltwise_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, attr)
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        import torch
+
+        functional = torch.nn.functional
+        known = {name: getattr(functional, name) for name in ("gelu", "silu", "mish")}
+        known |= {
+            name: getattr(torch, name)
+            for name in (*_ONNX_ELTWISE.keys() - known, "abs", "sqrt", "rsqrt", "sin", "cos")
+        }
+        known["gelu_tanh"] = partial(functional.gelu, approximate="tanh")
+        yield partial(spelled(known, self._name), tensors["src"])
+
+    def onnx(self, graph: Graph, arrays: Arrays) -> str:
+        return graph.node(spelled(_ONNX_ELTWISE, self._name), graph.input(arrays["src"]))
+
+
+def parse_eltwise(
+    descriptor: str,
+    *,
+    dir: Direction = "FWD_D",
+    alg: EltwiseAlgorithm = "relu",
+    alpha: Real = 0.0,
+    beta: Real = 0.0,
+    dt: Type = "f32",
+    tag: Tag = "abx",
+    attr_post_ops: PostOps = (),
+) -> Eltwise:
+    values = POSITIVE if alg in ("log", "pow", "rsqrt", "sqrt") else AROUND_ZERO
+    src = tensor(syntax.dims(descriptor), dt, tag, values)
+    return Eltwise({"src": src, "dst": src}, Attributes(attr_post_ops), algorithm=alg, alpha=alpha, beta=beta)
+
+
+class Binary(Streaming):
+    primitive = tw.primitives.Binary
+
+    def array_function(self, arrays: Arrays) -> partial[Array]:
+        if "src_2" in arrays:
+            return partial(tw.where, arrays["src_2"], arrays["src"], arrays["src_1"])
+        return partial(
+            tw.binary,
+            arrays["src"],
+            arrays["src_1"],
+            self.parameters["algorithm"],
+            out_dtype=self.tensors["dst"].dtype,
+        )
+
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        algorithm = dnnl.algorithms[f"binary_{self.parameters['algorithm']}"]
+        arguments = dnnl.engine, algorithm, *map(descs.get, ("src", "src_1", "src_2", "dst")), attr
+        return dnnl.create("primitive_desc", "binary_primitive_desc_create_v2", *arguments)
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        import torch
+
+        function = getattr(torch, spelled(_OPERATORS, self.parameters["algorithm"]))
+        yield partial(function, tensors["src"], tensors["src_1"], out=tensors["dst"])
+
+    def onnx(self, graph: Graph, arrays: Arrays) -> str:
+        self.require_one_type()
+        operator = spelled(_OPERATORS, self.parameters["algorithm"])[:3].title()
+        return graph.node(operator, graph.input(arrays["src"]), graph.input(arrays["src_1"]))
+
+    def numpy(self, arrays: Arrays) -> partial[Any]:
+        self.require_one_type()
+        ufunc = getattr(np, spelled(_OPERATORS, self.parameters["algorithm"]))
+        return partial(ufunc, arrays["src"], arrays["src_1"], out=arrays["dst"])
+
+
+def parse_binary(
+    descriptor: str,
+    *,
+    alg: BinaryAlgorithm = "add",
+    sdt: Types = ("f32",),
+    ddt: Type = "f32",
+    stag: Tags = ("abx",),
+    dtag: Tag = "abx",
+    attr_post_ops: PostOps = (),
+) -> Binary:
+    given = shapes(descriptor, range(1, 3))
+    arguments = sources([given[0], given[-1]], sdt, stag, POWERS_OF_TWO)
+    shape = tuple(b if a == 1 else a for a, b in zip(given[0], given[-1], strict=True))
+    if alg == "select":
+        arguments["src_2"] = tensor(shape, "s8", dtag, CONDITIONS)
+    return Binary(arguments | {"dst": tensor(shape, ddt, dtag)}, Attributes(attr_post_ops), algorithm=alg)
+
+
+class Prelu(Streaming):
+    primitive = tw.primitives.Prelu
+
+    def array_function(self, arrays: Arrays) -> partial[Array]:
+        return partial(tw.prelu, arrays["src"], arrays["weights"])
+
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        return dnnl.primitive_desc(
+            "prelu_forward", dnnl.engine, FORWARD_INFERENCE, *map(descs.get, self.arguments), attr
+        )
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        import torch
+
+        self.require_one_type()
+        if self.tensors["weights"].mask & ~0b10:
+            raise Unimplemented("the slopes may vary only by channel")
+        yield partial(torch.prelu, tensors["src"], tensors["weights"].reshape(-1))
+
+    def onnx(self, graph: Graph, arrays: Arrays) -> str:
+        self.require_one_type()
+        return graph.node("PRelu", graph.input(arrays["src"]), graph.constant(arrays["weights"]))
+
+
+def parse_prelu(
+    descriptor: str, *, dir: Direction = "FWD_D", sdt: Types = ("f32",), stag: Tags = ("abx",)
+) -> Prelu:
+    src, weights = sources(shapes(descriptor, range(2, 3)), sdt, stag).values()
+    return Prelu({"src": src, "weights": replace(weights, values=POWERS_OF_TWO), "dst": src}, Attributes())
+
+
+class Sum(ManySources):
+    primitive = tw.primitives.Sum
+    rounding = 1e-6, 1e-6
+
+    def array_function(self, arrays: Arrays) -> partial[Array]:
+        return partial(tw.weighted_sum, [arrays[name] for name in self.sources], self.parameters["scales"])
+
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        count = len(self.sources)
+        scales, srcs = (
+            (c_float * count)(*self.parameters["scales"]),
+            (c_void_p * count)(*map(descs.get, self.sources)),
+        )
+        return dnnl.primitive_desc("sum", dnnl.engine, descs["dst"], count, scales, srcs, attr)
+
+
+def parse_sum(
+    descriptor: str,
+    *,
+    sdt: Types = ("f32", "f32"),
+    ddt: Type = "f32",
+    stag: Tags = ("abx",),
+    dtag: Tag = "abx",
+    scales: Reals = (1.0,),
+) -> Sum:
+    shape = syntax.dims(descriptor)
+    arguments = sources([shape] * len(sdt), sdt, stag, SmallIntegers()) | {"dst": tensor(shape, ddt, dtag)}
+    return Sum(arguments, Attributes(), scales=scales * len(sdt) if len(scales) == 1 else scales)
