@@ -3,6 +3,7 @@
 from tilework import primitives
 from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.layout import RUNTIME, DataType, MemoryDesc
+from tilework.ops.attention import KVCache, attention
 from tilework.ops.elementwise import (
     add,
     binary,
@@ -57,6 +58,7 @@ __all__ = [
     "Engine",
     "Event",
     "InvalidArguments",
+    "KVCache",
     "Memory",
     "MemoryDesc",
     "OutOfMemory",
@@ -67,6 +69,7 @@ __all__ = [
     "add",
     "amax",
     "amin",
+    "attention",
     "batch_norm",
     "binary",
     "channel_shuffle",

@@ -130,7 +130,7 @@ def arithmetic(dtype: DataTypeLike) -> tuple[Callable[[], None], int]:
 
 
 def _threads(nbytes: int) -> int:
-    return int(sharing.threads_for(nbytes // 32, get_num_threads()))  # type: ignore[arg-type]
+    return jit.known(sharing.threads_for(nbytes // 32, get_num_threads()))
 
 
 def read(nbytes: int) -> Callable[[], None]:

@@ -32,6 +32,15 @@ def views_of(tensors: Sequence[Tensor], axes: Sequence[Axis], offsets: Sequence[
     ]
 
 
+def view_of(tensor: Tensor) -> View:
+    desc = tensor.desc
+    return View(
+        Address(tensor.buffer, tensor.start + desc.offset * desc.dtype.itemsize),
+        desc.dtype,
+        desc.byte_strides,
+    )
+
+
 def product(sizes: Sequence[Int]) -> Int:
     return sizes[0] * product(sizes[1:]) if sizes else 1
 

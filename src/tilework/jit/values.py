@@ -282,6 +282,13 @@ def maximum(a: Int, b: Number) -> Number:
     return select(b > a, b, a)  # type: ignore[arg-type]
 
 
+def known(number: Int) -> int:
+    """The result of arithmetic that was done on plain ints."""
+    if isinstance(number, Value):
+        raise TypeError("the number is traced, and not known until the kernel runs")
+    return number
+
+
 def magnitude(number: Int) -> Int:
     return maximum(number, 0 - number)
 

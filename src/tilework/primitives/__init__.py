@@ -13,11 +13,12 @@ from tilework.primitives.formula_kinds import (
     Softmax,
     Sum,
 )
-from tilework.primitives.kinds import InnerProduct, Matmul, Reorder
+from tilework.primitives.kinds import Attention, InnerProduct, Matmul, Reorder
 from tilework.primitives.norm_kinds import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from tilework.primitives.primitive import Primitive
 
 __all__ = [
+    "Attention",
     "BatchNorm",
     "Binary",
     "Concat",

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import embedding, formulas, matmul, reorder
+from tilework.cpu.attention import plan as attention
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
 from tilework.runtime import log, settings
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.lru import MAX_CAPACITY, LruCache
+from tilework.specs.attention import AttentionSpec
 from tilework.specs.formulation import FormulaSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
 from tilework.specs.movement import EmbeddingSpec
@@ -23,6 +25,7 @@ from tilework.specs.spec import Spec
 IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...]] = {
     MatmulSpec: matmul.MATMUL,
     InnerProductSpec: matmul.INNER_PRODUCT,
+    AttentionSpec: attention.IMPLEMENTATIONS,
     ReorderSpec: reorder.IMPLEMENTATIONS,
     EmbeddingSpec: embedding.IMPLEMENTATIONS,
     FormulaSpec: formulas.IMPLEMENTATIONS,

@@ -5,6 +5,7 @@ from typing import TypedDict, Unpack
 from tilework.layout import MemoryDesc
 from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.runtime.engine import Engine
+from tilework.specs.attention import AttentionSpec, Causal
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
 from tilework.specs.reorder import ReorderSpec
@@ -53,3 +54,32 @@ class Reorder(PrimitiveDesc):
         self, src: MemoryDesc, dst: MemoryDesc, attr: Attr | None = None, **options: Unpack[Options]
     ) -> None:
         super().__init__(ReorderSpec(attr, src=src, dst=dst), **options)
+
+
+class Attention(PrimitiveDesc):
+    """Scaled dot-product attention over [batch, heads, length, depth]. `tw.attention` explains the options.
+
+    `lse` [batch, heads, queries] receives each query's log-sum-exp.
+    """
+
+    def __init__(
+        self,
+        query: MemoryDesc,
+        key: MemoryDesc,
+        value: MemoryDesc,
+        dst: MemoryDesc,
+        mask: MemoryDesc | None = None,
+        *,
+        lengths: MemoryDesc | None = None,
+        lse: MemoryDesc | None = None,
+        causal: Causal = False,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        attr: Attr | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        inputs = {"query": query, "key": key, "value": value, "mask": mask, "lengths": lengths}
+        super().__init__(
+            AttentionSpec(attr, causal, scale, window, softcap, **inputs, dst=dst, lse=lse), **options
+        )

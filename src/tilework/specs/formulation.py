@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from tilework import expr
 from tilework.expr import Expr
 from tilework.layout import MemoryDesc
-from tilework.specs.spec import Spec, agree
+from tilework.specs.spec import Spec
 
 Reindex = Callable[[MemoryDesc], MemoryDesc]
 
@@ -52,36 +50,3 @@ class FormulaSpec(Spec):
         epilogue, names = self.epilogue()
         operands = [form.read(name, reindex(self[name].broadcast_to(self["dst"].shape))) for name in names]
         return form.write("dst", reindex(self["dst"]), expr.substitute(epilogue, [value, *operands]))
-
-    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        if name in self.descs and not (
-            self[name].ndim == len(shape) and all(map(agree, self[name].shape, shape))
-        ):
-            self.fail(f"{name} must have the shape {shape}, got {self[name]}")
-
-    def check_no_post_ops(self) -> None:
-        if self.attr.post_ops:
-            self.fail(f"there can be no post-ops, got {self.attr}")
-
-    def choice(self, name: str, value: str, known: Collection[str]) -> str:
-        if not isinstance(value, str) or value not in known:
-            self.fail(f"unknown {name} {value!r}: choose from {', '.join(known)}")
-        return value
-
-    def real(self, name: str, value: float, least: float = -math.inf) -> float:
-        if not isinstance(value, numbers.Real) or not float(value) >= least:
-            self.fail(f"{name} must be a number{f' from {least} up' * (least > -math.inf)}, got {value!r}")
-        return float(value)
-
-    def integer(self, name: str, value: int, least: int, most: float = math.inf) -> int:
-        if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-            bound = "up" if most == math.inf else f"to {most}"
-            self.fail(f"{name} must be an integer from {least} {bound}, got {value!r}")
-        return int(value)
-
-    def axis_of(self, name: str, axis: int) -> int:
-        """An axis of an argument, which may be counted from the end."""
-        ndim = self[name].ndim
-        if not ndim:
-            self.fail(f"{name} {self[name]} has no axis")
-        return self.integer("axis", axis, -ndim, ndim - 1) % ndim

@@ -77,7 +77,7 @@ def pack_panel(dot: Dot, depth: Int, columns: Int, source: View, panel: View) ->
 
 def _interleave(dot: Dot, depth: Int, columns: Int, source: View, panel: View) -> None:
     lanes = jit.target().lanes
-    widest = int(panel.strides[0]) // panel.dtype.itemsize  # type: ignore[arg-type]
+    widest = jit.known(panel.strides[0]) // panel.dtype.itemsize
 
     def whole_rows(k: Int, count: Int | None) -> None:
         load = contraction.plain_columns(dot, source)
@@ -89,7 +89,7 @@ def _interleave(dot: Dot, depth: Int, columns: Int, source: View, panel: View) -
             load = contraction.plain_columns(dot, source.at(column), lambda vector: columns - column)  # noqa: B023
             panel.at(k, column * dot.depth).store(load(k, 0, count))
 
-    with when(columns == widest):
+    with when(jit.as_value(columns) == widest):
         blocks.spans(depth, dot.depth, whole_rows)
     with jit.otherwise():
         blocks.spans(depth, dot.depth, short_rows)

@@ -15,11 +15,6 @@ from tilework.layout import RUNTIME, Axis, merge_axes
 from tilework.runtime.steps import Step, program
 
 
-def _known(number: Int) -> int:
-    assert isinstance(number, int)
-    return number
-
-
 def _along_rows(view: View, columns: Int) -> View:
     """The stride of a length-1 axis means nothing: give it the value that runs fastest."""
     return view._replace(strides=(*view.strides[:-1], view.dtype.itemsize)) if columns == 1 else view
@@ -76,7 +71,7 @@ def gemm_step(
     )
 
     def cut(threads: int) -> tuple[Method, Blocking]:
-        method = kernel.method(_known(kernel.route(p)))
+        method = kernel.method(jit.known(kernel.route(p)))
         return method, blocking.block(method, method.orient(p), threads)
 
     def scratch(threads: int) -> Mapping[str, int]:
@@ -94,4 +89,4 @@ def gemm_step(
             f"on {parts.threads} of {threads} threads"
         )
 
-    return Step(program(kernel, target), p, _known(blocking.cycles(target, dot, p)), scratch, explain)
+    return Step(program(kernel, target), p, jit.known(blocking.cycles(target, dot, p)), scratch, explain)

@@ -1,0 +1,89 @@
+"""Attention for a few rows, as in decoding: vectors run along the depth, and K and V stream past once."""
+
+from tilework import jit
+from tilework.cpu import contraction
+from tilework.cpu.attention import softmax
+from tilework.cpu.attention.form import Form, rows_from
+from tilework.cpu.attention.masks import Bias
+from tilework.cpu.contraction import Term
+from tilework.jit import Int, Var, View, loop
+from tilework.layout import f32
+
+
+class Few(Form):
+    """`size` counts rows."""
+
+    def reads_in_place(self, keys: View) -> bool:
+        return keys.is_contiguous
+
+    def begin(self) -> None:
+        for row in loop(self.size):
+            for column in loop(0, self.shape.value_depth, self.lanes):
+                self.sums.values.at(row, column).store(jit.constant(0, f32, self.lanes))
+
+    def add_block(self, keys: View, values: View, count: Int, bias: Bias) -> None:
+        self._score(keys, count)
+        for row in loop(self.size):
+            self._weigh(row, count, bias)
+        # Equal stretches of the depth, each as wide as the registers allow.
+        vectors = -(-self.shape.value_depth // self.lanes)
+        parts = -(-vectors // min(contraction.tile_height(self.shape.target, self.size), 8))
+        for part in range(parts):
+            self._add_values(values, count, range(part * vectors // parts, (part + 1) * vectors // parts))
+
+    def _score(self, keys: View, count: Int) -> None:
+        """A tile has a vector's worth of scores, so that one round of shuffles sums them all."""
+        dot, depth, stride = self.dot, self.shape.depth, self.lanes * self.dot.depth
+        width = self.lanes >> (self.size - 1).bit_length()
+        width = min(width, 8)  # each key takes a register for its address
+        queries = contraction.runs_along_k(dot, self.space.queries, dot.a)
+        for first in loop(0, count, width):
+            rows = [contraction.runs_along_k(dot, row, dot.b) for row in rows_from(keys, first, width, count)]
+            term = Term(queries, lambda k, j, n: rows[j](k, 0, n), 0, depth, stride, depth % stride != 0)  # noqa: B023
+            parts = contraction.contract(dot, contraction.zeros(dot, self.size, width), [term])
+            scores = softmax.scaled(self.problem, jit.sum_each([part for row in parts for part in row]))
+            for row in range(self.size):
+                self.space.row_scores.at(row, first).store(jit.extract(scores, row * width, width))
+
+    def _weigh(self, row: Int, count: Int, bias: Bias) -> None:
+        lanes, space, sums = self.lanes, self.space, self.sums
+        before = sums.largest.at(row).load()
+        running = Var(jit.splat(before, lanes))
+        for key, width in jit.blocks(0, count, lanes):
+            scores = Var(softmax.capped(self.problem, space.row_scores.at(row, key).load(lanes)))
+            with jit.when(key >= bias.first):
+                scores.value = softmax.biased(scores.value, bias.values.at(row, key).load(lanes))
+            scores.value = jit.select(jit.first_lanes(width, lanes), scores.value, softmax.MASKED)
+            space.row_scores.at(row, key).store(scores.value)
+            running.value = jit.maximum(running.value, scores.value)
+
+        largest = jit.reduce_lanes(running.value, jit.maximum)
+        origin, total = softmax.origin(largest), Var(jit.constant(0, f32, lanes))
+        for key in loop(0, count, lanes):
+            weights = softmax.weight(space.row_scores.at(row, key).load(lanes), origin)
+            total.value += weights
+            space.row_weights.at(row, key).store(jit.convert_flushing(weights, self.dot.a))
+
+        decay = softmax.weight(before, origin)
+        space.decay.at(row).store(decay)
+        sums.largest.at(row).store(largest)
+        added = jit.reduce_lanes(total.value, jit.Value.__add__)
+        sums.weight.at(row).store(jit.multiply_add(sums.weight.at(row).load(), decay, added))
+
+    def _add_values(self, values: View, count: Int, vectors: range) -> None:
+        dot, lanes, left = self.dot, self.lanes, vectors.start * self.lanes
+        places = [[self.sums.values.at(row, j * lanes) for j in vectors] for row in range(self.size)]
+        earlier = [
+            [place.load(lanes) * self.space.decay.at(i).load() for place in row]
+            for i, row in enumerate(places)
+        ]
+        weights = contraction.broadcast_rows(dot, self.space.row_weights)
+        columns = contraction.plain_columns(
+            dot, values.at(left), lambda j: self.shape.value_depth - left - j * lanes
+        )
+        totals = contraction.contract(
+            dot, earlier, [Term(weights, columns, 0, count, dot.depth, dot.depth > 1)]
+        )
+        for row, results in zip(places, totals, strict=True):
+            for place, total in zip(row, results, strict=True):
+                place.store(total)

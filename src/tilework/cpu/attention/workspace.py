@@ -1,0 +1,62 @@
+"""A task's scratch memory. Its size follows from the depths alone."""
+
+from __future__ import annotations
+
+# Keys in a block. Vectors and tiles of every height divide it, and its scores fill half of L1.
+import os
+
+from tilework import jit
+from tilework.cpu.attention.problem import Shape
+from tilework.jit import Pointer, View
+from tilework.layout import DataType, f32
+
+KEYS = int(os.environ.get("T_KB", 96))
+
+
+class _Layout:
+    """Hands out matrices one after another. Over a null base it only adds up their size."""
+
+    def __init__(self, base: Pointer | None) -> None:
+        self._base, self.nbytes = base, 0
+
+    def _matrix(self, dtype: DataType, rows: int, columns: int) -> View:
+        start = jit.NULL if self._base is None else self._base + self.nbytes
+        self.nbytes += rows * columns * dtype.itemsize
+        self.nbytes += -self.nbytes % jit.CACHE_LINE
+        return View(start, dtype, (columns * dtype.itemsize, dtype.itemsize))
+
+
+def _whole_vectors(size: int, elements: int) -> int:
+    return size + -size % elements
+
+
+class Sums(_Layout):
+    """What a range of keys adds up to for each row, before the division by `weight`."""
+
+    def __init__(self, shape: Shape, base: Pointer | None = None) -> None:
+        super().__init__(base)
+        self.largest = self._matrix(f32, 1, shape.panel)  # the score that weights are relative to
+        self.weight = self._matrix(f32, 1, shape.panel)
+        self.values = self._matrix(f32, shape.panel, _whole_vectors(shape.value_depth, shape.target.lanes))
+
+
+class Workspace(_Layout):
+    def __init__(self, shape: Shape, base: Pointer | None = None) -> None:
+        super().__init__(base)
+        dot, lanes, panel = shape.dot, shape.target.lanes, shape.panel
+        depth = _whole_vectors(shape.depth, lanes * dot.depth)
+        value_depth = _whole_vectors(shape.value_depth, lanes)
+        self.decay = self._matrix(f32, 1, panel)  # of the earlier sums, when a block raises the largest score
+        self.queries = self._matrix(dot.a, panel, depth)
+        self.keys = self._matrix(dot.a, KEYS, depth)
+        self.bias = self._matrix(f32, panel, KEYS)
+
+        # The wide form has the rows as its columns.
+        self.query_panel = self._matrix(dot.b, depth, panel)
+        self.scores = self._matrix(f32, KEYS, panel)
+        self.weights = self.scores if dot.b is f32 else self._matrix(dot.b, KEYS, panel)
+        self.value_panel = self._matrix(dot.b, _whole_vectors(KEYS, lanes * dot.depth), value_depth)
+        self.totals = self._matrix(f32, value_depth, panel)
+
+        self.row_scores = self._matrix(f32, shape.few, KEYS)
+        self.row_weights = self._matrix(dot.a, shape.few, KEYS)

@@ -1,0 +1,107 @@
+"""Scaled dot-product attention."""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilework.layout import MemoryDesc, boolean
+from tilework.specs.attr import Attr
+from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
+
+Causal = bool | Literal["top_left", "bottom_right"]
+
+
+class AttentionSpec(Spec):
+    """dst = softmax(softcap(scale * query @ key^T) + mask) @ value, all as [batch, heads, length, depth]."""
+
+    kind = "attention"
+    table: ClassVar[Mapping[str, Usage]] = {
+        **dict.fromkeys(("query", "key", "value", "mask", "lengths"), "input"),
+        "dst": "output",
+        "lse": "output",
+    }
+    optional = frozenset({"mask", "lengths", "lse"})
+
+    def __init__(
+        self,
+        attr: Attr | None,
+        causal: Causal,
+        scale: float | None,
+        window: int | None,
+        softcap: float | None,
+        **descs: MemoryDesc | None,
+    ) -> None:
+        super().__init__(attr, **descs)
+        if not (
+            isinstance(causal, bool | np.bool_)
+            or (isinstance(causal, str) and causal in ("top_left", "bottom_right"))
+        ):
+            self.fail(f"causal must be True, False, 'top_left' or 'bottom_right', got {causal!r}")
+        self.causal: Causal = causal if isinstance(causal, str) else bool(causal)
+        self.window = None if window is None else self.integer("window", window, least=1)
+        self.scale = None if scale is None else self.real("scale", scale)
+        self.softcap = None if softcap is None else self.real("softcap", softcap, least=1e-30)
+
+    def scale_for(self, depth: int) -> float:
+        return 1 / math.sqrt(max(depth, 1)) if self.scale is None else self.scale
+
+    def validate(self) -> None:
+        shapes = {name: self[name].shape for name in ("query", "key", "value")}
+        if any(len(shape) != 4 for shape in shapes.values()):
+            self.fail(f"query, key and value must be [batch, heads, length, depth], got {shapes}")
+        (batch, heads, queries, depth), key, value = shapes.values()
+        if not (stretches_to(key[:1], [batch]) and stretches_to(value[:1], [batch])):
+            self.fail(f"query has a batch of {batch}, but key has {key[0]} and value {value[0]}")
+        for axis, what in ((1, "heads"), (2, "positions")):
+            if not agree(key[axis], value[axis]):
+                self.fail(f"key has {key[axis]} {what}, but value has {value[axis]}")
+        if heads > 0 and key[1] >= 0 and (key[1] == 0 or heads % key[1]):
+            self.fail(f"the {heads} heads of query are no multiple of the {key[1]} heads of key and value")
+        if not agree(depth, key[3]):
+            self.fail(f"query has the depth {depth}, but key has {key[3]}")
+        if self.causal is True and not agree(queries, key[2]):
+            self.fail(
+                f"causal=True needs as many queries as keys, got {queries} and {key[2]}: "
+                "say 'top_left' or 'bottom_right'"
+            )
+        scores = (batch, heads, queries, key[2])
+        if "mask" in self.descs and not stretches_to(self["mask"].shape, scores):
+            self.fail(
+                f"mask of shape {self['mask'].shape} does not broadcast to [batch, heads, queries, keys] = {scores}"
+            )
+        for name, shape in (("dst", (*scores[:3], value[3])), ("lse", scores[:3]), ("lengths", (batch,))):
+            if name in self.descs:
+                self.check_shape(name, shape)
+        super().validate()
+
+    def scores(self, arrays: Arrays) -> NDArray[np.float64]:
+        """All that the softmax is taken of, with -inf for the keys that a query does not see."""
+        query, key = arrays["query"], arrays["key"]
+        key = np.repeat(key, query.shape[1] // key.shape[1], axis=1)
+        scores = query @ key.swapaxes(-1, -2) * self.scale_for(query.shape[-1])
+        if self.softcap is not None:
+            scores = np.tanh(scores / self.softcap) * self.softcap
+        queries, keys = scores.shape[-2:]
+        lengths = np.reshape(arrays.get("lengths", keys), (-1, 1, 1, 1))
+        positions = np.arange(queries)[:, None] + (lengths - queries if self.causal == "bottom_right" else 0)
+        ahead = np.arange(keys) - positions
+        seen = (
+            (np.arange(keys) < lengths)
+            & (abs(ahead) < (self.window or np.inf))
+            & ((ahead <= 0) | (not self.causal))
+        )
+        if "mask" in self.descs and self["mask"].dtype is boolean:
+            seen = seen & (arrays["mask"] != 0)
+        elif "mask" in self.descs:
+            seen, scores = seen & (arrays["mask"] != -np.inf), scores + arrays["mask"]
+        return np.where(seen, scores, -np.inf)
+
+    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
+        scores, value = self.scores(arrays), arrays["value"]
+        largest = scores.max(-1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - largest)
+        totals = weights @ np.repeat(value, scores.shape[1] // value.shape[1], axis=1)
+        return np.where(largest == -np.inf, 0, totals / weights.sum(-1, keepdims=True))
