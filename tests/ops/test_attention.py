@@ -87,7 +87,7 @@ def test_every_combination_of_options(queries, causal):
     rng = np.random.default_rng(3)
     q, k, v = inputs(rng, 3, 4, 2, queries, 210, 16)
     masks = [None, guarded(rng.random((3, 1, queries, 210)) < 0.7), normal(rng, (4, 1, 210))]
-    lengths = [None, guarded(np.array([210, 0, 101]))]
+    lengths = [None, guarded(np.array([101, 0, 210]))[::-1]]
     for options in itertools.product(masks, [None, 1, 100], [None, 1.5], lengths):
         named = dict(zip(("mask", "window", "softcap", "lengths"), options, strict=True))
         assert_matches(q, k, v, causal=causal, scale=-0.3, **named)
@@ -152,6 +152,17 @@ def test_a_finite_mask_is_added_when_a_score_can_outweigh_it(queries):
     np.testing.assert_allclose(tw.attention(q, k, v, mask)[0, 0], v[0, 0, [299] * queries], rtol=1e-6)
     lowest = np.full(300, np.finfo(F32).min)
     np.testing.assert_allclose(tw.attention(q, k, v, lowest)[0, 0, 0], v[0, 0].mean(0), atol=1e-6)
+
+
+@pytest.mark.parametrize("low", [-np.inf, -1e9])
+@pytest.mark.parametrize("queries", [3, 400])
+def test_heads_share_what_they_learn_of_a_dense_mask(low, queries):
+    rng = np.random.default_rng(17)
+    q, k, v = inputs(rng, 2, 6, 3, queries, 900, 16)
+    mask = np.where(np.tri(queries, 900, 300), 0, low).astype(F32) + np.zeros((2, 1, 1, 1), F32)
+    mask[1, :, 1:, 1:200] = low
+    mask[0, :, 2, 100] = 3
+    assert_matches(q, k, v, mask=mask, window=700)
 
 
 def test_whole_key_blocks_masked(target):

@@ -83,7 +83,7 @@ class View(NamedTuple):
         strides = [RUNTIME] * len(self.strides)
         if self.is_contiguous or self.is_broadcast:
             strides[-1] = self.dtype.itemsize if self.is_contiguous else 0
-        elif self.transposed.is_contiguous:
+        elif len(strides) > 1 and self.transposed.is_contiguous:
             strides[-2] = self.dtype.itemsize
         return View(ADDRESS, self.dtype, tuple(strides))
 

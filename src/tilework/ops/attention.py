@@ -166,10 +166,8 @@ def _plan(
     query, rank = descs["query"], descs["query"].ndim
     if not 2 <= rank <= 4 or any(desc.ndim != rank for desc in descs.values()):
         shapes = ", ".join(str(desc.shape) for desc in descs.values())
-        arguments.fail(
-            f"q, k and v must all be [batch, heads, length, depth], or lack its first axes, got {shapes}"
-        )
-    # The result lies as q does: if q is a view of [batch, length, heads, depth], merging its heads needs no copy.
+        arguments.fail(f"q, k and v must all be [batch, heads, length, depth] or an end of it, got {shapes}")
+    # The result lies as q does, so that the heads of a projection's view merge again without a copy.
     layout = memory_order(query) if query.strides[-1] == 1 else None
     descs["dst"] = arguments.output((*query.shape[:-1], descs["value"].shape[-1]), out, out_dtype, layout)
     if lse is not None:

@@ -70,11 +70,12 @@ class AttentionSpec(Spec):
         scores = (batch, heads, queries, key[2])
         if "mask" in self.descs and not stretches_to(self["mask"].shape, scores):
             self.fail(
-                f"mask of shape {self['mask'].shape} does not broadcast to [batch, heads, queries, keys] = {scores}"
+                f"mask of shape {self['mask'].shape} does not broadcast to "
+                f"[batch, heads, queries, keys] = {scores}"
             )
         for name, shape in (("dst", (*scores[:3], value[3])), ("lse", scores[:3]), ("lengths", (batch,))):
-            if name in self.descs:
-                self.check_shape(name, shape)
+            self.check_shape(name, shape)
+        self.check_no_post_ops()
         super().validate()
 
     def scores(self, arrays: Arrays) -> NDArray[np.float64]:

@@ -1,9 +1,11 @@
 """Attention for a few rows, as in decoding: vectors run along the depth, and K and V stream past once."""
 
+from functools import partial
+
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.form import Form, rows_from
+from tilework.cpu.attention.form import Form, clamped_rows
 from tilework.cpu.attention.masks import Bias
 from tilework.cpu.contraction import Term
 from tilework.jit import Int, Var, View, loop
@@ -38,10 +40,12 @@ class Few(Form):
         width = min(width, 8)  # each key takes a register for its address
         queries = contraction.runs_along_k(dot, self.space.queries, dot.a)
         for first in loop(0, count, width):
-            rows = [contraction.runs_along_k(dot, row, dot.b) for row in rows_from(keys, first, width, count)]
-            term = Term(queries, lambda k, j, n: rows[j](k, 0, n), 0, depth, stride, depth % stride != 0)  # noqa: B023
+            rows = clamped_rows(
+                partial(contraction.runs_along_k, dot, dtype=dot.b), keys, first, width, count
+            )
+            term = Term(queries, rows, 0, depth, stride, ragged=depth % stride != 0)
             parts = contraction.contract(dot, contraction.zeros(dot, self.size, width), [term])
-            scores = softmax.scaled(self.problem, jit.sum_each([part for row in parts for part in row]))
+            scores = softmax.scaled(self.problem, dot, jit.sum_each([part for row in parts for part in row]))
             for row in range(self.size):
                 self.space.row_scores.at(row, first).store(jit.extract(scores, row * width, width))
 

@@ -1,11 +1,12 @@
 """What the two forms of attention's arithmetic have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from tilework import jit
 from tilework.cpu.attention.masks import Bias
 from tilework.cpu.attention.problem import Rows, Shape
 from tilework.cpu.attention.workspace import Sums, Workspace
+from tilework.cpu.contraction import Loader
 from tilework.jit import Int, View
 
 
@@ -31,6 +32,7 @@ class Form:
         """Completes `sums`."""
 
 
-def rows_from(matrix: View, first: Int, height: int, count: Int) -> Sequence[View]:
-    """The rows of a tile. Past `count` they repeat the last, so that short tiles need no code of their own."""
-    return [matrix.at(jit.minimum(first + row, count - 1), 0) for row in range(height)]
+def clamped_rows(load: Callable[[View], Loader], matrix: View, first: Int, height: int, count: Int) -> Loader:
+    """A tile's rows. Past `count` they repeat the last, so that a short tile needs no code of its own."""
+    rows = [load(matrix.at(jit.minimum(first + row, count - 1), 0)) for row in range(height)]
+    return lambda k, row, left: rows[row](k, 0, left)

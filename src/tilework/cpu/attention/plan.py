@@ -30,7 +30,6 @@ _TYPES = {"mask": (*_FLOATS, boolean), "lengths": (s32, s64), "lse": (f32,)}
 
 
 def _accept(spec: Spec, target: jit.Target) -> Spec:
-    require(not spec.attr.post_ops, "attention takes no post-ops")
     for name in spec.descs:
         require_types(spec, [name], _TYPES.get(name, _FLOATS))
         require(not spec[name].blocks, f"{name} is blocked")
@@ -110,15 +109,14 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     def explain(threads: int) -> str:
         cut = attention.cut(shape, p, p.keys, threads)
         return (
-            f"{'few' if p.rows <= shape.few else 'wide'} form with {dot}; each KV head in {cut.panels} panels "
-            f"of rows and {cut.parts} ranges of keys, on {cut.threads} of {threads} threads"
+            f"{'few' if p.rows <= shape.few else 'wide'} form with {dot}; each KV head in {cut.panels} "
+            f"panels of rows and {cut.parts} ranges of keys, on {cut.threads} of {threads} threads"
         )
 
     kernel = program(attention.Attention(shape, _class_of(p)), target)
     cycles = jit.known(attention.cycles(shape, p, p.keys))
-    return Schedule(
-        [Step(kernel, p, cycles, scratch, explain, f"lengths holds {{}}, but there are {p.keys} keys")]
-    )
+    complaint = f"lengths holds {{}}, but there are {p.keys} keys"
+    return Schedule([Step(kernel, p, cycles, scratch, explain, complaint)])
 
 
 _TILED = Implementation("tiled", _accept, _schedule)

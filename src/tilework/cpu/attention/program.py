@@ -34,15 +34,27 @@ def cycles(shape: Shape, p: Problem, keys: Int) -> Int:
 
 
 def cut(shape: Shape, p: Problem, keys: Int, available: Int) -> Cut:
-    """`keys` is the longest sequence. Panels and parts follow from sizes alone, and so do the result's bits."""
+    """`keys` is the longest sequence. Only sizes decide the cut, so threads cannot change the bits."""
     panels = ceil_div(p.rows, shape.panel)
     parts = jit.clamp(keys // _KEYS_PER_PART, 1, _ENOUGH_TASKS // (p.batch * p.kv_heads * panels))
     return Cut(sharing.threads_for(cycles(shape, p, keys), available), panels, parts)
 
 
+def _summaries_per_panel(p: Problem) -> Int:
+    """A mask that varies by query but not by head is summarised once, in a word for each block."""
+    if p.mask is None:
+        return 0
+    is_shared = (p.kv_heads > 1) & (p.mask.strides[1] == 0) & (p.mask.strides[2] != 0)
+    return select(is_shared, jit.round_up(ceil_div(p.keys, KEYS), jit.CACHE_LINE // jit.WORD), 0)
+
+
 def scratch(shape: Shape, p: Problem, cut: Cut) -> dict[str, Int]:
     sums = select(cut.parts > 1, p.batch * p.kv_heads * cut.panels * cut.parts, cut.threads)
-    return {"workspaces": cut.threads * Workspace(shape).nbytes, "sums": sums * Sums(shape).nbytes}
+    return {
+        "workspaces": cut.threads * Workspace(shape).nbytes,
+        "sums": sums * Sums(shape).nbytes,
+        "mask_summaries": p.batch * cut.panels * _summaries_per_panel(p) * jit.WORD,
+    }
 
 
 class _Job(NamedTuple):
@@ -50,6 +62,7 @@ class _Job(NamedTuple):
     cut: Cut
     workspaces: Pointer
     sums: Pointer
+    summaries: Pointer
     kernels: Pointer
 
 
@@ -70,15 +83,13 @@ class Attention:
 
     @property
     def _task(self) -> Task:
-        return Task(
-            Rows(self.template, RUNTIME, RUNTIME, RUNTIME, RUNTIME), RUNTIME, RUNTIME, ADDRESS, ADDRESS
-        )
+        rows = Rows(self.template, RUNTIME, RUNTIME, RUNTIME, RUNTIME)
+        return Task(rows, RUNTIME, RUNTIME, ADDRESS, ADDRESS, ADDRESS)
 
     def variant(self, index: int) -> TaskKernel:
-        few = self.shape.few
-        return TaskKernel(
-            self.shape, *((Few, index + 1) if index < few else (Wide, index - few + 1)), self._task
-        )
+        if index < self.shape.few:
+            return TaskKernel(self.shape, Few, index + 1, self._task)
+        return TaskKernel(self.shape, Wide, index - self.shape.few + 1, self._task)
 
     def _variant_for(self, p: Problem, rows: Int) -> Int:
         few = self.shape.few
@@ -93,40 +104,48 @@ class Attention:
 
     def define(self, symbol: str) -> None:
         shape, lanes = self.shape, self.shape.target.lanes
-        template = _Job(self.template, Cut(RUNTIME, RUNTIME, RUNTIME), ADDRESS, ADDRESS, ADDRESS)
+        template = _Job(self.template, Cut(RUNTIME, RUNTIME, RUNTIME), ADDRESS, ADDRESS, ADDRESS, ADDRESS)
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             p, frame = jit.fetch(self.template, parameters), Frame(place)
-            parts = cut(shape, p, _longest(p, frame), frame.threads)
-            vectors = ceil_div(p.rows, lanes)
-            for width in (vectors // parts.panels, ceil_div(vectors, parts.panels)):
-                frame.kernel(self._variant_for(p, jit.minimum(width * lanes, p.rows)))
-            sizes = scratch(shape, p, parts)
-            memory = frame.book(sum(sizes.values()))
-            job = _Job(p, parts, memory, memory + sizes["workspaces"], frame.kernels)
-            panels = p.batch * p.kv_heads * parts.panels
+            job = self._prepare(p, frame)
+            threads, parts, panels = job.cut.threads, job.cut.parts, p.batch * p.kv_heads * job.cut.panels
 
-            @frame.parallel(panels * parts.parts, parts.threads, template, job)
+            @frame.parallel(panels * parts, threads, template, job)
             def attend(job: _Job, number: Value, thread: Value) -> None:
-                rows, parts = self._rows(job, number // job.cut.parts), job.cut.parts
-                sums = job.sums + select(parts > 1, number, thread) * Sums(shape).nbytes
-                task = Task(
-                    rows, number % parts, parts, job.workspaces + thread * Workspace(shape).nbytes, sums
-                )
-                kernel = job.kernels.word(self._variant_for(job.problem, rows.size)).load_pointer()
-                jit.call(kernel, jit.stash(self._task, task))
+                self._attend(job, number, thread)
 
-            with when(parts.parts > 1):
-                work = panels * parts.parts * jit.minimum(p.rows, shape.panel) * (p.value_depth // lanes + 20)
+            with when(parts > 1):
+                work = panels * parts * jit.minimum(p.rows, shape.panel) * (p.value_depth // lanes + 20)
 
-                @frame.parallel(panels, sharing.threads_for(work, parts.threads), template, job)
+                @frame.parallel(panels, sharing.threads_for(work, threads), template, job)
                 def join(job: _Job, number: Value, thread: Value) -> None:
-                    self._join(
-                        self._rows(job, number),
-                        job.sums + number * job.cut.parts * Sums(shape).nbytes,
-                        job.cut.parts,
-                    )
+                    first = job.sums + number * job.cut.parts * Sums(shape).nbytes
+                    self._join(self._rows(job, number), first, job.cut.parts)
+
+    def _prepare(self, p: Problem, frame: Frame) -> _Job:
+        lanes, division = self.shape.target.lanes, cut(self.shape, p, _longest(p, frame), frame.threads)
+        vectors = ceil_div(p.rows, lanes)
+        for width in (vectors // division.panels, ceil_div(vectors, division.panels)):
+            frame.kernel(self._variant_for(p, jit.minimum(width * lanes, p.rows)))
+        sizes = scratch(self.shape, p, division)
+        workspaces = frame.book(sum(sizes.values()))
+        sums = workspaces + sizes["workspaces"]
+        summaries = sums + sizes["sums"]
+        for offset in loop(0, sizes["mask_summaries"], jit.WORD):
+            (summaries + offset).store(0)
+        return _Job(p, division, workspaces, sums, summaries, frame.kernels)
+
+    def _attend(self, job: _Job, number: Value, thread: Value) -> None:
+        (_, panels, parts), per_panel = job.cut, _summaries_per_panel(job.problem)
+        rows = self._rows(job, number // parts)
+        workspace = job.workspaces + thread * Workspace(self.shape).nbytes
+        sums = job.sums + select(parts > 1, number, thread) * Sums(self.shape).nbytes
+        summaries = job.summaries.word((rows.batch * panels + number // parts % panels) * per_panel)
+        task = Task(rows, number % parts, parts, workspace, sums, summaries.if_else(per_panel > 0, jit.NULL))
+        kernel = job.kernels.word(self._variant_for(job.problem, rows.size)).load_pointer()
+        jit.call(kernel, jit.stash(self._task, task))
 
     def _join(self, rows: Rows, first: Pointer, parts: Int) -> None:
         """Brings each part's sums to the largest score of them all, and adds them in order."""

@@ -4,14 +4,20 @@ import math
 
 from tilework import jit
 from tilework.cpu.attention.problem import Problem, as_float
-from tilework.jit import Value, maths
+from tilework.jit import Dot, Value, maths
+from tilework.layout import f32
 
 MASKED = -math.inf
 UNDERFLOW = 104.0  # exp of minus this is zero in f32
 
 
-def scaled(p: Problem, products: Value) -> Value:
-    return products * as_float(p.scale)
+def scaled_queries(p: Problem, dot: Dot, queries: Value) -> Value:
+    """The scale goes into f32 queries once. Narrower ones would lose bits, so `scaled` takes it then."""
+    return jit.convert(queries, f32) * as_float(p.scale) if dot.a is f32 else queries
+
+
+def scaled(p: Problem, dot: Dot, products: Value) -> Value:
+    return products if dot.a is f32 else products * as_float(p.scale)
 
 
 def capped(p: Problem, scores: Value) -> Value:

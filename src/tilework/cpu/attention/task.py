@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import blocks, sharing
-from tilework.cpu.attention import masks, softmax
+from tilework.cpu.attention import softmax
 from tilework.cpu.attention.form import Form
+from tilework.cpu.attention.masks import Masking
 from tilework.cpu.attention.problem import Rows, Shape
-from tilework.cpu.attention.workspace import KEYS, Sums, Workspace
+from tilework.cpu.attention.workspace import KEYS, MOST_KEYS, Sums, Workspace
 from tilework.jit import Int, Pointer, Value, View, maths, when
 from tilework.layout import f32
 
@@ -22,9 +24,10 @@ class Task(NamedTuple):
     parts: Int
     workspace: Pointer
     sums: Pointer
+    summaries: Pointer  # of the mask, a word for each block of keys; or null
 
 
-def copy_row(output: View, columns: int, source: Callable[[Int, Int | None], Value]) -> None:
+def _fill_row(output: View, columns: int, source: Callable[[Int, Int | None], Value]) -> None:
     def copy(column: Int, width: Int | None) -> None:
         output.at(column).store(jit.convert(source(column, width), output.dtype), width)
 
@@ -37,7 +40,7 @@ def write_row(
     """Divides a row's sums into the output. A row that saw no key is zero."""
     p, is_empty, inverse = rows.problem, weight == 0, 1.0 / weight
     out = p.out.at(rows.batch, head, query, 0)
-    copy_row(out, p.value_depth, lambda column, _: jit.select(is_empty, 0.0, total(column) * inverse))
+    _fill_row(out, p.value_depth, lambda column, _: jit.select(is_empty, 0.0, total(column) * inverse))
     if p.lse is not None:
         p.lse.at(rows.batch, head, query).store(softmax.origin(largest) + maths.log(weight))
 
@@ -58,7 +61,7 @@ class TaskKernel:
         def entry(arguments: Pointer) -> None:
             task = jit.fetch(self.template, arguments)
             rows, space, sums = task.rows, Workspace(self.shape, task.workspace), Sums(self.shape, task.sums)
-            form, lanes = self.form(self.shape, self.size, rows, space, sums), self.shape.target.lanes
+            form = self.form(self.shape, self.size, rows, space, sums)
             self._begin(rows, space, sums)
             form.begin()
             self._add_keys(task, form, space, sums)
@@ -66,30 +69,37 @@ class TaskKernel:
             with when(task.parts == 1):
                 for row, head, query in rows.each():
                     largest, weight = sums.largest.at(row).load(), sums.weight.at(row).load()
-                    write_row(
-                        rows, head, query, largest, weight, lambda at: sums.values.at(row, at).load(lanes)
-                    )
+                    write_row(rows, head, query, largest, weight, partial(_vector_at, sums.values.at(row, 0)))
 
     def _begin(self, rows: Rows, space: Workspace, sums: Sums) -> None:
-        lanes = self.shape.target.lanes
+        p, lanes = rows.problem, self.shape.target.lanes
+
+        def scaled(q: View, column: Int, width: Int | None) -> Value:
+            return softmax.scaled_queries(p, self.shape.dot, q.at(column).load(lanes, width))
+
         for row, head, query in rows.each():
-            q = rows.problem.q.at(rows.batch, head, query, 0)
-            copy_row(
-                space.queries.at(row, 0), self.shape.depth, lambda at, width: q.at(at).load(lanes, width)
-            )
-        for row in range(0, self.shape.panel, lanes):
-            sums.largest.at(row).store(jit.constant(softmax.MASKED, f32, lanes))
-            sums.weight.at(row).store(jit.constant(0, f32, lanes))
+            _fill_row(space.queries.at(row, 0), p.depth, partial(scaled, p.q.at(rows.batch, head, query, 0)))
+        for first in range(0, self.shape.panel, lanes):
+            sums.largest.at(first).store(jit.constant(softmax.MASKED, f32, lanes))
+            sums.weight.at(first).store(jit.constant(0, f32, lanes))
 
     def _add_keys(self, task: Task, form: Form, space: Workspace, sums: Sums) -> None:
         rows, p = task.rows, task.rows.problem
-        reach, skipper = masks.Reach.of(rows), masks.Skipper(rows, space, sums)
-        first, stop = sharing.share(reach.stop - reach.start, KEYS, task.part, task.parts)
-        for start, count in jit.blocks(reach.start + first, reach.start + stop, KEYS):
+        masking = Masking(self.shape.dot, rows, space, sums)
+        first, stop = sharing.share(masking.stop - masking.start, KEYS, task.part, task.parts)
+        done = jit.Var(first)
+        with jit.repeat():
+            jit.break_if(done.value >= stop)
+            start, left = masking.start + done.value, stop - done.value
+            count = jit.select(left > MOST_KEYS, KEYS, left)
             keys, values = (view.at(rows.batch, rows.kv_head, start, 0).last(2) for view in (p.k, p.v))
-            bias = masks.block_bias(rows, reach, space, start, count)
-            with when(~skipper.skips(bias, keys, count)):
+            with masking.unless_skipped(keys, start, count, task.summaries, done.value // KEYS) as bias:
                 if not form.reads_in_place(keys):
                     blocks.map_matrix(blocks.COPY, space.keys, [keys], count, jit.as_value(p.depth))
                     keys = space.keys
                 form.add_block(keys, values, count, bias)
+            done.value += count
+
+
+def _vector_at(row: View, column: Int) -> Value:
+    return row.at(column).load(jit.target().lanes)

@@ -4,10 +4,12 @@ It computes the transposes: scores = K @ Q^T and totals = V^T @ weights. The sof
 work across lanes, K is read where it lies, and only Q and the result are ever transposed.
 """
 
+from functools import partial
+
 from tilework import jit
 from tilework.cpu import blocks, contraction
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.form import Form, rows_from
+from tilework.cpu.attention.form import Form, clamped_rows
 from tilework.cpu.attention.masks import Bias
 from tilework.cpu.contraction import Term
 from tilework.cpu.gemm.packing import pack_panel
@@ -45,12 +47,15 @@ class Wide(Form):
                     place.store(softmax.capped(self.problem, place.load(self.lanes)))
         self._add_bias(bias, count)
         self._weigh(count)
-        pack_panel(self.dot, count, self.shape.value_depth, values, self.space.value_panel)
+        if not (values.is_contiguous and values.dtype is f32):  # the tile broadcasts whole lanes of V
+            panel = self.space.value_panel
+            pack_panel(self.dot, count, self.shape.value_depth, values, panel)
+            values = panel._replace(strides=(panel.strides[0], s32.itemsize))
         whole = self.shape.value_depth // self._height * self._height
         for row in loop(0, whole, self._height):
-            self._add_values(row, self._height, count)
+            self._add_values(values, row, self._height, count)
         if whole < self.shape.value_depth:
-            self._add_values(whole, self.shape.value_depth - whole, count)
+            self._add_values(values, whole, self.shape.value_depth - whole, count)
 
     def end(self) -> None:
         totals = self.space.totals.transposed
@@ -63,16 +68,12 @@ class Wide(Form):
         dot, depth = self.dot, self.shape.depth
         queries = contraction.packed_columns(dot, self.space.query_panel, dot.depth)
         for first in loop(0, count, self._height):
-            rows = [
-                contraction.broadcast_rows(dot, row) for row in rows_from(keys, first, self._height, count)
-            ]
-            term = Term(
-                lambda k, i, n: rows[i](k, 0, n), queries, 0, depth, dot.depth, depth % dot.depth != 0
-            )
+            rows = clamped_rows(partial(contraction.broadcast_rows, dot), keys, first, self._height, count)
+            term = Term(rows, queries, 0, depth, dot.depth, ragged=depth % dot.depth != 0)
             products = contraction.contract(dot, contraction.zeros(dot, self._height, self.size), [term])
             for i, row in enumerate(products):
                 for column, product in zip(self._columns, row, strict=True):
-                    self.space.scores.at(first + i, column).store(softmax.scaled(self.problem, product))
+                    self.space.scores.at(first + i, column).store(softmax.scaled(self.problem, dot, product))
 
     def _add_bias(self, bias: Bias, count: Int) -> None:
         lanes = self.lanes
@@ -112,11 +113,11 @@ class Wide(Form):
                 jit.multiply_add(sums.weight.at(column).load(lanes), decay, total.value)
             )
 
-    def _add_values(self, first: Int, height: int, count: Int) -> None:
+    def _add_values(self, values: View, first: Int, height: int, count: Int) -> None:
         dot, lanes, space = self.dot, self.lanes, self.space
 
         def value(k: Int, row: int, _: Int | None) -> Value:
-            lane = space.value_panel.at(k, (first + row) * dot.depth).base.load(s32)
+            lane = values.at(k, first).at(row).base.load(s32)
             return jit.splat(lane, lanes).bitcast(dot.a)
 
         places = [[space.totals.at(first + i, column) for column in self._columns] for i in range(height)]
@@ -126,6 +127,6 @@ class Wide(Form):
         ]
         weights = contraction.packed_columns(dot, space.weights, dot.depth)
         totals = contraction.contract(dot, earlier, [Term(value, weights, 0, count, dot.depth)])
-        for row, values in zip(places, totals, strict=True):
-            for place, total in zip(row, values, strict=True):
+        for row, results in zip(places, totals, strict=True):
+            for place, total in zip(row, results, strict=True):
                 place.store(total)

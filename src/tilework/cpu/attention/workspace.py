@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-# Keys in a block. Vectors and tiles of every height divide it, and its scores fill half of L1.
-import os
-
 from tilework import jit
 from tilework.cpu.attention.problem import Shape
 from tilework.jit import Pointer, View
 from tilework.layout import DataType, f32
 
-KEYS = int(os.environ.get("T_KB", 96))
+KEYS = 96  # in a block: vectors and tiles of every height divide it, and its scores fill half of L1
+MOST_KEYS = KEYS * 3 // 2  # in the last block, which takes in a short remainder
 
 
 class _Layout:
@@ -48,15 +46,15 @@ class Workspace(_Layout):
         value_depth = _whole_vectors(shape.value_depth, lanes)
         self.decay = self._matrix(f32, 1, panel)  # of the earlier sums, when a block raises the largest score
         self.queries = self._matrix(dot.a, panel, depth)
-        self.keys = self._matrix(dot.a, KEYS, depth)
-        self.bias = self._matrix(f32, panel, KEYS)
+        self.keys = self._matrix(dot.a, MOST_KEYS, depth)
+        self.bias = self._matrix(f32, panel, MOST_KEYS)
 
         # The wide form has the rows as its columns.
         self.query_panel = self._matrix(dot.b, depth, panel)
-        self.scores = self._matrix(f32, KEYS, panel)
-        self.weights = self.scores if dot.b is f32 else self._matrix(dot.b, KEYS, panel)
-        self.value_panel = self._matrix(dot.b, _whole_vectors(KEYS, lanes * dot.depth), value_depth)
+        self.scores = self._matrix(f32, MOST_KEYS + 1, panel)
+        self.weights = self.scores if dot.b is f32 else self._matrix(dot.b, MOST_KEYS, panel)
+        self.value_panel = self._matrix(dot.b, _whole_vectors(MOST_KEYS, lanes * dot.depth), value_depth)
         self.totals = self._matrix(f32, value_depth, panel)
 
-        self.row_scores = self._matrix(f32, shape.few, KEYS)
-        self.row_weights = self._matrix(dot.a, shape.few, KEYS)
+        self.row_scores = self._matrix(f32, shape.few, MOST_KEYS)
+        self.row_weights = self._matrix(dot.a, shape.few, MOST_KEYS)
