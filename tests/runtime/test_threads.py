@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -139,3 +141,23 @@ def test_exit_is_clean_with_results_alive_and_work_in_flight(tmp_path):
     """
     finished = run_python(tmp_path, script, TILEWORK_NUM_THREADS="3")
     assert (finished.stdout, finished.stderr) == ("True\n", "")
+
+
+def test_a_data_loader_worker_may_be_the_first_to_import_us():
+    pytest.importorskip("torch")
+    script = """if True:
+        import os, signal, torch
+
+        torch.set_num_threads(2)
+        a = torch.ones(500, 500)
+        a.exp()  # starts the team that the child will lack
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            torch.set_num_threads(1)
+            import tilework as tw
+
+            tw.set_num_threads(2)
+            os._exit(0 if (tw.matmul(a, a) == 500).all() else 1)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

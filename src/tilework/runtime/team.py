@@ -37,7 +37,8 @@ class Team(jit.Record):
     workers = IntField()
     size = IntField()
     omp_get_thread_num = PointerField()
-    GOMP_parallel = PointerField()  # null unless work runs on PyTorch's team
+    omp_get_max_threads = PointerField()
+    GOMP_parallel = PointerField()  # null unless work may run on PyTorch's team
     PyThread_start_new_thread = PointerField()
     PyThread_allocate_lock = PointerField()
     PyThread_acquire_lock = PointerField()
@@ -107,6 +108,13 @@ def trace(symbol: str, team: Team) -> None:
                 with when(spins.value > _SPINS):  # it may be waiting for this very core
                     jit.call(team.sched_yield)
 
+    def has_openmp() -> Value:
+        """PyTorch on one thread has no team to share. In a forked worker, asking for one would hang."""
+        size = Var(1)
+        with when(~team.GOMP_parallel.is_null):
+            size.value = jit.call(team.omp_get_max_threads, returns=s32).cast(s64)
+        return size.value > 1
+
     @jit.function(symbol, Pointer, Pointer, s64, s64)
     def for_each(task: Pointer, closure: Pointer, tasks: Value, wanted: Value) -> None:
         threads = jit.minimum(wanted, tasks)
@@ -116,10 +124,10 @@ def trace(symbol: str, team: Team) -> None:
                 seat.next_task.store(jit.ceil_div(tasks * thread, threads))
                 seat.end = jit.ceil_div(tasks * (thread + 1), threads)
                 seat.task, seat.closure, seat.threads = task, closure, threads
-            with when(team.GOMP_parallel.is_null):
-                run_on_workers(threads)
-            with jit.otherwise():  # always the whole team: OpenMP would end the threads left out
+            with when(has_openmp()):  # always the whole team: OpenMP would end the threads left out
                 jit.call(team.GOMP_parallel, openmp_member, jit.NULL, team.size, 0)
+            with jit.otherwise():
+                run_on_workers(threads)
             team.busy.atomic_store(0)
             jit.return_(0)
         # A second caller, or a step inside another's task, works alone.

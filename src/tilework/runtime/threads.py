@@ -62,7 +62,8 @@ def join_openmp() -> None:
     if not _forked:
         with suppress(OSError):  # this build of PyTorch has another runtime
             openmp = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
-            service.update(**c_functions("omp_get_thread_num", "GOMP_parallel", library=openmp))
+            names = "omp_get_thread_num", "omp_get_max_threads", "GOMP_parallel"
+            service.update(**c_functions(*names, library=openmp))
 
 
 def _after_fork() -> None:
