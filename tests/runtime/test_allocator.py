@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from ops.samples import F32
+from runtime.fresh import run_python
 
 import tilework as tw
 from tilework.runtime import allocator
@@ -43,3 +44,15 @@ def test_running_out_of_memory_is_its_own_error_and_does_no_harm():
     with pytest.raises(tw.OutOfMemory, match="cannot allocate"):
         tw.Memory(tw.MemoryDesc((1 << 50,), "f32"))
     assert tw.matmul(one, one) == 1
+
+
+@pytest.mark.parametrize("order", ["sorted", "np.random.default_rng(0).permutation"])
+def test_a_size_that_keeps_changing_leaves_few_blocks_behind(tmp_path, order):
+    script = f"""
+        from tilework.runtime import allocator
+
+        for size in {order}(range(1 << 20, 32 << 20, 1 << 16)):
+            allocator.allocate(int(size))
+        assert allocator.service.field("pooled") <= 80 << 20
+    """
+    run_python(tmp_path, script)

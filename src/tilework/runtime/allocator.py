@@ -25,6 +25,7 @@ _UNCOUNTED = 64 << 10  # all the blocks below this size add up to 4 MB, and coun
 _SLOTS = 8
 _CLASSES = 4 * _LARGEST.bit_length() + 8
 _HUGE_PAGE = 2 << 20
+_LARGE = 1 << 20  # from here on, a block in every class would add up: six times the largest
 
 
 class _Pool(jit.Record):
@@ -68,12 +69,15 @@ def _trace(symbol: str, pool: _Pool) -> None:
         with when(nbytes > _LARGEST):
             jit.return_(jit.NULL)
         size, slots = _class_of(pool, nbytes)
-        for index in loop(_SLOTS):
+        neighbours = jit.select(size >= _LARGE, 3 * _SLOTS, 0)  # the classes within a doubling
+        for index in loop(_SLOTS + neighbours):
             with when(slots.word(index).atomic_load() != 0):
                 block = slots.word(index).exchange_pointer(jit.NULL)
                 with when(~block.is_null):
                     _count(pool, block, -1)
                     jit.return_(block)
+        for index in loop(-neighbours, 0):  # the new block will serve these sizes too
+            _replace(pool, slots.word(index), jit.NULL)
 
         huge = (nbytes >= _HUGE_PAGE) & (pool.huge_pages != 0)
         place, alignment = jit.stack(jit.WORD), jit.select(huge, _HUGE_PAGE, jit.CACHE_LINE)
