@@ -100,13 +100,16 @@ def test_the_same_parameter_twice_and_as_the_output(torch, tensors):
 
 def test_tensors_whose_memory_is_not_their_values_are_refused(torch, tensors):
     a, b = tensors
-    freed = a.clone()
-    freed.untyped_storage().resize_(0)
+    freed, freed_view, shrunk = a.clone(), torch.cat([a, a])[8:], torch.ones(11, 8)
+    for tensor, nbytes in [(freed, 0), (freed_view, 0), (shrunk, 16)]:
+        tensor.untyped_storage().resize_(nbytes)
     for tensor, message in [
         (torch._neg_view(a), "negated"),
         (a.to("meta"), "on the CPU"),
         (a.to_sparse(), "dense"),
         (freed, "no storage"),
+        (freed_view, "no storage"),
+        (shrunk, "no storage"),
         (torch._efficientzerotensor(8, 8), "no storage"),
         (a.double(), r"\.float\(\)"),
     ]:

@@ -21,6 +21,7 @@ NONE, ARGUMENT, NEW_ARRAY, NEW_TENSOR = range(4)  # what a call returns
 
 _MAX_RANK = 12
 _STACK_SCRATCH = 32 << 10  # small problems pack into this, and never visit the pool
+_LOW_ADDRESS = 1 << 36  # a view of freed storage has its offset for an address
 _HASH_MULTIPLIER = 0x2545_F491_4F6C_DD1D
 
 
@@ -150,10 +151,8 @@ def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointe
     negated = call_for_pointer(links.PyObject_VectorcallMethod, links.is_neg_name, receiver, 1, jit.NULL)
     with when(_is_false(links, negated) & detached.value):
         with when(call(links.tensor_to_dlpack, tensor, view.pointer, returns=s32) == 0):
-            signature.add(
-                view.device,
-                view.dtype.cast(s64) << 32 | view.ndim.cast(s64) << 1 | view.data.is_null.cast(s64),
-            )
+            lowness = view.data.is_null.cast(s64) + (view.data.address < _LOW_ADDRESS).cast(s64)
+            signature.add(view.device, view.dtype.cast(s64) << 32 | view.ndim.cast(s64) << 2 | lowness)
             signature.add_axes(view.ndim, view.shape, view.strides)
             data.value = view.data + view.byte_offset
         with jit.otherwise():

@@ -66,8 +66,10 @@ def _check_tensor(tensor: Any) -> None:
         raise InvalidArguments(f"expected a dense tensor on the CPU, got {tensor.layout} on {tensor.device}")
     if tensor.is_neg():
         raise InvalidArguments("the tensor is lazily negated: call .resolve_neg() first")
-    if tensor.numel() and not (tensor.untyped_storage().nbytes() and tensor.data_ptr()):
-        raise InvalidArguments("the tensor has no storage")
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if tensor.numel() and not (tensor.untyped_storage().nbytes() >= needed and tensor.data_ptr()):
+        raise InvalidArguments("the tensor has no storage for its elements")
 
 
 def share(array: Array) -> tuple[NDArray[Any], DataType]:
