@@ -119,6 +119,18 @@ def test_tensors_whose_memory_is_not_their_values_are_refused(torch, tensors):
                 tw.matmul(tensor, b)
 
 
+def test_autograd_notices_that_a_saved_tensor_was_overwritten(torch, tensors):
+    a, b = tensors
+    for _ in range(2):
+        saved = torch.ones(8, 8)
+        loss = (torch.nn.Parameter(a) * saved).sum()
+        tw.matmul(a, b, out=saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        with torch.inference_mode():  # these tensors have no version
+            assert torch.equal(tw.matmul(a, b, out=torch.ones(8, 8)), a @ b)
+
+
 def test_overlap_across_libraries(tensors):
     a, b = tensors
     tw.matmul(a, b, out=a.numpy().copy())

@@ -182,9 +182,11 @@ def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tupl
     if "exec" in log.topics:
         log.write("exec", call.info, seconds=time.perf_counter() - started)
 
-    for name in call.outputs:
-        if (output := call.operands.get(name)) and output.original is not None:
+    for output in (operand for name, operand in call.operands.items() if name in call.outputs):
+        if output.original is not None:
             output.original[...] = output.memory.bits().view(output.original.dtype)
+        if interop.is_tensor(output.source):
+            interop.loaded_torch().autograd.graph.increment_version(output.source)
     if call.new is None:
         return (call.operands[call.result].source if call.result else None), recipe
     return (library.from_dlpack(Memory.from_array(result)) if library and not as_tensor else result), recipe
@@ -288,6 +290,7 @@ class _Native:
                 tensor_from_dlpack=abi.pointer_in(exchange, b"dlpack_exchange_api", 4),
                 tensor_to_dlpack=abi.pointer_in(exchange, b"dlpack_exchange_api", 5),
                 **_immortal(is_grad_enabled=torch.is_grad_enabled),
+                **_immortal(increment_version=torch.autograd.graph.increment_version),
                 **_immortal(parameter_type=torch.nn.Parameter, tensor_type=torch.Tensor),
             )
             self.tensor_types = (torch.Tensor, torch.nn.Parameter)

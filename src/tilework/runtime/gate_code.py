@@ -63,6 +63,7 @@ class Links(PythonApi):
     requires_grad_name = PointerField()
     is_neg_name = PointerField()
     is_grad_enabled = PointerField()
+    increment_version = PointerField()
     tensor_to_dlpack = PointerField()
     tensor_from_dlpack = PointerField()
     parameter_type = PointerField()
@@ -135,6 +136,10 @@ def _is_false(links: Links, result: Pointer) -> Value:
     return _same(result, links.false)
 
 
+def _is_tensor(links: Links, kind: Pointer) -> Value:
+    return _same(kind, links.tensor_type) | _same(kind, links.parameter_type)
+
+
 def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointer:
     """The tensor's address. One that Python must refuse gets a signature that no recipe has."""
     receiver, view, data = (
@@ -175,7 +180,7 @@ def _read_argument(
         signature.add_axes(array.ndim, array.shape, array.strides)
         address.store(array.data)
     with jit.otherwise():
-        with when(_same(kind, links.tensor_type) | _same(kind, links.parameter_type)):
+        with when(_is_tensor(links, kind)):
             address.store(_read_tensor(links, argument, signature))
         with jit.otherwise():
             with when(call(links.PyType_IsSubtype, kind, links.buffer_type, returns=s32) != 0):
@@ -356,6 +361,12 @@ def trace(symbol: str, links: Links) -> None:
             .load_pointer()
             .if_else(recipe.result == ARGUMENT, links.none)
         )
+        with when(_is_tensor(links, abi.PyObject(result).type)):  # autograd must know that it has changed
+            written = jit.stash(jit.ADDRESS, result)
+            _is_false(
+                links,
+                call_for_pointer(links.PyObject_Vectorcall, links.increment_version, written, 1, jit.NULL),
+            )
         call(links.Py_IncRef, result)
         return result
 
