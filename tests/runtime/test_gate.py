@@ -180,3 +180,13 @@ def test_the_signature_is_pythons(rng):
     ]:
         with pytest.raises(TypeError, match="matmul"):
             tw.matmul(*args, **keywords)
+
+
+def test_weights_mapped_from_a_file_are_planned_once(tmp_path, rng):
+    x, w = integers(rng, (3, 8)), integers(rng, (2, 8, 8))
+    np.save(tmp_path / "w.npy", w)
+    mapped = np.load(tmp_path / "w.npy", mmap_mode="r")
+    assert (tw.matmul(x, mapped[0]) == x @ w[0]).all()
+    before = tw.primitive_cache.statistics()
+    assert (tw.matmul(x, mapped[1]) == x @ w[1]).all()
+    assert tw.primitive_cache.statistics() == before

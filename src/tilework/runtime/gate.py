@@ -243,10 +243,8 @@ class _Native:
         return self.builtin("launch", _Gate(_launch, {}))
 
     def can_read(self, item: object) -> bool:
-        if (
-            type(item) is np.ndarray
-            or type(item) in self.tensor_types
-            or isinstance(item, (Buffer, *_CONSTANTS))
+        if type(item) in (np.ndarray, np.memmap, *self.tensor_types) or isinstance(
+            item, (Buffer, *_CONSTANTS)
         ):
             return True
         if type(item) is tuple:  # of axes, say: like any constant it is known by its identity
@@ -267,6 +265,7 @@ class _Native:
                 none=None,
                 false=False,
                 ndarray_type=np.ndarray,
+                memmap_type=np.memmap,
                 float_type=float,
                 buffer_type=Buffer,
                 supply=_Recipe.supply,

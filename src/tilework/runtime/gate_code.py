@@ -54,6 +54,7 @@ class Links(PythonApi):
     none = PointerField()
     false = PointerField()
     ndarray_type = PointerField()
+    memmap_type = PointerField()
     float_type = PointerField()
     buffer_type = PointerField()
     supply = PointerField()
@@ -173,7 +174,7 @@ def _read_argument(
     kind = abi.PyObject(argument).type
     signature.add(kind)
     held.store(jit.NULL)
-    with when(_same(kind, links.ndarray_type)):
+    with when(_same(kind, links.ndarray_type) | _same(kind, links.memmap_type)):
         array = abi.NdArray(argument)
         rank_and_access = array.ndim | array.flags & abi.NPY_WRITEABLE
         signature.add(abi.NumPyDType(array.dtype).identity, rank_and_access.cast(s64))
