@@ -193,3 +193,11 @@ def test_a_users_scratchpad_is_checked(needy):
         with pytest.raises(tw.InvalidArguments, match=message):
             run(dst=dst, scratchpad=scratchpad)
     assert np.isnan(dst).all()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+def test_open_strides_may_turn_out_to_need_no_staging(rng, order):
+    src, weights = (integers(rng, (rows, 4, 4)).transpose(order) for rows in (5, 7))
+    open_src = MemoryDesc(src.shape, "f32", (RUNTIME,) * 3)
+    run = InnerProduct(open_src, describe(weights), MemoryDesc((5, 7), "f32")).create().bind(weights=weights)
+    assert_exact(run(src=src, dst=nans((5, 7))), np.einsum("nij,oij->no", wide(src), wide(weights)))

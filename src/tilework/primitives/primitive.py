@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
+from tilework.errors import Unimplemented
 from tilework.layout import MemoryDesc
 from tilework.primitives import dispatch
 from tilework.primitives.dispatch import Plan
@@ -46,7 +47,10 @@ class _Arguments:
             plan.spec.fail(f"the argument {missing[0]} is missing")
         if plan.spec.is_runtime:
             spec = plan.spec.replace(**{name: operands[name].desc for name in plan.spec.descs})
-            plan = dispatch.plan(spec, plan.target, plan.position)
+            try:
+                plan = dispatch.plan(spec, plan.target, plan.position)
+            except Unimplemented:  # these sizes and strides suit one that had to refuse open ones
+                plan = dispatch.plan(spec, plan.target)
         call = plan.call(plan.spec.kind, operands)
         return call._replace(outputs=[*call.outputs, SCRATCHPAD])
 
