@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -201,3 +202,8 @@ def test_open_strides_may_turn_out_to_need_no_staging(rng, order):
     open_src = MemoryDesc(src.shape, "f32", (RUNTIME,) * 3)
     run = InnerProduct(open_src, describe(weights), MemoryDesc((5, 7), "f32")).create().bind(weights=weights)
     assert_exact(run(src=src, dst=nans((5, 7))), np.einsum("nij,oij->no", wide(src), wide(weights)))
+
+
+def test_a_model_that_holds_a_primitive_can_be_copied(arrays):
+    copy.deepcopy({"layer": create(arrays)})["layer"].execute(**arrays)
+    assert_exact(arrays["dst"], product(arrays))

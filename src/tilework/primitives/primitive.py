@@ -77,6 +77,9 @@ class Primitive:
         self._arguments = _Arguments(plan, descs)
         self._run = self.bind()
 
+    def __deepcopy__(self, memo: object) -> Primitive:
+        return self  # nothing in it changes, and loaded code cannot be duplicated
+
     def __repr__(self) -> str:
         return f"<Primitive {self._arguments.plan}>"
 
