@@ -56,3 +56,9 @@ def test_a_size_that_keeps_changing_leaves_few_blocks_behind(tmp_path, order):
         assert allocator.service.field("pooled") <= 80 << 20
     """
     run_python(tmp_path, script)
+
+
+def test_scratch_sizes_cannot_overflow():
+    row = np.broadcast_to(np.ones(1, F32), (1, 1 << 60))
+    with pytest.raises(tw.Unimplemented, match=r"matmul: .* too long"):
+        tw.matmul(row, row.T)

@@ -22,6 +22,7 @@ from tilework.specs.spec import Spec
 
 ChooseDot = Callable[[Spec, jit.Target], Dot]
 
+_LONGEST_SUM = 1 << 40  # only a broadcast is longer, and the size of its scratch memory would overflow
 _ROWS_WORTH_ROUNDING = 32  # with fewer, converting the weights takes longer than the narrow products save
 
 
@@ -59,6 +60,7 @@ def _schedule(dot: Dot, spec: Spec, tensors: Tensors, target: jit.Target) -> Sch
         return Schedule([])
     formula, names = spec.epilogue()
     a, b, c = tensors["src"], tensors["weights"], tensors["dst"]
+    require(a.desc.shape[-1] <= _LONGEST_SUM, f"{spec.kind}: a sum of {a.desc.shape[-1]:,} terms is too long")
     return Schedule([gemm_step(target, dot, a, b, c, formula, [tensors[name] for name in names])])
 
 
