@@ -84,3 +84,9 @@ def test_a_second_process_compiles_nothing_and_a_corrupt_cache_heals(tmp_path, d
 def test_a_cache_that_cannot_be_written_only_costs_compiling(tmp_path):
     (tmp_path / "file").touch()
     assert sources(tmp_path, tmp_path / "file" / "cache") == ["compiler"]
+
+
+def test_a_user_without_a_home_only_recompiles(monkeypatch):
+    monkeypatch.setenv("TILEWORK_CACHE_DIR", "~no-such-user/cache")
+    disk_cache.write("key", b"code")
+    assert disk_cache.read("key") is None

@@ -22,6 +22,7 @@ MAX_BYTES = 256 << 20
 _WRITES_BETWEEN_TRIMS = 256
 _SUFFIX = ".tilework-kernel"
 _CHECKSUM_BYTES = 32
+_UNREACHABLE = (OSError, RuntimeError)  # the second is for a user who has no home directory
 
 _writes = itertools.count()
 
@@ -50,8 +51,7 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 
 def read(key: str) -> bytes | None:
-    path = _path(key)
-    with suppress(OSError), path.open("rb") as file:
+    with suppress(*_UNREACHABLE), (path := _path(key)).open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             checksum, code = file.read(_CHECKSUM_BYTES), file.read()
@@ -61,8 +61,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    path = _path(key)
-    with suppress(OSError):
+    with suppress(*_UNREACHABLE):
+        path = _path(key)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
             _trim(MAX_BYTES)
