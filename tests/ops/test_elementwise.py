@@ -54,3 +54,11 @@ def test_where_chooses_without_mixing(rng):
 def test_shapes_that_do_not_broadcast_are_quoted():
     with pytest.raises(tw.InvalidArguments, match=r"maximum: .*\(3,\), \(4,\)"):
         tw.maximum(np.ones(3, F32), np.ones(4, F32))
+
+
+def test_only_real_scalars_are_numbers():
+    for scalar in (np.True_, np.int64(1), BF16.type(1)):
+        assert tw.maximum(np.zeros(1, F32), scalar) == 1
+    for scalar in (np.complex64(1j), np.str_("1")):
+        with pytest.raises(tw.InvalidArguments, match="maximum: b: "):
+            tw.maximum(np.zeros(1, F32), scalar)

@@ -72,3 +72,10 @@ def test_the_environment_asks_for_dumps_and_caps_the_target(tmp_path):
         f"\n{name}:",
     ):
         assert expected in log
+
+
+def test_a_level_may_be_a_number(capsys):
+    tw.set_verbose(1)
+    tw.relu(1.0)
+    tw.set_verbose(0)
+    assert "tilework_verbose,exec" in capsys.readouterr().err

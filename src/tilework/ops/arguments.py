@@ -19,7 +19,7 @@ from tilework.specs.spec import Spec, stretches_to
 
 def as_array(item: object) -> Array:
     """A number as an f32 scalar array, so that it is an operand and its value is never compiled in."""
-    if isinstance(item, numbers.Real | np.generic):
+    if isinstance(item, numbers.Real) or (isinstance(item, np.generic) and np.can_cast(item.dtype, float)):
         with np.errstate(over="ignore"):
             return np.array(item, np.float32)
     return item

@@ -1,7 +1,6 @@
 """Elementwise functions. On arrays they compute; on the values inside an epilogue they are traced."""
 
 import math
-import numbers
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -131,8 +130,9 @@ def _binary(
 ) -> Call | Array:
     if any(isinstance(source, Traced) for source in sources):
         return expr.lift(binary_formula(algorithm, *map(expr.operand, range(len(sources)))), *sources)
-    if any(isinstance(source, numbers.Real | np.generic) for source in sources):
-        return _gated_binary(name, algorithm, out, out_dtype, *map(as_array, sources))
+    arrays = [*map(as_array, sources)]
+    if any(array is not source for array, source in zip(arrays, sources, strict=True)):
+        return _gated_binary(name, algorithm, out, out_dtype, *arrays)
     arguments = Arguments(name)
     labelled = list(zip(SOURCES, ("a", "b", "condition"), sources, strict=False))
     labelled.sort(key=lambda item: getattr(item[2], "ndim", 1) == 0)  # a number must not choose the library

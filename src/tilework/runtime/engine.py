@@ -61,11 +61,11 @@ class Stream:
 
 def set_max_isa(name: str) -> None:
     """Caps the instruction set of all that is planned from now on, as `TILEWORK_MAX_ISA` does."""
-    jit.cap_target(name)
+    jit.cap_target(str(name))
     gate.forget_recipes()
 
 
-def set_verbose(topics: str) -> None:
+def set_verbose(topics: str | int) -> None:
     """Chooses what is logged to standard error, as `TILEWORK_VERBOSE` does."""
-    log.choose(topics)
+    log.choose(str(topics))
     gate.forget_recipes()
