@@ -67,8 +67,9 @@ def test_lanes_across_the_rows(target):
     ("shape", "axes"),
     [
         ((3, 70_001), [1]),  # few long rows
-        ((5001, 24), [0]),  # the same, across
-        ((2, 150, 3, 10), [1, 3]),  # channels-last groups
+        ((5003, 24), [0]),  # the same, across
+        ((301, 1024), [0]),  # steps that would crowd the cache
+        ((2, 151, 3, 10), [1, 3]),  # channels-last groups
         ((3, 5, 37), [0, 2]),  # several runs
         ((900, 2, 90), [0, 2]),  # very many
         ((3, 2, 4, 2, 5), [0, 2, 4]),  # more axes than the kernel has
@@ -78,6 +79,18 @@ def test_several_outputs_whole_or_split(shape, axes):
     inputs = [normal(*shape), normal(shape[-1], seed=1)]
     statistics = [rows.mean(X * Y), expr.apply("row_min", X), rows.LENGTH]
     check([STANDARD * Y, rows.softmax(X)], statistics, inputs, axes)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_axes_and_layouts(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.choice([1, 2, 3, 7, 16, 33], rng.integers(1, 5))
+    axes = sorted(rng.choice(len(shape), rng.integers(1, len(shape) + 1), replace=False).tolist())
+    order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 2, -1], len(shape))
+    x = normal(*(shape * abs(steps))[order]).transpose(np.argsort(order))
+    x = x[tuple(slice(abs(step) - 1 if step > 0 else None, None, step) for step in steps)]
+    y = normal(*np.where(rng.random(len(shape)) < 0.5, shape, 1), seed=1)
+    check([rows.softmax(X * Y)], [rows.mean(X) + rows.variance(Y)], [x, y], axes)
 
 
 def test_any_strides():
@@ -90,6 +103,11 @@ def test_any_strides():
 def test_long_sums_stay_accurate(shape, axis):
     (total,) = run([], [rows.total(X)], [np.full(shape, 0.1, np.float32)], [axis])
     np.testing.assert_allclose(total, shape[axis] * np.float64(np.float32(0.1)), rtol=1e-6)
+
+
+def test_a_sum_of_many_short_runs_stays_accurate():
+    (total,) = run([], [rows.total(X)], [np.full((4001, 8), 0.1, np.float32)[:, :3]], [0, 1])
+    np.testing.assert_allclose(total, 12_003 * np.float64(np.float32(0.1)), rtol=3e-6)
 
 
 @pytest.mark.parametrize("length", [100, 300_000])

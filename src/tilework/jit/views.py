@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from tilework.jit.pointers import Pointer
 from tilework.jit.templates import ADDRESS
-from tilework.jit.values import Int, Value, constants, splat
-from tilework.jit.vectors import first_lanes
-from tilework.layout import RUNTIME, DataType, s64
+from tilework.jit.values import Int, Value, as_value, constants, minimum, splat
+from tilework.jit.vectors import first_lanes, interleave, shuffle
+from tilework.layout import RUNTIME, DataType, s32, s64
 
 
 def is_constant(number: Int, value: int) -> bool:
@@ -57,12 +57,20 @@ class View(NamedTuple):
     def is_broadcast(self) -> bool:
         return is_constant(self.strides[-1], 0)
 
+    @property
+    def is_every_other(self) -> bool:
+        """Whether the elements are one half of interleaved pairs, which masks move faster than a gather."""
+        return is_constant(self.strides[-1], 2 * self.dtype.itemsize)
+
     def load(self, lanes: int = 1, count: Int | None = None) -> Value:
         """A vector along the last axis. With `count`, only that many elements are read."""
         if lanes == 1 or self.is_broadcast:
             return splat(self.base.load(self.dtype), lanes)
         if self.is_contiguous:
             return self.base.load(self.dtype, lanes, _mask(count, lanes))
+        if self.is_every_other:
+            pairs = self.base.load(self.dtype, 2 * lanes, _even_lanes(count, lanes))
+            return shuffle(pairs, pairs, range(0, 2 * lanes, 2))
         return self.base.gather(self.dtype, *self._lanes(lanes, count))
 
     def store(self, value: Value, count: Int | None = None) -> None:
@@ -71,6 +79,8 @@ class View(NamedTuple):
             raise TypeError(f"a view of {self.dtype} cannot store {value.dtype}")
         if value.lanes == 1 or self.is_contiguous:
             self.base.store(value, _mask(count, value.lanes))
+        elif self.is_every_other:
+            self.base.store(interleave([value, value]), _even_lanes(count, value.lanes))
         else:
             self.base.scatter(value, *self._lanes(value.lanes, count))
 
@@ -91,3 +101,9 @@ class View(NamedTuple):
 def _mask(count: Int | None, lanes: int) -> Value | None:
     whole = count is None or lanes == 1 or (isinstance(count, int) and count >= lanes)
     return None if whole or count is None else first_lanes(count, lanes)
+
+
+def _even_lanes(count: Int | None, lanes: int) -> Value:
+    """In twice as many lanes, the mask of the first `count` even ones."""
+    positions = constants([lanes if lane % 2 else lane // 2 for lane in range(2 * lanes)])
+    return positions < (lanes if count is None else as_value(minimum(count, lanes)).cast(s32))

@@ -83,7 +83,8 @@ def shapes(descriptor: str, counts: range) -> list[tuple[int, ...]]:
     """Shapes of one rank, joined by colons."""
     found = [syntax.dims(field) for field in descriptor.split(":")]
     if len(found) not in counts or len(set(map(len, found))) > 1:
-        raise InvalidArguments(f"expected {counts[0]} to {counts[-1]} shapes of one rank, joined by colons")
+        number = counts[0] if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+        raise InvalidArguments(f"expected {number} shapes of one rank, joined by colons")
     return found
 
 

@@ -4,12 +4,28 @@ It hides from the sweeps which way the lanes lie. Either way there are `size` sl
 vector of elements for every step along the row; and values of whole rows lie a row to a lane.
 """
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tilework import jit
-from tilework.jit import Int, Value, View
+from tilework.jit import Int, Pointer, Value, View
 from tilework.jit.vectors import Combine
+from tilework.layout import f32
+
+
+class Spot(NamedTuple):
+    """One step along the row."""
+
+    run: Int
+    column: Int
+    width: Int | None  # the columns that are left, if those may be less than a step
+
+
+class Vector(NamedTuple):
+    view: View  # its last axis is the lanes'
+    count: Int | None  # of the elements that exist; None if all do
 
 
 class Flight(ABC):
@@ -17,6 +33,7 @@ class Flight(ABC):
 
     def __init__(self, size: int, count: Int | None) -> None:
         self.size, self.lanes = size, jit.target().lanes
+        self.height, self.width = self.extent(size, self.lanes)
         self.count = count  # of the rows that exist; None if all do
 
     @staticmethod
@@ -25,12 +42,12 @@ class Flight(ABC):
         """The rows in a flight of `size` slots, and the columns in a step."""
 
     @abstractmethod
-    def vectors(self, view: View, run: Int, column: Int, width: Int | None) -> list[tuple[View, Int | None]]:
-        """For each slot, where its vector lies and how many of its elements exist."""
+    def vectors(self, view: View, spot: Spot) -> list[Vector]:
+        """Each slot's elements at one step."""
 
     @abstractmethod
-    def row_vectors(self, view: View) -> list[tuple[View, Int | None]]:
-        """The same for a view that has one value for each row."""
+    def row_vectors(self, view: View) -> list[Vector]:
+        """The row values in a view that has one for each row."""
 
     @property
     @abstractmethod
@@ -45,6 +62,17 @@ class Flight(ABC):
     def spread(self, row_values: Sequence[Value]) -> list[Value]:
         """From row values to what each slot's elements see of them."""
 
+    @abstractmethod
+    def _dense_strides(self, runs: Int, columns: Int) -> tuple[Int, Int, Int]:
+        """The strides, in elements, of an array of the flight's shape whose vectors are contiguous."""
+
+    def arrays(self, scratch: Pointer, runs: Int, columns: Int) -> Iterator[View]:
+        """Any number of f32 arrays of the flight's shape, end to end, each padded to whole steps."""
+        columns = jit.round_up(columns, self.width)
+        strides = tuple(stride * f32.itemsize for stride in self._dense_strides(runs, columns))
+        for index in itertools.count():
+            yield View(scratch + runs * columns * (index * self.height * f32.itemsize), f32, strides)
+
 
 def _down_the_rows(view: View) -> View:
     return view._replace(strides=view.strides[:1])
@@ -53,20 +81,20 @@ def _down_the_rows(view: View) -> View:
 class Along(Flight):
     """A slot is a row, and its lanes are neighbouring columns."""
 
-    @staticmethod
-    def extent(size: int, lanes: int) -> tuple[int, int]:
-        return size, lanes
-
     def __init__(self, size: int, count: Int | None) -> None:
         super().__init__(size, count)
         # Rows past the end repeat the last one, which costs less than a branch.
         self._rows = [row if count is None or not row else jit.minimum(count - 1, row) for row in range(size)]
 
-    def vectors(self, view: View, run: Int, column: Int, width: Int | None) -> list[tuple[View, Int | None]]:
-        return [(view.at(row, run, column), width) for row in self._rows]
+    @staticmethod
+    def extent(size: int, lanes: int) -> tuple[int, int]:
+        return size, lanes
 
-    def row_vectors(self, view: View) -> list[tuple[View, Int | None]]:
-        return [(_down_the_rows(view), self.count)]
+    def vectors(self, view: View, spot: Spot) -> list[Vector]:
+        return [Vector(view.at(row, spot.run, spot.column), spot.width) for row in self._rows]
+
+    def row_vectors(self, view: View) -> list[Vector]:
+        return [Vector(_down_the_rows(view), self.count)]
 
     @property
     def row_lanes(self) -> list[int]:
@@ -78,6 +106,9 @@ class Along(Flight):
     def spread(self, row_values: Sequence[Value]) -> list[Value]:
         return [jit.splat(jit.extract(row_values[0], row), self.lanes) for row in range(self.size)]
 
+    def _dense_strides(self, runs: Int, columns: Int) -> tuple[Int, Int, Int]:
+        return runs * columns, columns, 1
+
 
 class Across(Flight):
     """Each lane of a slot is a row of its own, so nothing ever crosses lanes."""
@@ -86,13 +117,13 @@ class Across(Flight):
     def extent(size: int, lanes: int) -> tuple[int, int]:
         return size * lanes, 1
 
-    def vectors(self, view: View, run: Int, column: Int, width: Int | None) -> list[tuple[View, Int | None]]:
-        return self.row_vectors(view.at(run, column))
+    def vectors(self, view: View, spot: Spot) -> list[Vector]:
+        return self.row_vectors(view.at(spot.run, spot.column))
 
-    def row_vectors(self, view: View) -> list[tuple[View, Int | None]]:
+    def row_vectors(self, view: View) -> list[Vector]:
         return [
-            (_down_the_rows(view).at(first), None if self.count is None else self.count - first)
-            for first in range(0, self.size * self.lanes, self.lanes)
+            Vector(_down_the_rows(view).at(first), None if self.count is None else self.count - first)
+            for first in range(0, self.height, self.lanes)
         ]
 
     @property
@@ -104,3 +135,6 @@ class Across(Flight):
 
     def spread(self, row_values: Sequence[Value]) -> list[Value]:
         return list(row_values)
+
+    def _dense_strides(self, runs: Int, columns: Int) -> tuple[Int, Int, Int]:
+        return 1, columns * self.height, self.height

@@ -6,12 +6,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.rows.flights import Flight
-from tilework.cpu.rows.sweeps import Method, Row, Sweeps, is_per_row
+from tilework.cpu.rows.method import Method, is_per_row
+from tilework.cpu.rows.sweeps import Row, Sweeps
 from tilework.cpu.tensors import product
 from tilework.expr import Expr
 from tilework.jit import Int, Pointer, Value, View
@@ -21,6 +22,8 @@ from tilework.runtime.steps import Frame, Step, program
 _BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
 _INSTRUCTIONS_PER_CYCLE = 3
 _CYCLES_PER_PASS = 8  # for each slot, to enter a sweep and fold its accumulator
+
+_method_for = functools.lru_cache(512)(Method)  # each new shape asks again
 
 
 class RowNest(NamedTuple):
@@ -59,7 +62,7 @@ class RowKernel:
 
     @functools.cached_property
     def _method(self) -> Method:
-        return Method(self.formulas, self.template.views)
+        return _method_for(self.formulas, self.template.views, self.template.row.is_short)
 
     def _counts(self, nest: RowNest, lanes: int) -> tuple[Int, Int]:
         """The flights in the nest, and the steps in a sweep."""
@@ -67,14 +70,10 @@ class RowKernel:
         flights = product((*nest.outer, jit.ceil_div(nest.rows, height)))
         return flights, nest.row.runs * jit.ceil_div(nest.row.columns, width)
 
-    @functools.cached_property
-    def _instructions(self) -> int:
-        return sum(map(self._method.cost, self._method.passes))
-
     def _cycles(self, nest: RowNest, lanes: int) -> Int:
         flights, steps = self._counts(nest, lanes)
         moved = sum(view.dtype.itemsize * lanes for view in self.template.views if not is_per_row(view))
-        per_step = max(moved // _BYTES_PER_CYCLE + self._instructions // _INSTRUCTIONS_PER_CYCLE, 1)
+        per_step = max(moved // _BYTES_PER_CYCLE + self._method.instructions // _INSTRUCTIONS_PER_CYCLE, 1)
         return flights * self.slots * (steps * per_step + _CYCLES_PER_PASS * len(self._method.passes))
 
     def _threads(self, nest: RowNest, lanes: int, available: Int) -> Int:
@@ -85,22 +84,19 @@ class RowKernel:
         """What one thread keeps from one pass for another."""
         _, steps = self._counts(nest, lanes)
         return jit.round_up(
-            steps * (len(self._method.kept) * self.slots * lanes * f32.itemsize), jit.CACHE_LINE
+            steps * (len(self._method.kept_in_scratch) * self.slots * lanes * f32.itemsize), jit.CACHE_LINE
         )
 
     def step(self, nest: RowNest, target: jit.Target) -> Step:
-        loaded, lanes = program(self, target), target.lanes
-        kernel = loaded.kernel  # the cached one has made its analysis already
-        assert isinstance(kernel, RowKernel)
-        return Step(
-            loaded,
-            nest,
-            int(kernel._cycles(nest, lanes)),  # type: ignore[arg-type]
-            lambda threads: {"kept": kernel._threads(nest, lanes, threads) * kernel._kept_bytes(nest, lanes)},  # type: ignore[dict-item]
-            lambda threads: (
-                f"{len(kernel._method.passes)} passes on {kernel._threads(nest, lanes, threads)} threads"
-            ),
-        )
+        lanes, passes = target.lanes, len(self._method.passes)
+
+        def scratch(available: int) -> dict[str, int]:
+            return {"kept": cast(int, self._threads(nest, lanes, available) * self._kept_bytes(nest, lanes))}
+
+        def explain(available: int) -> str:
+            return f"passes {passes}, threads {self._threads(nest, lanes, available)}"
+
+        return Step(program(self, target), nest, cast(int, self._cycles(nest, lanes)), scratch, explain)
 
     def define(self, symbol: str) -> None:
         lanes = jit.target().lanes

@@ -16,7 +16,13 @@ from tilework.jit import View
 from tilework.layout import RUNTIME, Axis, DataType, merge_axes
 from tilework.runtime.steps import Address, Step
 
-_SHORT_ROW = 16  # steps: up to here, folding the lanes and the work done once a row outweigh the sweeps
+_CHAINS = 4  # accumulators in all: as many as a multiply-add takes cycles
+_SHORT_ROW = 32  # steps: few enough to add up without subtotals
+_LONG_FLIGHT = 256  # vectors: a third of a first-level cache, which also holds the output and the next one
+
+# (steps, rows). Rows in flight share the cost of folding their lanes and hide the latency of a root or
+# a division. That matters less the longer they are, and they must stay in the first-level cache.
+_ROWS_IN_FLIGHT = ((6, 8), (12, 4), (128, 2))
 
 
 class Place(NamedTuple):
@@ -75,15 +81,15 @@ class Work(NamedTuple):
         return math.prod(runs) * -(-columns // width)
 
 
-def _registers(work: Work, target: jit.Target) -> tuple[int, int]:
+def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     """The slots of a flight and the chains of each: enough to cover the latency of an addition."""
     rows, steps = work.kept[-1].size if work.kept else 1, work.steps_per_row(target.lanes)
     if work.flight is Across:
-        slots = min(-(-rows // target.lanes), target.registers // 8)
-        return slots, max(4 // slots, 1)
-    if steps <= _SHORT_ROW:
-        return (min(target.registers // 4, target.lanes) if rows > 1 else 1), 1
-    return 1, 4
+        slots = min(-(-rows // target.lanes), _CHAINS)
+        return slots, max(_CHAINS // slots, 1)
+    wanted = next((slots for longest, slots in _ROWS_IN_FLIGHT if steps <= longest), 1)
+    slots = min(wanted, target.registers // 4, target.lanes, 1 << rows.bit_length() - 1)
+    return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
 
 
 def _in_two_passes(formula: Expr) -> Expr:
@@ -102,22 +108,26 @@ def step_for(work: Work, target: jit.Target) -> Step:
     unit = Axis(1, (0,) * len(work.places))
     *outer, stack = work.kept or [unit]
     runs, columns = [unit, unit, *work.reduced][-2:]
-    axes, (slots, chains) = [*outer, stack, runs, columns], _registers(work, target)
+    axes, (slots, chains) = [*outer, stack, runs, columns], registers(work, target)
     views = tuple(
         View(address, dtype, tuple(axis.strides[index] for axis in axes))
         for index, (address, dtype) in enumerate(work.places)
     )
-    is_short = runs is unit and work.steps_per_row(target.lanes) <= _SHORT_ROW
-    nest = RowNest(
-        tuple(axis.size for axis in outer), stack.size, Row(runs.size, columns.size, chains, is_short), views
+    steps = work.steps_per_row(target.lanes)
+    row = Row(
+        runs.size, columns.size, chains, runs is unit and steps <= _SHORT_ROW, steps * slots > _LONG_FLIGHT
     )
+    nest = RowNest(tuple(axis.size for axis in outer), stack.size, row, views)
 
     def classify(view: View) -> View:
-        """Only broadcast and contiguous axes are compiled in."""
-        known = [stride if stride in (0, view.dtype.itemsize) else RUNTIME for stride in view.strides[-3:]]
+        """Only the strides that change the instructions are compiled in."""
+        size = view.dtype.itemsize
+        known = [stride if stride in (0, size) else RUNTIME for stride in view.strides[-3:]]
+        if work.flight is Along and view.is_every_other:
+            known[-1] = 2 * size
         return View(jit.ADDRESS, view.dtype, (*[RUNTIME] * len(outer), *known))
 
-    row = nest.row._replace(runs=1 if runs is unit else RUNTIME, columns=RUNTIME)
+    row = row._replace(runs=1 if runs is unit else RUNTIME, columns=RUNTIME)
     template = RowNest((RUNTIME,) * len(outer), RUNTIME, row, tuple(map(classify, views)))
     inputs = [expr.operand(index - len(work.results)) for index in range(len(views))]
     formulas = tuple(_in_two_passes(expr.substitute(formula, inputs)) for formula in work.results.values())

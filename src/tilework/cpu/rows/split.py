@@ -8,21 +8,23 @@ skeleton, so a sum that is long enough becomes a tree.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tilework import expr, jit
 from tilework.cpu.rows.flights import Along
-from tilework.cpu.rows.nests import Place, Work, step_for
+from tilework.cpu.rows.nests import Place, Work, registers, step_for
 from tilework.cpu.rows.passes import Dependencies, rewrite
 from tilework.expr import Expr, rows
 from tilework.layout import Axis, f32
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Address, Step
 
-_LONGEST_ROW = 1 << 14  # vectors in flight: a megabyte, beyond which later passes miss the second-level cache
-_FEW_FLIGHTS = 16  # fewer cannot keep many threads evenly busy
-_WORTH_SHARING = 1 << 12  # vectors in flight, in one of those few: more than pays for the extra steps
-_PART = 1 << 8  # vectors in flight: 16 KB, which stay in the first-level cache for a variance's second pass
+# These fix the order of summation, so they are constants and not the sizes of this machine's caches.
+_CACHE = 1 << 20  # bytes: a second-level cache, which later passes should find their rows in
+_FEW_FLIGHTS = 4  # fewer cannot keep even two threads evenly busy
+_PART = 1 << 16  # bytes in flight: its partial results are then too few to matter
+_STREAMS = 32  # far-apart lines that prefetchers can follow at once
+_MOST_RUNS = 256  # their subtotals are added one after the other
 _SHORT_RUN = 4  # vectors
 
 
@@ -35,43 +37,61 @@ class Planner:
 
     def add(self, work: Work) -> None:
         work = work.tidied()
-        if (inner := self._part(work)) is None:
+        if (reach := _reach(work, self.target)) is None:
             self.steps.append(step_for(work, self.target))
         else:
-            _Parts(self, work, inner).plan()
+            _Parts(self, work, reach).plan()
 
     def allocate(self, nbytes: int) -> Address:
         start, self.arena = self.arena, self.arena + nbytes + -nbytes % jit.CACHE_LINE
         return Address(ARENA, start)
 
-    def _part(self, work: Work) -> dict[int, int] | None:
-        """How far a part reaches along some of the reduced axes, if rows should be split."""
-        lanes, reduced = self.target.lanes, work.reduced
-        if not reduced or 0 in (axis.size for axis in reduced):
-            return None
-        height, width = work.flight.extent(1 if work.flight is Along else 4, lanes)
-        if self._is_interleaved(work):
-            return {len(reduced) - 2: _PART // 4}
-        flights = -(-math.prod(axis.size for axis in work.kept) // height)
-        slots = -(-min(height, work.kept[-1].size if work.kept else 1) // lanes)
-        vectors = work.steps_per_row(lanes) * slots
-        if len(reduced) <= 2 and vectors <= (_WORTH_SHARING if flights < _FEW_FLIGHTS else _LONGEST_ROW):
-            return None
-        last, columns = len(reduced) - 1, _PART // slots * width
-        if last == 0 or 2 * reduced[last].size > columns:
-            return {last: columns}
-        return {last - 1: columns // reduced[last].size, last: reduced[last].size}
 
-    def _is_interleaved(self, work: Work) -> bool:
-        """Whether rows take turns in short runs, as the groups of a channels-last image do.
+def _reach(work: Work, target: jit.Target) -> dict[int, int] | None:
+    """If the rows should be split, how far a part reaches along one or two of the reduced axes."""
+    sizes, last = [axis.size for axis in work.reduced], len(work.reduced) - 1
+    if not sizes or 0 in sizes:
+        return None
+    if _is_interleaved(work, target.lanes):
+        return {last - 1: 2 * _STREAMS}
+    if _is_scattered(work):
+        return {last: _STREAMS}
+    slots = 1 if work.flight is Along else registers(work, target)[0]
+    height, width = work.flight.extent(slots, target.lanes)
+    is_few = math.prod(axis.size for axis in work.kept) <= (_FEW_FLIGHTS - 1) * height
+    step_bytes = height * width * f32.itemsize
+    fits = work.steps_per_row(target.lanes) * step_bytes <= _CACHE // (4 if is_few else 1)
+    if fits and len(sizes) <= 2 and math.prod(sizes[:-1]) <= _MOST_RUNS:
+        return None
+    columns = _PART // step_bytes * width
+    if last == 0 or 2 * sizes[last] > columns:
+        return {last: columns}
+    return {last - 1: min(columns // sizes[last], _MOST_RUNS), last: sizes[last]}
 
-        Each column of such a run is better off as a row of its own, with the lanes across them all.
-        """
-        if work.flight is not Along or len(work.reduced) < 2 or not work.kept:
-            return False
-        *_, runs, columns = work.reduced
-        adjacent = work.pitch(work.kept[-1]) == work.pitch(columns) * columns.size
-        return adjacent and columns.size < _SHORT_RUN * self.target.lanes and runs.size >= _PART // 16
+
+def _is_interleaved(work: Work, lanes: int) -> bool:
+    """Whether rows take turns in many short runs, as the groups of a channels-last image do.
+
+    Each column of such a run is better off as a row of its own, with the lanes across them all.
+    """
+    if work.flight is not Along or len(work.reduced) < 2 or not work.kept:
+        return False
+    *_, runs, columns = work.reduced
+    adjacent = work.pitch(work.kept[-1]) == work.pitch(columns) * columns.size
+    return adjacent and columns.size < _SHORT_RUN * lanes and runs.size >= _STREAMS // 2
+
+
+def _is_scattered(work: Work) -> bool:
+    """Whether a flight's steps lie so far apart that they crowd a few sets of the cache, or span many pages."""
+    steps, pitch = work.reduced[-1].size, abs(work.reduced[-1].strides[work.main])
+    if work.flight is Along or steps <= 2 * _STREAMS or pitch * _STREAMS * 2 < _PART:
+        return False
+    return steps * (pitch & -pitch) > _CACHE or steps * pitch > 8 * _CACHE
+
+
+def _even_length(size: int, most: int) -> int:
+    """A length near `most` that divides `size`, if there is one: a shorter last part takes its own step."""
+    return next((length for length in range(most, most // 2, -1) if size % length == 0), min(most, size))
 
 
 def _merged(node: Expr, partial: Callable[[Expr], Expr]) -> Expr:
@@ -88,10 +108,9 @@ class _Parts:
 
     def __init__(self, planner: Planner, work: Work, reach: dict[int, int]) -> None:
         self.planner, self.work, self.places = planner, work, list(work.places)
-        cut, *whole = (work.reduced[index] for index in reach)
-        length = min(next(iter(reach.values())), cut.size)
-        self.cut, self.length, self.whole = cut, length, whole
-        chunks = Axis(-(-cut.size // length), tuple(stride * length for stride in cut.strides))
+        self.cut, *self.whole = (work.reduced[index] for index in reach)
+        self.length = _even_length(self.cut.size, reach[min(reach)])
+        chunks = Axis(-(-self.cut.size // self.length), tuple(s * self.length for s in self.cut.strides))
         others = [axis for index, axis in enumerate(work.reduced) if index not in reach]
         self.grid = [*work.kept, *others, chunks]  # the axes that tell one part from another
 
@@ -99,44 +118,45 @@ class _Parts:
         for index in sorted(range(len(self.grid)), key=lambda index: work.pitch(self.grid[index])):
             self.grid_strides[index], self.nbytes = self.nbytes, self.nbytes * self.grid[index].size
 
+        self.varying = [p for p in range(len(work.places)) if any(axis.strides[p] for axis in work.reduced)]
+        self.graph = Dependencies(work.results.values(), list(map(expr.operand, self.varying)))
+        self.merged: dict[Expr, Expr] = {}  # each reduction, in terms of partial results
+        self.partials: dict[Expr, Expr] = {}  # the operand that holds each of those
+        self.pending: dict[int, Expr] = {}  # those that no step works out yet, by place
+
     def plan(self) -> None:
-        work, places = self.work, range(len(self.work.places))
-        varying = [place for place in places if any(axis.strides[place] for axis in work.reduced)]
-        graph = Dependencies(work.results.values(), list(map(expr.operand, varying)))
-        pending: dict[int, Expr] = {}
-        partials: dict[Expr, Expr] = {}
-
-        def partial(formula: Expr) -> Expr:
-            if formula not in partials:
-                partials[formula] = self._new_array(pending, formula)
-            return partials[formula]
-
-        def share(formulas: Sequence[Expr], results: dict[int, Expr]) -> dict[Expr, Expr]:
-            """Merges the parts for `results`, and for the row values that `formulas` need."""
-            needed = [node for node in graph.row_values(formulas) if node.op != "operand"]
-            copies = {node: self._new_array(results, node) for node in needed}
-            results = {place: rewrite(formula, merged) for place, formula in results.items()}
-            if pending:
-                self._for_parts(pending)
-                pending.clear()
-            if results:
-                kept, grid = len(work.kept), self._axes(self.grid, self.grid_strides)
-                self.planner.add(Work(grid[:kept], grid[kept:], self.places, results))
-            return copies
-
-        merged = {rows.LENGTH: rows.total(partial(rows.LENGTH))} if rows.LENGTH in graph.per_row else {}
+        """For each level of reductions a step over the parts, and between those the merges."""
+        work, graph = self.work, self.graph
+        if rows.LENGTH in graph.per_row:
+            self.merged[rows.LENGTH] = rows.total(self._partial(rows.LENGTH))
         for level in graph.levels:
-            terms = [node.args[0] for node in level]
-            copies = share(terms, {}) if any(n.op != "operand" for n in graph.row_values(terms)) else {}
+            copies = self._merge([node.args[0] for node in level], {})
             for node in level:
-                local = Expr(node.op, (rewrite(node.args[0], copies),))
-                merged[node] = _merged(local, partial)
-        elementwise = {place: formula for place, formula in work.results.items() if place in varying}
-        copies = share(
-            list(elementwise.values()), {p: f for p, f in work.results.items() if p not in varying}
-        )
+                self.merged[node] = _merged(Expr(node.op, (rewrite(node.args[0], copies),)), self._partial)
+        elementwise = {place: formula for place, formula in work.results.items() if place in self.varying}
+        per_row = {place: formula for place, formula in work.results.items() if place not in self.varying}
+        copies = self._merge(elementwise.values(), per_row)
         if elementwise:
             self._for_elements({place: rewrite(formula, copies) for place, formula in elementwise.items()})
+
+    def _partial(self, formula: Expr) -> Expr:
+        """The formula's value in each part. It is worked out just before the next merge."""
+        if formula not in self.partials:
+            self.partials[formula] = self._new_array(self.pending, formula)
+        return self.partials[formula]
+
+    def _merge(self, formulas: Iterable[Expr], results: dict[int, Expr]) -> dict[Expr, Expr]:
+        """Stores per-row `results`, and gives each part a copy of the row values that `formulas` need."""
+        needed = [node for node in self.graph.row_values(formulas) if node.op != "operand"]
+        copies = {node: self._new_array(results, node) for node in needed}
+        if results:
+            for box in self._boxes(self.pending) if self.pending else ():
+                self.planner.steps.append(step_for(box.tidied(), self.planner.target))
+            self.pending = {}
+            kept, grid = len(self.work.kept), self._axes(self.grid, self.grid_strides)
+            merged = {place: rewrite(formula, self.merged) for place, formula in results.items()}
+            self.planner.add(Work(grid[:kept], grid[kept:], self.places, merged))
+        return copies
 
     def _new_array(self, results: dict[int, Expr], formula: Expr) -> Expr:
         """Adds to `results` an array for the formula's value in each part, and gives it as an operand."""
@@ -162,9 +182,6 @@ class _Parts:
             yield Work(
                 [*grid, chunks._replace(size=count)], [cut._replace(size=length), *whole], places, results
             )
-
-    def _for_parts(self, results: dict[int, Expr]) -> None:
-        self.planner.steps += [step_for(box.tidied(), self.planner.target) for box in self._boxes(results)]
 
     def _for_elements(self, results: dict[int, Expr]) -> None:
         """Nothing is left to reduce, so the contiguous axis may as well be the row."""

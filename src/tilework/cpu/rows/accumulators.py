@@ -1,0 +1,72 @@
+"""The registers in which a sweep gathers its reductions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu.rows.flights import Flight
+from tilework.expr import Expr
+from tilework.jit import Value, Var
+from tilework.jit.vectors import Combine
+from tilework.layout import f32
+
+Known = dict[Expr, Value]
+
+
+class _Reducer(NamedTuple):
+    identity: float
+    combine: Combine
+
+
+_REDUCERS = {
+    "row_sum": _Reducer(0, operator.add),
+    "row_product": _Reducer(1, operator.mul),
+    "row_max": _Reducer(-math.inf, jit.maximum_or_nan),
+    "row_fmax": _Reducer(-math.inf, jit.maximum),
+    "row_min": _Reducer(math.inf, jit.minimum_or_nan),
+}
+
+
+def _accumulate(reduction: Expr, total: Value, known: Known) -> Value:
+    (term,) = reduction.args
+    if reduction.op == "row_sum" and term.op == "mul" and term not in known:
+        a, b = (jit.evaluate(factor, known, total.lanes) for factor in term.args)
+        return jit.multiply_add(a, b, total)
+    return _REDUCERS[reduction.op].combine(total, jit.evaluate(term, known, total.lanes))
+
+
+class Accumulators:
+    """For each of some reductions, a register for each slot of a flight."""
+
+    def __init__(self, reductions: Sequence[Expr], flight: Flight) -> None:
+        self._flight = flight
+        identities = {
+            node: jit.constant(_REDUCERS[node.op].identity, f32, flight.lanes) for node in reductions
+        }
+        self._registers = {
+            node: [Var(start) for _ in range(flight.size)] for node, start in identities.items()
+        }
+
+    def add_elements(self, slots: Sequence[Known], width: jit.Int | None) -> None:
+        """Takes in one step. If it has a `width`, only so many lanes count."""
+        mask = None if width is None else jit.first_lanes(width, self._flight.lanes)
+        for node, registers in self._registers.items():
+            for known, register in zip(slots, registers, strict=True):
+                grown = _accumulate(node, register.value, known)
+                register.value = grown if mask is None else jit.select(mask, grown, register.value)
+
+    def add(self, *others: Accumulators) -> Accumulators:
+        for other in others:
+            for node, registers in self._registers.items():
+                for register, addend in zip(registers, other._registers[node], strict=True):
+                    register.value = _REDUCERS[node.op].combine(register.value, addend.value)
+        return self
+
+    def results(self) -> Iterator[tuple[Expr, list[Value]]]:
+        """Each reduction, with its row values."""
+        for node, registers in self._registers.items():
+            yield node, self._flight.collect([each.value for each in registers], _REDUCERS[node.op].combine)
