@@ -91,3 +91,11 @@ def test_empty_and_unit_axes():
 def test_errors(call, message):
     with pytest.raises(tw.InvalidArguments, match=message):
         call(normal(4, 5))
+
+
+def test_equal_tuples_of_axes_take_the_native_path(monkeypatch):
+    x, axes = normal(3, 4, 5), ([0, 1], [0, 2])
+    expected = [tw.sum(x, tuple(each)) for each in axes]
+    monkeypatch.delattr("tilework.ops.reductions._reduce")
+    for each, total in zip(axes, expected, strict=True):
+        np.testing.assert_array_equal(tw.sum(x, tuple(each)), total)

@@ -247,8 +247,8 @@ class _Native:
             or isinstance(item, (Buffer, *_CONSTANTS))
         ):
             return True
-        if type(item) is tuple:  # of axes, say: like any constant it is known by its identity
-            return all(type(element) is int for element in item)
+        if type(item) is tuple:  # of axes, say
+            return len(item) <= gate_code.MAX_RANK and all(type(element) is int for element in item)
         return self._torch is not None and isinstance(item, self._torch.dtype)
 
     def _links(self) -> dict[str, int]:
@@ -266,6 +266,7 @@ class _Native:
                 false=False,
                 ndarray_type=np.ndarray,
                 float_type=float,
+                tuple_type=tuple,
                 buffer_type=Buffer,
                 supply=_Recipe.supply,
             ),

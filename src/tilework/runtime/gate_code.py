@@ -19,7 +19,7 @@ MAX_ARGUMENTS = 128
 NEW_SLOT, ARENA_SLOT = MAX_ARGUMENTS, MAX_ARGUMENTS + 1  # buffers that the gate itself allocates
 NONE, ARGUMENT, NEW_ARRAY, NEW_TENSOR = range(4)  # what a call returns
 
-_MAX_RANK = 12
+MAX_RANK = 12
 _STACK_SCRATCH = 32 << 10  # small problems pack into this, and never visit the pool
 _HASH_MULTIPLIER = 0x2545_F491_4F6C_DD1D
 
@@ -54,6 +54,7 @@ class Links(PythonApi):
     false = PointerField()
     ndarray_type = PointerField()
     float_type = PointerField()
+    tuple_type = PointerField()
     buffer_type = PointerField()
     supply = PointerField()
     # Until PyTorch has been met, the gate watches for it among the modules.
@@ -122,7 +123,7 @@ class _Signature:
 
     def add_axes(self, ndim: Value, shape: Pointer, strides: Pointer) -> None:
         # No recipe has a higher rank, and the rank itself is in the signature.
-        for axis in loop(jit.minimum(ndim, _MAX_RANK).cast(s64)):
+        for axis in loop(jit.minimum(ndim, MAX_RANK).cast(s64)):
             self.add(shape.word(axis).load(), strides.word(axis).load())
 
 
@@ -162,6 +163,18 @@ def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointe
     return data.value
 
 
+def _read_constant(links: Links, place: Pointer, signature: _Signature) -> None:
+    """A float is known by its value and a tuple by its items, so that making them afresh does not miss."""
+    argument = place.load_pointer()
+    kind = abi.PyObject(argument).type
+    with when(_same(kind, links.tuple_type)):
+        signature.add(abi.PyTuple(argument).length)
+        for index in loop(jit.minimum(abi.PyTuple(argument).length, MAX_RANK)):
+            signature.add(abi.PyTuple(argument).items.word(index).load())
+    with jit.otherwise():
+        signature.add((argument + abi.PyObject.nbytes).if_else(_same(kind, links.float_type), place).load())
+
+
 def _read_argument(
     links: Links, place: Pointer, signature: _Signature, address: Pointer, held: Pointer
 ) -> None:
@@ -186,9 +199,7 @@ def _read_argument(
                 signature.add(desc, (abi.NdArray(handle).flags & abi.NPY_WRITEABLE).cast(s64))
                 address.store(abi.NdArray(handle).data)
             with jit.otherwise():
-                # A float is known by its value, so that computing it afresh does not miss.
-                value = (argument + abi.PyObject.nbytes).if_else(_same(kind, links.float_type), place)
-                signature.add(value.load())
+                _read_constant(links, place, signature)
 
 
 class _Reading(jit.Record):
@@ -200,7 +211,7 @@ class _Reading(jit.Record):
     held = jit.Words(MAX_ARGUMENTS)
     buffers = jit.Words(ARENA_SLOT + 1)
     hash = IntField()
-    signature = jit.Words(MAX_ARGUMENTS * (6 + 2 * _MAX_RANK))
+    signature = jit.Words(MAX_ARGUMENTS * (6 + 2 * MAX_RANK))
 
 
 def _read(

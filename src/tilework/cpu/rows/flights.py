@@ -25,7 +25,7 @@ class Spot(NamedTuple):
 
 class Vector(NamedTuple):
     view: View  # its last axis is the lanes'
-    count: Int | None  # of the elements that exist; None if all do
+    length: Int | None  # None if it is whole
 
 
 class Flight(ABC):

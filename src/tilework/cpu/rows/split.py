@@ -82,7 +82,7 @@ def _is_interleaved(work: Work, lanes: int) -> bool:
 
 
 def _is_scattered(work: Work) -> bool:
-    """Whether a flight's steps lie so far apart that they crowd a few sets of the cache, or span many pages."""
+    """Whether a flight's steps lie so far apart that they crowd a few cache sets, or span many pages."""
     steps, pitch = work.reduced[-1].size, abs(work.reduced[-1].strides[work.main])
     if work.flight is Along or steps <= 2 * _STREAMS or pitch * _STREAMS * 2 < _PART:
         return False

@@ -144,7 +144,7 @@ class Sweeps:
     def _load(self, view: View, spot: Spot) -> list[Value]:
         vectors = self.flight.vectors(view, spot)
         if jit.is_constant(view.strides[0], 0):  # weights, say: one load serves every slot
-            return [vectors[0].view.load(self.flight.lanes, vectors[0].count)] * len(vectors)
+            return [vectors[0].view.load(self.flight.lanes, vectors[0].length)] * len(vectors)
         return [place.load(self.flight.lanes, count) for place, count in vectors]
 
     def _prefetch(self, spot: Spot) -> None:
