@@ -247,8 +247,8 @@ class _Native:
             item, (Buffer, *_CONSTANTS)
         ):
             return True
-        if type(item) is tuple:  # of axes, say: like any constant it is known by its identity
-            return all(type(element) is int for element in item)
+        if type(item) is tuple:  # of axes, say
+            return len(item) <= gate_code.MAX_RANK and all(type(element) is int for element in item)
         return self._torch is not None and isinstance(item, self._torch.dtype)
 
     def _links(self) -> dict[str, int]:
@@ -267,6 +267,7 @@ class _Native:
                 ndarray_type=np.ndarray,
                 memmap_type=np.memmap,
                 float_type=float,
+                tuple_type=tuple,
                 buffer_type=Buffer,
                 supply=_Recipe.supply,
             ),
