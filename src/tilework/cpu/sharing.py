@@ -5,6 +5,7 @@ from tilework.jit import Int
 
 _CYCLES_PER_THREAD = 6_000  # a few times the cost of handing work to a spinning thread
 _CYCLES_PER_TASK = 16_000  # a hundred times the cost of starting one
+_PREFETCH_REACH = 16 << 10  # past the end of a buffer, where prefetchers would take a neighbour's lines
 _TASKS_PER_THREAD = 32  # so that the last task leaves the others idle for 3% of the time at most
 
 
@@ -25,3 +26,8 @@ def share(size: Int, unit: Int, part: Int, parts: Int) -> tuple[Int, Int]:
 
 def largest_share(size: Int, unit: Int, parts: Int) -> Int:
     return jit.ceil_div(jit.ceil_div(size, unit), parts) * unit
+
+
+def apart(nbytes: Int, threads: Int) -> Int:
+    """The distance from one thread's scratch memory to the next one's."""
+    return nbytes + jit.select((nbytes > 0) & (threads > 1), _PREFETCH_REACH, 0)

@@ -27,6 +27,12 @@ class Cut(NamedTuple):
     panels: Int  # of rows, for each KV head
     parts: Int  # of keys
 
+    def workspace_bytes(self, shape: Shape) -> Int:
+        return sharing.apart(Workspace(shape).nbytes, self.threads)
+
+    def sums_bytes(self, shape: Shape) -> Int:
+        return sharing.apart(Sums(shape).nbytes, self.threads)
+
 
 def cycles(shape: Shape, p: Problem, keys: Int) -> Int:
     steps = (p.depth + p.value_depth) // shape.dot.depth + 24  # with the softmax
@@ -51,8 +57,8 @@ def _summaries_per_panel(p: Problem) -> Int:
 def scratch(shape: Shape, p: Problem, cut: Cut) -> dict[str, Int]:
     sums = select(cut.parts > 1, p.batch * p.kv_heads * cut.panels * cut.parts, cut.threads)
     return {
-        "workspaces": cut.threads * Workspace(shape).nbytes,
-        "sums": sums * Sums(shape).nbytes,
+        "workspaces": cut.threads * cut.workspace_bytes(shape),
+        "sums": sums * cut.sums_bytes(shape),
         "mask_summaries": p.batch * cut.panels * _summaries_per_panel(p) * jit.WORD,
     }
 
@@ -121,8 +127,7 @@ class Attention:
 
                 @frame.parallel(panels, sharing.threads_for(work, threads), template, job)
                 def join(job: _Job, number: Value, thread: Value) -> None:
-                    first = job.sums + number * job.cut.parts * Sums(shape).nbytes
-                    self._join(self._rows(job, number), first, job.cut.parts)
+                    self._join(job, number)
 
     def _prepare(self, p: Problem, frame: Frame) -> _Job:
         lanes, division = self.shape.target.lanes, cut(self.shape, p, _longest(p, frame), frame.threads)
@@ -140,19 +145,25 @@ class Attention:
     def _attend(self, job: _Job, number: Value, thread: Value) -> None:
         (_, panels, parts), per_panel = job.cut, _summaries_per_panel(job.problem)
         rows = self._rows(job, number // parts)
-        workspace = job.workspaces + thread * Workspace(self.shape).nbytes
-        sums = job.sums + select(parts > 1, number, thread) * Sums(self.shape).nbytes
+        workspace = job.workspaces + thread * job.cut.workspace_bytes(self.shape)
+        sums = job.sums + select(parts > 1, number, thread) * job.cut.sums_bytes(self.shape)
         summaries = job.summaries.word((rows.batch * panels + number // parts % panels) * per_panel)
         task = Task(rows, number % parts, parts, workspace, sums, summaries.if_else(per_panel > 0, jit.NULL))
         kernel = job.kernels.word(self._variant_for(job.problem, rows.size)).load_pointer()
         jit.call(kernel, jit.stash(self._task, task))
 
-    def _join(self, rows: Rows, first: Pointer, parts: Int) -> None:
+    def _join(self, job: _Job, number: Value) -> None:
         """Brings each part's sums to the largest score of them all, and adds them in order."""
-        shape, lanes = self.shape, self.shape.target.lanes
+        shape, lanes, rows, parts = (
+            self.shape,
+            self.shape.target.lanes,
+            self._rows(job, number),
+            job.cut.parts,
+        )
 
         def each_part() -> Iterator[Sums]:
-            return (Sums(shape, first + part * Sums(shape).nbytes) for part in loop(parts))
+            for part in loop(number * parts, (number + 1) * parts):
+                yield Sums(shape, job.sums + part * job.cut.sums_bytes(shape))
 
         def join_row(row: Int, head: Int, query: Int) -> None:
             largest, weight = Var(jit.constant(softmax.MASKED, f32)), Var(jit.constant(0, f32))

@@ -77,12 +77,21 @@ class Wide(Form):
 
     def _add_bias(self, bias: Bias, count: Int) -> None:
         lanes = self.lanes
-        for key in loop(bias.first, count, lanes):
-            for row, height in jit.blocks(0, self.rows.size, lanes):
-                block = blocks.load_block(bias.values.at(row, key), lanes, lanes, height, None)
-                for i, vector in enumerate(jit.transpose(block)):
-                    place = self.space.scores.at(key + i, row)
-                    place.store(softmax.biased(place.load(lanes), vector))
+
+        def add(key: Int, row: Int, vector: Value) -> None:
+            place = self.space.scores.at(key, row)
+            place.store(softmax.biased(place.load(lanes), vector))
+
+        with jit.when(jit.as_value(bias.values.strides[0]) == 0):
+            for key in loop(bias.first, count):
+                for column in self._columns:
+                    add(key, column, bias.values.at(key).load())
+        with jit.otherwise():
+            for key in loop(bias.first, count, lanes):
+                for row, height in jit.blocks(0, self.rows.size, lanes):
+                    block = blocks.load_block(bias.values.at(row, key), lanes, lanes, height, None)
+                    for i, vector in enumerate(jit.transpose(block)):
+                        add(key + i, row, vector)
 
     def _weigh(self, count: Int) -> None:
         """Turns scores into weights, relative to the largest score so far."""

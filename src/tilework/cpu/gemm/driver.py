@@ -82,7 +82,7 @@ class Driver:
             job = _Job(
                 product=p,
                 cut=cut,
-                scratch=frame.book(cut.threads * sum(sizes)),
+                scratch=frame.book(cut.threads * sharing.apart(sum(sizes), cut.threads)),
                 scratch_sizes=sizes,
                 pack_a=frame.kernel(first + PACK_A) if method.packs_a else jit.NULL,
                 pack_b=frame.kernel(first + PACK_B) if method.packs_b else jit.NULL,
@@ -121,7 +121,7 @@ class Driver:
         slow, fast = number % parts // inner, number % parts % inner
         top, bottom = sharing.share(p.m, cut.row_unit, select(rows_first, fast, slow), cut.row_parts)
         left, right = sharing.share(p.n, method.nr, select(rows_first, slow, fast), cut.column_parts)
-        packed_a = job.scratch + thread * sum(job.scratch_sizes)
+        packed_a = job.scratch + thread * sharing.apart(sum(job.scratch_sizes), cut.threads)
         packed_b = packed_a + job.scratch_sizes.packed_a
         task = _Task(
             top, bottom - top, left, right, packed_a, packed_b, packed_b + job.scratch_sizes.packed_b

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from tilework import jit
-from tilework.cpu.gemm import blocking, weights
+from tilework.cpu import blocks, sharing
+from tilework.cpu.gemm import blocking, routes, weights
 from tilework.cpu.gemm.blocking import Blocking
 from tilework.cpu.gemm.product import Matrices, Product
 from tilework.cpu.gemm.program import Gemm
@@ -46,6 +47,16 @@ def _product(a: Tensor, b: Tensor, c: Tensor, operands: Sequence[Tensor]) -> Pro
     return Product(tuple(axis.size for axis in axes), rows.size, n, k, Matrices(*views[:3], tuple(views[3:])))  # type: ignore[call-arg,arg-type]
 
 
+def _is_better_transposed(target: jit.Target, dot: Dot, p: Product) -> bool:
+    """Vectors should run along the axis in which C is contiguous or, if C is narrow, in which A is."""
+    a, _, c, _ = p.views
+    if p.m == 1:
+        return False
+    if blocks.is_transposed(a) and routes.is_narrow(target, dot, p.n, p.k) and p.m > p.n:
+        return True
+    return c.transposed.is_contiguous and (p.n == 1 or not c.is_contiguous)
+
+
 def gemm_step(
     target: jit.Target, dot: Dot, a: Tensor, b: Tensor, c: Tensor, epilogue: Expr, operands: Sequence[Tensor]
 ) -> Step:
@@ -55,13 +66,8 @@ def gemm_step(
     """
     plain, panels = weights.unblocked(b.desc)
     p = _product(a, b._replace(desc=plain), c, operands)
-    if (
-        b.desc.is_plain
-        and p.m != 1
-        and p.views.c.transposed.is_contiguous
-        and (p.n == 1 or not p.views.c.is_contiguous)
-    ):
-        p = p.transposed  # vectors should run along the axis in which C is contiguous
+    if b.desc.is_plain and _is_better_transposed(target, dot, p):
+        p = p.transposed
     p = p._replace(views=_settled(p)._replace(b=p.views.b) if panels else _settled(p))
     classes = p.views.map(View.template)
     if panels:
@@ -77,7 +83,8 @@ def gemm_step(
     def scratch(threads: int) -> Mapping[str, int]:
         method, parts = cut(threads)
         sizes = blocking.scratch(method, method.orient(p), parts)
-        return {name: parts.threads * size for name, size in sizes._asdict().items()}
+        gaps = {"gaps": sharing.apart(sum(sizes), parts.threads) - sum(sizes)}
+        return {name: jit.known(parts.threads * size) for name, size in (sizes._asdict() | gaps).items()}
 
     def explain(threads: int) -> str:
         method, parts = cut(threads)
