@@ -117,6 +117,17 @@ def test_variance_does_not_cancel(length):
     np.testing.assert_allclose(variance[:, 0], x.var(1, dtype=np.float64), rtol=1e-4)
 
 
+@pytest.mark.parametrize("layout", ["C", "F"])
+def test_only_rows_that_cancel_take_the_second_pass(target, layout):
+    means = np.float32([0, 1, 2.5, 2.7, 4, 30, 1000, 1e18])[:, None]
+    x = np.asarray(normal(8, 1001) * np.maximum(means / 1000, 1) + means, order=layout)
+    (variance,) = run([], [rows.variance(X)], [x], [1])
+    np.testing.assert_allclose(variance[:, 0], x.var(1, dtype=np.float64), rtol=3e-6)
+
+    x[1:] = 0  # now no row needs it, and the first must not notice
+    assert run([], [rows.variance(X)], [x], [1])[0][0] == variance[0]
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((501, 300), 1), ((2, 300_007), 1), ((30_000, 40), 0)])
 def test_bits_do_not_depend_on_threads(shape, axis, set_threads):
     results = set()

@@ -32,7 +32,7 @@ _REDUCERS = {
 
 
 def _accumulate(reduction: Expr, total: Value, known: Known) -> Value:
-    (term,) = reduction.args
+    term = reduction.args[0]
     if reduction.op == "row_sum" and term.op == "mul" and term not in known:
         a, b = (jit.evaluate(factor, known, total.lanes) for factor in term.args)
         return jit.multiply_add(a, b, total)

@@ -32,9 +32,10 @@ class Method:
         self.kept_in_outputs = dict(zip(settled, free, strict=False))
         self.kept_in_scratch = [node for node in kept if node not in self.kept_in_outputs]
 
-        self.instructions = sum(map(self._cost, self.passes))
+        usual = [each for each in self.passes if not each.conditions]
+        self.instructions = sum(map(self._cost, usual))
         # The costliest pass has the most time to spare for fetching the next flight.
-        self.prefetching = max(self.passes[1:], key=self._cost, default=None)
+        self.prefetching = max(usual[1:], key=self._cost, default=None)
 
     def computed(self, each: Pass) -> list[Expr]:
         """The nodes that a pass loads or works out for each element."""

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from tilework import expr, jit
 from tilework.cpu.rows.flights import Across, Along, Flight
 from tilework.cpu.rows.kernel import RowKernel, RowNest
-from tilework.cpu.rows.passes import nodes, rewrite
+from tilework.cpu.rows.passes import as_sums, nodes, rewrite
 from tilework.cpu.rows.sweeps import Row
-from tilework.expr import Expr, rows
+from tilework.expr import Expr
 from tilework.jit import View
 from tilework.layout import RUNTIME, Axis, DataType, merge_axes
 from tilework.runtime.steps import Address, Step
@@ -92,17 +92,6 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
 
 
-def _in_two_passes(formula: Expr) -> Expr:
-    """Each variance as the mean square distance from the mean, which cannot cancel."""
-
-    def expand(node: Expr, args: list[Expr]) -> Expr:
-        if node.op == "row_variance":
-            return rows.mean_square(args[0] - rows.mean(args[0]))
-        return Expr(node.op, tuple(args), node.value)
-
-    return expr.fold(formula, expand, {})
-
-
 def step_for(work: Work, target: jit.Target) -> Step:
     """The step for tidied work with at most two reduced axes."""
     unit = Axis(1, (0,) * len(work.places))
@@ -130,6 +119,6 @@ def step_for(work: Work, target: jit.Target) -> Step:
     row = row._replace(runs=1 if runs is unit else RUNTIME, columns=RUNTIME)
     template = RowNest((RUNTIME,) * len(outer), RUNTIME, row, tuple(map(classify, views)))
     inputs = [expr.operand(index - len(work.results)) for index in range(len(views))]
-    formulas = tuple(_in_two_passes(expr.substitute(formula, inputs)) for formula in work.results.values())
+    formulas = tuple(as_sums(expr.substitute(formula, inputs)) for formula in work.results.values())
     is_ragged = slots > 1 if work.flight is Along else stack.size % (slots * target.lanes) > 0
     return RowKernel(formulas, template, work.flight, slots, is_ragged).step(nest, target)

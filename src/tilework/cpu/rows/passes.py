@@ -1,12 +1,14 @@
 """What formulas with row reductions depend on, and so how often a row must be read."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from tilework import expr, jit
-from tilework.expr import REDUCTIONS, Expr
+from tilework.expr import REDUCTIONS, Expr, rows
 
 _COST_WORTH_KEEPING = 6  # instructions: fewer are cheaper to repeat than to store and load
+_MOST_CANCELLED = 7 / 8  # of the mean square: a variance then loses three bits at most
 
 
 def nodes(formulas: Iterable[Expr], stop: Collection[Expr] = ()) -> list[Expr]:
@@ -18,12 +20,39 @@ def rewrite(formula: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     return expr.fold(formula, lambda node, args: Expr(node.op, tuple(args), node.value), dict(replacements))
 
 
+def _variance(x: Expr) -> Expr:
+    """From the sum of squares, in the mean's own pass. Only a row where that cancels takes a second one."""
+    mean, square = rows.mean(x), rows.mean_square(x)
+    is_sound = expr.apply("and", mean * mean <= square * _MOST_CANCELLED, square < math.inf)
+    distance = x - mean
+    exact = expr.apply("row_sum", distance * distance, expr.apply("not", is_sound)) / rows.LENGTH
+    return expr.where(is_sound, expr.apply("multiply_add", -mean, mean, square), exact)
+
+
+def as_sums(formula: Expr) -> Expr:
+    """The formula without `row_variance` nodes, which no accumulator gathers."""
+
+    def expand(node: Expr, args: list[Expr]) -> Expr:
+        return _variance(*args) if node.op == "row_variance" else Expr(node.op, tuple(args), node.value)
+
+    return expr.fold(formula, expand, {})
+
+
 class Pass(NamedTuple):
     """One reading of the row. The last may reduce nothing, and store its formulas instead."""
 
     reductions: list[Expr]
     formulas: list[Expr]  # what it computes for each element
     recalled: list[Expr]  # what an earlier pass has kept for it
+
+    @property
+    def conditions(self) -> list[Expr]:
+        """If there are any, the pass can be skipped for rows where none holds.
+
+        A reduction may have a second argument, which tells in which rows its result is needed.
+        """
+        found = [condition for node in self.reductions for condition in node.args[1:]]
+        return found if len(found) == len(self.reductions) else []
 
 
 class Dependencies:
@@ -54,7 +83,8 @@ class Dependencies:
         for reductions, formulas in stages + ([([], stored)] if stored else []):
             computed = nodes(formulas, stop=self.per_row | costly)
             passes.append(Pass(reductions, formulas, [node for node in computed if node in costly]))
-            costly.update(node for node in computed if self.cost(node) >= _COST_WORTH_KEEPING)
+            if not passes[-1].conditions:
+                costly.update(node for node in computed if self.cost(node) >= _COST_WORTH_KEEPING)
         return passes
 
     def cost(self, formula: Expr, known: Collection[Expr] = ()) -> int:

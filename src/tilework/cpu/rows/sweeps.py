@@ -1,5 +1,7 @@
 """The code for one flight of rows: a sweep for each pass, and between them the work done once a row."""
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from tilework.cpu.rows.flights import Flight, Spot, Vector
 from tilework.cpu.rows.method import Method, is_per_row
 from tilework.cpu.rows.passes import Pass
 from tilework.expr import Expr, rows
-from tilework.jit import Int, Pointer, Value, View
+from tilework.jit import Int, Pointer, Value, Var, View
 from tilework.layout import f32
 
 _STEPS_PER_SUBTOTAL = 32  # so that a chain of a thousand steps is summed in two rounds of this many
@@ -53,7 +55,12 @@ class Sweeps:
                 vectors = zip(self.flight.row_vectors(view), self.flight.row_lanes, strict=True)
                 self._learn(node, [place.load(lanes, count) for (place, count), lanes in vectors])
         for each in self.method.passes:
-            (self._reduce if each.reductions else self._write)(each)
+            if each.conditions:
+                self._reduce_if_needed(each)
+            elif each.reductions:
+                self._reduce(each)
+            else:
+                self._write(each)
         for view, formula in self.outputs:
             if is_per_row(view):
                 _store(self.flight.row_vectors(view), self._per_row(formula))
@@ -85,6 +92,17 @@ class Sweeps:
                 totals.add(subtotal(run, steady, start, start + length))
         for node, vectors in totals.results():
             self._learn(node, vectors)
+
+    def _reduce_if_needed(self, each: Pass) -> None:
+        needed = [jit.any_lane(vector != 0) for node in each.conditions for vector in self._per_row(node)]
+        results = {node: list(map(Var, self._per_row(expr.constant(0)))) for node in each.reductions}
+        with jit.when(functools.reduce(operator.or_, needed)):
+            self._reduce(each)
+            for node, registers in results.items():
+                for register, known in zip(registers, self.row_values, strict=True):
+                    register.value = known[node]
+        for node, registers in results.items():
+            self._learn(node, [register.value for register in registers])
 
     def _write(self, each: Pass) -> None:
         outputs = [(view, formula) for view, formula in self.outputs if not is_per_row(view)]
