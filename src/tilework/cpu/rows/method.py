@@ -34,8 +34,8 @@ class Method:
 
         usual = [each for each in self.passes if not each.conditions]
         self.instructions = sum(map(self._cost, usual))
-        # The costliest pass has the most time to spare for fetching the next flight.
-        self.prefetching = max(usual[1:], key=self._cost, default=None)
+        # The first pass waits for memory already. Of the others, the costliest has most time to prefetch.
+        self.prefetching = max(usual[1:] or usual, key=self._cost, default=None)
 
     def computed(self, each: Pass) -> list[Expr]:
         """The nodes that a pass loads or works out for each element."""

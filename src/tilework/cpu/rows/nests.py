@@ -23,6 +23,7 @@ _LONG_FLIGHT = 256  # vectors: a third of a first-level cache, which also holds 
 # (steps, rows). Rows in flight share the cost of folding their lanes and hide the latency of a root or
 # a division. That matters less the longer they are, and they must stay in the first-level cache.
 _ROWS_IN_FLIGHT = ((6, 8), (12, 4), (128, 2))
+_ROWS_MAPPED = ((6, 4),)  # with nothing to fold, one stream of addresses is best unless the loop would show
 
 
 class Place(NamedTuple):
@@ -87,7 +88,9 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     if work.flight is Across:
         slots = min(-(-rows // target.lanes), _CHAINS)
         return slots, max(_CHAINS // slots, 1)
-    wanted = next((slots for longest, slots in _ROWS_IN_FLIGHT if steps <= longest), 1)
+    reduces = any(node.op in expr.REDUCTIONS for node in nodes(work.results.values()))
+    table = _ROWS_IN_FLIGHT if reduces else _ROWS_MAPPED
+    wanted = next((slots for longest, slots in table if steps <= longest), 1)
     slots = min(wanted, target.registers // 4, target.lanes, 1 << rows.bit_length() - 1)
     return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
 

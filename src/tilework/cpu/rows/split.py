@@ -25,6 +25,7 @@ _FEW_FLIGHTS = 4  # fewer cannot keep even two threads evenly busy
 _PART = 1 << 16  # bytes in flight: its partial results are then too few to matter
 _STREAMS = 32  # far-apart lines that prefetchers can follow at once
 _MOST_RUNS = 256  # their subtotals are added one after the other
+_RUNS_IN_A_PART = 128  # where rows are interleaved: with fewer, merging shows in the time
 _SHORT_RUN = 4  # vectors
 
 
@@ -53,7 +54,7 @@ def _reach(work: Work, target: jit.Target) -> dict[int, int] | None:
     if not sizes or 0 in sizes:
         return None
     if _is_interleaved(work, target.lanes):
-        return {last - 1: 2 * _STREAMS}
+        return {last - 1: _RUNS_IN_A_PART}
     if _is_scattered(work):
         return {last: _STREAMS}
     slots = 1 if work.flight is Along else registers(work, target)[0]
