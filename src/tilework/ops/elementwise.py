@@ -207,7 +207,7 @@ def weighted_sum(
     out_dtype: DataTypeLike | None = None,
 ) -> Array:
     """The sum of arrays of one shape, each times its scale, in one pass. The scales are compiled in."""
-    return _weighted_sum(out, out_dtype, len(arrays), *arrays, *map(float, () if scales is None else scales))
+    return _weighted_sum(out, out_dtype, len(arrays), *arrays, *([1] * len(arrays) if scales is None else scales))
 
 
 @gated
@@ -217,4 +217,4 @@ def _weighted_sum(
     arguments = Arguments("weighted_sum")
     srcs = arguments.read_sources(arrays_then_scales[:count])
     dst = _output(arguments, srcs[:1], out, out_dtype)
-    return arguments.call(SumSpec(None, srcs, arrays_then_scales[count:] or None, dst))
+    return arguments.call(SumSpec(None, srcs, arrays_then_scales[count:], dst))

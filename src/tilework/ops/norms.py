@@ -36,7 +36,9 @@ def _describe(
 
 
 def _first_axis(descs: dict[str, MemoryDesc], axis: int | None) -> int:
-    return -descs.get("scale", descs.get("shift", MemoryDesc((1,), "f32"))).ndim if axis is None else axis
+    """By default a row has the axes that the weight or the bias has, or else the last."""
+    ranks = [descs[name].ndim for name in ("scale", "shift") if name in descs]
+    return -min(max([1, *ranks]), descs["src"].ndim) if axis is None else axis
 
 
 def _activation(arguments: Arguments, name: str | None) -> Attr:
