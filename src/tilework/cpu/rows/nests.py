@@ -9,9 +9,9 @@ from typing import NamedTuple
 from tilework import expr, jit
 from tilework.cpu.rows.flights import Across, Along, Flight
 from tilework.cpu.rows.kernel import RowKernel, RowNest
-from tilework.cpu.rows.passes import nodes, rewrite
+from tilework.cpu.rows.passes import as_sums, nodes, rewrite
 from tilework.cpu.rows.sweeps import Row
-from tilework.expr import Expr, rows
+from tilework.expr import Expr
 from tilework.jit import View
 from tilework.layout import RUNTIME, Axis, DataType, merge_axes
 from tilework.runtime.steps import Address, Step
@@ -23,6 +23,7 @@ _LONG_FLIGHT = 256  # vectors: a third of a first-level cache, which also holds 
 # (steps, rows). Rows in flight share the cost of folding their lanes and hide the latency of a root or
 # a division. That matters less the longer they are, and they must stay in the first-level cache.
 _ROWS_IN_FLIGHT = ((6, 8), (12, 4), (128, 2))
+_ROWS_MAPPED = ((6, 4),)  # with nothing to fold, one stream of addresses is best unless the loop would show
 
 
 class Place(NamedTuple):
@@ -87,20 +88,11 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     if work.flight is Across:
         slots = min(-(-rows // target.lanes), _CHAINS)
         return slots, max(_CHAINS // slots, 1)
-    wanted = next((slots for longest, slots in _ROWS_IN_FLIGHT if steps <= longest), 1)
+    reduces = any(node.op in expr.REDUCTIONS for node in nodes(work.results.values()))
+    table = _ROWS_IN_FLIGHT if reduces else _ROWS_MAPPED
+    wanted = next((slots for longest, slots in table if steps <= longest), 1)
     slots = min(wanted, target.registers // 4, target.lanes, 1 << rows.bit_length() - 1)
     return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
-
-
-def _in_two_passes(formula: Expr) -> Expr:
-    """Each variance as the mean square distance from the mean, which cannot cancel."""
-
-    def expand(node: Expr, args: list[Expr]) -> Expr:
-        if node.op == "row_variance":
-            return rows.mean_square(args[0] - rows.mean(args[0]))
-        return Expr(node.op, tuple(args), node.value)
-
-    return expr.fold(formula, expand, {})
 
 
 def step_for(work: Work, target: jit.Target) -> Step:
@@ -130,6 +122,6 @@ def step_for(work: Work, target: jit.Target) -> Step:
     row = row._replace(runs=1 if runs is unit else RUNTIME, columns=RUNTIME)
     template = RowNest((RUNTIME,) * len(outer), RUNTIME, row, tuple(map(classify, views)))
     inputs = [expr.operand(index - len(work.results)) for index in range(len(views))]
-    formulas = tuple(_in_two_passes(expr.substitute(formula, inputs)) for formula in work.results.values())
+    formulas = tuple(as_sums(expr.substitute(formula, inputs)) for formula in work.results.values())
     is_ragged = slots > 1 if work.flight is Along else stack.size % (slots * target.lanes) > 0
     return RowKernel(formulas, template, work.flight, slots, is_ragged).step(nest, target)
