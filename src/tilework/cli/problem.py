@@ -12,6 +12,7 @@ from tilework.errors import Unimplemented
 from tilework.primitives import PrimitiveDesc
 
 if TYPE_CHECKING:
+    from tilework.cli.contenders.contender import Call
     from tilework.cli.contenders.dnnl import Dnnl, Handle
     from tilework.cli.contenders.ort import Graph
 
@@ -27,6 +28,7 @@ class Problem(ABC):
 
     primitive: ClassVar[Callable[..., PrimitiveDesc]]
     streamed: ClassVar[str]  # the argument that `--cold` keeps out of the caches
+    leading: ClassVar[str] = "src"  # the input that each call brings, whose type sets the peak rate
 
     def __init__(self, arguments: dict[str, Tensor], attributes: Attributes, **parameters: Any) -> None:
         """`parameters` are the primitive's keyword arguments other than descriptors and attributes."""
@@ -58,6 +60,10 @@ class Problem(ABC):
         """A piece of dst in float64, from the matching pieces of the inputs."""
         return self.primitive_desc().spec.reference(arrays)
 
+    def reference_at(self, arrays: Arrays, where: tuple[slice, ...]) -> Array:
+        """The same, for an operation that needs to know where in dst the piece lies."""
+        return self.reference(arrays)
+
     def operands(self) -> Operands:
         """The inputs filled with test data, and room for the result."""
         inputs = {
@@ -79,6 +85,10 @@ class Problem(ABC):
         """The primitive descriptor."""
         raise Unimplemented("no such primitive")
 
+    def onednn_graphs(self, dnnl: "Dnnl", operands: Operands) -> list["Call"]:
+        """In place of `onednn`, where it has no primitive: each graph that might be the fastest."""
+        return []
+
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         """Each call that might be the fastest."""
         raise Unimplemented("no such function")
@@ -86,6 +96,10 @@ class Problem(ABC):
     def onnx(self, graph: "Graph", arrays: Arrays) -> str:
         """Add the nodes, and name their result."""
         raise Unimplemented("no such operator")
+
+    def onnx_models(self, operands: Operands) -> list["Call"]:
+        """In place of `onnx`, where there are several operators: each model that might be the fastest."""
+        return []
 
     def numpy(self, arrays: Arrays) -> partial[Any]:
         """A call that writes `arrays["dst"]`."""

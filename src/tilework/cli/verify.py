@@ -63,7 +63,7 @@ def verify(problem: Problem, operands: Operands, run: Callable[[], Array], toler
         with np.errstate(all="ignore"):
             got = result[where]
             parts = {name: array[_index(problem.tensors[name], piece)] for name, array in inputs.items()}
-            exact = problem.reference(parts)
+            exact = problem.reference_at(parts, where)
             wrong = _differences(got, exact, tolerance)
         if wrong.any() and not example:
             first = np.unravel_index(wrong.argmax(), wrong.shape)

@@ -77,10 +77,20 @@ class Dnnl:
             message = f"dnnl_{function}: {self._function('status2str', c_char_p)(status).decode()}"
             raise Unimplemented(message) if status in _REFUSALS else RuntimeError(message)
 
+    def has(self, function: str) -> bool:
+        return hasattr(self._library, f"dnnl_{function}")
+
+    def foreign(self, function: str, *arguments: object) -> partial[int]:
+        """A call to be timed, which only returns its status."""
+        return partial(self._function(function, c_int), *arguments)
+
     def create(self, kind: str, function: str, *arguments: object) -> Handle:
         """An object that is destroyed with its handle."""
         handle = Handle()
         self.call(function, byref(handle), *arguments)
+        return self.own(kind, handle)
+
+    def own(self, kind: str, handle: Handle) -> Handle:
         weakref.finalize(handle, self.call, f"{kind}_destroy", c_void_p(handle.value))
         return handle
 
@@ -120,9 +130,7 @@ class Dnnl:
         primitive = self.create("primitive", "primitive_create", pd)
         arguments = (_Argument * len(memories))(*itertools.starmap(_Argument, memories.items()))
         arguments.memories = memories  # type: ignore[attr-defined]  # the array holds only their addresses
-        return partial(
-            self._function("primitive_execute", c_int), primitive, self.stream, len(memories), arguments
-        )
+        return self.foreign("primitive_execute", primitive, self.stream, len(memories), arguments)
 
     def _function(self, name: str, result: Any) -> Any:
         function = getattr(self._library, f"dnnl_{name}")

@@ -23,7 +23,7 @@ class Arithmetic(Limit):
     def enter(self, problem: Problem, copies: int) -> Entry:
         if not problem.operations:
             raise Unimplemented("the problem has no arithmetic")
-        dtype = problem.tensors["src"].dtype
+        dtype = problem.tensors[problem.leading].dtype
         if dtype == "f32" and problem.attributes.fpmath in ("bf16", "any"):
             dtype = "bf16"
         run, operations = limits.arithmetic(dtype)

@@ -34,6 +34,9 @@ class OneDnn(Peer):
 
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
         dnnl = self._dnnl
+        if graphs := problem.onednn_graphs(dnnl, operands):
+            yield from graphs
+            return
         stored = {name: self._stored_desc(operand) for name, operand in operands.items()}
         asked = {
             name: dnnl.memory_desc(tensor.shape, tensor.dtype, "any") if tensor.tag == "any" else stored[name]

@@ -2,7 +2,7 @@
 
 import importlib.util
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from tilework.cli.tensor import Array
 from tilework.errors import Unimplemented
 
 OPSET, IR_VERSION = 20, 9  # the first with Gelu
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 _FATAL_ONLY = 4
 
 _POST_OPS: dict[str, Any] = {
@@ -37,21 +38,29 @@ _POST_OPS: dict[str, Any] = {
 class Graph:
     """A model under construction. ONNX tensors are row-major, so other layouts become transposes."""
 
-    def __init__(self) -> None:
+    def __init__(self, opset: int = OPSET) -> None:
         import onnx
 
-        self._onnx = onnx
+        self._onnx, self._opset = onnx, opset
         self._names = (f"value_{number}" for number in itertools.count())
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
         self._inputs: dict[str, Array] = {}
+        self._outputs: dict[str, Array] = {}
 
     def element_type(self, array: Array) -> int:
         return int(self._onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
 
     def node(self, operator: str, *inputs: str, **attributes: object) -> str:
+        return self.node_with_outputs(operator, inputs, {}, **attributes)
+
+    def node_with_outputs(
+        self, operator: str, inputs: Sequence[str], further: Mapping[str, Array], **attributes: object
+    ) -> str:
+        """The results after the first are written to the `further` arrays."""
         name = next(self._names)
-        self._nodes.append(self._onnx.helper.make_node(operator, inputs, [name], **attributes))
+        self._nodes.append(self._onnx.helper.make_node(operator, inputs, [name, *further], **attributes))
+        self._outputs |= further
         return name
 
     def constant(self, array: Array) -> str:
@@ -69,7 +78,7 @@ class Graph:
         import onnxruntime as ort
 
         order = _storage_order(dst)
-        outputs = {self._transposed(result, order): dst.transpose(order)}
+        outputs = {self._transposed(result, order): dst.transpose(order)} | self._outputs
         options = ort.SessionOptions()
         options.use_per_session_threads = False  # with --cold, many sessions' pools would fight for the cores
         try:
@@ -80,6 +89,7 @@ class Graph:
         for bind, arrays in ((binding.bind_input, self._inputs), (binding.bind_output, outputs)):
             for name, array in arrays.items():
                 bind(name, "cpu", 0, self.element_type(array), array.shape, array.ctypes.data)
+        binding.graph = self  # it knows the arrays only by address
         return partial(session.run_with_iobinding, binding)
 
     def _transposed(self, name: str, order: list[int]) -> str:
@@ -92,9 +102,8 @@ class Graph:
             for arrays in (self._inputs, outputs)
         ]
         graph = helper.make_graph(self._nodes, "problem", *ports, self._constants)
-        model = helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION
-        )
+        opsets = [helper.make_opsetid("", self._opset), helper.make_opsetid(MICROSOFT, 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
         return bytes(model.SerializeToString())
 
 
@@ -115,6 +124,9 @@ class OnnxRuntime(Peer):
         return str(ort.__version__)
 
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
+        if models := problem.onnx_models(operands):
+            yield from models
+            return
         arrays = {name: operand.array for name, operand in operands.items()}
         graph = Graph()
         value = problem.onnx(graph, arrays)

@@ -38,21 +38,21 @@ class Tilework(Library):
 
 
 def primitive_call(problem: Problem, operands: Operands) -> Call:
-    """The primitive with all but src and dst bound, as a framework would hold it."""
+    """The primitive with all but its leading input and dst bound, as a framework would hold it."""
     pd = problem.primitive_desc()
     primitive = pd.create()
     memories = {
         name: _memory(pd, primitive, operands[name]) if name in operands else primitive.make_memory(name)
         for name in pd.arguments
     }
-    src, dst = memories.pop("src"), memories.pop("dst")
+    src, dst = memories.pop(problem.leading), memories.pop("dst")
 
     def read(_: object) -> Array:
         if dst.desc != operands["dst"].tensor.stored_desc():
             tw.reorder(dst, out=operands["dst"].array)
         return operands["dst"].values()
 
-    return Call(partial(primitive.bind(**memories), src=src, dst=dst), read, pd.impl_name)
+    return Call(partial(primitive.bind(**memories), **{problem.leading: src}, dst=dst), read, pd.impl_name)
 
 
 def _memory(pd: PrimitiveDesc, primitive: Primitive, operand: Operand) -> tw.Memory:

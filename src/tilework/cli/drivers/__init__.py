@@ -5,7 +5,7 @@ A driver is a `Problem` and a function that makes one from a descriptor and opti
 
 from collections.abc import Callable
 
-from tilework.cli.drivers import ip, matmul, movement, norms, pointwise, reductions, reorder
+from tilework.cli.drivers import ip, matmul, movement, norms, pointwise, reductions, reorder, sdpa
 from tilework.cli.problem import Problem
 
 DRIVERS: dict[str, Callable[..., Problem]] = {
@@ -25,4 +25,6 @@ DRIVERS: dict[str, Callable[..., Problem]] = {
     "shuffle": movement.parse_shuffle,
     "rope": movement.parse_rope,
     "embedding": movement.parse_embedding,
+    "sdpa": sdpa.parse,
+    "attention": sdpa.parse,
 }
