@@ -207,7 +207,9 @@ def weighted_sum(
     out_dtype: DataTypeLike | None = None,
 ) -> Array:
     """The sum of arrays of one shape, each times its scale, in one pass. The scales are compiled in."""
-    return _weighted_sum(out, out_dtype, len(arrays), *arrays, *([1] * len(arrays) if scales is None else scales))
+    return _weighted_sum(
+        out, out_dtype, len(arrays), *arrays, *([1] * len(arrays) if scales is None else scales)
+    )
 
 
 @gated
