@@ -49,6 +49,7 @@ from tilework.runtime.memory import Memory
 from tilework.runtime.threads import get_num_threads, set_num_threads
 from tilework.specs import post_ops
 from tilework.specs.attr import Attr
+from tilework.specs.quantization import Scales, ZeroPoints
 from tilework.version import VERSION as __version__
 
 __all__ = [
@@ -63,8 +64,10 @@ __all__ = [
     "MemoryDesc",
     "OutOfMemory",
     "PackedWeight",
+    "Scales",
     "Stream",
     "Unimplemented",
+    "ZeroPoints",
     "__version__",
     "add",
     "amax",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilework.jit.targets import Target
 from tilework.jit.values import Value, intrinsic, multiply_add
-from tilework.layout import DataType, bf16, f32, s8, s32, u8
+from tilework.layout import DataType, bf16, f32, s8, s16, s32, u8
 
 DotStep = Callable[[Value, Value, Value], Value]
 
@@ -39,8 +39,19 @@ def _x86(instruction: str) -> DotStep:
     return step
 
 
+def _pair_bytes(instruction: str) -> DotStep:
+    """Even and odd bytes as 16-bit pairs. Multiplying the bytes as they are would saturate at 16 bits."""
+
+    def step(total: Value, a: Value, b: Value) -> Value:
+        a, b = a.bitcast(s16), b.bitcast(s16)
+        for left, right in ((a & 0xFF, b << 8 >> 8), (a.logical_shift(8), b >> 8)):
+            total += intrinsic(f"x86.{instruction}", s32, total.lanes, left, right)
+        return total
+
+    return step
+
+
 def _widen_bytes(total: Value, a: Value, b: Value) -> Value:
-    """Exact where the 16-bit multiply-adds of older CPUs would saturate."""
     for shift in range(0, 32, 8):
         total += (a.bitcast(s32) >> shift & 0xFF) * (b.bitcast(s32) << 24 - shift >> 24)
     return total
@@ -51,6 +62,8 @@ FLOAT_DOT = Dot("fma", f32, f32, f32, depth=1, step=_multiply_add)
 DOTS = (  # the first that fits wins
     Dot("dpbf16", bf16, bf16, f32, depth=2, step=_x86("avx512bf16.dpbf16ps"), needs="avx512bf16"),
     Dot("vnni", u8, s8, s32, depth=4, step=_x86("avx512.vpdpbusd"), needs="avx512vnni"),
+    Dot("pairs512", u8, s8, s32, depth=4, step=_pair_bytes("avx512.pmaddw.d.512"), needs="avx512bw"),
+    Dot("pairs256", u8, s8, s32, depth=4, step=_pair_bytes("avx2.pmadd.wd"), needs="avx2"),
     Dot("widen8", u8, s8, s32, depth=4, step=_widen_bytes),
 )
 

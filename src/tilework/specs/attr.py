@@ -1,10 +1,11 @@
 """Attributes: all that a primitive is asked for besides its operation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from tilework.errors import InvalidArguments
 from tilework.specs.post_ops import Function, PostOp
+from tilework.specs.quantization import Granularity, Scales, ZeroPoints
 
 MAX_POST_OPS = 32
 _CHOICES = {"fpmath": ("strict", "bf16", "f16", "tf32", "any"), "scratchpad": ("library", "user")}
@@ -12,22 +13,28 @@ _CHOICES = {"fpmath": ("strict", "bf16", "f16", "tf32", "any"), "scratchpad": ("
 
 @dataclass(frozen=True, init=False)
 class Attr:
-    """Post-ops, the floating-point mode, and who owns the scratchpad.
+    """Post-ops, scales and zero points, the floating-point mode, and who owns the scratchpad.
 
     A plain function among `post_ops` stands for `post_ops.Function(function)`. An `fpmath` other than
     "strict" lets f32 inputs be rounded to that type where this is faster. With `scratchpad="user"`, every
     execution takes a `scratchpad` argument of `pd.scratchpad_desc`.
+
+    `scales` and `zero_points` map an argument's name to a `Scales` or `ZeroPoints`, or just to its mask.
+    The values arrive with each execution, as `src_scales`, `weights_zero_points` and so on.
     """
 
     post_ops: tuple[PostOp, ...]
     fpmath: str
     scratchpad: str
+    quantization: tuple[tuple[str, Granularity], ...]  # each with the name of the argument that it is for
 
     def __init__(
         self,
         post_ops: Iterable[PostOp | Callable[..., object]] = (),
         fpmath: str = "strict",
         scratchpad: str = "library",
+        scales: Mapping[str, Scales | int] | None = None,
+        zero_points: Mapping[str, ZeroPoints | int] | None = None,
     ) -> None:
         chain = tuple(Function(op) if callable(op) and not isinstance(op, type) else op for op in post_ops)
         if len(chain) > MAX_POST_OPS:
@@ -41,14 +48,33 @@ class Attr:
                 raise InvalidArguments(
                     f"unknown {name} mode {mode!r}: choose from {', '.join(_CHOICES[name])}"
                 )
-        vars(self).update(modes, post_ops=chain)
+        quantization = (*_by_argument(Scales, scales), *_by_argument(ZeroPoints, zero_points))
+        vars(self).update(modes, post_ops=chain, quantization=quantization)
+
+    @property
+    def scales(self) -> dict[str, Scales]:
+        return {name: how for name, how in self.quantization if isinstance(how, Scales)}
+
+    @property
+    def zero_points(self) -> dict[str, ZeroPoints]:
+        return {name: how for name, how in self.quantization if isinstance(how, ZeroPoints)}
 
     def __str__(self) -> str:
         fields = [f"post_ops:{'+'.join(map(_short_name, self.post_ops))}"] if self.post_ops else []
         fields += [
             f"{name}:{mode}" for name in _CHOICES if (mode := getattr(self, name)) != _CHOICES[name][0]
         ]
-        return " ".join(fields)
+        return " ".join([*fields, *(f"{name}_{how.field}:{how}" for name, how in self.quantization)])
+
+
+def _by_argument(
+    kind: type[Granularity], given: Mapping[str, Granularity | int] | None
+) -> list[tuple[str, Granularity]]:
+    if given is None:
+        return []
+    if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+        raise InvalidArguments(f"{kind.field} must map names of arguments to masks, got {given!r}")
+    return [(name, how if isinstance(how, kind) else kind(how)) for name, how in sorted(given.items())]  # type: ignore[arg-type]
 
 
 def _short_name(op: PostOp) -> str:

@@ -44,6 +44,8 @@ class Spec:
     table: ClassVar[Mapping[str, Usage]]
     optional: ClassVar[frozenset[str]] = frozenset()
     elementwise_inputs: ClassVar[frozenset[str]] = frozenset()  # those that dst may overwrite in place
+    takes_scales: ClassVar[frozenset[str]] = frozenset()  # the arguments that `Attr.scales` may name
+    takes_zero_points: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, attr: Attr | None = None, **descs: MemoryDesc | None) -> None:
         self.attr = DEFAULT_ATTR if attr is None else attr
@@ -58,6 +60,13 @@ class Spec:
         for index, op in enumerate(self.attr.post_ops):
             for number, desc in enumerate(op.operands(self.descs["dst"])):
                 self.descs[indexed(f"post_op_{index}", number)] = desc
+        for name, how in self.attr.quantization:
+            if name not in self.descs or name not in getattr(self, f"takes_{how.field}"):
+                self.fail(f"{name} takes no {how.field}")
+            try:
+                self.descs[f"{name}_{how.field}"] = how.desc(self.descs[name])
+            except InvalidArguments as reason:
+                self.fail(f"{name}: {reason}")
 
     def __getitem__(self, name: str) -> MemoryDesc:
         return self.descs[name]
@@ -93,10 +102,18 @@ class Spec:
         return [name for name in self.descs if self.usage(name) == "output"]
 
     @property
+    def quantization_arguments(self) -> list[str]:
+        return [f"{name}_{how.field}" for name, how in self.attr.quantization]
+
+    @property
+    def post_op_arguments(self) -> list[str]:
+        others = {*self.table, *self.quantization_arguments}
+        return [name for name in self.descs if name not in others]
+
+    @property
     def in_place(self) -> list[tuple[str, str]]:
-        return [
-            ("dst", name) for name in self.descs if name in self.elementwise_inputs or name not in self.table
-        ]
+        elementwise = {*self.elementwise_inputs, *self.post_op_arguments}
+        return [("dst", name) for name in self.descs if name in elementwise]
 
     @property
     def is_runtime(self) -> bool:
@@ -107,9 +124,9 @@ class Spec:
 
     def validate(self) -> None:
         """Raises unless the arguments fit each other."""
+        for name in self.post_op_arguments:
+            self.check_broadcast(name)
         for name, desc in self.descs.items():
-            if name not in self.table:
-                self.check_broadcast(name)
             if desc.is_any and RUNTIME in desc.shape:
                 self.fail(f"{name} cannot leave both its layout and a size open")
 
@@ -159,25 +176,49 @@ class Spec:
                 ["dst"] if isinstance(op, Sum) else [indexed(f"post_op_{index}", i) for i in range(count)],
             )
 
-    def epilogue(self) -> tuple[Expr, list[str]]:
-        """The bias and the post-ops as one formula of the result, and the names of its further operands."""
-        value, names = expr.operand(0), []
+    def epilogue(self, factors: Sequence[str] = ()) -> tuple[Expr, list[str]]:
+        """All that follows the operation as one formula of its result, and the names of its further operands.
+
+        In order: times each of the arguments `factors` (the inputs' scales, where they can be taken out of
+        the sum), plus the bias, the post-ops, over dst's scale, plus dst's zero point.
+        """
+        value, names = expr.operand(0), list[str]()
+
+        def read(name: str) -> Expr:
+            names.append(name)
+            return expr.operand(len(names))
+
+        for name in factors:
+            value *= read(name)
         if "bias" in self.descs:
-            value, names = value + expr.operand(1), ["bias"]
+            value += read("bias")
         for op, reads in self._post_ops():
-            value = op.apply(value, *(expr.operand(1 + len(names) + i) for i in range(len(reads))))
-            names += reads
+            value = op.apply(value, *map(read, reads))
+        if "dst_scales" in self.descs:
+            value /= read("dst_scales")
+        if "dst_zero_points" in self.descs:
+            value += read("dst_zero_points")
         return value, names
 
     def reference(self, arrays: Arrays) -> NDArray[np.float64]:
         """dst in float64, from logical arrays by argument name. `dst` holds what a sum post-op adds."""
         exact = {name: np.asarray(array).astype(np.float64) for name, array in arrays.items()}
         with np.errstate(all="ignore"):
+            for name, how in self.attr.quantization:
+                values = f"{name}_{how.field}"
+                exact[values] = how.spread(exact[values], self[name].shape)
+            for name in {name for name, _ in self.attr.quantization} - {"dst"}:
+                offsets, scales = exact.get(f"{name}_zero_points", 0.0), exact.get(f"{name}_scales", 1.0)
+                exact[name] = (exact[name] - offsets) * scales
             value = self.compute(exact)
             if "bias" in self.descs:
                 value = value + exact["bias"]
             for op, reads in self._post_ops():
                 value = op.reference(value, *(exact[name] for name in reads))
+            if "dst_scales" in self.descs:
+                value = value / exact["dst_scales"]
+            if "dst_zero_points" in self.descs:
+                value = value + exact["dst_zero_points"]
         return value
 
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
