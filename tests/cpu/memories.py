@@ -5,6 +5,9 @@ from guard import guarded
 from layout import model
 
 import tilework as tw
+from tilework.primitives import dispatch
+from tilework.runtime.calls import Operand
+from tilework.runtime.gate import gated
 
 
 def laid_out(values, tag):
@@ -30,3 +33,9 @@ def buffer_of(memory):
 
 def describe(array):
     return tw.Memory.from_array(array).desc
+
+
+def run_spec(spec, **arrays):
+    """Runs an operation that has no array function, on NumPy arrays by argument name."""
+    operands = {name: Operand.of(spec.kind, name, array) for name, array in arrays.items()}
+    gated(lambda *_: dispatch.plan(spec).call(spec.kind, operands))(*arrays.values())

@@ -29,7 +29,7 @@ def run(elementwise, per_row, inputs, axes):
         operands = {str(index): Operand.of("rows", "array", array) for index, array in enumerate(arrays)}
         tensors = [Tensor(name, operand.desc) for name, operand in operands.items()]
         results = list(zip(tensors[len(inputs) :], [*elementwise, *per_row], strict=True))
-        steps, arena = row_schedule(results, tensors[: len(inputs)], axes, jit.current_target())
+        steps, arena = row_schedule(results, tensors[: len(inputs)], shape, axes, jit.current_target())
         return Call("rows", steps, operands, list(operands)[len(inputs) :], arena=arena)
 
     call(*inputs, *outputs)

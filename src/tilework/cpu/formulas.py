@@ -37,7 +37,7 @@ def _formulate(spec: Spec) -> list[Formulation]:
 
 def _check(spec: Spec, form: Formulation) -> None:
     terms = [*form.inputs, *(term for term, _ in form.results)]
-    is_copy = form.row_axes is None and form.results[0][1] is COPY
+    is_copy = form.row_axes is None and form.results[0][1] is COPY and len(terms) == 2
     if not (is_copy and terms[0].desc.dtype is terms[-1].desc.dtype and terms[0].desc.dtype.bits >= 8):
         require_types(spec, [term.name for term in terms], jit.CONVERTIBLE)
     if form.row_axes is not None:
@@ -64,7 +64,7 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
             ((output, formula),) = results
             steps += map_steps(formula, output, inputs, target)
         else:
-            schedule = row_schedule(results, inputs, form.row_axes, target, arena)
+            schedule = row_schedule(results, inputs, form.shape, form.row_axes, target, arena)
             steps, arena = [*steps, *schedule.steps], schedule.arena
     return Schedule(steps, arena)
 

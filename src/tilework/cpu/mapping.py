@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
-from tilework import jit
+from tilework import expr, jit
 from tilework.cpu import blocks, sharing
 from tilework.cpu.tensors import Tensor, matrices, product, views_of
 from tilework.expr import Expr
@@ -163,7 +163,9 @@ def _step(formula: Expr, tensors: Sequence[Tensor], box: Box, target: jit.Target
 
 def map_steps(formula: Expr, output: Tensor, inputs: Sequence[Tensor], target: jit.Target) -> list[Step]:
     """output = formula(inputs), with the inputs broadcast and the output's padding set to zero."""
-    tensors = [output, *(tensor.broadcast_to(output.desc.shape) for tensor in inputs)]
+    read = sorted(int(node.value) for node in expr.walk(formula) if node.op == "operand")
+    formula = expr.rewrite(formula, {expr.operand(old): expr.operand(new) for new, old in enumerate(read)})
+    tensors = [output, *(inputs[index].broadcast_to(output.desc.shape) for index in read)]
     steps = [_step(formula, tensors, box, target) for box in boxes([tensor.desc for tensor in tensors])]
     return steps + padding_steps(output, target)
 

@@ -7,7 +7,7 @@ they hash in constant time and share their common parts.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -140,7 +140,10 @@ def fold(root: Expr, visit: Callable[[Expr, list[T]], T], known: dict[Expr, T]) 
     return results[root]
 
 
+def rewrite(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return fold(root, lambda node, args: Expr(node.op, tuple(args), node.value), dict(replacements))
+
+
 def substitute(root: Expr, operands: Sequence[Expr]) -> Expr:
     """The formula with each operand replaced by the formula at its index."""
-    known = {operand(index): formula for index, formula in enumerate(operands)}
-    return fold(root, lambda node, args: Expr(node.op, tuple(args), node.value), known)
+    return rewrite(root, {operand(index): formula for index, formula in enumerate(operands)})

@@ -53,9 +53,9 @@ class Plan(NamedTuple):
     def call(self, operation: str, operands: Mapping[str, Operand], new: NewArray | None = None) -> Call:
         """The call that runs the plan and returns dst, which is `new` unless it is among `operands`."""
         steps, arena = self.schedule
-        return Call(
-            operation, steps, operands, self.spec.outputs, "dst", new, self.spec.in_place, arena, self
-        )
+        outputs = self.spec.outputs
+        result = "dst" if "dst" in outputs else None
+        return Call(operation, steps, operands, outputs, result, new, self.spec.in_place, arena, self)
 
 
 primitive_cache: LruCache[Plan] = LruCache(

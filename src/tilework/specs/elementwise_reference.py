@@ -134,12 +134,15 @@ _NODES: dict[str, Callable[..., Any]] = {
     "normal_cdf": _normal_cdf,
     "sin": np.sin,
     "cos": np.cos,
-    "row_sum": lambda x: x.sum(-1, keepdims=True),
-    "row_product": lambda x: x.prod(-1, keepdims=True),
-    "row_variance": lambda x: x.var(-1, keepdims=True),
-    "row_fmax": lambda x: np.fmax.reduce(x, -1, keepdims=True, initial=-np.inf),
-    "row_max": lambda x: x.max(-1, keepdims=True, initial=-np.inf),
-    "row_min": lambda x: x.min(-1, keepdims=True, initial=np.inf),
+}
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "row_sum": np.sum,
+    "row_product": np.prod,
+    "row_variance": np.var,
+    "row_fmax": functools.partial(np.fmax.reduce, initial=-np.inf),
+    "row_max": functools.partial(np.max, initial=-np.inf),
+    "row_min": functools.partial(np.min, initial=np.inf),
 }
 
 ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
@@ -150,19 +153,26 @@ BINARY: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def evaluate(formula: Expr, operands: Sequence[Array]) -> Array:
-    """The formula at each position of the broadcast operands. Rows lie along the last axis."""
-    shape = np.broadcast_shapes(*map(np.shape, operands))
+def evaluate_over(
+    formula: Expr, operands: Sequence[Array], shape: tuple[int, ...], axes: tuple[int, ...]
+) -> Array:
+    """The formula of operands that broadcast to `shape`, with rows along `axes`. It is not broadcast."""
 
     def visit(node: Expr, args: list[Array]) -> Array:
         if node.op == "constant":
             return np.asarray(node.value, np.float64)
         if node.op == "row_length":
-            return np.asarray(shape[-1], np.float64)
+            return np.asarray(math.prod(shape[axis] for axis in axes), np.float64)
         if node.op in REDUCTIONS:
-            args = [np.broadcast_to(arg, shape) for arg in args]
+            return np.asarray(_REDUCTIONS[node.op](np.broadcast_to(args[0], shape), axes, keepdims=True))
         return _in_float64(_NODES[node.op])(*args)
 
-    known = {operand(index): np.asarray(array) for index, array in enumerate(operands)}
+    known = {operand(index): np.asarray(array, np.float64) for index, array in enumerate(operands)}
     with np.errstate(all="ignore"):
-        return np.broadcast_to(fold(formula, visit, known), shape).astype(np.float64)
+        return fold(formula, visit, known)
+
+
+def evaluate(formula: Expr, operands: Sequence[Array]) -> Array:
+    """The formula at each position of the broadcast operands. Rows lie along the last axis."""
+    shape = np.broadcast_shapes(*map(np.shape, operands))
+    return np.broadcast_to(evaluate_over(formula, operands, shape, (-1,)), shape).astype(np.float64)

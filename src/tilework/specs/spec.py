@@ -221,6 +221,10 @@ class Spec:
                 value = value + exact["dst_zero_points"]
         return value
 
+    def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
+        """The outputs by name, for an operation that has others than dst, or exact integer ones."""
+        return {"dst": self.reference(arrays)}
+
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
         """The operation itself, before bias and post-ops."""
         raise NotImplementedError

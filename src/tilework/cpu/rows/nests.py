@@ -9,9 +9,9 @@ from typing import NamedTuple
 from tilework import expr, jit
 from tilework.cpu.rows.flights import Across, Along, Flight
 from tilework.cpu.rows.kernel import RowKernel, RowNest
-from tilework.cpu.rows.passes import as_sums, nodes, rewrite
+from tilework.cpu.rows.passes import as_sums, nodes
 from tilework.cpu.rows.sweeps import Row
-from tilework.expr import Expr
+from tilework.expr import Expr, rewrite
 from tilework.jit import View
 from tilework.layout import RUNTIME, Axis, DataType, merge_axes
 from tilework.runtime.steps import Address, Step

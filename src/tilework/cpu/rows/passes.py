@@ -1,11 +1,11 @@
 """What formulas with row reductions depend on, and so how often a row must be read."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tilework import expr, jit
-from tilework.expr import REDUCTIONS, Expr, rows
+from tilework.expr import REDUCTIONS, Expr, rewrite, rows
 
 _COST_WORTH_KEEPING = 6  # instructions: fewer are cheaper to repeat than to store and load
 _MOST_CANCELLED = 7 / 8  # of the mean square: a variance then loses three bits at most
@@ -14,10 +14,6 @@ _MOST_CANCELLED = 7 / 8  # of the mean square: a variance then loses three bits 
 def nodes(formulas: Iterable[Expr], stop: Collection[Expr] = ()) -> list[Expr]:
     """Each node of several formulas once, after its arguments. Those of a `stop` node are left out."""
     return expr.walk(Expr("all", tuple(formulas)), stop.__contains__)[:-1]
-
-
-def rewrite(formula: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    return expr.fold(formula, lambda node, args: Expr(node.op, tuple(args), node.value), dict(replacements))
 
 
 def _variance(x: Expr) -> Expr:

@@ -42,17 +42,18 @@ def holds_whole_rows(descs: Sequence[MemoryDesc], axes: Collection[int]) -> bool
 def row_schedule(
     results: Sequence[tuple[Tensor, Expr]],
     inputs: Sequence[Tensor],
+    shape: tuple[int, ...],
     axes: Collection[int],
     target: jit.Target,
     arena: int = 0,
 ) -> Schedule:
     """Stores each formula of `inputs` in its tensor, and zeros in the padding. Rows lie along `axes`.
 
-    Everything broadcasts to the shape of the first input. A result of length 1 along those axes takes
+    Everything broadcasts to `shape`. A result of length 1 along those axes takes
     one value for each row. Any result may be an input too, element for element. The arena is free
     from `arena` on.
     """
-    tensors = [tensor.broadcast_to(inputs[0].desc.shape) for tensor in (*inputs, *(t for t, _ in results))]
+    tensors = [tensor.broadcast_to(shape) for tensor in (*inputs, *(t for t, _ in results))]
     formulas = {len(inputs) + index: formula for index, (_, formula) in enumerate(results)}
     planner, sizes = Planner(target, arena), [tensor.desc.dtype.itemsize for tensor in tensors]
     for box, reduced in _boxes([tensor.desc for tensor in tensors], axes):

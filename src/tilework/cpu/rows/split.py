@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from tilework import expr, jit
 from tilework.cpu.rows.flights import Along
 from tilework.cpu.rows.nests import Place, Work, registers, step_for
-from tilework.cpu.rows.passes import Dependencies, rewrite
-from tilework.expr import Expr, rows
+from tilework.cpu.rows.passes import Dependencies
+from tilework.expr import Expr, rewrite, rows
 from tilework.layout import Axis, f32
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Address, Step
