@@ -94,7 +94,7 @@ def test_reading_a_traced_value_points_at_where(function):
         (lambda v: (v, v), "arrays and real numbers"),
         (lambda v: v + "1", "not on '1'"),
         (lambda v: v * 1j, "not on 1j"),
-        (np.arctan, "np.arctan cannot be traced"),
+        (np.cbrt, "np.cbrt cannot be traced"),
         (np.sum, "np.sum cannot be traced"),
         (np.add.reduce, "np.add.reduce cannot be traced"),
         (lambda v: np.exp(v, out=np.empty(4)), "with out="),

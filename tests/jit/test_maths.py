@@ -37,7 +37,15 @@ ULPS = {  # the bound for |x| <= 10, and everywhere
     "erf": (3, 3),
     "sqrt": (0.5, 0.5),
     "rsqrt": (1.5, 1.5),
-    "round": (0, 0),
+    **dict.fromkeys(("round", "trunc", "floor", "ceil", "isnan", "isinf"), (0, 0)),
+    "sinh": (4, 8),
+    "cosh": (4, 8),
+    "asinh": (4, 4),
+    "acosh": (4, 4),
+    "atanh": (4, 4),
+    "asin": (3, 3),
+    "acos": (3, 3),
+    "atan": (3, 3),
 }
 ABSOLUTE = {"normal_cdf": 2.2e-7, "logistic": 1.2e-7, "sin": 1.5e-7, "cos": 1.5e-7}
 
@@ -77,6 +85,18 @@ def test_logistic_keeps_its_relative_accuracy_far_below_zero(target):
 def test_sine_and_cosine_are_accurate_next_to_their_zeros(target, name):
     x = np.concatenate([SWEEP[abs(SWEEP) <= 4096], np.arange(2600) * np.pi / 2], dtype=np.float32)
     assert errors(target, apply(name, X), x)[1].max() <= 2.5
+
+
+def test_tangent_is_accurate_next_to_its_zeros_and_poles(target):
+    x = np.concatenate([SWEEP[abs(SWEEP) <= 4096], np.arange(2600) * np.pi / 2], dtype=np.float32)
+    assert errors(target, apply("tan", X), x)[1].max() <= 4
+
+
+@pytest.mark.parametrize(("name", "ulps"), [("atan2", 3), ("fmod", 0), ("mod", 0.5), ("floor_div", 2)])
+def test_functions_of_two_numbers(target, name, ulps):
+    special = [grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL)]
+    x, y = np.concatenate([special, np.random.default_rng(2).choice(SWEEP, (2, 100_000))], axis=1)
+    assert errors(target, apply(name, X, Y), x, y)[1].max() <= ulps
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu", "mish", "elu", "hardswish"])

@@ -17,6 +17,7 @@ from tilework.layout import data_type
 @pytest.mark.parametrize(
     ("name", "scalar", "bits", "kind", "dlpack_code"),
     [
+        ("f64", float, 64, "float", 2),
         ("f32", np.float32, 32, "float", 2),
         ("bf16", ml_dtypes.bfloat16, 16, "float", 4),
         ("f16", np.float16, 16, "float", 2),
@@ -26,6 +27,9 @@ from tilework.layout import data_type
         ("s32", np.int32, 32, "int", 0),
         ("s16", np.int16, 16, "int", 0),
         ("s8", np.int8, 8, "int", 0),
+        ("u64", np.uint64, 64, "uint", 1),
+        ("u32", np.uint32, 32, "uint", 1),
+        ("u16", np.uint16, 16, "uint", 1),
         ("u8", np.uint8, 8, "uint", 1),
         ("s4", ml_dtypes.int4, 4, "int", 0),
         ("u4", ml_dtypes.uint4, 4, "uint", 1),
@@ -40,12 +44,6 @@ def test_every_spelling(name, scalar, bits, kind, dlpack_code):
     assert str(dtype) == repr(dtype) == dtype.name == name
     assert (dtype.bits, dtype.kind, dtype.is_float) == (bits, kind, kind == "float")
     assert (dtype.numpy, dtype.itemsize, dtype.dlpack) == (numpy, numpy.itemsize, (dlpack_code, bits))
-
-
-@pytest.mark.parametrize("spelling", ["f64", "float64", "torch.float64", float, np.float64, np.dtype("d")])
-def test_float64_names_the_cast(spelling):
-    with pytest.raises(InvalidArguments, match=r"\.astype\(np\.float32\).*\.float\(\)"):
-        data_type(spelling)
 
 
 @pytest.mark.parametrize("scalar", [np.float32, ml_dtypes.bfloat16])

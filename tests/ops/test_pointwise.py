@@ -93,3 +93,21 @@ def test_the_same_functions_trace_inside_an_epilogue():
 def test_errors(call, message):
     with pytest.raises(tw.InvalidArguments, match=message):
         call(normal(4, 6))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint8, np.uint64])
+def test_integers_stay_exact_integers(rng, dtype):
+    a, b = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (2, 3, 37), dtype)
+    for got, expected in [
+        (tw.add(a, b), a + b),
+        (tw.mul(3, a), 3 * a),
+        (tw.maximum(a, 5), np.maximum(a, 5)),
+        (tw.where(a < b, a, 7), np.where(a < b, a, 7)),
+        (tw.binary(a, a ^ 1, "eq"), a != a),
+        (tw.clip(a, 3, 2**24 + 1), np.clip(a, 3, min(2**24 + 1, np.iinfo(dtype).max))),
+        (tw.relu(a), np.maximum(a, 0)),
+        (tw.sum(a, 1), a.sum(1, np.uint64 if dtype is np.uint64 else np.int64)),
+        (tw.amax(a, 0), a.max(0)),
+    ]:
+        np.testing.assert_array_equal(got, expected, strict=True)
+    assert {y.dtype.name for y in (tw.div(a, b), tw.add(a, 0.5), tw.mean(a), tw.clip(a, 0.5))} == {"float32"}

@@ -15,18 +15,20 @@ from tilework.layout import DataType, boolean, f32
 COPY, ZERO = expr.operand(0), expr.constant(0)
 
 
-def compute(formula: Expr, operands: Sequence[Value], dtype: DataType, lanes: int) -> Value:
-    """The formula as `dtype`. Copies and zeros take no detour through f32, so they suit any type."""
+def compute(
+    formula: Expr, operands: Sequence[Value], dtype: DataType, lanes: int, arithmetic: DataType = f32
+) -> Value:
+    """The formula as `dtype`. Copies and zeros take no detour through floats, so they suit any type."""
     if formula is ZERO:
         return jit.constant(0, dtype, lanes)
-    return jit.convert(
-        operands[0] if formula is COPY else jit.evaluate(formula, leaves(operands), lanes), dtype
-    )
+    if formula is COPY and arithmetic.is_float:
+        return jit.convert(operands[0], dtype)
+    return jit.convert_wrapping(jit.evaluate(formula, leaves(operands, arithmetic), lanes, arithmetic), dtype)
 
 
-def leaves(operands: Sequence[Value]) -> dict[Expr, Value]:
+def leaves(operands: Sequence[Value], arithmetic: DataType = f32) -> dict[Expr, Value]:
     return {
-        expr.operand(index): value if value.dtype is boolean else jit.convert(value, f32)
+        expr.operand(index): value if value.dtype is boolean else jit.convert_wrapping(value, arithmetic)
         for index, value in enumerate(operands)
     }
 
@@ -94,14 +96,19 @@ def _squares(rows: Int, columns: Int, side: int) -> Iterator[tuple[Value, Value,
                 yield row, column, height, width
 
 
-def map_matrix(formula: Expr, output: View, inputs: Sequence[View], rows: Int, columns: Int) -> None:
+def map_matrix(
+    formula: Expr, output: View, inputs: Sequence[View], rows: Int, columns: Int, arithmetic: DataType = f32
+) -> None:
     """output = formula(inputs), for matrices of any layout."""
     views = [output, *inputs]
-    lanes = jit.target().lanes * 32 // max(32, *(view.dtype.bits for view in views))
+    lanes = jit.target().lanes * 32 // max(arithmetic.bits, *(view.dtype.bits for view in views))
 
     def block(height: int, row: Int, column: Int, rows_left: Int | None, width: Int | None) -> None:
         loaded = [load_block(view.at(row, column), height, lanes, rows_left, width) for view in inputs]
-        results = [compute(formula, [each[i] for each in loaded], output.dtype, lanes) for i in range(height)]
+        results = [
+            compute(formula, [each[i] for each in loaded], output.dtype, lanes, arithmetic)
+            for i in range(height)
+        ]
         store_block(output.at(row, column), results, rows_left, width)
 
     if isinstance(rows, int):  # a few channels, against many pixels

@@ -1,7 +1,6 @@
 """The one implementation of every operation that is stated as formulas: on the map or the reduce skeleton."""
 
-from tilework import jit
-from tilework.cpu.blocks import COPY
+from tilework import expr, jit
 from tilework.cpu.implementation import (
     Implementation,
     Schedule,
@@ -14,6 +13,7 @@ from tilework.cpu.implementation import (
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.rows import holds_whole_rows, row_schedule
 from tilework.errors import InvalidArguments, Unimplemented
+from tilework.layout import WHOLE_BYTES, DataType
 from tilework.runtime.steps import Step
 from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.spec import Spec
@@ -30,26 +30,28 @@ def _like_the_others(spec: Spec) -> Spec:
     return spec.replace(**chosen)
 
 
-def _formulate(spec: Spec) -> list[Formulation]:
+def _formulate(spec: Spec) -> list[tuple[Formulation, DataType]]:
+    """Each part, with the type of its arithmetic."""
     assert isinstance(spec, FormulaSpec)
-    return list(spec.formulate())
+    return [(form, form.arithmetic(spec.is_integer)) for form in spec.formulate()]
 
 
-def _check(spec: Spec, form: Formulation) -> None:
-    terms = [*form.inputs, *(term for term, _ in form.results)]
-    is_copy = form.row_axes is None and form.results[0][1] is COPY and len(terms) == 2
-    if not (is_copy and terms[0].desc.dtype is terms[-1].desc.dtype and terms[0].desc.dtype.bits >= 8):
-        require_types(spec, [term.name for term in terms], jit.CONVERTIBLE)
+def _check(spec: Spec, form: Formulation, arithmetic: DataType) -> None:
+    require_types(spec, [term.name for term in form.terms], WHOLE_BYTES)
+    for node in form.nodes:
+        is_known = node.op in expr.REDUCTIONS or not node.args or jit.can_evaluate(node.op, arithmetic)
+        is_fractional = node.op == "row_variance" and not arithmetic.is_float
+        require(is_known and not is_fractional, f"there is no {node.op} of {arithmetic}")
     if form.row_axes is not None:
-        descs = [term.desc.broadcast_to(form.shape) for term in terms]
+        descs = [term.desc.broadcast_to(form.shape) for term in form.terms]
         require(holds_whole_rows(descs, form.row_axes), "the blocks of a layout cut the rows unevenly")
 
 
 def _accept(spec: Spec, target: jit.Target) -> Spec:
     spec = _like_the_others(spec)
     try:
-        for form in [] if spec.is_runtime else _formulate(spec):
-            _check(spec, form)
+        for form, arithmetic in [] if spec.is_runtime else _formulate(spec):
+            _check(spec, form, arithmetic)
     except InvalidArguments as reason:
         raise Unimplemented(f"a layout cannot be indexed as the formula needs: {reason}") from None
     return spec
@@ -57,14 +59,14 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
 
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     steps, arena = list[Step](), arena_end(tensors)
-    for form in _formulate(spec):
+    for form, arithmetic in _formulate(spec):
         inputs = [tensors[name]._replace(desc=desc) for name, desc in form.inputs]
         results = [(tensors[name]._replace(desc=desc), formula) for (name, desc), formula in form.results]
         if form.row_axes is None:
             ((output, formula),) = results
-            steps += map_steps(formula, output, inputs, target)
+            steps += map_steps(formula, output, inputs, target, arithmetic)
         else:
-            schedule = row_schedule(results, inputs, form.shape, form.row_axes, target, arena)
+            schedule = row_schedule(results, inputs, form.shape, form.row_axes, target, arena, arithmetic)
             steps, arena = [*steps, *schedule.steps], schedule.arena
     return Schedule(steps, arena)
 

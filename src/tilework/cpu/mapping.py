@@ -16,7 +16,20 @@ from tilework.cpu import blocks, sharing
 from tilework.cpu.tensors import Tensor, matrices, product, views_of
 from tilework.expr import Expr
 from tilework.jit import Int, Pointer, Value, View
-from tilework.layout import RUNTIME, Axis, Box, DataType, boxes, merge_axes, padding_boxes, s16, s32, s64, u8
+from tilework.layout import (
+    RUNTIME,
+    Axis,
+    Box,
+    DataType,
+    boxes,
+    f32,
+    merge_axes,
+    padding_boxes,
+    s16,
+    s32,
+    s64,
+    u8,
+)
 from tilework.runtime.steps import Frame, Step, program
 
 _BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
@@ -49,6 +62,7 @@ def cycles(formula: Expr, nest: Nest, lanes: int) -> Int:
 class _Map:
     formula: Expr
     template: Nest
+    arithmetic: DataType
     variants = 0
 
     @property
@@ -93,7 +107,7 @@ class _Map:
         items, (top, bottom), (left, right) = ranges
         for views in matrices(nest.outer, nest.views, *items):
             output, *inputs = (view.at(top, left) for view in views)
-            blocks.map_matrix(self.formula, output, inputs, bottom - top, right - left)
+            blocks.map_matrix(self.formula, output, inputs, bottom - top, right - left, self.arithmetic)
 
 
 def _is_few(size: int, lanes: int) -> bool:
@@ -128,13 +142,15 @@ def _as_bits(tensors: Sequence[Tensor], box: Box) -> tuple[DataType, int]:
     return _BITS[itemsize * together], together
 
 
-def _step(formula: Expr, tensors: Sequence[Tensor], box: Box, target: jit.Target) -> Step:
+def _step(
+    formula: Expr, tensors: Sequence[Tensor], box: Box, target: jit.Target, arithmetic: DataType = f32
+) -> Step:
     axes = sorted(box.axes, key=lambda axis: -abs(axis.strides[0])) or [Axis(1, (1,) * len(tensors))]
     bases = [view.base for view in views_of(tensors, (), box.offsets)]
     dtypes = [tensor.desc.dtype for tensor in tensors]
     if formula is blocks.COPY and dtypes[0] is dtypes[1]:
         bits, together = _as_bits(tensors, Box(tuple(axes), box.offsets))
-        dtypes = [bits, bits]
+        dtypes, arithmetic = [bits, bits], f32
         if together > 1:
             *outer, inner = merge_axes(axes)
             axes = [Axis(size, (a // together, b // together)) for size, (a, b) in outer]
@@ -158,15 +174,20 @@ def _step(formula: Expr, tensors: Sequence[Tensor], box: Box, target: jit.Target
     short = columns in _BLOCK_WIDTHS and rows >= 64 and not any(map(blocks.is_transposed, views))
     sizes = rows if woven else RUNTIME, columns if short else RUNTIME
     template = Nest((RUNTIME,) * len(outer_sizes), *sizes, tuple(map(classify, views)))
-    return Step(program(_Map(formula, template), target), nest, int(cycles(formula, nest, target.lanes)))  # type: ignore[arg-type]
+    return Step(
+        program(_Map(formula, template, arithmetic), target), nest, int(cycles(formula, nest, target.lanes))
+    )  # type: ignore[arg-type]
 
 
-def map_steps(formula: Expr, output: Tensor, inputs: Sequence[Tensor], target: jit.Target) -> list[Step]:
+def map_steps(
+    formula: Expr, output: Tensor, inputs: Sequence[Tensor], target: jit.Target, arithmetic: DataType = f32
+) -> list[Step]:
     """output = formula(inputs), with the inputs broadcast and the output's padding set to zero."""
     read = sorted(int(node.value) for node in expr.walk(formula) if node.op == "operand")
     formula = expr.rewrite(formula, {expr.operand(old): expr.operand(new) for new, old in enumerate(read)})
     tensors = [output, *(inputs[index].broadcast_to(output.desc.shape) for index in read)]
-    steps = [_step(formula, tensors, box, target) for box in boxes([tensor.desc for tensor in tensors])]
+    descs = [tensor.desc for tensor in tensors]
+    steps = [_step(formula, tensors, box, target, arithmetic) for box in boxes(descs)]
     return steps + padding_steps(output, target)
 
 

@@ -10,6 +10,7 @@ from tilework.cpu.implementation import (
     require_types,
 )
 from tilework.cpu.mapping import map_steps
+from tilework.layout import WHOLE_BYTES
 from tilework.specs.spec import Spec
 
 
@@ -20,7 +21,7 @@ def _accept_copy(spec: Spec, target: jit.Target) -> Spec:
 
 
 def _accept_conversion(spec: Spec, target: jit.Target) -> Spec:
-    require_types(spec, spec.descs, jit.CONVERTIBLE)
+    require_types(spec, spec.descs, WHOLE_BYTES)
     return dense_where_open(spec)
 
 

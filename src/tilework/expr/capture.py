@@ -21,6 +21,15 @@ _X, _Y, _Z = operand(0), operand(1), operand(2)
 
 _UFUNCS: dict[str, Expr] = {  # by NumPy's names; Python's operators are among them
     **{op: apply(op, _X) for op in ("cos", "erf", "exp", "expm1", "log", "log1p", "sin", "sqrt", "tanh")},
+    **{
+        op: apply(op, _X)
+        for op in ("ceil", "cosh", "floor", "isinf", "isnan", "sign", "sinh", "tan", "trunc")
+    },
+    **{f"arc{op}": apply(f"a{op}", _X) for op in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
+    "arctan2": apply("atan2", _X, _Y),
+    "floor_divide": apply("floor_div", _X, _Y),
+    "fmod": apply("fmod", _X, _Y),
+    "remainder": apply("mod", _X, _Y),
     "absolute": abs(_X),
     "negative": -_X,
     "positive": _X,
@@ -40,7 +49,6 @@ _UFUNCS: dict[str, Expr] = {  # by NumPy's names; Python's operators are among t
     "greater_equal": _X >= _Y,
     "equal": BINARY["eq"](_X, _Y),
     "not_equal": BINARY["ne"](_X, _Y),
-    "isnan": BINARY["ne"](_X, _X),
     **dict.fromkeys(("bitwise_and", "logical_and"), apply("and", _X, _Y)),
     **dict.fromkeys(("bitwise_or", "logical_or"), apply("or", _X, _Y)),
     **dict.fromkeys(("invert", "logical_not"), apply("not", _X)),
@@ -95,6 +103,8 @@ class Traced:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
     __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
     __neg__, __pos__ = _operator("negative"), _operator("positive")

@@ -1,7 +1,8 @@
 """Scalar formulas as a hashable graph that names no target.
 
-Every value is an f32 or a truth value. Nodes are interned, so two equal formulas are one object:
-they hash in constant time and share their common parts.
+Every value is a truth value or a number, and all the numbers of a formula have one type: f32, unless
+whoever evaluates it chooses another. Nodes are interned, so two equal formulas are one object: they
+hash in constant time and share their common parts.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
+
+from tilework.layout import DataType
 
 T = TypeVar("T")
 
@@ -104,8 +107,16 @@ def operand(index: int) -> Expr:
 
 
 def constant(value: float) -> Expr:
+    """The nearest f32, except that a whole number of up to 64 bits keeps all its digits."""
     with np.errstate(over="ignore"):
-        return Expr("constant", value=float(np.float32(value)))
+        rounded = float(np.float32(value))
+    return exact(value if abs(rounded) <= 2**64 and value % 1 == 0 else rounded)
+
+
+def exact(value: float) -> Expr:
+    """A constant that is not rounded, for arithmetic in f64."""
+    is_long = isinstance(value, int | np.integer) and float(value) != int(value)
+    return Expr("constant", value=int(value) if is_long else float(value))
 
 
 def apply(op: str, *args: ExprLike) -> Expr:
@@ -115,6 +126,11 @@ def apply(op: str, *args: ExprLike) -> Expr:
 
 def where(condition: Expr, chosen: ExprLike, otherwise: ExprLike) -> Expr:
     return apply("where", condition, chosen, otherwise)
+
+
+def cast(x: Expr, dtype: DataType) -> Expr:
+    """The value that `x` has after a C cast to `dtype`. Floats truncate and saturate, and integers wrap."""
+    return apply(f"as_{dtype}", x)
 
 
 def walk(root: Expr, stop: Callable[[Expr], bool] = lambda node: False) -> list[Expr]:

@@ -4,9 +4,9 @@ from tilework.jit import maths
 from tilework.jit.builder import Module, target, tracing
 from tilework.jit.compiler import HOST_TRIPLE, LLVM_VERSION, Library, assembly, machine_code
 from tilework.jit.control import Var, blocks, break_if, loop, otherwise, rarely, repeat, return_, when
-from tilework.jit.conversions import CONVERTIBLE, convert, convert_flushing
+from tilework.jit.conversions import CONVERTIBLE, convert, convert_flushing, convert_wrapping
 from tilework.jit.dots import FLOAT_DOT, Dot, choose_dot
-from tilework.jit.evaluate import cost, evaluate
+from tilework.jit.evaluate import can_evaluate, cost, evaluate
 from tilework.jit.floats import maximum_or_nan, minimum_or_nan
 from tilework.jit.functions import call, call_for_pointer, function, spin_hint
 from tilework.jit.pointers import NULL, WORD, Pointer, stack, static
@@ -93,6 +93,7 @@ __all__ = [
     "cache_sizes",
     "call",
     "call_for_pointer",
+    "can_evaluate",
     "cap_target",
     "ceil_div",
     "choose_dot",
@@ -101,6 +102,7 @@ __all__ = [
     "constants",
     "convert",
     "convert_flushing",
+    "convert_wrapping",
     "cost",
     "current_target",
     "evaluate",

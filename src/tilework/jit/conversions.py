@@ -8,49 +8,72 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tilework.jit.builder import body, target
 from tilework.jit.control import Var, rarely, when
 from tilework.jit.values import Value, constant, elementwise, intrinsic, ir_type, maximum, minimum, select
 from tilework.jit.vectors import any_lane
-from tilework.layout import DataType, bf16, boolean, f8_e4m3, f8_e5m2, f16, f32, s8, s16, s32, u8
+from tilework.layout import DataType, bf16, boolean, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s16, s32, u8
 
 CONVERTIBLE = frozenset({f32, bf16, f16, f8_e4m3, f8_e5m2, s32, s16, s8, u8, boolean})
 
-_SIGN, _INFINITY = -(1 << 31), 0x7F80_0000
+_INFINITY = 0x7F80_0000
 
 
 def convert(value: Value, dtype: DataType) -> Value:
     if value.dtype is dtype:
         return value
     if dtype is boolean:
-        return convert(value, f32) != 0
+        return _computable(value) != 0
     if not dtype.is_float:
-        return _saturate(value, dtype)
-    if dtype is not f32:
-        return _to_bf16(convert(value, f32)) if dtype is bf16 else _narrow(convert(value, f32), dtype)
+        return _saturate(_computable(value), dtype)
+    if dtype in (f32, f64):
+        return _computable(value).cast(dtype)
+    single = _round_to_odd(value) if value.dtype is f64 else convert(value, f32)
+    return _to_bf16(single) if dtype is bf16 else _narrow(single, dtype)
+
+
+def convert_wrapping(value: Value, dtype: DataType) -> Value:
+    """`convert`, except that an integer wraps on its way to another, as in NumPy's casts."""
+    wraps = not (value.dtype.is_float or dtype.is_float or dtype is boolean)
+    return value.cast(dtype) if wraps else convert(value, dtype)
+
+
+def _computable(value: Value) -> Value:
+    """The value in a type that has arithmetic."""
     if value.dtype is bf16:
         return (value.cast(s32) << 16).bitcast(f32)
-    return _widen(value) if value.dtype.is_float else value.cast(f32)
+    return _widen(value) if value.dtype.is_float and value.dtype.bits < 32 else value
+
+
+def _round_to_odd(value: Value) -> Value:
+    """An f64 as the f32 that rounds to any narrower type as it would itself."""
+    nearest = value.cast(f32)
+    kept, bits = abs(nearest.cast(f64)), nearest.bitcast(s32)
+    return select(kept > abs(value), bits - 1 | 1, select(kept < abs(value), bits | 1, bits)).bitcast(f32)
 
 
 def round_to_even(value: Value) -> Value:
-    """The nearest whole f32."""
+    """The nearest whole f32 or f64."""
     if target().has("avx2", "neon"):
         return elementwise("roundeven", value)
-    magnitude = abs(value)  # adding 2^23 pushes its fraction out of the mantissa
-    rounded = select(magnitude < 2.0**23, magnitude + 2.0**23 - 2.0**23, magnitude)
-    return (rounded.bitcast(s32) | value.bitcast(s32) & _SIGN).bitcast(f32)
+    magnitude, large = abs(value), 2.0 ** np.finfo(value.dtype.numpy).nmant
+    # Adding so much pushes the fraction out of the mantissa.
+    return elementwise("copysign", select(magnitude < large, magnitude + large - large, magnitude), value)
 
 
 def _saturate(value: Value, dtype: DataType) -> Value:
-    low = 0 if dtype.kind == "uint" else -(1 << dtype.bits - 1)
-    high = low + (1 << dtype.bits) - 1
+    low, high = dtype.limits
     if not value.dtype.is_float:
-        return minimum(maximum(value.cast(s32), low), high).cast(dtype)
-    real = convert(value, f32)
-    largest = min(high, 2**31 - 128)  # the last f32 below 2^31
-    inside = minimum(maximum(select(real == real, real, 0), low), largest)
-    return select(real > largest, high, round_to_even(inside).cast(s32)).cast(dtype)
+        value = value.cast(s32) if s32.holds(value.dtype) else value
+        least, most = value.dtype.limits
+        return minimum(maximum(value, max(low, least)), min(high, most)).cast(dtype)
+    dropped = max(high.bit_length() - np.finfo(value.dtype.numpy).nmant - 1, 0)
+    largest = high >> dropped << dropped  # the last float within the range
+    inside = minimum(maximum(select(value == value, value, 0), low), largest)
+    whole = round_to_even(inside).cast(s32 if s32.holds(dtype) else dtype)
+    return select(value > largest, high, whole).cast(dtype)
 
 
 def _rounds_to_bf16(value: Value) -> bool:

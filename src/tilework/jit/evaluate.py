@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from tilework.expr import Expr, fold, walk
-from tilework.jit import maths, trigonometry
-from tilework.jit.conversions import convert, round_to_even
+from tilework.jit import division, doubles, integers, maths, trigonometry
+from tilework.jit.conversions import convert_wrapping, round_to_even
 from tilework.jit.floats import maximum_or_nan, minimum_or_nan
 from tilework.jit.values import Value, constant, multiply_add, select, splat
-from tilework.layout import boolean, f32
+from tilework.layout import WHOLE_BYTES, DataType, boolean, f32, f64
 
 
 class _Operation(NamedTuple):
@@ -20,27 +22,64 @@ class _Operation(NamedTuple):
     conditions: int = 0  # how many of its first arguments are truth values; the others are numbers
 
 
-_OPERATIONS = {
+def _sign(x: Value) -> Value:
+    return select(x > 0, 1, select(x < 0, -1, select(x == 0, 0, x)))
+
+
+def _cast(dtype: DataType, x: Value) -> Value:
+    truncates = x.dtype.is_float and dtype.kind in ("int", "uint")
+    return convert_wrapping(division.trunc(x) if truncates else x, dtype)
+
+
+_ANY = {
     "add": _Operation(operator.add),
     "sub": _Operation(operator.sub),
     "mul": _Operation(operator.mul),
-    "div": _Operation(operator.truediv, cost=4),
     "multiply_add": _Operation(multiply_add),
+    "floor_div": _Operation(division.floored_quotient, cost=100),
+    "mod": _Operation(division.floored_remainder, cost=100),
+    "fmod": _Operation(division.truncated_remainder, cost=100),
     "neg": _Operation(operator.neg),
     "abs": _Operation(operator.abs),
+    "sign": _Operation(_sign, cost=6),
     "max": _Operation(maximum_or_nan, cost=2),
     "min": _Operation(minimum_or_nan, cost=2),
-    "round": _Operation(round_to_even),
     "lt": _Operation(operator.lt),
     "le": _Operation(operator.le),
     "eq": _Operation(operator.eq),
     "ne": _Operation(operator.ne),
+    "isnan": _Operation(lambda x: x != x),
     "and": _Operation(operator.and_, conditions=2),
     "or": _Operation(operator.or_, conditions=2),
+    "xor": _Operation(operator.xor, conditions=2),
     "not": _Operation(operator.invert, conditions=1),
     "where": _Operation(select, conditions=1),
+    **{f"as_{dtype}": _Operation(partial(_cast, dtype), cost=3) for dtype in WHOLE_BYTES},
+}
+_INTEGER = _ANY | {
+    **dict.fromkeys(("round", "trunc", "floor", "ceil"), _Operation(lambda x: x)),
+    "isinf": _Operation(lambda x: x != x),
+    "div": _Operation(division.truncated_quotient, cost=100),
+    "pow": _Operation(integers.power, cost=40),
+    "bit_and": _Operation(operator.and_),
+    "bit_or": _Operation(operator.or_),
+    "bit_xor": _Operation(operator.xor),
+    "bit_not": _Operation(operator.invert),
+    "shift_left": _Operation(integers.shift_left, cost=2),
+    "shift_right": _Operation(integers.shift_right, cost=2),
+}
+_REAL = _ANY | {
+    "div": _Operation(operator.truediv, cost=4),
+    "round": _Operation(round_to_even),
+    "trunc": _Operation(division.trunc),
+    "floor": _Operation(division.floor),
+    "ceil": _Operation(division.ceil, cost=3),
+    "isinf": _Operation(lambda x: abs(x) == math.inf, cost=2),
     "sqrt": _Operation(maths.sqrt, cost=6),
     "rsqrt": _Operation(maths.rsqrt, cost=10),
+}
+_DOUBLE = _REAL | {"exp": _Operation(doubles.exp), "log": _Operation(doubles.log)}
+_SINGLE = _REAL | {
     "exp": _Operation(maths.exp, cost=9),
     "expm1": _Operation(maths.expm1, cost=17),
     "log": _Operation(maths.log, cost=15),
@@ -48,33 +87,58 @@ _OPERATIONS = {
     "pow": _Operation(maths.power, cost=75),
     "logistic": _Operation(maths.logistic, cost=14),
     "softplus": _Operation(maths.softplus, cost=20),
-    "tanh": _Operation(maths.tanh, cost=17),
     "erf": _Operation(maths.erf, cost=17),
     "normal_cdf": _Operation(maths.normal_cdf, cost=14),
+    "sinh": _Operation(maths.sinh, cost=30),
+    "cosh": _Operation(maths.cosh, cost=20),
+    "tanh": _Operation(maths.tanh, cost=17),
+    "asinh": _Operation(maths.asinh, cost=45),
+    "acosh": _Operation(maths.acosh, cost=45),
+    "atanh": _Operation(maths.atanh, cost=35),
     "sin": _Operation(trigonometry.sin, cost=25),
     "cos": _Operation(trigonometry.cos, cost=25),
+    "tan": _Operation(trigonometry.tan, cost=35),
+    "asin": _Operation(trigonometry.asin, cost=25),
+    "acos": _Operation(trigonometry.acos, cost=25),
+    "atan": _Operation(trigonometry.atan, cost=30),
+    "atan2": _Operation(trigonometry.atan2, cost=30),
 }
+_COSTS = {op: operation.cost for op, operation in (_INTEGER | _SINGLE).items()}
 
 
-def evaluate(formula: Expr, known: dict[Expr, Value], lanes: int) -> Value:
-    """The formula in `lanes` lanes of f32.
+def _operations(arithmetic: DataType) -> dict[str, _Operation]:
+    return _SINGLE if arithmetic is f32 else _DOUBLE if arithmetic is f64 else _INTEGER
+
+
+def _within(arithmetic: DataType, number: float) -> float:
+    """Among integers, a constant beyond the limits stands for the nearest. So does an infinity."""
+    return number if arithmetic.is_float else min(max(number, arithmetic.limits[0]), arithmetic.limits[1])
+
+
+def can_evaluate(op: str, arithmetic: DataType) -> bool:
+    return op in _operations(arithmetic)
+
+
+def evaluate(formula: Expr, known: dict[Expr, Value], lanes: int, arithmetic: DataType = f32) -> Value:
+    """The formula in `lanes` lanes of `arithmetic`: f32, f64, or integers of 32 or 64 bits.
 
     `known` holds its operands and row reductions, and any other node that is already computed, as
     vectors or scalars. Truth counts as 1 or 0, and a number is true unless it is zero.
     """
+    operations = _operations(arithmetic)
 
     def lower(node: Expr, args: list[Value]) -> Value:
         if node.op == "constant":
-            return constant(node.value, f32, lanes)
-        if node.op not in _OPERATIONS:
+            return constant(_within(arithmetic, node.value), arithmetic, lanes)
+        if node.op not in operations:
             raise KeyError(f"no value is known for {node!r}")
-        operation = _OPERATIONS[node.op]
-        typed = (convert(arg, boolean if i < operation.conditions else f32) for i, arg in enumerate(args))
-        return operation.lower(*(splat(arg, lanes) for arg in typed))
+        operation = operations[node.op]
+        types = (boolean if index < operation.conditions else arithmetic for index in range(len(args)))
+        return operation.lower(*(splat(arg, lanes) for arg in map(convert_wrapping, args, types)))
 
-    return splat(convert(fold(formula, lower, known), f32), lanes)
+    return splat(convert_wrapping(fold(formula, lower, known), arithmetic), lanes)
 
 
 def cost(formula: Expr) -> int:
     """Roughly how many vector instructions the formula takes."""
-    return sum(_OPERATIONS[node.op].cost for node in walk(formula) if node.op in _OPERATIONS)
+    return sum(_COSTS.get(node.op, 0) for node in walk(formula))

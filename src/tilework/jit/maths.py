@@ -169,3 +169,37 @@ def erf(x: Value) -> Value:
     near_zero = x * horner(x * x, fit(lambda z: math.erf(z**0.5) / z**0.5, 0, 1, 5))
     far = multiply_add(_tail(abs(x) * math.sqrt(2)), -2, 1)
     return select(abs(x) < 1, near_zero, copy_sign(far, x))
+
+
+def _half_exp(x: Value) -> Value:
+    """exp(x) / 2 for x >= 0, which is finite a little longer than exp(x)."""
+    return select(x > 88, constant(math.e / 2, f32), 0.5) * exp(select(x > 88, x - 1, x))
+
+
+def cosh(x: Value) -> Value:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+def sinh(x: Value) -> Value:
+    half, square = _half_exp(abs(x)), x * x
+    series = horner(square, fit(lambda z: (math.sinh(z**0.5) / z**0.5 - 1) / z, 0, 4, 4))
+    return copy_sign(select(abs(x) < 2, multiply_add(x * square, series, x), half - 0.25 / half), x)
+
+
+def _log_of_one_plus_or_twice(small: Value, x: Value) -> Value:
+    """log1p(small), where `small` tends to 2x. For a large x its squares may have overflowed."""
+    is_large = x > 2**13
+    return log1p(select(is_large, x - 1, small)) + select(is_large, _LN2, 0.0)
+
+
+def asinh(x: Value) -> Value:
+    return copy_sign(_log_of_one_plus_or_twice(abs(x) + x * x / (1 + sqrt(1 + x * x)), abs(x)), x)
+
+
+def acosh(x: Value) -> Value:
+    return select(x < 1, math.nan, _log_of_one_plus_or_twice(x - 1 + sqrt((x - 1) * (x + 1)), x))
+
+
+def atanh(x: Value) -> Value:
+    return copy_sign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)

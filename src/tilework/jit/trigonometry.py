@@ -1,13 +1,13 @@
-"""Sine and cosine of any f32. Most of the work is taking whole quarter turns off the angle."""
+"""The circular functions of any f32, and their inverses."""
 
 from __future__ import annotations
 
 import math
 
 from tilework.jit.control import Var, rarely, when
-from tilework.jit.floats import ROUNDER, has_fused_multiply_add
+from tilework.jit.floats import ROUNDER, copy_sign, has_fused_multiply_add
 from tilework.jit.polynomials import fit, horner
-from tilework.jit.values import Value, constant, multiply_add, select
+from tilework.jit.values import Value, constant, elementwise, multiply_add, select
 from tilework.jit.vectors import any_lane
 from tilework.layout import f32, s32, s64
 
@@ -23,6 +23,45 @@ def sin(x: Value) -> Value:
 def cos(x: Value) -> Value:
     quarters, rest = _reduce(abs(x))
     return _sine(quarters + 1, rest)
+
+
+def tan(x: Value) -> Value:
+    quarters, rest = _reduce(abs(x))
+    return _flip(_sine(quarters, rest) / _sine(quarters + 1, rest), x.bitcast(s32))
+
+
+def _small_asin(x: Value) -> Value:
+    """The arcsine of x up to a half. Of a larger |x| it is half the arccosine."""
+    is_small = abs(x) <= 0.5
+    square = select(is_small, x * x, (1 - abs(x)) * 0.5)
+    root = select(is_small, x, elementwise("sqrt", square))
+    series = horner(square, fit(lambda z: (math.asin(z**0.5) / z**0.5 - 1) / z, 0, 0.25, 4))
+    return multiply_add(root * square, series, root)
+
+
+def asin(x: Value) -> Value:
+    angle = _small_asin(x)
+    return copy_sign(select(abs(x) <= 0.5, angle, math.pi / 2 - 2 * angle), x)
+
+
+def acos(x: Value) -> Value:
+    angle = _small_asin(x)
+    return select(abs(x) <= 0.5, math.pi / 2 - angle, select(x < 0, math.pi - 2 * angle, 2 * angle))
+
+
+def atan(x: Value) -> Value:
+    return atan2(x, constant(1, f32, x.lanes))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """With the special cases of C's, from the slope of whichever axis is nearer."""
+    is_steep = abs(y) > abs(x)
+    slope = select(is_steep, abs(x), abs(y)) / select(is_steep, abs(y), abs(x))
+    slope = select(abs(x) == abs(y), (x != 0).cast(f32), slope)  # two zeros, or two infinities
+    series = horner(slope * slope, fit(lambda z: (math.atan(z**0.5) / z**0.5 - 1) / z, 0, 1, 8))
+    angle = multiply_add(slope * (slope * slope), series, slope)
+    angle = select(is_steep, math.pi / 2 - angle, angle)
+    return copy_sign(select(x.bitcast(s32) < 0, math.pi - angle, angle), y)
 
 
 def _flip(x: Value, sign_bit: Value) -> Value:

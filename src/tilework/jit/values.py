@@ -9,25 +9,25 @@ from __future__ import annotations
 import struct
 from typing import overload
 
-import numpy as np
-
 from tilework.jit.builder import body, target
-from tilework.layout import DataType, boolean, f32, s32, s64
+from tilework.layout import DataType, boolean, f32, f64, s32, s64
+
+_REAL = {f32: "float", f64: "double"}  # the floats that have arithmetic
 
 
 def ir_type(dtype: DataType, lanes: int = 1) -> str:
     """Narrow floats are carried as their bits: arithmetic on them starts with `convert`."""
-    element = "float" if dtype is f32 else "i1" if dtype is boolean else f"i{dtype.bits}"
+    element = _REAL.get(dtype, "i1" if dtype is boolean else f"i{dtype.bits}")
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
 def overload_suffix(dtype: DataType, lanes: int) -> str:
     """The part of an intrinsic's name that spells a type."""
-    element = "f32" if dtype is f32 else ir_type(dtype)
+    element = dtype.name if dtype in _REAL else ir_type(dtype)
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
-_INSTRUCTIONS = {  # operator: for f32, for signed and for unsigned integers
+_INSTRUCTIONS = {  # operator: for floats, for signed and for unsigned integers
     "+": ("fadd", "add", "add"),
     "-": ("fsub", "sub", "sub"),
     "*": ("fmul", "mul", "mul"),
@@ -76,14 +76,16 @@ class Value:
         return Value(body().pure(f"bitcast {self} to {ir_type(dtype, lanes)}"), dtype, lanes)
 
     def cast(self, dtype: DataType) -> Value:
-        """C's cast between integers and f32: it wraps and truncates. `convert` rounds and saturates."""
+        """C's cast between integers, f32 and f64: it wraps and truncates. `convert` rounds and saturates."""
         if ir_type(dtype) == ir_type(self.dtype):
             return Value(self.name, dtype, self.lanes)
         signed = self.dtype.kind == "int"
-        if dtype is f32:
+        if dtype in _REAL and self.dtype in _REAL:
+            op = "fpext" if dtype is f64 else "fptrunc"
+        elif dtype in _REAL:
             op = "sitofp" if signed else "uitofp"
-        elif self.dtype is f32:
-            op = "fptosi"
+        elif self.dtype in _REAL:
+            op = "fptoui" if dtype.kind == "uint" else "fptosi"
         else:
             widens = self.dtype is boolean or dtype.bits > self.dtype.bits
             op = ("sext" if signed else "zext") if widens else "trunc"
@@ -144,10 +146,12 @@ class Value:
         return self ^ -1
 
     def __neg__(self) -> Value:
-        return self.renamed(body().pure(f"fneg {self}")) if self.dtype is f32 else 0 - self
+        return self.renamed(body().pure(f"fneg {self}")) if self.dtype in _REAL else 0 - self
 
     def __abs__(self) -> Value:
-        return elementwise("fabs", self) if self.dtype is f32 else maximum(self, -self)
+        if self.dtype in _REAL:
+            return elementwise("fabs", self)
+        return maximum(self, -self) if self.dtype.kind == "int" else self
 
     def __lt__(self, other: Number) -> Value:
         return _binary("<", self, other)
@@ -168,7 +172,7 @@ class Value:
         return _binary("!=", self, other)
 
     def _is_neutral(self, other: Number, neutral: int) -> bool:
-        return self.dtype is not f32 and isinstance(other, int) and other == neutral
+        return self.dtype not in _REAL and isinstance(other, int) and other == neutral
 
 
 Int = int | Value
@@ -177,8 +181,8 @@ Truth = bool | Value
 
 
 def _literal(number: float, dtype: DataType) -> str:
-    if dtype is f32:  # LLVM spells a float as the bits of the equal double
-        return "0x" + struct.pack(">d", np.float32(number)).hex()
+    if dtype in _REAL:  # LLVM spells a float as the bits of the equal double
+        return "0x" + struct.pack(">d", dtype.numpy.type(number)).hex()
     return str(int(number) & 1 if dtype is boolean else int(number))
 
 
@@ -221,7 +225,7 @@ def unify(*numbers: Number, lanes: int = 1) -> list[Value]:
 def _binary(symbol: str, left: Number, right: Number) -> Value:
     a, b = unify(left, right)
     op = _INSTRUCTIONS[symbol][0 if a.dtype.is_float else 1 if a.dtype.kind == "int" else 2]
-    if op is None or (a.dtype.is_float and a.dtype is not f32):
+    if op is None or (a.dtype.is_float and a.dtype not in _REAL):
         raise TypeError(f"{symbol} is not defined on {a.dtype}")
     return Value(body().pure(f"{op} {a}, {b.name}"), boolean if "cmp" in op else a.dtype, a.lanes)
 
@@ -247,10 +251,8 @@ def bit_length(number: Value) -> Value:
 
 def multiply_add(a: Number, b: Number, c: Number) -> Value:
     """a * b + c, rounded once where the target can, and the same way in every kernel."""
-    if target().has("fma", "neon"):
-        return elementwise("fma", a, b, c)
     x, y, z = unify(a, b, c)
-    return x * y + z
+    return elementwise("fma", x, y, z) if x.dtype.is_float and target().has("fma", "neon") else x * y + z
 
 
 @overload

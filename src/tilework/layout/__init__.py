@@ -3,6 +3,7 @@
 from tilework.layout.boxes import Axis, Box, boxes, merge_axes, padding_boxes
 from tilework.layout.desc import MemoryDesc
 from tilework.layout.dtypes import (
+    WHOLE_BYTES,
     DataType,
     DataTypeLike,
     bf16,
@@ -12,6 +13,7 @@ from tilework.layout.dtypes import (
     f8_e5m2,
     f16,
     f32,
+    f64,
     s4,
     s8,
     s16,
@@ -19,11 +21,15 @@ from tilework.layout.dtypes import (
     s64,
     u4,
     u8,
+    u16,
+    u32,
+    u64,
 )
 from tilework.layout.geometry import RUNTIME
 
 __all__ = [
     "RUNTIME",
+    "WHOLE_BYTES",
     "Axis",
     "Box",
     "DataType",
@@ -37,6 +43,7 @@ __all__ = [
     "f8_e5m2",
     "f16",
     "f32",
+    "f64",
     "merge_axes",
     "padding_boxes",
     "s4",
@@ -46,4 +53,7 @@ __all__ = [
     "s64",
     "u4",
     "u8",
+    "u16",
+    "u32",
+    "u64",
 ]

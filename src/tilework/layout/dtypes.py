@@ -32,6 +32,16 @@ class DataType:
         scalar: type[np.generic] = getattr(ml_dtypes, self.numpy_name)
         return np.dtype(scalar)
 
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        low = -(1 << self.bits - 1) if self.kind == "int" else 0
+        return low, 1 if self.kind == "bool" else low + (1 << self.bits) - 1
+
+    def holds(self, other: "DataType") -> bool:
+        """Whether this integer type has every value of another."""
+        return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
+
     def __repr__(self) -> str:
         return self.name
 
@@ -49,6 +59,7 @@ class _TorchDType(Protocol):
 DataTypeLike: TypeAlias = DataType | str | np.dtype[Any] | type | _TorchDType
 
 # The last column is DLPack's DLDataTypeCode.
+f64 = DataType("f64", 64, "float", "float64", 2)
 f32 = DataType("f32", 32, "float", "float32", 2)
 bf16 = DataType("bf16", 16, "float", "bfloat16", 4)
 f16 = DataType("f16", 16, "float", "float16", 2)
@@ -58,6 +69,9 @@ s64 = DataType("s64", 64, "int", "int64", 0)
 s32 = DataType("s32", 32, "int", "int32", 0)
 s16 = DataType("s16", 16, "int", "int16", 0)
 s8 = DataType("s8", 8, "int", "int8", 0)
+u64 = DataType("u64", 64, "uint", "uint64", 1)
+u32 = DataType("u32", 32, "uint", "uint32", 1)
+u16 = DataType("u16", 16, "uint", "uint16", 1)
 u8 = DataType("u8", 8, "uint", "uint8", 1)
 s4 = DataType("s4", 4, "int", "int4", 0)
 u4 = DataType("u4", 4, "uint", "uint4", 1)
@@ -66,7 +80,8 @@ boolean = DataType("boolean", 8, "bool", "bool", 6)
 # The type of the empty descriptor. `data_type` refuses it.
 undefined = DataType("undefined", 0, "uint", "void", 3)
 
-_SUPPORTED = (f32, bf16, f16, f8_e4m3, f8_e5m2, s64, s32, s16, s8, u8, s4, u4, boolean)
+_SUPPORTED = (f64, f32, bf16, f16, f8_e4m3, f8_e5m2, s64, s32, s16, s8, u64, u32, u16, u8, s4, u4, boolean)
+WHOLE_BYTES = frozenset(dtype for dtype in _SUPPORTED if dtype.bits >= 8)
 _SPELLINGS: dict[object, DataType] = {
     spelling: dtype for dtype in _SUPPORTED for spelling in (dtype, dtype.name, dtype.numpy_name)
 }
@@ -87,10 +102,6 @@ def data_type(x: DataTypeLike) -> DataType:
         if isinstance(x, np.dtype):
             _SPELLINGS[x] = _SPELLINGS[name]  # printing a dtype takes microseconds, so do it once
         return _SPELLINGS[name]
-    if name in ("f64", "float64"):
-        raise InvalidArguments(
-            "float64 is not supported: cast with .astype(np.float32) in NumPy or .float() in torch"
-        )
     if isinstance(x, np.dtype) and not x.isnative:
         raise InvalidArguments(f"data type {name} is not in native byte order: cast with .astype({x.name!r})")
     raise InvalidArguments(f"unsupported data type {x!r}: expected one of {', '.join(map(str, _SUPPORTED))}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilework.errors import InvalidArguments
 from tilework.expr import ACTIVATIONS, Expr
-from tilework.layout import DataTypeLike, MemoryDesc, data_type, f32
+from tilework.layout import DataType, DataTypeLike, MemoryDesc, data_type, f32, f64
 from tilework.primitives import dispatch
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.interop import Array
@@ -52,9 +52,15 @@ class Arguments:
         self, name: str, label: str, array: Array, stretch_to: Sequence[int] | None = None
     ) -> MemoryDesc:
         operand = self._operands[name] = Operand.of(self.operation, label, array)
+        self._check_type(label, operand.desc.dtype)
         if stretch_to is not None and not stretches_to(operand.desc.shape, stretch_to):
             self.fail(f"{label} of shape {operand.desc.shape} does not broadcast to {tuple(stretch_to)}")
         return operand.desc
+
+    def _check_type(self, label: str, dtype: DataType) -> None:
+        if dtype is f64:
+            cast = ".astype(np.float32) in NumPy or .float() in torch"
+            self.fail(f"{label}: float64 is not supported: cast with {cast}")
 
     def read_sources(self, arrays: Sequence[Array]) -> list[MemoryDesc]:
         if not 1 <= len(arrays) <= MAX_SOURCES:
@@ -79,6 +85,7 @@ class Arguments:
             dtype = first.desc.dtype if out_dtype is None else data_type(out_dtype)
         except InvalidArguments as reason:
             self.fail(f"out_dtype: {reason}")
+        self._check_type("out_dtype", dtype)
         if out is None:
             try:
                 self._new = NewArray(MemoryDesc(shape, dtype, layout), first.source)

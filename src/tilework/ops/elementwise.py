@@ -1,13 +1,15 @@
 """Elementwise functions. On arrays they compute; on the values inside an epilogue they are traced."""
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tilework import expr
+from tilework.errors import InvalidArguments
 from tilework.expr import Traced
-from tilework.layout import DataTypeLike, MemoryDesc, boolean, f32
+from tilework.layout import DataType, DataTypeLike, MemoryDesc, boolean, data_type, f32, s64
 from tilework.ops.arguments import Arguments, as_array, memory_order
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -18,17 +20,30 @@ from tilework.specs.post_ops import Eltwise
 _COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
 
 
+def _integer_type(descs: Sequence[MemoryDesc]) -> DataType | None:
+    """The common type if none is floating. As in PyTorch, a scalar does not widen an array of its kind."""
+    if any(desc.dtype.is_float for desc in descs):
+        return None
+    deciding = [desc for desc in descs if desc.ndim and desc.dtype is not boolean] or descs
+    common = data_type(np.result_type(*(desc.dtype.numpy for desc in deciding)))
+    return s64 if common.is_float else common
+
+
 def _output(
-    arguments: Arguments, descs: Sequence[MemoryDesc], out: Array | None, out_dtype: DataTypeLike | None
+    arguments: Arguments,
+    descs: Sequence[MemoryDesc],
+    out: Array | None,
+    out_dtype: DataTypeLike | None,
+    default: DataType | None = None,
 ) -> MemoryDesc:
-    """The broadcast of `descs`, in the first floating type and the first full-size layout among them."""
+    """The broadcast of `descs`, in the first full-size layout and by default the first floating type."""
     try:
         shape = np.broadcast_shapes(*(desc.shape for desc in descs))
     except ValueError:
         arguments.fail(f"the shapes {', '.join(str(desc.shape) for desc in descs)} do not broadcast")
     if out is None and out_dtype is None:
         floats = [desc for desc in descs if desc.dtype.is_float and (desc.ndim or not shape)]
-        out_dtype = floats[0].dtype if floats else f32
+        out_dtype = default or (floats[0].dtype if floats else f32)
     return arguments.output(
         shape, out, out_dtype, next((memory_order(d) for d in descs if d.shape == shape), None)
     )
@@ -47,9 +62,13 @@ def _eltwise(
         return expr.lift(Eltwise(algorithm, alpha, beta).apply(expr.operand(0)), x)
     arguments = Arguments(name)
     src = arguments.read("src", "x", as_array(x))
-    return arguments.call(
-        EltwiseSpec(None, algorithm, alpha, beta, src=src, dst=_output(arguments, [src], out, out_dtype))
+    stays_whole = name in ("relu", "clip") and all(
+        isinstance(bound, numbers.Integral) or bound in (-math.inf, math.inf) for bound in (alpha, beta)
     )
+    integer = _integer_type([src]) if stays_whole else None
+    dst = _output(arguments, [src], out, out_dtype, integer)
+    spec = EltwiseSpec(None, algorithm, alpha, beta, src=src, dst=dst)
+    return arguments.call(spec.in_integers() if integer and not dst.dtype.is_float else spec)
 
 
 @gated
@@ -125,22 +144,39 @@ def clip(
     return _eltwise("clip", x, "clip", low, high, out, out_dtype)
 
 
+def _as_operand(item: object, other: object) -> Array:
+    """`as_array`, except that an integer stays exact beside another, and takes its type if it fits."""
+    if not isinstance(item, numbers.Integral | np.bool_):
+        return as_array(item)
+    try:
+        beside = data_type(getattr(other, "dtype", type(other)))
+    except InvalidArguments:
+        return as_array(item)
+    own = boolean if isinstance(item, bool | np.bool_) else s64
+    for dtype in () if beside.is_float else (own if beside is boolean else beside, s64):
+        if dtype.limits[0] <= int(item) <= dtype.limits[1]:
+            return np.array(item, dtype.numpy)
+    return as_array(item)
+
+
 def _binary(
     name: str, algorithm: str, out: Array | None, out_dtype: DataTypeLike | None, *sources: Array
 ) -> Call | Array:
     if any(isinstance(source, Traced) for source in sources):
         return expr.lift(binary_formula(algorithm, *map(expr.operand, range(len(sources)))), *sources)
-    arrays = [*map(as_array, sources)]
+    a, b, *condition = sources
+    arrays = [_as_operand(a, b), _as_operand(b, a), *map(as_array, condition)]
     if any(array is not source for array, source in zip(arrays, sources, strict=True)):
         return _gated_binary(name, algorithm, out, out_dtype, *arrays)
     arguments = Arguments(name)
     labelled = list(zip(SOURCES, ("a", "b", "condition"), sources, strict=False))
     labelled.sort(key=lambda item: getattr(item[2], "ndim", 1) == 0)  # a number must not choose the library
     descs = {argument: arguments.read(argument, label, source) for argument, label, source in labelled}
-    if algorithm in _COMPARISONS and out is None and out_dtype is None:
-        out_dtype = boolean
-    dst = _output(arguments, list(descs.values()), out, out_dtype)
-    return arguments.call(BinarySpec(None, algorithm, **dict(sorted(descs.items())), dst=dst))
+    integer = None if algorithm == "div" else _integer_type([descs["src"], descs["src_1"]])
+    default = boolean if algorithm in _COMPARISONS else integer
+    dst = _output(arguments, list(descs.values()), out, out_dtype, default)
+    spec = BinarySpec(None, algorithm, **dict(sorted(descs.items())), dst=dst)
+    return arguments.call(spec.in_integers() if integer and not dst.dtype.is_float else spec)
 
 
 _gated_binary = gated(_binary)

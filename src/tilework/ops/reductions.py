@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable
 
-from tilework.layout import DataTypeLike, MemoryDesc
+from tilework.layout import DataTypeLike, MemoryDesc, s64, u64
 from tilework.ops.arguments import Arguments, memory_order
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -62,8 +62,12 @@ def _reduce(
     axes = _axes(arguments, src, axis)
     with_ones = [1 if index in axes else size for index, size in enumerate(src.shape)]
     shape = with_ones if keepdims else [size for index, size in enumerate(src.shape) if index not in axes]
+    stays_whole = not src.dtype.is_float and algorithm in ("sum", "mul", "max", "min")
+    if stays_whole and out is None and out_dtype is None:
+        out_dtype = src.dtype if algorithm in ("max", "min") or src.dtype is u64 else s64
     dst = arguments.real_output(shape, out, out_dtype)
-    return arguments.call(ReductionSpec(None, algorithm, p, eps, src=src, dst=dst.reshape(with_ones)))
+    spec = ReductionSpec(None, algorithm, p, eps, src=src, dst=dst.reshape(with_ones))
+    return arguments.call(spec.in_integers() if stays_whole and not dst.dtype.is_float else spec)
 
 
 @gated

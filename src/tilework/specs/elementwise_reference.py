@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tilework.expr import REDUCTIONS, Expr, fold, operand
+from tilework.layout import WHOLE_BYTES, DataType
 
 Array = NDArray[Any]
 
@@ -55,6 +56,12 @@ def _power(x: Array, exponent: float) -> Array:
     """As in PyTorch, a half is a square root: that differs from C's `pow` at -0 and -inf."""
     result: Array = np.sqrt(x) ** (2 * exponent) if abs(exponent) == 0.5 else np.power(x, exponent)
     return result
+
+
+def _cast(dtype: DataType, x: Array) -> Array:
+    if x.dtype.kind == "f" and dtype.kind in ("int", "uint"):
+        return np.clip(np.trunc(np.nan_to_num(x)), *map(float, dtype.limits))
+    return x.astype(dtype.numpy)
 
 
 def _in_float64(function: Callable[..., Any]) -> Callable[..., Array]:
@@ -115,7 +122,17 @@ _NODES: dict[str, Callable[..., Any]] = {
     "multiply_add": lambda a, b, c: a * b + c,
     "neg": np.negative,
     "abs": np.abs,
+    "sign": np.sign,
     "round": np.rint,
+    "trunc": np.trunc,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "floor_div": np.floor_divide,
+    "mod": np.mod,
+    "fmod": np.fmod,
+    "isnan": np.isnan,
+    "isinf": np.isinf,
+    "xor": np.logical_xor,
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,
@@ -134,15 +151,32 @@ _NODES: dict[str, Callable[..., Any]] = {
     "normal_cdf": _normal_cdf,
     "sin": np.sin,
     "cos": np.cos,
+    "tan": np.tan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    **{f"a{op}": getattr(np, f"arc{op}") for op in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **{f"as_{dtype}": functools.partial(_cast, dtype) for dtype in WHOLE_BYTES},
 }
 
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "row_sum": np.sum,
-    "row_product": np.prod,
-    "row_variance": np.var,
-    "row_fmax": functools.partial(np.fmax.reduce, initial=-np.inf),
-    "row_max": functools.partial(np.max, initial=-np.inf),
-    "row_min": functools.partial(np.min, initial=np.inf),
+_INTEGER_NODES: dict[str, Callable[..., Any]] = {
+    **_NODES,
+    **dict.fromkeys(("round", "trunc", "floor", "ceil"), np.positive),
+    "div": lambda a, b: (a - np.fmod(a, b)) // b,
+    "pow": lambda a, b: np.where(b < 0, np.isin(a, (1, -1)) * a ** (b & 1), a ** np.maximum(b, 0)),
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
+    "bit_not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+}
+
+_REDUCTIONS: dict[str, tuple[np.ufunc, float]] = {
+    "row_sum": (np.add, 0),
+    "row_product": (np.multiply, 1),
+    "row_fmax": (np.fmax, -math.inf),
+    "row_max": (np.maximum, -math.inf),
+    "row_min": (np.minimum, math.inf),
 }
 
 ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
@@ -154,21 +188,33 @@ BINARY: dict[str, Callable[[Array, Array], Array]] = {
 
 
 def evaluate_over(
-    formula: Expr, operands: Sequence[Array], shape: tuple[int, ...], axes: tuple[int, ...]
+    formula: Expr,
+    operands: Sequence[Array],
+    shape: tuple[int, ...],
+    axes: tuple[int, ...],
+    dtype: DTypeLike = np.float64,
 ) -> Array:
     """The formula of operands that broadcast to `shape`, with rows along `axes`. It is not broadcast."""
+    is_integer = np.issubdtype(dtype, np.integer)
+
+    def number(value: float) -> Array:
+        limits = np.iinfo(dtype) if is_integer else None  # type: ignore[arg-type]
+        return np.asarray(int(min(max(value, limits.min), limits.max)) if limits else value, dtype)
 
     def visit(node: Expr, args: list[Array]) -> Array:
         if node.op == "constant":
-            return np.asarray(node.value, np.float64)
+            return number(node.value)
         if node.op == "row_length":
-            return np.asarray(math.prod(shape[axis] for axis in axes), np.float64)
+            return number(math.prod(shape[axis] for axis in axes))
+        if node.op == "row_variance":
+            return np.asarray(np.broadcast_to(args[0], shape).var(axes, keepdims=True))
         if node.op in REDUCTIONS:
-            return np.asarray(_REDUCTIONS[node.op](np.broadcast_to(args[0], shape), axes, keepdims=True))
-        return _in_float64(_NODES[node.op])(*args)
+            (ufunc, identity), whole = _REDUCTIONS[node.op], np.broadcast_to(args[0], shape)
+            return np.asarray(ufunc.reduce(whole, axes, dtype, keepdims=True, initial=number(identity)))
+        return np.asarray((_INTEGER_NODES if is_integer else _NODES)[node.op](*args)).astype(dtype)
 
-    known = {operand(index): np.asarray(array, np.float64) for index, array in enumerate(operands)}
     with np.errstate(all="ignore"):
+        known = {operand(index): np.asarray(array).astype(dtype) for index, array in enumerate(operands)}
         return fold(formula, visit, known)
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tilework import expr
 from tilework.expr import Expr
-from tilework.layout import MemoryDesc
+from tilework.layout import DataType, MemoryDesc, f32, f64, s32, s64, u64
 from tilework.specs.spec import Spec
 
 Reindex = Callable[[MemoryDesc], MemoryDesc]
+
+_WIDENING = ("row_sum", "row_product", "as_u32", "as_s64", "as_u64")
 
 
 class Term(NamedTuple):
@@ -39,8 +43,36 @@ class Formulation:
         self.results.append((Term(name, desc), formula))
         return self
 
+    @property
+    def terms(self) -> list[Term]:
+        return [*self.inputs, *(term for term, _ in self.results)]
+
+    @property
+    def nodes(self) -> list[Expr]:
+        return [node for _, formula in self.results for node in expr.walk(formula)]
+
+    def arithmetic(self, is_integer: bool) -> DataType:
+        """The narrowest type to compute in that loses nothing of any tensor's, nor of a constant."""
+        dtypes = [term.desc.dtype for term in self.terms]
+        if not is_integer:
+            return f64 if f64 in dtypes else f32
+        if u64 in dtypes and not any(term.desc.dtype.kind == "int" for term in self.inputs):
+            return u64
+        is_narrow = all(not dtype.is_float and s32.holds(dtype) for dtype in dtypes) and not any(
+            node.op in _WIDENING or (node.op == "constant" and 2**31 <= abs(node.value) < math.inf)
+            for node in self.nodes
+        )
+        return s32 if is_narrow else s64
+
 
 class FormulaSpec(Spec):
+    is_integer = False  # whether the arithmetic is exact, and stores wrap; else they round and saturate
+
+    def in_integers(self) -> Self:
+        changed = copy.copy(self)
+        changed.is_integer = True
+        return changed
+
     def formulate(self) -> Iterator[Formulation]:
         """The operation, in parts that are independent. A layout that cannot be reindexed raises."""
         raise NotImplementedError

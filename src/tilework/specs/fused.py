@@ -1,5 +1,6 @@
 """Any formulas of any tensors: what a graph's elementwise chains and row reductions become."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -21,8 +22,10 @@ class FusedSpec(FormulaSpec):
     of `expr.rows`, which run over `row_axes`. An output has the full shape, or length 1 along those axes.
     An output may lie exactly on an input.
 
-    Arithmetic is in f32. An integer output is then rounded to even and saturated: apply "trunc" first for
-    a C cast. With `integer` it is exact instead, and stores wrap.
+    Arithmetic is in f32, or in f64 if any tensor is. An integer output is then rounded to even and
+    saturated: apply "trunc" first for a C cast. With `integer`, for inputs that are integers or booleans,
+    arithmetic is exact in 32 or 64 bits, "div" truncates, and stores wrap. `expr.cast` narrows a value on
+    the way. A lone copy keeps every bit.
     """
 
     kind = "fused"
@@ -72,6 +75,8 @@ class FusedSpec(FormulaSpec):
         for name in self.inputs:
             if any(size != full and size != 1 for size, full in zip(self[name].shape, shape, strict=True)):
                 self.fail(f"{name} {self[name]} does not broadcast to {shape}")
+            if self.is_integer and self[name].dtype.is_float:
+                self.fail(f"{name} {self[name]} cannot be an input of integer arithmetic")
         for name, formula in zip(self.outputs, self.formulas, strict=True):
             self._check_leaves(name, formula)
             if self[name].shape != shape:
@@ -87,6 +92,8 @@ class FusedSpec(FormulaSpec):
                 self.fail(f"the formula of {name} reads in{node.value}, which is not given")
             if node.op.startswith("row_") and self.row_axes is None:
                 self.fail(f"the formula of {name} has a {node.op}, which needs row_axes")
+            if self.is_integer and not (math.isinf(node.value) or node.value % 1 == 0):
+                self.fail(f"the formula of {name} has the constant {node.value}, which is not an integer")
 
     def _check_is_per_row(self, name: str, formula: Expr) -> None:
         for node in expr.walk(formula, stop=lambda node: node.op in expr.REDUCTIONS):
@@ -104,8 +111,11 @@ class FusedSpec(FormulaSpec):
         yield form
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
-        operands, axes = [arrays[name] for name in self.inputs], self.row_axes or ()
-        return {
-            name: np.broadcast_to(evaluate_over(formula, operands, self.shape, axes), self[name].shape)
-            for name, formula in zip(self.outputs, self.formulas, strict=True)
-        }
+        """In float64, or with `integer` in the outputs' own types."""
+        operands, results = [arrays[name] for name in self.inputs], {}
+        dtype = next(self.formulate()).arithmetic(True).numpy if self.is_integer else np.float64
+        for name, formula in zip(self.outputs, self.formulas, strict=True):
+            value = evaluate_over(formula, operands, self.shape, self.row_axes or (), dtype)
+            value = value.astype(self[name].dtype.numpy) if self.is_integer else value
+            results[name] = np.broadcast_to(value, self[name].shape)
+        return results

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.rows.flights import Flight
-from tilework.expr import Expr
+from tilework.expr import Expr, constant
 from tilework.jit import Value, Var
 from tilework.jit.vectors import Combine
-from tilework.layout import f32
+from tilework.layout import DataType
 
 Known = dict[Expr, Value]
 
@@ -34,18 +34,19 @@ _REDUCERS = {
 def _accumulate(reduction: Expr, total: Value, known: Known) -> Value:
     term = reduction.args[0]
     if reduction.op == "row_sum" and term.op == "mul" and term not in known:
-        a, b = (jit.evaluate(factor, known, total.lanes) for factor in term.args)
+        a, b = (jit.evaluate(factor, known, total.lanes, total.dtype) for factor in term.args)
         return jit.multiply_add(a, b, total)
-    return _REDUCERS[reduction.op].combine(total, jit.evaluate(term, known, total.lanes))
+    return _REDUCERS[reduction.op].combine(total, jit.evaluate(term, known, total.lanes, total.dtype))
 
 
 class Accumulators:
     """For each of some reductions, a register for each slot of a flight."""
 
-    def __init__(self, reductions: Sequence[Expr], flight: Flight) -> None:
+    def __init__(self, reductions: Sequence[Expr], flight: Flight, arithmetic: DataType) -> None:
         self._flight = flight
         identities = {
-            node: jit.constant(_REDUCERS[node.op].identity, f32, flight.lanes) for node in reductions
+            node: jit.evaluate(constant(_REDUCERS[node.op].identity), {}, flight.lanes, arithmetic)
+            for node in reductions
         }
         self._registers = {
             node: [Var(start) for _ in range(flight.size)] for node, start in identities.items()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.jit import Int, Pointer, Value, View
 from tilework.jit.vectors import Combine
-from tilework.layout import f32
+from tilework.layout import DataType
 
 
 class Spot(NamedTuple):
@@ -66,12 +66,12 @@ class Flight(ABC):
     def _dense_strides(self, runs: Int, columns: Int) -> tuple[Int, Int, Int]:
         """The strides, in elements, of an array of the flight's shape whose vectors are contiguous."""
 
-    def arrays(self, scratch: Pointer, runs: Int, columns: Int) -> Iterator[View]:
-        """Any number of f32 arrays of the flight's shape, end to end, each padded to whole steps."""
+    def arrays(self, scratch: Pointer, dtype: DataType, runs: Int, columns: Int) -> Iterator[View]:
+        """Any number of arrays of the flight's shape, end to end, each padded to whole steps."""
         columns = jit.round_up(columns, self.width)
-        strides = tuple(stride * f32.itemsize for stride in self._dense_strides(runs, columns))
+        strides = tuple(stride * dtype.itemsize for stride in self._dense_strides(runs, columns))
         for index in itertools.count():
-            yield View(scratch + runs * columns * (index * self.height * f32.itemsize), f32, strides)
+            yield View(scratch + runs * columns * (index * self.height * dtype.itemsize), dtype, strides)
 
 
 def _down_the_rows(view: View) -> View:

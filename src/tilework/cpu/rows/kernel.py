@@ -16,7 +16,7 @@ from tilework.cpu.rows.sweeps import Row, Sweeps
 from tilework.cpu.tensors import product
 from tilework.expr import Expr
 from tilework.jit import Int, Pointer, Value, View
-from tilework.layout import RUNTIME, f32
+from tilework.layout import RUNTIME, DataType
 from tilework.runtime.steps import Frame, Step, program
 
 _BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
@@ -39,11 +39,13 @@ class _Job(NamedTuple):
     nest: RowNest
     tasks: Int
     scratch: Pointer
+    scratch_stride: Int
 
 
 @dataclass(frozen=True)
 class RowKernel:
     formulas: tuple[Expr, ...]
+    arithmetic: DataType
     template: RowNest
     flight: type[Flight]
     slots: int
@@ -62,7 +64,7 @@ class RowKernel:
 
     @functools.cached_property
     def _method(self) -> Method:
-        return _method_for(self.formulas, self.template.views, self.template.row.is_short)
+        return _method_for(self.formulas, self.arithmetic, self.template.views, self.template.row.is_short)
 
     def _counts(self, nest: RowNest, lanes: int) -> tuple[Int, Int]:
         """The flights in the nest, and the steps in a sweep."""
@@ -80,18 +82,18 @@ class RowKernel:
         flights, _ = self._counts(nest, lanes)
         return jit.minimum(sharing.threads_for(self._cycles(nest, lanes), available), flights)
 
-    def _kept_bytes(self, nest: RowNest, lanes: int) -> Int:
-        """What one thread keeps from one pass for another."""
+    def _kept_bytes(self, nest: RowNest, lanes: int, threads: Int) -> Int:
+        """The room that one thread has for what it keeps from one pass for another."""
         _, steps = self._counts(nest, lanes)
-        return jit.round_up(
-            steps * (len(self._method.kept_in_scratch) * self.slots * lanes * f32.itemsize), jit.CACHE_LINE
-        )
+        per_step = len(self._method.kept_in_scratch) * self.slots * lanes * self.arithmetic.itemsize
+        return sharing.apart(jit.round_up(steps * per_step, jit.CACHE_LINE), threads) if per_step else 0
 
     def step(self, nest: RowNest, target: jit.Target) -> Step:
         lanes, passes = target.lanes, len(self._method.passes)
 
         def scratch(available: int) -> dict[str, int]:
-            return {"kept": cast(int, self._threads(nest, lanes, available) * self._kept_bytes(nest, lanes))}
+            threads = self._threads(nest, lanes, available)
+            return {"kept": cast(int, threads * self._kept_bytes(nest, lanes, threads))}
 
         def explain(available: int) -> str:
             return f"passes {passes}, threads {self._threads(nest, lanes, available)}"
@@ -106,12 +108,13 @@ class RowKernel:
             nest, frame = jit.fetch(self.template, parameters), Frame(place)
             threads = self._threads(nest, lanes, frame.threads)
             tasks = sharing.tasks_for(self._cycles(nest, lanes), threads)
-            job = _Job(nest, tasks, frame.book(threads * self._kept_bytes(nest, lanes)))
+            kept = self._kept_bytes(nest, lanes, threads)
+            job = _Job(nest, tasks, frame.book(threads * kept), kept)
 
-            @frame.parallel(tasks, threads, _Job(self.template, RUNTIME, jit.ADDRESS), job)
+            @frame.parallel(tasks, threads, _Job(self.template, RUNTIME, jit.ADDRESS, RUNTIME), job)
             def reduce_share(job: _Job, task: Value, thread: Value) -> None:
                 flights, _ = self._counts(job.nest, lanes)
-                scratch = job.scratch + thread * self._kept_bytes(job.nest, lanes)
+                scratch = job.scratch + thread * job.scratch_stride
                 for index in jit.loop(*sharing.share(flights, 1, task, job.tasks)):
                     self._fly(job.nest, index, scratch)
 

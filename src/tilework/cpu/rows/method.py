@@ -6,7 +6,7 @@ from tilework import expr, jit
 from tilework.cpu.rows.passes import Dependencies, Pass, nodes
 from tilework.expr import Expr
 from tilework.jit import View
-from tilework.layout import f32
+from tilework.layout import DataType
 
 
 def is_per_row(view: View) -> bool:
@@ -16,18 +16,20 @@ def is_per_row(view: View) -> bool:
 class Method:
     """The passes for some formulas. The first views are their outputs, and the rest their operands."""
 
-    def __init__(self, formulas: Sequence[Expr], views: Sequence[View], is_short: bool) -> None:
+    def __init__(
+        self, formulas: Sequence[Expr], arithmetic: DataType, views: Sequence[View], is_short: bool
+    ) -> None:
         outputs, inputs = views[: len(formulas)], views[len(formulas) :]
         varying = {expr.operand(index): view for index, view in enumerate(inputs) if not is_per_row(view)}
         stored = [index for index, view in enumerate(outputs) if not is_per_row(view)]
-        self.formulas, self.varying = formulas, varying
+        self.formulas, self.arithmetic, self.varying = formulas, arithmetic, varying
         self.graph = Dependencies(formulas, varying)
         self.passes = self.graph.passes([formulas[index] for index in stored])
 
         kept = list(dict.fromkeys(node for each in self.passes for node in each.recalled))
         # An output is a better place than scratch, whose lines would compete with its own for the cache.
         # But it may be an input too, and short rows would read it back before the stores have settled.
-        free = [index for index in stored if outputs[index].dtype is f32 and not is_short]
+        free = [index for index in stored if outputs[index].dtype is arithmetic and not is_short]
         settled = [node for node in kept if self._needs_no_input_after(node)]
         self.kept_in_outputs = dict(zip(settled, free, strict=False))
         self.kept_in_scratch = [node for node in kept if node not in self.kept_in_outputs]

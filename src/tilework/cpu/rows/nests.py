@@ -40,6 +40,7 @@ class Work(NamedTuple):
     reduced: Sequence[Axis]
     places: Sequence[Place]
     results: dict[int, Expr]  # by the place that each is stored in
+    arithmetic: DataType
 
     def tidied(self) -> Work:
         """With the outputs first, no unused place, and the fewest axes, in the order of the main operand."""
@@ -51,7 +52,7 @@ class Work(NamedTuple):
             [Axis(size, tuple(strides[place] for place in used)) for size, strides in axes]
             for axes in (self.kept, self.reduced)
         )
-        work = Work(kept, reduced, [self.places[place] for place in used], results)
+        work = Work(kept, reduced, [self.places[place] for place in used], results, self.arithmetic)
         return work._replace(kept=work._ordered(kept), reduced=work._ordered(reduced))
 
     def _ordered(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
@@ -124,4 +125,4 @@ def step_for(work: Work, target: jit.Target) -> Step:
     inputs = [expr.operand(index - len(work.results)) for index in range(len(views))]
     formulas = tuple(as_sums(expr.substitute(formula, inputs)) for formula in work.results.values())
     is_ragged = slots > 1 if work.flight is Along else stack.size % (slots * target.lanes) > 0
-    return RowKernel(formulas, template, work.flight, slots, is_ragged).step(nest, target)
+    return RowKernel(formulas, work.arithmetic, template, work.flight, slots, is_ragged).step(nest, target)

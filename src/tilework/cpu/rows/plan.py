@@ -10,7 +10,7 @@ from tilework.cpu.rows.nests import Place, Work
 from tilework.cpu.rows.split import Planner
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
-from tilework.layout import Axis, Box, MemoryDesc, boxes, f32
+from tilework.layout import Axis, Box, DataType, MemoryDesc, boxes, f32
 from tilework.runtime.steps import Address
 
 
@@ -46,6 +46,7 @@ def row_schedule(
     axes: Collection[int],
     target: jit.Target,
     arena: int = 0,
+    arithmetic: DataType = f32,
 ) -> Schedule:
     """Stores each formula of `inputs` in its tensor, and zeros in the padding. Rows lie along `axes`.
 
@@ -64,6 +65,6 @@ def row_schedule(
             Place(Address(buffer, start + offset * desc.dtype.itemsize), desc.dtype)
             for (buffer, desc, start), offset in zip(tensors, box.offsets, strict=False)
         ]
-        planner.add(Work(*loops, places, formulas))
+        planner.add(Work(*loops, places, formulas, arithmetic))
     padding = [step for tensor, _ in results for step in padding_steps(tensor, target)]
     return Schedule(planner.steps + padding, planner.arena)

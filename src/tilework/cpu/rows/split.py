@@ -15,7 +15,7 @@ from tilework.cpu.rows.flights import Along
 from tilework.cpu.rows.nests import Place, Work, registers, step_for
 from tilework.cpu.rows.passes import Dependencies
 from tilework.expr import Expr, rewrite, rows
-from tilework.layout import Axis, f32
+from tilework.layout import Axis
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Address, Step
 
@@ -60,7 +60,7 @@ def _reach(work: Work, target: jit.Target) -> dict[int, int] | None:
     slots = 1 if work.flight is Along else registers(work, target)[0]
     height, width = work.flight.extent(slots, target.lanes)
     is_few = math.prod(axis.size for axis in work.kept) <= (_FEW_FLIGHTS - 1) * height
-    step_bytes = height * width * f32.itemsize
+    step_bytes = height * width * work.arithmetic.itemsize
     fits = work.steps_per_row(target.lanes) * step_bytes <= _CACHE // (4 if is_few else 1)
     if fits and len(sizes) <= 2 and math.prod(sizes[:-1]) <= _MOST_RUNS:
         return None
@@ -115,7 +115,7 @@ class _Parts:
         others = [axis for index, axis in enumerate(work.reduced) if index not in reach]
         self.grid = [*work.kept, *others, chunks]  # the axes that tell one part from another
 
-        self.grid_strides, self.nbytes = [0] * len(self.grid), f32.itemsize
+        self.grid_strides, self.nbytes = [0] * len(self.grid), work.arithmetic.itemsize
         for index in sorted(range(len(self.grid)), key=lambda index: work.pitch(self.grid[index])):
             self.grid_strides[index], self.nbytes = self.nbytes, self.nbytes * self.grid[index].size
 
@@ -156,13 +156,13 @@ class _Parts:
             self.pending = {}
             kept, grid = len(self.work.kept), self._axes(self.grid, self.grid_strides)
             merged = {place: rewrite(formula, self.merged) for place, formula in results.items()}
-            self.planner.add(Work(grid[:kept], grid[kept:], self.places, merged))
+            self.planner.add(Work(grid[:kept], grid[kept:], self.places, merged, self.work.arithmetic))
         return copies
 
     def _new_array(self, results: dict[int, Expr], formula: Expr) -> Expr:
         """Adds to `results` an array for the formula's value in each part, and gives it as an operand."""
         results[len(self.places)] = formula
-        self.places.append(Place(self.planner.allocate(self.nbytes), f32))
+        self.places.append(Place(self.planner.allocate(self.nbytes), self.work.arithmetic))
         return expr.operand(len(self.places) - 1)
 
     def _axes(self, axes: Sequence[Axis], array_strides: Sequence[int]) -> list[Axis]:
@@ -180,9 +180,8 @@ class _Parts:
                 Place(Address(address.name, address.offset + first * stride), dtype)
                 for (address, dtype), stride in zip(self.places, chunks.strides, strict=True)
             ]
-            yield Work(
-                [*grid, chunks._replace(size=count)], [cut._replace(size=length), *whole], places, results
-            )
+            kept, reduced = [*grid, chunks._replace(size=count)], [cut._replace(size=length), *whole]
+            yield Work(kept, reduced, places, results, self.work.arithmetic)
 
     def _for_elements(self, results: dict[int, Expr]) -> None:
         """Nothing is left to reduce, so the contiguous axis may as well be the row."""

@@ -12,7 +12,6 @@ from tilework.cpu.rows.method import Method, is_per_row
 from tilework.cpu.rows.passes import Pass
 from tilework.expr import Expr, rows
 from tilework.jit import Int, Pointer, Value, Var, View
-from tilework.layout import f32
 
 _STEPS_PER_SUBTOTAL = 32  # so that a chain of a thousand steps is summed in two rounds of this many
 
@@ -32,7 +31,7 @@ class Row(NamedTuple):
 def _store(vectors: Sequence[Vector], values: Sequence[Value]) -> None:
     """Last slot first: one that only repeats a row has no row values, and must not have the last word."""
     for (view, count), value in reversed(list(zip(vectors, values, strict=True))):
-        view.store(jit.convert(value, view.dtype), count)
+        view.store(jit.convert_wrapping(value, view.dtype), count)
 
 
 class Sweeps:
@@ -42,11 +41,13 @@ class Sweeps:
         self, method: Method, flight: Flight, row: Row, views: Sequence[View], scratch: Pointer
     ) -> None:
         self.method, self.flight, self.row = method, flight, row
+        self.evaluate = functools.partial(jit.evaluate, arithmetic=method.arithmetic)
         self.outputs = list(zip(views, method.formulas, strict=False))
         self.inputs = {expr.operand(index): view for index, view in enumerate(views[len(self.outputs) :])}
         self.kept = {node: views[index] for node, index in method.kept_in_outputs.items()}
-        self.kept |= zip(method.kept_in_scratch, flight.arrays(scratch, row.runs, row.columns), strict=False)
-        length = jit.as_value(row.runs * row.columns).cast(f32)
+        arrays = flight.arrays(scratch, method.arithmetic, row.runs, row.columns)
+        self.kept |= zip(method.kept_in_scratch, arrays, strict=False)
+        length = jit.as_value(row.runs * row.columns).cast(method.arithmetic)
         self.row_values: list[Known] = [{rows.LENGTH: length} for _ in flight.row_lanes]
 
     def trace(self) -> None:
@@ -71,13 +72,14 @@ class Sweeps:
 
     def _per_row(self, formula: Expr) -> list[Value]:
         pairs = zip(self.row_values, self.flight.row_lanes, strict=True)
-        return [jit.evaluate(formula, known, lanes) for known, lanes in pairs]
+        return [self.evaluate(formula, known, lanes) for known, lanes in pairs]
 
     def _reduce(self, each: Pass) -> None:
-        row, totals = self.row, Accumulators(each.reductions, self.flight)
+        fresh = functools.partial(Accumulators, each.reductions, self.flight, self.method.arithmetic)
+        row, totals = self.row, fresh()
 
         def subtotal(run: Int, steady: Steady, start: Int, stop: Int) -> Accumulators:
-            chains = [Accumulators(each.reductions, self.flight) for _ in range(row.chains)]
+            chains = [fresh() for _ in range(row.chains)]
             for chain, spot in self._steps(run, start, stop):
                 chains[chain].add_elements(self._elements(each, steady, spot), spot.width)
             return chains[0].add(*chains[1:])
@@ -110,7 +112,7 @@ class Sweeps:
             for _, spot in self._steps(run, 0, self.row.columns):
                 slots = self._elements(each, steady, spot)
                 for view, formula in outputs:
-                    values = [jit.evaluate(formula, known, self.flight.lanes) for known in slots]
+                    values = [self.evaluate(formula, known, self.flight.lanes) for known in slots]
                     _store(self.flight.vectors(view, spot), values)
 
     def _runs(self, each: Pass) -> Iterator[tuple[Int, Steady]]:
@@ -149,7 +151,7 @@ class Sweeps:
         for node in computed:
             if node in self.kept and node not in each.recalled:
                 for known in slots:
-                    known[node] = jit.evaluate(node, known, self.flight.lanes)
+                    known[node] = self.evaluate(node, known, self.flight.lanes)
                 _store(self.flight.vectors(*self._keeping(node, spot)), [known[node] for known in slots])
         if each is self.method.prefetching and not self.row.is_long:
             self._prefetch(spot)
