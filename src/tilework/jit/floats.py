@@ -83,6 +83,11 @@ def scale(x: Value, n: Value) -> Value:
     return x * first.bitcast(f32) * second.bitcast(f32)
 
 
+def fraction(x: Value) -> Value:
+    """x - floor(x), and zero for the infinities. Needs `has_tables`."""
+    return _avx512_masked("reduce", x, 0b1_001)  # quietly, and rounding down
+
+
 def split(x: Value) -> tuple[Value, Value]:
     """The m in [0.75, 1.5) and the whole e for which x = m * 2^e.
 

@@ -13,6 +13,7 @@ from tilework.jit.floats import (
     ROUNDER,
     copy_sign,
     exact_product,
+    fraction,
     has_fused_multiply_add,
     has_tables,
     look_up,
@@ -75,6 +76,14 @@ def _exp(x: Value, subnormals: bool) -> Value:
 def exp(x: Value) -> Value:
     # Products that underflow are slow. At -176 a factor is zero instead, so masked scores are not.
     return _exp(maximum(x, -176), subnormals=True)
+
+
+def rough_exp(x: Value) -> Value:
+    """exp(x) within 2e-4, in half the instructions where there are tables. It is exactly 1 at zero."""
+    if not has_tables():
+        return exp(x)
+    power = x * (1 / _LN2)
+    return scale(horner(fraction(power), fit_from_zero(math.exp2, 0, 1, 3)), power)
 
 
 def expm1(x: Value) -> Value:

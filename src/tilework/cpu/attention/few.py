@@ -5,11 +5,11 @@ from functools import partial
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.form import Form, clamped_rows
-from tilework.cpu.attention.masks import Bias
+from tilework.cpu.attention.form import Form, clamped_rows, fill_row, write_row
+from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.contraction import Term
-from tilework.jit import Int, Var, View, loop
-from tilework.layout import f32
+from tilework.jit import Int, Value, Var, View, loop
+from tilework.layout import f32, s32
 
 
 class Few(Form):
@@ -18,10 +18,31 @@ class Few(Form):
     def reads_in_place(self, keys: View) -> bool:
         return keys.is_contiguous
 
+    @property
+    def padded_rows(self) -> int:
+        return self.size
+
     def begin(self) -> None:
+        def scaled(q: View, column: Int, width: Int | None) -> Value:
+            return softmax.scaled_queries(self.problem, self.dot, q.at(column).load(self.lanes, width))
+
         for row in loop(self.size):
+            fill_row(
+                self.space.queries.at(row, 0), self.shape.depth, partial(scaled, self.places.of("q", row))
+            )
             for column in loop(0, self.shape.value_depth, self.lanes):
                 self.sums.values.at(row, column).store(jit.constant(0, f32, self.lanes))
+
+    def largest_query(self) -> Value:
+        return largest_magnitude(self.space.queries, self.size, self.shape.depth)
+
+    def end(self, is_result: Value) -> None:
+        def total(values: View, column: Int) -> Value:
+            return values.at(column).load(self.lanes)
+
+        for row in loop(jit.select(is_result, self.size, 0)):
+            out, weight = self.places.of("out", row), self.sums.weight.at(row).load()
+            write_row(out, self.shape.value_depth, weight, partial(total, self.sums.values.at(row, 0)))
 
     def add_block(self, keys: View, values: View, count: Int, bias: Bias) -> None:
         self._score(keys, count)
@@ -53,18 +74,24 @@ class Few(Form):
         lanes, space, sums = self.lanes, self.space, self.sums
         before = sums.largest.at(row).load()
         running = Var(jit.splat(before, lanes))
+        low, high = bias.visible(self.places.lags.at(row).load())
+        high = jit.minimum(high, jit.as_value(count).cast(s32))
         for key, width in jit.blocks(0, count, lanes):
             scores = Var(softmax.capped(self.problem, space.row_scores.at(row, key).load(lanes)))
-            with jit.when(key >= bias.first):
-                scores.value = softmax.biased(scores.value, bias.values.at(row, key).load(lanes))
-            scores.value = jit.select(jit.first_lanes(width, lanes), scores.value, softmax.MASKED)
+            if self.problem.mask is not None:
+                with jit.when(key + width > bias.mask_from):
+                    scores.value = softmax.biased(scores.value, bias.mask(row, key, width))
+            index = jit.constants(list(range(lanes))) + key.cast(s32)
+            scores.value = jit.select((index >= low) & (index < high), scores.value, softmax.MASKED)
             space.row_scores.at(row, key).store(scores.value)
             running.value = jit.maximum(running.value, scores.value)
 
         largest = jit.reduce_lanes(running.value, jit.maximum)
         origin, total = softmax.origin(largest), Var(jit.constant(0, f32, lanes))
         for key in loop(0, count, lanes):
-            weights = softmax.weight(space.row_scores.at(row, key).load(lanes), origin)
+            weights = softmax.weight_for(
+                self.problem, self.dot, space.row_scores.at(row, key).load(lanes), origin
+            )
             total.value += weights
             space.row_weights.at(row, key).store(jit.convert_flushing(weights, self.dot.a))
 

@@ -1,37 +1,66 @@
-"""What causality, windows and masks mean for one block of keys: skip it, bias it, or neither."""
+"""What causality, windows and masks mean for one block of keys: which to skip, and which to bias."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import blocks
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.problem import Rows
+from tilework.cpu.attention.rows import Places, Rows
 from tilework.cpu.attention.softmax import MASKED
-from tilework.cpu.attention.workspace import MOST_KEYS, Sums, Workspace
+from tilework.cpu.attention.workspace import MOST_KEYS, Sums
 from tilework.jit import Dot, Int, Pointer, Value, Var, View, select, when
 from tilework.layout import boolean, f32, s32, s64
 
-# A block's summary is a word: these flags, under the bits of its largest bias. Zero means not yet known.
-_KNOWN, _MATTERS = 1, 2
+_FAR = 1 << 20  # keys: beyond any block and panel, and well within 32 bits
 
 
 class Bias(NamedTuple):
-    """What to add to a block's scores, [row, key]. Keys before `first` need nothing."""
+    """What happens to the scores of a run of keys, which count from its start."""
 
-    values: View
-    first: Int
+    masking: Masking
+    start: Int
+    edges_from: Int  # every row sees the keys before this one, as far as causality and the window go
+    mask_from: Int  # and the mask leaves those before this one as they are
+
+    @property
+    def is_one_row(self) -> Value:
+        return self.masking.is_one_row
+
+    def visible(self, lag: Value) -> tuple[Value, Value]:
+        """The range of keys for queries that come `lag` after the first."""
+        low, high = (edge - self.start for edge in self.masking.edges)
+        return lag + _narrow(jit.clamp(low, -_FAR, _FAR)), lag + _narrow(jit.clamp(high, -_FAR, _FAR))
+
+    def mask(self, row: Int, key: Int, width: Int | None = None, lanes: int | None = None) -> Value:
+        return self.masking.addend(row, self.start + key, width, lanes)
+
+
+class _Summary(NamedTuple):
+    """A mask over one block: zero before `first`, and from `stop` on at most `ceiling`, a low number."""
+
+    first: Value
+    stop: Value
+    ceiling: Value
+
+    @property
+    def word(self) -> Value:
+        """Never zero, which stands for a summary that is not yet known."""
+        return self.ceiling.bitcast(s32).cast(s64) << 32 | self.stop << 16 | self.first << 1 | 1
+
+    @staticmethod
+    def of(word: Value) -> _Summary:
+        return _Summary(word >> 1 & 0x7FFF, word >> 16 & 0xFFFF, (word >> 32).cast(s32).bitcast(f32))
 
 
 def _narrow(number: Int) -> Value:
     return jit.as_value(number).cast(s32)
 
 
-def _largest_magnitude(matrix: View, rows: Int, columns: int) -> Value:
+def largest_magnitude(matrix: View, rows: Int, columns: int) -> Value:
     """As integers, magnitudes compare the same way and NaN is the largest."""
     lanes = jit.target().lanes
     largest = Var(jit.constant(0, s32, lanes))
@@ -41,100 +70,102 @@ def _largest_magnitude(matrix: View, rows: Int, columns: int) -> Value:
         largest.value = jit.maximum(largest.value, magnitude.bitcast(s32))
 
     for row in jit.loop(rows):
-        blocks.spans(columns, lanes, functools.partial(visit, row))
+        blocks.spans(columns, lanes, functools.partial(visit, row), unroll=min(max(columns // lanes, 1), 4))
     return jit.reduce_lanes(largest.value, jit.maximum).bitcast(f32)
 
 
 class Masking:
     """Traces the masks of one task. Some row sees each key from `start` to `stop`."""
 
-    def __init__(self, dot: Dot, rows: Rows, space: Workspace, sums: Sums) -> None:
-        self.dot, self.rows, self.space, self.sums = dot, rows, space, sums
-        self.problem, self.lanes = rows.problem, jit.target().lanes
-        self.length, group = self.problem.length(rows.batch), self.problem.group
-        self.start, self.all_see_until = rows.visible(rows.top // group, self.length)
-        self.all_see_from, stop = rows.visible((rows.top + rows.size - 1) // group, self.length)
-        self.stop = jit.maximum(stop, self.start)
-        self.query_bound = Var(jit.constant(-1, f32))  # found when it is first needed
+    def __init__(
+        self, dot: Dot, rows: Rows, places: Places, sums: Sums, largest_query: Callable[[], Value]
+    ) -> None:
+        self.dot, self.rows, self.places, self.sums, self.largest_query = (
+            dot,
+            rows,
+            places,
+            sums,
+            largest_query,
+        )
+        p = self.problem = rows.problem
+        self.lanes, length = jit.target().lanes, p.length(rows.batch)
+        position = rows.top // p.group + select(p.ends_aligned != 0, length - p.queries, 0)
+        self.edges = position - p.before, position + p.after + 1  # of the keys that the first query sees
+        self.last_lag = places.lags.at(rows.size - 1).load().cast(s64)
+        self.start = jit.maximum(self.edges[0], 0)
+        self.stop = jit.maximum(jit.minimum(self.edges[1] + self.last_lag, length), self.start)
+        if p.mask is not None:  # as with padding, one row of the mask may serve them all
+            _, by_head, by_query, _ = map(jit.as_value, p.mask.strides)
+            self.is_one_row = ((by_head == 0) | (p.group == 1)) & (by_query == 0)
+            self._query_bound = Var(jit.constant(-1, f32))  # found when it is first needed
 
-    @contextmanager
-    def unless_skipped(
-        self, keys: View, start: Int, count: Int, summaries: Pointer, block: Int
-    ) -> Iterator[Bias]:
-        """Runs the `with` block unless every weight of these keys is zero.
+    def addend(self, row: Int, key: Int, width: Int | None, lanes: int | None = None) -> Value:
+        given = self.places.of("mask", row).at(key).load(lanes or self.lanes, width)
+        return select(given, 0.0, MASKED) if given.dtype is boolean else jit.convert(given, f32)
 
-        Tasks that differ only in their head share `summaries`, if it is not null, so that one of them
-        reads a mask's uneventful blocks for all.
+    def runs(self, keys: View, start: Int, count: Int, shared: Pointer) -> Iterator[tuple[Int, Int, Bias]]:
+        """Loops over the parts of a block whose weights may not be zero, giving their start and length.
+
+        Tasks that differ only in their head have a `shared` word for its summary, so that one of them
+        reads the mask's uneventful parts for all.
         """
-        p, common = self.problem, jit.clamp(self.all_see_until - start, 0, count)
-        past_start = start >= self.all_see_from
-        inside = past_start & (common == count)
-        if p.mask is None:
-            first = select(inside, count, select(past_start, common // self.lanes * self.lanes, 0))
-            bias = Bias(self.space.bias, first)
-            with when(~jit.as_value(inside, boolean)):
-                self._write(bias, self.rows.size, start, count)
-            yield bias
+        if self.problem.mask is None:
+            yield start, count, self._bias(start, count)
             return
+        place = jit.stash(jit.ADDRESS, jit.NULL).if_else(shared.is_null, shared)
+        word = Var(place.atomic_load())
+        with when(word.value == 0):
+            word.value = self._summarise(start, count).word
+            place.atomic_store(word.value)
 
-        # With a mask of padding, one row of bias serves them all.
-        alike = inside & ((p.mask.strides[1] == 0) | (p.group == 1)) & (p.mask.strides[2] == 0)
-        row_bytes = select(alike, 0, self.space.bias.strides[0])
-        bias = Bias(self.space.bias._replace(strides=(row_bytes, f32.itemsize)), 0)
-        write = functools.partial(self._write, bias, select(alike, 1, self.rows.size), start, count)
+        # First the keys that count. The low ones after them are skipped unless a score could make up for it.
+        summary, done = _Summary.of(word.value), Var(0)
+        with jit.repeat(until=lambda: done.value >= count):
+            first, is_low = start + done.value, done.value >= summary.stop
+            size = select(is_low, count, summary.stop) - done.value
+            jit.break_if(self._underflows(is_low, summary.ceiling, keys.at(first, 0), size))
+            yield first, size, self._bias(first, select(is_low, 0, summary.first))
+            done.value += size
 
-        place = jit.stash(jit.ADDRESS, jit.NULL).if_else(summaries.is_null, summaries.word(block))
-        summary = Var(place.atomic_load())
-        was_known = summary.value != 0
-        with when(~was_known):
-            summary.value = write()
-            place.atomic_store(summary.value)
-        matters = summary.value & _MATTERS != 0
-        with when(~self._underflows((summary.value >> 32).cast(s32).bitcast(f32), keys, count)):
-            with when(was_known & matters):
-                write()
-            yield bias._replace(first=select(matters, 0, count))
+    def _bias(self, start: Int, mask_from: Int) -> Bias:
+        low, high = self.edges
+        edges_from = select(start >= low + self.last_lag, jit.maximum(high - start, 0), 0)
+        return Bias(self, start, edges_from, mask_from)
 
-    def _write(self, bias: Bias, rows: Int, start: Int, count: Int) -> Value:
-        """Fills in the bias, and gives its summary."""
-        mask, lanes = self.problem.mask, self.lanes
-        largest, matters = Var(jit.constant(MASKED, f32, lanes)), Var(jit.constant(False, boolean, lanes))
+    def _summarise(self, start: Int, count: Int) -> _Summary:
+        lanes = self.lanes
+        first, stop = Var(jit.constant(MOST_KEYS, s32, lanes)), Var(jit.constant(0, s32, lanes))
+        ceiling = Var(jit.constant(MASKED, f32, lanes))
+        for key, width in jit.blocks(0, count, lanes):
+            largest, bits = Var(jit.constant(MASKED, f32, lanes)), Var(jit.constant(0, s32, lanes))
+            for row in jit.loop(select(self.is_one_row, 1, self.rows.size)):
+                values = self.addend(row, start + key, width)
+                largest.value = jit.maximum_or_nan(largest.value, values)
+                bits.value |= values.bitcast(s32)
+            index, exists = jit.constants(list(range(lanes))) + _narrow(key), jit.first_lanes(width, lanes)
+            is_low, is_zero = largest.value < -softmax.UNDERFLOW, bits.value << 1 == 0
+            first.value = select(exists & ~is_zero, jit.minimum(first.value, index), first.value)
+            stop.value = select(exists & ~is_low, index + 1, stop.value)
+            ceiling.value = select(exists & is_low, jit.maximum(ceiling.value, largest.value), ceiling.value)
+        return _Summary(
+            jit.reduce_lanes(first.value, jit.minimum).cast(s64),
+            jit.reduce_lanes(stop.value, jit.maximum).cast(s64),
+            jit.reduce_lanes(ceiling.value, jit.maximum),
+        )
 
-        def write(row: Int, head: Int, query: Int, key: Int, width: Int | None) -> None:
-            key += bias.first
-            values = jit.constant(0, f32, lanes)
-            if mask is not None:
-                given = mask.at(self.rows.batch, head, query, start + key).load(lanes, width)
-                values = select(given, values, MASKED) if given.dtype is boolean else jit.convert(given, f32)
-            low, high = (
-                jit.clamp(edge - start, 0, MOST_KEYS) for edge in self.rows.visible(query, self.length)
-            )
-            index = jit.constants(list(range(lanes))) + _narrow(key)
-            exists = index < _narrow(count)
-            values = select((index >= _narrow(low)) & (index < _narrow(high)) & exists, values, MASKED)
-            bias.values.at(row, key).store(values)
-            largest.value = jit.maximum_or_nan(largest.value, values)
-            matters.value |= (values != 0) & exists
-
-        for row in self.rows.each(rows):
-            blocks.spans(count - bias.first, lanes, functools.partial(write, *row))
-        bits = jit.reduce_lanes(largest.value, jit.maximum_or_nan).bitcast(s32).cast(s64)
-        return bits << 32 | select(jit.any_lane(matters.value), _KNOWN | _MATTERS, _KNOWN)
-
-    def _underflows(self, largest_bias: Value, keys: View, count: Int) -> Value:
+    def _underflows(self, is_low: Value, ceiling: Value, keys: View, count: Int) -> Value:
         """Whether the keys are masked, or no score can come near enough to the earlier ones to count."""
-        p, lanes, negligible = self.problem, self.lanes, Var(largest_bias == MASKED)
+        p, lanes, negligible = self.problem, self.lanes, Var(is_low & (ceiling == MASKED))
         if p.mask is None or p.mask.dtype is boolean:
             return negligible.value
-        with when(~negligible.value & (largest_bias < -softmax.UNDERFLOW)):
+        with when(is_low & ~negligible.value):
             floor = Var(jit.constant(-MASKED, f32, lanes))
             for row, size in jit.blocks(0, self.rows.size, lanes):
                 lower = jit.minimum(floor.value, self.sums.largest.at(row).load(lanes))
                 floor.value = select(jit.first_lanes(size, lanes), lower, floor.value)
-            with when(self.query_bound.value < 0):
-                largest = _largest_magnitude(self.space.queries, self.rows.size, p.depth)
+            with when(self._query_bound.value < 0):
                 terms = 2.0 * p.depth  # twice their number, to cover rounding
-                self.query_bound.value = abs(softmax.scaled(p, self.dot, largest)) * terms
-            score = largest_bias + self.query_bound.value * _largest_magnitude(keys, count, p.depth)
+                self._query_bound.value = abs(softmax.scaled(p, self.dot, self.largest_query())) * terms
+            score = ceiling + self._query_bound.value * largest_magnitude(keys, count, p.depth)
             negligible.value = score < jit.reduce_lanes(floor.value, jit.minimum) - softmax.UNDERFLOW
         return negligible.value

@@ -59,9 +59,11 @@ def _problem(spec: AttentionSpec, tensors: Tensors) -> Problem:
         "value": (batch, kv_heads, keys, value_depth),
         "dst": spec["dst"].shape,
         "mask": (batch, heads, queries, keys),
-        "lse": (batch, heads, queries),
+        "lse": (batch, heads, queries, 1),
         "lengths": (batch,),
     }
+    if "lse" in tensors:
+        tensors = {**tensors, "lse": tensors["lse"]._replace(desc=spec["lse"].reshape(shapes["lse"]))}
     views = {name: _view(tensor, shapes[name]) for name, tensor in tensors.items()}
     reach = UNBOUNDED if spec.window is None else min(spec.window - 1, UNBOUNDED)
     return Problem(
@@ -109,8 +111,9 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     def explain(threads: int) -> str:
         cut = attention.cut(shape, p, p.keys, threads)
         return (
-            f"{'few' if p.rows <= shape.few else 'wide'} form with {dot}; each KV head in {cut.panels} "
-            f"panels of rows and {cut.parts} ranges of keys, on {cut.threads} of {threads} threads"
+            f"{dot} on {p.rows - cut.few_rows} rows in the wide form and {cut.few_rows} in the few; "
+            f"each KV head in {cut.panels} panels of rows and {cut.parts} ranges of keys, "
+            f"on {cut.threads} of {threads} threads"
         )
 
     kernel = program(attention.Attention(shape, _class_of(p)), target)

@@ -1,12 +1,11 @@
-"""The parameters of attention, and a task's place among them."""
+"""The parameters of attention."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.jit import Dot, Int, Value, Var, View
+from tilework.jit import Dot, Int, Value, View
 from tilework.layout import f32, s32, s64
 
 UNBOUNDED = 1 << 48  # a reach past any sequence, far from overflowing when positions are added
@@ -30,7 +29,7 @@ class Problem(NamedTuple):
     v: View
     out: View
     mask: View | None  # [batch, head, query, key]
-    lse: View | None  # [batch, head, query]
+    lse: View | None  # [batch, head, query, 1]
     lengths: View | None  # [batch]
 
     @property
@@ -46,32 +45,6 @@ class Problem(NamedTuple):
 
 def as_float(bits: Int) -> Value:
     return jit.as_value(bits).cast(s32).bitcast(f32)
-
-
-class Rows(NamedTuple):
-    """Some rows of one KV head. They run through the group's heads, and then through the queries."""
-
-    problem: Problem
-    batch: Int
-    kv_head: Int
-    top: Int
-    size: Int
-
-    def each(self, count: Int | None = None) -> Iterator[tuple[Value, Value, Value]]:
-        """Loops over the rows, or the first `count`, giving each one's number, head and query."""
-        group = self.problem.group
-        member, query = Var(self.top % group), Var(self.top // group)
-        for row in jit.loop(self.size if count is None else count):
-            yield row, self.kv_head * group + member.value, query.value
-            wraps = member.value + 1 == group
-            member.value = jit.select(wraps, 0, member.value + 1)
-            query.value += wraps.cast(s64)
-
-    def visible(self, query: Int, length: Int) -> tuple[Int, Int]:
-        """The range of keys that a query sees, apart from the mask. It may be empty or reversed."""
-        p = self.problem
-        position = query + jit.select(p.ends_aligned != 0, length - p.queries, 0)
-        return jit.maximum(position - p.before, 0), jit.minimum(position + p.after + 1, length)
 
 
 class Shape(NamedTuple):

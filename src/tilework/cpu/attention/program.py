@@ -10,8 +10,10 @@ from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.attention import softmax
 from tilework.cpu.attention.few import Few
-from tilework.cpu.attention.problem import Problem, Rows, Shape
-from tilework.cpu.attention.task import Task, TaskKernel, write_row
+from tilework.cpu.attention.form import write_row
+from tilework.cpu.attention.problem import Problem, Shape
+from tilework.cpu.attention.rows import Rows
+from tilework.cpu.attention.task import Task, TaskKernel
 from tilework.cpu.attention.wide import Wide
 from tilework.cpu.attention.workspace import KEYS, Sums, Workspace
 from tilework.jit import ADDRESS, Int, Pointer, Value, Var, ceil_div, loop, select, when
@@ -25,7 +27,12 @@ _KEYS_PER_PART = 4 * KEYS
 class Cut(NamedTuple):
     threads: Int
     panels: Int  # of rows, for each KV head
+    few_rows: Int  # in a last panel of their own, if there are any
     parts: Int  # of keys
+
+    @property
+    def wide_panels(self) -> Int:
+        return self.panels - jit.minimum(self.few_rows, 1)
 
     def workspace_bytes(self, shape: Shape) -> Int:
         return sharing.apart(Workspace(shape).nbytes, self.threads)
@@ -41,9 +48,12 @@ def cycles(shape: Shape, p: Problem, keys: Int) -> Int:
 
 def cut(shape: Shape, p: Problem, keys: Int, available: Int) -> Cut:
     """`keys` is the longest sequence. Only sizes decide the cut, so threads cannot change the bits."""
-    panels = ceil_div(p.rows, shape.panel)
+    # Rows that would leave most of a vector empty are cheaper apart, as the 33rd or the 197th token is.
+    odd = p.rows % shape.target.lanes
+    few_rows = select((p.rows <= shape.few) | (3 * odd <= shape.target.lanes), odd, 0)
+    panels = ceil_div(p.rows - few_rows, shape.panel) + jit.minimum(few_rows, 1)
     parts = jit.clamp(keys // _KEYS_PER_PART, 1, _ENOUGH_TASKS // (p.batch * p.kv_heads * panels))
-    return Cut(sharing.threads_for(cycles(shape, p, keys), available), panels, parts)
+    return Cut(sharing.threads_for(cycles(shape, p, keys), available), panels, few_rows, parts)
 
 
 def _summaries_per_panel(p: Problem) -> Int:
@@ -97,20 +107,22 @@ class Attention:
             return TaskKernel(self.shape, Few, index + 1, self._task)
         return TaskKernel(self.shape, Wide, index - self.shape.few + 1, self._task)
 
-    def _variant_for(self, p: Problem, rows: Int) -> Int:
+    def _variant_for(self, rows: Int) -> Int:
         few = self.shape.few
-        return select(p.rows <= few, rows, few + ceil_div(rows, self.shape.target.lanes)) - 1
+        return select(rows <= few, rows, few + ceil_div(rows, self.shape.target.lanes)) - 1
 
     def _rows(self, job: _Job, number: Int) -> Rows:
         """Late queries come first: under a causal mask theirs are the long tasks."""
-        p, panels = job.problem, job.cut.panels
-        head, panel = number // panels, panels - 1 - number % panels
-        top, bottom = sharing.share(p.rows, self.shape.target.lanes, panel, panels)
+        p, panels, wide = job.problem, job.cut.panels, job.cut.wide_panels
+        head, panel, wide_rows = number // panels, panels - 1 - number % panels, p.rows - job.cut.few_rows
+        top, bottom = sharing.share(wide_rows, self.shape.target.lanes, panel, jit.maximum(wide, 1))
+        top, bottom = select(panel < wide, top, wide_rows), select(panel < wide, bottom, p.rows)
         return Rows(p, head // p.kv_heads, head % p.kv_heads, top, bottom - top)
 
     def define(self, symbol: str) -> None:
         shape, lanes = self.shape, self.shape.target.lanes
-        template = _Job(self.template, Cut(RUNTIME, RUNTIME, RUNTIME), ADDRESS, ADDRESS, ADDRESS, ADDRESS)
+        division = Cut(RUNTIME, RUNTIME, RUNTIME, RUNTIME)
+        template = _Job(self.template, division, ADDRESS, ADDRESS, ADDRESS, ADDRESS)
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
@@ -131,9 +143,9 @@ class Attention:
 
     def _prepare(self, p: Problem, frame: Frame) -> _Job:
         lanes, division = self.shape.target.lanes, cut(self.shape, p, _longest(p, frame), frame.threads)
-        vectors = ceil_div(p.rows, lanes)
-        for width in (vectors // division.panels, ceil_div(vectors, division.panels)):
-            frame.kernel(self._variant_for(p, jit.minimum(width * lanes, p.rows)))
+        vectors, wide = ceil_div(p.rows - division.few_rows, lanes), jit.maximum(division.wide_panels, 1)
+        for rows in (division.few_rows, vectors // wide * lanes, ceil_div(vectors, wide) * lanes):
+            frame.kernel(self._variant_for(jit.maximum(rows, 1)), needed=rows > 0)
         sizes = scratch(self.shape, p, division)
         workspaces = frame.book(sum(sizes.values()))
         sums = workspaces + sizes["workspaces"]
@@ -143,13 +155,13 @@ class Attention:
         return _Job(p, division, workspaces, sums, summaries, frame.kernels)
 
     def _attend(self, job: _Job, number: Value, thread: Value) -> None:
-        (_, panels, parts), per_panel = job.cut, _summaries_per_panel(job.problem)
+        (_, panels, _, parts), per_panel = job.cut, _summaries_per_panel(job.problem)
         rows = self._rows(job, number // parts)
         workspace = job.workspaces + thread * job.cut.workspace_bytes(self.shape)
         sums = job.sums + select(parts > 1, number, thread) * job.cut.sums_bytes(self.shape)
         summaries = job.summaries.word((rows.batch * panels + number // parts % panels) * per_panel)
         task = Task(rows, number % parts, parts, workspace, sums, summaries.if_else(per_panel > 0, jit.NULL))
-        kernel = job.kernels.word(self._variant_for(job.problem, rows.size)).load_pointer()
+        kernel = job.kernels.word(self._variant_for(rows.size)).load_pointer()
         jit.call(kernel, jit.stash(self._task, task))
 
     def _join(self, job: _Job, number: Value) -> None:
@@ -180,7 +192,10 @@ class Attention:
                     added.value += sums.values.at(row, column).load(lanes) * sums.weight.at(row).load()
                 return added.value
 
-            write_row(rows, head, query, largest.value, weight.value, total)
+            p, at = job.problem, (rows.batch, head, query, 0)
+            write_row(p.out.at(*at), p.value_depth, weight.value, total)
+            if p.lse is not None:
+                p.lse.at(*at).store(softmax.log_sum(largest.value, weight.value))
 
         for row in rows.each():
             join_row(*row)

@@ -1,11 +1,12 @@
 """The online softmax, on scalars or vectors alike."""
 
 import math
+from collections.abc import Sequence
 
 from tilework import jit
 from tilework.cpu.attention.problem import Problem, as_float
 from tilework.jit import Dot, Value, maths
-from tilework.layout import f32
+from tilework.layout import bf16, f32, s32
 
 MASKED = -math.inf
 UNDERFLOW = 104.0  # exp of minus this is zero in f32
@@ -38,3 +39,20 @@ def origin(largest: Value) -> Value:
 
 def weight(scores: Value, origin: Value) -> Value:
     return maths.exp(scores - origin)
+
+
+def weight_for(p: Problem, dot: Dot, scores: Value, origin: Value) -> Value:
+    """A weight that is about to be rounded to bf16 needs few bits, unless their sum is a result too."""
+    return maths.rough_exp(scores - origin) if dot.b is bf16 and p.lse is None else weight(scores, origin)
+
+
+def in_lanes(dot: Dot, weights: Sequence[Value]) -> Value:
+    """The weights of neighbouring keys, as the dot step takes them. Only their sum need keep a NaN."""
+    if dot.b is f32:
+        return weights[0]
+    low, high = (weight.bitcast(s32) + 0x8000 for weight in weights)
+    return (low.logical_shift(16) | high & -0x1_0000).bitcast(bf16)
+
+
+def log_sum(largest: Value, weight: Value) -> Value:
+    return origin(largest) + maths.log(weight)

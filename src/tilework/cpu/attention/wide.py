@@ -4,17 +4,24 @@ It computes the transposes: scores = K @ Q^T and totals = V^T @ weights. The sof
 work across lanes, K is read where it lies, and only Q and the result are ever transposed.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 from tilework import jit
 from tilework.cpu import blocks, contraction
 from tilework.cpu.attention import softmax
 from tilework.cpu.attention.form import Form, clamped_rows
-from tilework.cpu.attention.masks import Bias
+from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.contraction import Term
 from tilework.cpu.gemm.packing import pack_panel
 from tilework.jit import Int, Value, Var, View, loop
-from tilework.layout import f32, s32
+from tilework.layout import DataType, bf16, boolean, f32, s32
+
+
+def _vectors(size: int, lanes: int, visit: Callable[[Int, Int | None], None]) -> None:
+    """`blocks.spans` with one copy of a long body: if the last vector is short, all are masked."""
+    for first in loop(0, size, lanes):
+        visit(first, size - first if size % lanes else None)
 
 
 class Wide(Form):
@@ -25,18 +32,35 @@ class Wide(Form):
         return range(0, self.size * self.lanes, self.lanes)
 
     @property
+    def padded_rows(self) -> int:
+        return self.size * self.lanes
+
+    @property
     def _height(self) -> int:
-        return contraction.tile_height(self.shape.target, self.size)
+        """No more than 8, which divides the usual depths and short lengths."""
+        return min(contraction.tile_height(self.shape.target, self.size), 8)
 
     def reads_in_place(self, keys: View) -> bool:
         return keys.is_contiguous and keys.dtype is self.dot.a
 
     def begin(self) -> None:
-        space = self.space
-        pack_panel(self.dot, self.shape.depth, self.rows.size, space.queries.transposed, space.query_panel)
-        for row in loop(self.shape.value_depth):
-            for column in self._columns:
-                space.totals.at(row, column).store(jit.constant(0, f32, self.lanes))
+        """Transposes Q into its panel. A row's neighbours along the depth already fill a lane."""
+        dot, run = self.dot, self.lanes * self.dot.depth
+
+        def transpose(row: Int, k: Int, count: Int | None) -> None:
+            runs = [self.places.of("q", row + i).at(k).load(run, count) for i in range(self.lanes)]
+            runs = [softmax.scaled_queries(self.problem, dot, queries).bitcast(s32) for queries in runs]
+            for step, vector in enumerate(jit.transpose(runs)):
+                self.space.query_panel.at(k + step * dot.depth, row * dot.depth).store(vector.bitcast(dot.b))
+
+        for row in loop(0, self.padded_rows, self.lanes):
+            _vectors(self.shape.depth, run, partial(transpose, row))
+        self._has_totals = Var(jit.constant(False, boolean))
+
+    def largest_query(self) -> Value:
+        depth, panel = self.dot.depth, self.space.query_panel
+        steps = panel._replace(strides=(panel.strides[0] * depth, panel.strides[1]))
+        return largest_magnitude(steps, jit.ceil_div(self.shape.depth, depth), self.padded_rows * depth)
 
     def add_block(self, keys: View, values: View, count: Int, bias: Bias) -> None:
         self._score(keys, count)
@@ -45,7 +69,9 @@ class Wide(Form):
                 for column in self._columns:
                     place = self.space.scores.at(key, column)
                     place.store(softmax.capped(self.problem, place.load(self.lanes)))
-        self._add_bias(bias, count)
+        if self.problem.mask is not None:
+            self._add_mask(bias, count)
+        self._hide_unseen(bias, count)
         self._weigh(count)
         if not (values.is_contiguous and values.dtype is f32):  # the tile broadcasts whole lanes of V
             panel = self.space.value_panel
@@ -56,13 +82,29 @@ class Wide(Form):
             self._add_values(values, row, self._height, count)
         if whole < self.shape.value_depth:
             self._add_values(values, whole, self.shape.value_depth - whole, count)
+        self._has_totals.value = True
 
-    def end(self) -> None:
-        totals = self.space.totals.transposed
-        for row in loop(0, self.rows.size, self.lanes):
-            for column in loop(0, self.shape.value_depth, self.lanes):
-                block = blocks.load_block(totals.at(row, column), self.lanes, self.lanes, None, None)
+    def end(self, is_result: Value) -> None:
+        lanes = self.lanes
+
+        def transpose(row: Int, column: Int, width: Int | None) -> None:
+            weight = self.sums.weight.at(row).load(lanes)
+            inverse = jit.select(is_result, 1.0 / weight, 1.0)
+            totals = [self.space.totals.at(column + i, row).load(lanes) for i in range(lanes)]
+            block = jit.transpose([jit.select(weight == 0, 0.0, total * inverse) for total in totals])
+            with jit.when(is_result):
+                for i, vector in enumerate(block):
+                    out = self.places.of("out", row + i).at(column)
+                    out.store(self._narrow(vector, out.dtype), width)
+            with jit.otherwise():
                 blocks.store_block(self.sums.values.at(row, column), block, None, None)
+
+        for row in loop(0, self.padded_rows, lanes):
+            _vectors(self.shape.value_depth, lanes, partial(transpose, row))
+
+    def _narrow(self, results: Value, dtype: DataType) -> Value:
+        """The bf16 dot step has flushed subnormals already."""
+        return (jit.convert_flushing if self.dot.a is bf16 else jit.convert)(results, dtype)
 
     def _score(self, keys: View, count: Int) -> None:
         dot, depth = self.dot, self.shape.depth
@@ -75,23 +117,33 @@ class Wide(Form):
                 for column, product in zip(self._columns, row, strict=True):
                     self.space.scores.at(first + i, column).store(softmax.scaled(self.problem, dot, product))
 
-    def _add_bias(self, bias: Bias, count: Int) -> None:
+    def _add_mask(self, bias: Bias, count: Int) -> None:
         lanes = self.lanes
 
         def add(key: Int, row: Int, vector: Value) -> None:
             place = self.space.scores.at(key, row)
             place.store(softmax.biased(place.load(lanes), vector))
 
-        with jit.when(jit.as_value(bias.values.strides[0]) == 0):
-            for key in loop(bias.first, count):
+        with jit.when(bias.is_one_row):
+            for key in loop(bias.mask_from, count):
                 for column in self._columns:
-                    add(key, column, bias.values.at(key).load())
+                    add(key, column, jit.splat(bias.mask(0, key, lanes=1), lanes))
         with jit.otherwise():
-            for key in loop(bias.first, count, lanes):
-                for row, height in jit.blocks(0, self.rows.size, lanes):
-                    block = blocks.load_block(bias.values.at(row, key), lanes, lanes, height, None)
+            for key, width in jit.blocks(bias.mask_from, count, lanes):
+                for row in loop(0, self.padded_rows, lanes):
+                    block = [bias.mask(row + i, key, width) for i in range(lanes)]
                     for i, vector in enumerate(jit.transpose(block)):
                         add(key + i, row, vector)
+
+    def _hide_unseen(self, bias: Bias, count: Int) -> None:
+        for column in loop(0, self.padded_rows, self.lanes):
+            low, high = bias.visible(self.places.lags.at(column).load(self.lanes))
+            for key in loop(bias.edges_from, count):
+                place, is_seen = (
+                    self.space.scores.at(key, column),
+                    (key.cast(s32) >= low) & (key.cast(s32) < high),
+                )
+                place.store(jit.select(is_seen, place.load(self.lanes), softmax.MASKED))
 
     def _weigh(self, count: Int) -> None:
         """Turns scores into weights, relative to the largest score so far."""
@@ -109,10 +161,9 @@ class Wide(Form):
         for key in loop(0, count, dot.depth):
             for column, total in totals.items():
                 scores = [space.scores.at(key + i, column).load(lanes) for i in range(dot.depth)]
-                weights = [softmax.weight(score, origins[column]) for score in scores]
+                weights = [softmax.weight_for(self.problem, dot, score, origins[column]) for score in scores]
                 total.value += sum(weights[1:], start=weights[0])
-                narrowed = [jit.convert_flushing(weight, dot.b) for weight in weights]
-                space.weights.at(key, column * dot.depth).store(jit.interleave(narrowed))
+                space.weights.at(key, column * dot.depth).store(softmax.in_lanes(dot, weights))
 
         for column, total in totals.items():
             decay = softmax.weight(before[column], origins[column])
@@ -130,12 +181,15 @@ class Wide(Form):
             return jit.splat(lane, lanes).bitcast(dot.a)
 
         places = [[space.totals.at(first + i, column) for column in self._columns] for i in range(height)]
-        decays = [space.decay.at(column).load(lanes) for column in self._columns]
-        earlier = [
-            [place.load(lanes) * decay for place, decay in zip(row, decays, strict=True)] for row in places
-        ]
+        start = [[Var(zero) for zero in row] for row in contraction.zeros(dot, height, self.size)]
+        with jit.when(self._has_totals.value):
+            decays = [space.decay.at(column).load(lanes) for column in self._columns]
+            for row, totals in zip(places, start, strict=True):
+                for place, total, decay in zip(row, totals, decays, strict=True):
+                    total.value = place.load(lanes) * decay
+        earlier = [[total.value for total in row] for row in start]
         weights = contraction.packed_columns(dot, space.weights, dot.depth)
-        totals = contraction.contract(dot, earlier, [Term(value, weights, 0, count, dot.depth)])
-        for row, results in zip(places, totals, strict=True):
-            for place, total in zip(row, results, strict=True):
-                place.store(total)
+        added = contraction.contract(dot, earlier, [Term(value, weights, 0, count, dot.depth)])
+        for row, results in zip(places, added, strict=True):
+            for place, result in zip(row, results, strict=True):
+                place.store(result)
