@@ -1,11 +1,14 @@
-"""Attention for a few rows, as in decoding: vectors run along the depth, and K and V stream past once."""
+"""Attention for a few rows, as in decoding: vectors run along the depth, and K and V stream past once.
+
+Memory is kept busy by fetching a block's values while its keys are scored, and the next keys after that.
+"""
 
 from functools import partial
 
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.form import Form, clamped_rows, fill_row, write_row
+from tilework.cpu.attention.form import Form, clamped_rows, fill_row, prefetch_rows, write_row
 from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.contraction import Term
 from tilework.jit import Int, Value, Var, View, loop
@@ -45,22 +48,24 @@ class Few(Form):
             write_row(out, self.shape.value_depth, weight, partial(total, self.sums.values.at(row, 0)))
 
     def add_block(self, keys: View, values: View, count: Int, bias: Bias) -> None:
-        self._score(keys, count)
+        self._score(keys, values, count)
         for row in loop(self.size):
             self._weigh(row, count, bias)
         # Equal stretches of the depth, each as wide as the registers allow.
         vectors = -(-self.shape.value_depth // self.lanes)
         parts = -(-vectors // min(contraction.tile_height(self.shape.target, self.size), 8))
         for part in range(parts):
-            self._add_values(values, count, range(part * vectors // parts, (part + 1) * vectors // parts))
+            stretch = range(part * vectors // parts, (part + 1) * vectors // parts)
+            self._add_values(values, count, stretch, next_keys=None if part else keys.at(count, 0))
 
-    def _score(self, keys: View, count: Int) -> None:
+    def _score(self, keys: View, values: View, count: Int) -> None:
         """A tile has a vector's worth of scores, so that one round of shuffles sums them all."""
         dot, depth, stride = self.dot, self.shape.depth, self.lanes * self.dot.depth
         width = self.lanes >> (self.size - 1).bit_length()
         width = min(width, 8)  # each key takes a register for its address
         queries = contraction.runs_along_k(dot, self.space.queries, dot.a)
         for first in loop(0, count, width):
+            prefetch_rows(values, first, width, self.shape.value_depth, level=2)
             rows = clamped_rows(
                 partial(contraction.runs_along_k, dot, dtype=dot.b), keys, first, width, count
             )
@@ -101,14 +106,19 @@ class Few(Form):
         added = jit.reduce_lanes(total.value, jit.Value.__add__)
         sums.weight.at(row).store(jit.multiply_add(sums.weight.at(row).load(), decay, added))
 
-    def _add_values(self, values: View, count: Int, vectors: range) -> None:
+    def _add_values(self, values: View, count: Int, vectors: range, next_keys: View | None) -> None:
         dot, lanes, left = self.dot, self.lanes, vectors.start * self.lanes
         places = [[self.sums.values.at(row, j * lanes) for j in vectors] for row in range(self.size)]
         earlier = [
             [place.load(lanes) * self.space.decay.at(i).load() for place in row]
             for i, row in enumerate(places)
         ]
-        weights = contraction.broadcast_rows(dot, self.space.row_weights)
+
+        def weights(k: Int, row: int, left: Int | None) -> Value:
+            if row == 0 and next_keys is not None:
+                prefetch_rows(next_keys, k, dot.depth, self.shape.depth, level=2)
+            return contraction.broadcast_rows(dot, self.space.row_weights)(k, row, left)
+
         columns = contraction.plain_columns(
             dot, values.at(left), lambda j: self.shape.value_depth - left - j * lanes
         )

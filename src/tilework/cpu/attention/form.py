@@ -1,6 +1,7 @@
 """What the two forms of attention's arithmetic have in common."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from tilework import jit
 from tilework.cpu import blocks
@@ -61,3 +62,9 @@ def write_row(out: View, columns: int, weight: Value, total: Callable[[Int], Val
     """Divides a row's sums into the output. A row that saw no key is zero."""
     is_empty, inverse = weight == 0, 1.0 / weight
     fill_row(out, columns, lambda column, _: jit.select(is_empty, 0.0, total(column) * inverse))
+
+
+def prefetch_rows(matrix: View, first: Int, rows: int, columns: int, level: Literal[1, 2]) -> None:
+    for row in range(rows if matrix.is_contiguous else 0):
+        for offset in range(0, columns * matrix.dtype.bits // 8, jit.CACHE_LINE):
+            (matrix.at(first + row, 0).base + offset).prefetch(level)

@@ -22,6 +22,7 @@ from tilework.runtime.steps import Frame
 
 _ENOUGH_TASKS = 64  # with fewer, keys are cut too: for a machine of this many cores, whatever this one has
 _KEYS_PER_PART = 4 * KEYS
+_SHORT = 8  # panels: up to here, half-width ones save more on a causal diagonal than their tiles lose
 
 
 class Cut(NamedTuple):
@@ -51,7 +52,10 @@ def cut(shape: Shape, p: Problem, keys: Int, available: Int) -> Cut:
     # Rows that would leave most of a vector empty are cheaper apart, as the 33rd or the 197th token is.
     odd = p.rows % shape.target.lanes
     few_rows = select((p.rows <= shape.few) | (3 * odd <= shape.target.lanes), odd, 0)
-    panels = ceil_div(p.rows - few_rows, shape.panel) + jit.minimum(few_rows, 1)
+    is_triangle = (p.after == 0) & (keys * p.group <= _SHORT * shape.panel)
+    panels = ceil_div(p.rows - few_rows, select(is_triangle, shape.panel // 2, shape.panel)) + jit.minimum(
+        few_rows, 1
+    )
     parts = jit.clamp(keys // _KEYS_PER_PART, 1, _ENOUGH_TASKS // (p.batch * p.kv_heads * panels))
     return Cut(sharing.threads_for(cycles(shape, p, keys), available), panels, few_rows, parts)
 

@@ -10,7 +10,7 @@ from functools import partial
 from tilework import jit
 from tilework.cpu import blocks, contraction
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.form import Form, clamped_rows
+from tilework.cpu.attention.form import Form, clamped_rows, prefetch_rows
 from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.contraction import Term
 from tilework.cpu.gemm.packing import pack_panel
@@ -63,7 +63,7 @@ class Wide(Form):
         return largest_magnitude(steps, jit.ceil_div(self.shape.depth, depth), self.padded_rows * depth)
 
     def add_block(self, keys: View, values: View, count: Int, bias: Bias) -> None:
-        self._score(keys, count)
+        self._score(keys, values, count)
         if self.problem.softcap is not None:
             for key in loop(count):
                 for column in self._columns:
@@ -106,10 +106,13 @@ class Wide(Form):
         """The bf16 dot step has flushed subnormals already."""
         return (jit.convert_flushing if self.dot.a is bf16 else jit.convert)(results, dtype)
 
-    def _score(self, keys: View, count: Int) -> None:
+    def _score(self, keys: View, values: View, count: Int) -> None:
         dot, depth = self.dot, self.shape.depth
         queries = contraction.packed_columns(dot, self.space.query_panel, dot.depth)
         for first in loop(0, count, self._height):
+            # The rows of a projection lie too far apart for the hardware to follow.
+            prefetch_rows(keys, first + self._height, self._height, depth, level=1)
+            prefetch_rows(values, first, self._height, self.shape.value_depth, level=1)
             rows = clamped_rows(partial(contraction.broadcast_rows, dot), keys, first, self._height, count)
             term = Term(rows, queries, 0, depth, dot.depth, ragged=depth % dot.depth != 0)
             products = contraction.contract(dot, contraction.zeros(dot, self._height, self.size), [term])
