@@ -134,9 +134,16 @@ def sum_each(vectors: Sequence[Value]) -> Value:
     """A vector whose lane i is the sum of `vectors[i]`, added in an order that their number leaves alone."""
     lanes = vectors[0].lanes
     zero = constant(0, vectors[0].dtype, lanes)
-    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
     sums = list(vectors)
-    for _ in range(lanes.bit_length() - 1):
+    for run in (1, 1, *[4] * (lanes.bit_length() - 3)):  # first within 128 bits, where shuffles are cheapest
+        group = 4 if run == 1 else lanes
+        evens = [
+            source + base + first + lane
+            for base in range(0, lanes, group)
+            for source in (0, lanes)
+            for first in range(0, group, 2 * run)
+            for lane in range(run)
+        ]
         pairs = zip(sums[::2], [*sums[1::2], zero], strict=False)
-        sums = [shuffle(a, b, evens) + shuffle(a, b, odds) for a, b in pairs]
+        sums = [shuffle(a, b, evens) + shuffle(a, b, [lane + run for lane in evens]) for a, b in pairs]
     return sums[0]
