@@ -40,9 +40,18 @@ from tilework.ops.elementwise import (
 from tilework.ops.movement import channel_shuffle, concat, embedding, rotary_embedding
 from tilework.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
 from tilework.ops.packed import PackedWeight, pack
+from tilework.ops.pooling import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    local_response_norm,
+    lp_pool,
+    max_pool,
+)
 from tilework.ops.products import linear, matmul
 from tilework.ops.reductions import amax, amin, log_softmax, mean, prod, reduce, softmax, sum
 from tilework.ops.reorder import reorder
+from tilework.ops.resampling import interpolate
 from tilework.primitives.dispatch import primitive_cache
 from tilework.runtime.engine import Engine, Event, Stream, set_max_isa, set_verbose
 from tilework.runtime.memory import Memory
@@ -69,10 +78,13 @@ __all__ = [
     "Unimplemented",
     "ZeroPoints",
     "__version__",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
     "add",
     "amax",
     "amin",
     "attention",
+    "avg_pool",
     "batch_norm",
     "binary",
     "channel_shuffle",
@@ -91,12 +103,16 @@ __all__ = [
     "group_norm",
     "hardsigmoid",
     "hardswish",
+    "interpolate",
     "layer_norm",
     "leaky_relu",
     "linear",
+    "local_response_norm",
     "log",
     "log_softmax",
+    "lp_pool",
     "matmul",
+    "max_pool",
     "maximum",
     "mean",
     "minimum",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from tilework.jit.builder import body
+from tilework.jit.builder import body, target
 from tilework.jit.values import Int, Value, constant, constants, intrinsic, minimum
 from tilework.layout import boolean, s32
 
@@ -147,3 +147,15 @@ def sum_each(vectors: Sequence[Value]) -> Value:
         pairs = zip(sums[::2], [*sums[1::2], zero], strict=False)
         sums = [shuffle(a, b, evens) + shuffle(a, b, [lane + run for lane in evens]) for a, b in pairs]
     return sums[0]
+
+
+def permute(vector: Value, indices: Value) -> Value:
+    """The lanes of an f32 vector that the low bits of `indices` name, which may vary at run time."""
+    instruction = {16: "avx512.permvar.sf.512", 8: "avx2.permps"}.get(vector.lanes)
+    if instruction and target().has("avx2") and vector.lanes <= target().lanes:
+        return intrinsic(f"x86.{instruction}", vector.dtype, vector.lanes, vector, indices)
+    result, wrapped = vector, indices & vector.lanes - 1
+    for lane in range(vector.lanes):
+        element = Value(body().pure(f"extractelement {vector}, {extract(wrapped, lane)}"), vector.dtype)
+        result = result.renamed(body().pure(f"insertelement {result}, {element}, i32 {lane}"))
+    return result

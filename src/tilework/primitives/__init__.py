@@ -16,6 +16,7 @@ from tilework.primitives.formula_kinds import (
 from tilework.primitives.kinds import Attention, InnerProduct, Matmul, Reorder
 from tilework.primitives.norm_kinds import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from tilework.primitives.primitive import Primitive
+from tilework.primitives.window_kinds import Lrn, Pooling, Resampling
 
 __all__ = [
     "Attention",
@@ -27,12 +28,15 @@ __all__ = [
     "GroupNorm",
     "InnerProduct",
     "LayerNorm",
+    "Lrn",
     "Matmul",
+    "Pooling",
     "Prelu",
     "Primitive",
     "PrimitiveDesc",
     "Reduction",
     "Reorder",
+    "Resampling",
     "RmsNorm",
     "Rotary",
     "Shuffle",

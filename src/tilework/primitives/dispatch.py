@@ -11,6 +11,7 @@ from tilework.cpu import embedding, formulas, matmul, reorder
 from tilework.cpu.attention import plan as attention
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
+from tilework.cpu.window import pooling, resampling
 from tilework.errors import Unimplemented
 from tilework.runtime import log, settings
 from tilework.runtime.calls import Call, NewArray, Operand
@@ -19,7 +20,9 @@ from tilework.specs.attention import AttentionSpec
 from tilework.specs.formulation import FormulaSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
 from tilework.specs.movement import EmbeddingSpec
+from tilework.specs.pooling import LrnSpec, PoolingSpec
 from tilework.specs.reorder import ReorderSpec
+from tilework.specs.resampling import ResamplingSpec
 from tilework.specs.spec import Spec
 
 IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...]] = {
@@ -28,6 +31,9 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...]] = {
     AttentionSpec: attention.IMPLEMENTATIONS,
     ReorderSpec: reorder.IMPLEMENTATIONS,
     EmbeddingSpec: embedding.IMPLEMENTATIONS,
+    PoolingSpec: pooling.POOLING,
+    LrnSpec: pooling.LRN,
+    ResamplingSpec: resampling.RESAMPLING,
     FormulaSpec: formulas.IMPLEMENTATIONS,
 }
 

@@ -1,0 +1,1 @@
+"""The window skeleton: operations whose outputs each depend on a few neighbouring inputs."""

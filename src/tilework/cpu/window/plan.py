@@ -1,0 +1,241 @@
+"""The skeleton's entrance: from tensors in their layouts, and a rule for each axis, to steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types, staged
+from tilework.cpu.mapping import padding_steps
+from tilework.cpu.tensors import Tensor
+from tilework.cpu.window.axes import SAME, Axis, Bins, Repeat, Rule
+from tilework.cpu.window.kernel import Nest, Operator, WindowKernel, cycles
+from tilework.cpu.window.taps import WIDEST_STRIDE
+from tilework.expr import Expr
+from tilework.jit import View
+from tilework.layout import RUNTIME, MemoryDesc
+from tilework.runtime.steps import Address, Step, program
+from tilework.specs.spec import Spec
+from tilework.specs.window import Slide
+
+CHANNELS = 1
+Rules = Mapping[int, Rule]  # by axis; those left out have no window
+
+
+class Work(NamedTuple):
+    """dst = formula(operator(src), *operands). All but src broadcast to dst."""
+
+    operator: Operator
+    rules: Rules
+    src: Tensor
+    dst: Tensor
+    formula: Expr
+    operands: Sequence[Tensor] = ()
+    own: Sequence[Tensor] = ()
+    pitches: Sequence[int] | None = None
+    ceil_mode: bool = False
+
+
+def channels_last(desc: MemoryDesc) -> MemoryDesc:
+    return desc.with_layout("a" + "cdefghijkl"[: desc.ndim - 2] + "b")
+
+
+def _block(desc: MemoryDesc) -> int:
+    return desc.blocks[0][1] if desc.blocks else 0
+
+
+def _is_contiguous(desc: MemoryDesc, axis: int) -> bool:
+    return desc.shape[axis] == 1 or (axis == CHANNELS if desc.blocks else desc.strides[axis] == 1)
+
+
+def lane_axis(src: MemoryDesc, dst: MemoryDesc) -> int:
+    """The axis that vectors run along."""
+    by_width = all(desc.is_plain and _is_contiguous(desc, -1) for desc in (src, dst))
+    by_channels = _is_contiguous(src, CHANNELS) and dst.shape[CHANNELS] > 1
+    return src.ndim - 1 if by_width and not (by_channels and _is_contiguous(dst, CHANNELS)) else CHANNELS
+
+
+def _slides_along_lanes(rule: Rule) -> bool:
+    return not isinstance(rule, Bins) and not (isinstance(rule, Slide) and rule.stride > WIDEST_STRIDE)
+
+
+def _fill_layouts(spec: Spec, images: Collection[str]) -> Spec:
+    """Open images follow the first that is given, or else are channels-last."""
+    given = [spec[name] for name in images if not spec[name].is_any]
+    tag = given[0].tag if given and not given[0].is_runtime else None
+    if given and given[0].is_plain and given[0].shape[CHANNELS] == 1 < spec["dst"].shape[CHANNELS]:
+        tag = None
+
+    def chosen(desc: MemoryDesc) -> MemoryDesc:
+        if desc.ndim != spec["dst"].ndim:
+            return desc.with_layout(None)
+        if tag is None or (given[0].blocks and desc.shape[CHANNELS] == 1):
+            return channels_last(desc)
+        return desc.with_layout(tag)
+
+    return spec.replace(**{name: chosen(desc) for name, desc in spec.descs.items() if desc.is_any})
+
+
+def accept_layouts(spec: Spec, rules: Callable[[], Rules], target: jit.Target) -> Spec:
+    """Fills in open layouts, and refuses those that are faster reordered."""
+    images = [name for name in ("src", "dst", "indices") if name in spec.descs]
+    require_types(spec, [name for name in spec.descs if name != "indices"], jit.CONVERTIBLE)
+    is_free = all(spec[name].is_any for name in images)
+    spec = _fill_layouts(spec, images)
+    if spec.is_runtime or spec["dst"].size == 0:
+        return spec
+    src, dst = spec["src"], spec["dst"]
+    axis, rule = lane_axis(src, dst), rules()
+    for name in (*images, *spec.post_op_arguments):
+        desc = spec[name]
+        require(desc.blocks in ((), src.blocks or dst.blocks), f"{name} is blocked unlike the other images")
+        is_broadcast = (
+            name not in images and desc.is_plain and desc.broadcast_to(dst.shape).strides[axis] == 0
+        )
+        is_fast = desc.ndim != dst.ndim or is_broadcast or _is_contiguous(desc, axis)
+        require(is_fast and (desc.is_plain or desc.ndim == dst.ndim), f"{name} is strided along axis {axis}")
+    if blocks := src.blocks or dst.blocks:
+        is_simple = len(blocks) == 1 and blocks[0][0] == CHANNELS and blocks[0][1] in (4, 8, 16, 32, 64)
+        require(is_simple and CHANNELS not in rule, "windows cross the blocks of the layout")
+        require(src.blocks or _is_contiguous(src, CHANNELS), "src is strided along its channels")
+    along = rule.get(axis, SAME)
+    if axis != CHANNELS and along != SAME and dst.shape[CHANNELS] > 1 and not is_free:
+        require(_slides_along_lanes(along), "the windows along the contiguous axis lie too far apart")
+        few_channels = 2 * dst.shape[CHANNELS] <= target.lanes
+        require(few_channels or 2 * dst.shape[axis] > target.lanes, "rows would leave most lanes empty")
+    return spec
+
+
+def implementations(
+    name: str, rules: Callable[[Spec], Rules], work: Callable[[Spec, Tensors, jit.Target], Work]
+) -> tuple[Implementation, ...]:
+    def accept(spec: Spec, target: jit.Target) -> Spec:
+        return accept_layouts(spec, lambda: rules(spec), target)
+
+    def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+        return Schedule(window_steps(work(spec, tensors, target), target) if spec["dst"].size else [])
+
+    direct = Implementation(name, accept, schedule)
+    return direct, staged(direct)
+
+
+class _Loop(NamedTuple):
+    axis: Axis
+    strides: tuple[int, ...]  # of each tensor, in elements
+    pitch: int
+
+
+def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
+    """Neighbours without windows become one loop where every tensor allows it."""
+    merged = list(loops[:1])
+    for loop in loops[1:]:
+        last, size = merged[-1], loop.axis.outputs
+        steps = zip((*last.strides, last.pitch), (*loop.strides, loop.pitch), strict=True)
+        if last.axis.is_plain and loop.axis.is_plain and all(a == b * size for a, b in steps):
+            merged[-1] = loop._replace(axis=Axis(last.axis.outputs * size, last.axis.outputs * size))
+        else:
+            merged.append(loop)
+    return merged
+
+
+def _arranged(loops: list[_Loop], lanes: int) -> list[_Loop]:
+    """The loops as rows, columns and lanes. Columns take the last window, or else the last axis left."""
+    if lanes != CHANNELS and loops[-1].axis.is_plain:
+        loops = [*loops[:2], *_merged(loops[2:])]
+        lanes = len(loops) - 1
+    along, (batch, *others) = loops[lanes], loops[:lanes] + loops[lanes + 1 :]
+    others = _merged(others)
+    windowed = [loop for loop in others if not (loop.axis.is_plain or isinstance(loop.axis.rule, Repeat))]
+    unit = _Loop(Axis(1, 1), (0,) * len(batch.strides), 0)
+    if not others:
+        return [unit, batch, along]
+    across = (windowed or others)[-1]
+    return [batch, *(loop for loop in others if loop is not across), across, along]
+
+
+def _template(view: View, by_channels: bool) -> View:
+    """Pixels of so many channels lie a constant distance apart, which spares address registers."""
+    *outer, across, along = view.strides
+    is_constant = type(across) is int and (across == 0 or by_channels)
+    last = along if type(along) is int and along in (0, view.dtype.itemsize) else RUNTIME
+    return View(jit.ADDRESS, view.dtype, (*[RUNTIME] * len(outer), across if is_constant else RUNTIME, last))
+
+
+def _step(
+    work: Work, tensors: Sequence[Tensor], loops: Sequence[_Loop], by_channels: bool, target: jit.Target
+) -> Step:
+    def view(index: int) -> View:
+        buffer, desc, start = tensors[index]
+        strides = [loop.strides[index] * desc.dtype.itemsize for loop in loops]
+        if index == 0 and loops[-1].axis.inputs == 1:
+            strides[-1] = desc.dtype.itemsize
+        return View(Address(buffer, start + desc.offset * desc.dtype.itemsize), desc.dtype, tuple(strides))
+
+    def nest_of(axes: Sequence[Axis], views: Sequence[View], pitches: Sequence[int]) -> Nest:
+        src, dst, *others = views
+        operands, own = tuple(others[: len(work.operands)]), tuple(others[len(work.operands) :])
+        return Nest(tuple(axes), src, dst, operands, own, tuple(pitches) if work.pitches else ())
+
+    axes, views = [loop.axis for loop in loops], [view(index) for index in range(len(tensors))]
+    nest = nest_of(axes, views, [loop.pitch for loop in loops])
+    template = nest_of(
+        [axis._replace(inputs=RUNTIME, outputs=RUNTIME) for axis in axes],
+        [_template(view, by_channels) for view in views],
+        [RUNTIME] * len(axes),
+    )
+    widest, lanes = work.operator.shape(template, target)
+    outputs = axes[-1].outputs
+    while by_channels and type(outputs) is int and lanes > 4 and 2 * outputs <= lanes:
+        lanes //= 2
+    whole = by_channels and outputs % lanes == 0
+    kernel = WindowKernel(work.operator, work.formula, template, widest, lanes, whole)
+
+    def explain(threads: int) -> str:
+        return f"tiles of up to {widest} vectors of {lanes} {'channels' if by_channels else 'pixels'}"
+
+    return Step(program(kernel, target), nest, cycles(nest, work.formula, target.lanes), explain=explain)  # type: ignore[arg-type]
+
+
+def window_steps(work: Work, target: jit.Target) -> list[Step]:
+    """For layouts that `accept_layouts` has taken."""
+    src, dst = work.src.desc, work.dst.desc
+    tensors = [
+        work.src,
+        *(tensor.broadcast_to(dst.shape) for tensor in (work.dst, *work.operands, *work.own)),
+    ]
+    loops = [
+        _Loop(
+            Axis(src.shape[a], dst.shape[a], work.rules.get(a, SAME), work.ceil_mode and a in work.rules),
+            tuple(tensor.desc.strides[a] for tensor in tensors),
+            work.pitches[a] if work.pitches else 0,
+        )
+        for a in range(dst.ndim)
+    ]
+    if block := _block(src) or _block(dst):
+        return _blocked_steps(work, tensors, loops, block, target)
+    axis = lane_axis(src, dst)
+    if not _slides_along_lanes(loops[axis].axis.rule):
+        axis = CHANNELS  # of which there is one
+    return [_step(work, tensors, _arranged(loops, axis), axis == CHANNELS, target)]
+
+
+def _blocked_steps(
+    work: Work, tensors: Sequence[Tensor], loops: list[_Loop], block: int, target: jit.Target
+) -> list[Step]:
+    """Whole blocks of channels are one more axis of rows. A last, partial block is a step of its own."""
+    batch, channels, *image = loops
+    pairs = [
+        (s, 1) if t.desc.blocks else (s * block, s) for t, s in zip(tensors, channels.strides, strict=True)
+    ]
+    (outer, inner), (whole, rest) = zip(*pairs, strict=True), divmod(channels.axis.outputs, block)
+    steps = []
+    for first, count, size in ((0, whole, block), (whole, 1, rest)):
+        if count and size:
+            moved = [
+                tensor._replace(start=tensor.start + first * stride * tensor.desc.dtype.itemsize)
+                for tensor, stride in zip(tensors, outer, strict=True)
+            ]
+            nest = [batch, _Loop(Axis(size, size), inner, 0), _Loop(Axis(count, count), outer, 0), *image]
+            steps.append(_step(work, moved, _arranged(nest, CHANNELS), True, target))
+    return steps + padding_steps(work.dst, target)
