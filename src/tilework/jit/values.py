@@ -10,7 +10,7 @@ import struct
 from typing import overload
 
 from tilework.jit.builder import body, target
-from tilework.layout import DataType, boolean, f32, f64, s32, s64
+from tilework.layout import DataType, boolean, f32, f64, s32, s64, sizes
 
 _REAL = {f32: "float", f64: "double"}  # the floats that have arithmetic
 
@@ -272,6 +272,8 @@ def minimum(a: Value, b: Number) -> Value: ...
 def minimum(a: Int, b: Int) -> Int: ...
 def minimum(a: Int, b: Number) -> Number:
     """One instruction. If either is NaN the result is `a`."""
+    if sizes.is_symbolic(a) or sizes.is_symbolic(b):
+        return sizes.minimum(a, b)  # type: ignore[arg-type]
     return select(b < a, b, a)  # type: ignore[arg-type]
 
 
@@ -281,6 +283,8 @@ def maximum(a: Value, b: Number) -> Value: ...
 def maximum(a: Int, b: Int) -> Int: ...
 def maximum(a: Int, b: Number) -> Number:
     """One instruction. If either is NaN the result is `a`."""
+    if sizes.is_symbolic(a) or sizes.is_symbolic(b):
+        return sizes.maximum(a, b)  # type: ignore[arg-type]
     return select(b > a, b, a)  # type: ignore[arg-type]
 
 

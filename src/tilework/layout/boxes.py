@@ -33,7 +33,7 @@ def boxes(descs: Sequence[MemoryDesc]) -> list[Box]:
 
     Plain descriptors give a single box, whose axes are their own.
     """
-    if len({desc.shape for desc in descs}) != 1:
+    if not descs or any(desc.shape != descs[0].shape for desc in descs):
         raise InvalidArguments(f"expected descriptors of one shape, got [{', '.join(map(str, descs))}]")
     if descs[0].size == 0:
         return []

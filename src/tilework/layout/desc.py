@@ -9,6 +9,7 @@ from tilework.errors import InvalidArguments
 from tilework.layout import views
 from tilework.layout.dtypes import DataType, DataTypeLike, data_type, undefined
 from tilework.layout.geometry import RUNTIME, Blocks, Geometry, Ints, dimensions, integers, show, volume
+from tilework.layout.sizes import Size
 from tilework.layout.tags import nearest_tag, parse_tag
 
 _ADDRESSABLE_BYTES = 2**63  # kernels compute offsets in signed 64-bit integers
@@ -46,7 +47,7 @@ class MemoryDesc:
 
         dims = dimensions(shape)
         try:
-            offset = as_integer(offset)
+            offset = offset if isinstance(offset, Size) else as_integer(offset)
         except TypeError:
             raise InvalidArguments(f"offset must be an integer, not {offset!r}") from None
 
@@ -79,7 +80,7 @@ class MemoryDesc:
                 elements *= count
             if stride != RUNTIME:
                 reach += abs(stride) * (count - 1 if count > 1 else 1)
-        if max(elements, reach) * dtype.itemsize >= _ADDRESSABLE_BYTES:
+        if elements * dtype.itemsize >= _ADDRESSABLE_BYTES or reach * dtype.itemsize >= _ADDRESSABLE_BYTES:
             raise InvalidArguments(
                 f"{show(shape)}:{dtype} with strides {show(strides)} and offset {offset} exceeds 2**63 bytes"
             )

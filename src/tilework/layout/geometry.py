@@ -10,6 +10,7 @@ from operator import index
 from typing import Final, NamedTuple, TypeAlias
 
 from tilework.errors import InvalidArguments
+from tilework.layout.sizes import Size
 
 RUNTIME: Final = -(2**63)  # a dimension or stride known only at execution; the same value as oneDNN's
 MAX_RANK: Final = 12
@@ -91,7 +92,7 @@ def volume(blocks: Blocks) -> int:
 def integers(what: str, values: Iterable[int]) -> Ints:
     """`values` as a tuple of Python integers, which cannot overflow as NumPy's do."""
     try:
-        return tuple(map(index, values))
+        return tuple(value if isinstance(value, Size) else index(value) for value in values)
     except TypeError:
         raise InvalidArguments(f"{what} must be a sequence of integers, not {values!r}") from None
 

@@ -5,7 +5,9 @@ the pool needs no lock and survives `fork` at any moment.
 """
 
 import ctypes
+import functools
 import mmap
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,23 +116,30 @@ def _initial() -> dict[str, int]:
 service = Service("allocator", _Pool, _trace, _initial)
 
 
-class _Block:
+@functools.cache
+def _function(symbol: str) -> Callable[[int], int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(service.address(symbol))
+
+
+class Block:
     """Owns a block for as long as an array is over it."""
 
     def __init__(self, nbytes: int) -> None:
-        signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
-        self._give_back = signature(service.address("give_back"))
-        self._address = signature(service.address())(nbytes)
-        if not self._address:
+        self._give_back, self.nbytes = _function("give_back"), nbytes
+        self._start = _function("")(nbytes) if nbytes <= _LARGEST else 0
+        if not self._start:
             raise OutOfMemory(f"cannot allocate {nbytes:,} bytes")
-        data = (self._address + HEADER, False)
-        self.__array_interface__ = {"version": 3, "data": data, "shape": (nbytes,), "typestr": "|u1"}
+        self.address = self._start + HEADER
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        return {"version": 3, "data": (self.address, False), "shape": (self.nbytes,), "typestr": "|u1"}
 
     def __del__(self) -> None:
-        if getattr(self, "_address", 0):
-            self._give_back(self._address)
+        if getattr(self, "_start", 0):
+            self._give_back(self._start)
 
 
 def allocate(nbytes: int) -> NDArray[np.uint8]:
     """Uninitialised bytes from the pool, aligned to a cache line."""
-    return np.asarray(_Block(nbytes))
+    return np.asarray(Block(nbytes))

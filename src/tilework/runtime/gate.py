@@ -20,7 +20,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
+from tilework.errors import Unimplemented
 from tilework.expr import Expr
 from tilework.layout import DataType
 from tilework.runtime import abi, allocator, calls, gate_code, interop, log, steps, threads
@@ -45,11 +45,7 @@ class _Recipe(np.ndarray[Any, Any]):
     referents: object
 
     def supply(self, status: int, step: int, request: int) -> None:
-        if status == steps.REJECTED:
-            raise InvalidArguments(f"{self.operation}: {self.steps[step].complaint.format(request)}")
-        if status != steps.NEEDS_KERNEL:
-            raise OutOfMemory(f"{self.operation}: cannot allocate {request:,} bytes")
-        self.steps[step].program.load(request)
+        steps.supply(self.steps[step], self.operation, status, request)
 
 
 def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int], as_tensor: bool) -> _Recipe:
@@ -326,3 +322,9 @@ def forget_recipes() -> None:
     """Sends every gate's next calls through Python, after a setting that plans depend on has changed."""
     for gate in list(_gates):
         gate._recipes.clear()
+
+
+def table_runner() -> tuple[int, int]:
+    """The addresses of `run_table(table, buffers, frame)` and of the thread pool, for a graph's executor."""
+    _native.meet_torch()
+    return _native.service.address("run_table"), threads.service.address()

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from tilework import jit
+from tilework.errors import InvalidArguments, OutOfMemory
 from tilework.jit import Int, IntField, Pointer, PointerField, Value, Var, loop, when
-from tilework.layout import s64
+from tilework.layout import s64, sizes
 from tilework.runtime import allocator, kernels
 from tilework.runtime.kernels import Kernel
 from tilework.runtime.lru import LruCache
@@ -106,6 +107,8 @@ _programs: LruCache[Program] = LruCache(512)
 
 
 def program(kernel: StepKernel, target: jit.Target) -> Program:
+    if sizes.is_planning():  # a size that the kernel compiles in can no longer vary
+        kernel = sizes.pinned(kernel)
     return _programs.get((kernel, target)) or _programs.put((kernel, target), Program(kernel, target))
 
 
@@ -128,7 +131,7 @@ class Step(NamedTuple):
 
 
 class _Row(jit.Record):
-    """A step in a table. Its parameters follow, then a (word, slot) pair for each address in them."""
+    """A step in a table. Its parameters follow, then a (word, slot) pair for each slot that they add."""
 
     entry = PointerField()
     kernels = PointerField()
@@ -141,22 +144,49 @@ class _Table(jit.Record):
     longest = IntField()
 
 
-def encode(steps: Sequence[Step], slots: Mapping[str, int]) -> list[int]:
-    """The table of `steps`, for a call whose buffers are numbered by `slots`."""
-    words, longest = [], 0
-    for step in steps:
-        leaves = list(jit.runtime_leaves(step.program.kernel.template, step.parameters))
-        places = [(word, slots[leaf.name]) for word, leaf in enumerate(leaves) if isinstance(leaf, Address)]
+class Word(NamedTuple):
+    """A parameter in a table: a number, plus what the call has in some of its slots."""
+
+    number: int
+    slots: tuple[int, ...] = ()
+
+
+def leaves(step: Step) -> list[Any]:
+    """The ints and addresses that travel to the kernel."""
+    return list(jit.runtime_leaves(step.program.kernel.template, step.parameters))
+
+
+def table(rows: Sequence[tuple[Program, Sequence[Word]]]) -> list[int]:
+    words = _Table.words(steps=len(rows), longest=max((len(row) for _, row in rows), default=0))
+    for program, parameters in rows:
+        places = [(index, slot) for index, word in enumerate(parameters) for slot in word.slots]
         words += _Row.words(
-            entry=step.program.load(),
-            kernels=step.program.addresses.ctypes.data,
-            parameters=len(leaves),
+            entry=program.load(),
+            kernels=program.addresses.ctypes.data,
+            parameters=len(parameters),
             addresses=len(places),
         )
-        words += [leaf.offset if isinstance(leaf, Address) else leaf for leaf in leaves]
+        words += [word.number for word in parameters]
         words += [number for place in places for number in place]
-        longest = max(longest, len(leaves))
-    return _Table.words(steps=len(steps), longest=longest) + words
+    return words
+
+
+def encode(steps: Sequence[Step], slots: Mapping[str, int]) -> list[int]:
+    """The table of `steps`, for a call whose buffers are numbered by `slots`."""
+
+    def word(leaf: Address | int) -> Word:
+        return Word(leaf.offset, (slots[leaf.name],)) if isinstance(leaf, Address) else Word(leaf)
+
+    return table([(step.program, [*map(word, leaves(step))]) for step in steps])
+
+
+def supply(step: Step, operation: str, status: int, request: int) -> None:
+    """Loads the kernel that a step has stopped for, or raises the error that it has met."""
+    if status == REJECTED:
+        raise InvalidArguments(f"{operation}: {step.complaint.format(request)}")
+    if status != NEEDS_KERNEL:
+        raise OutOfMemory(f"{operation}: cannot allocate {request:,} bytes")
+    step.program.load(request)
 
 
 def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, give_back: Pointer) -> Value:
@@ -179,7 +209,8 @@ def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, giv
                 parameters.word(word).store(words.word(word).load())
             for pair in loop(0, 2 * row.addresses, 2):
                 word, slot = pairs.word(pair).load(), pairs.word(pair + 1).load()
-                parameters.word(word).store(buffers.word(slot).load_pointer() + words.word(word).load())
+                total = parameters.word(word)
+                total.store(buffers.word(slot).load_pointer() + total.load())
             frame.step, frame.kernels = step, row.kernels
             with jit.repeat():
                 status.value = jit.call(row.entry, parameters, frame.pointer)
