@@ -43,6 +43,12 @@ def sizes(text: str, keys: tuple[str, ...]) -> dict[str, int]:
     return {key: int(size) for key, size in re.findall(r"([a-z]+)([0-9]+)", text)}
 
 
+def take_real(text: str, key: str, default: float) -> tuple[str, float]:
+    """The text without a named number such as `beta0.75`, and that number."""
+    found = re.search(rf"{key}([0-9.]+(?:e-?[0-9]+)?)", text)
+    return (text.replace(found[0], "", 1), real(found[1])) if found else (text, default)
+
+
 def fields(text: str, most: int, separator: str = ":") -> list[str]:
     """Exactly `most` fields, of which those left out are empty."""
     given = text.split(separator)

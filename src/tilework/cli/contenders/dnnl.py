@@ -21,6 +21,7 @@ _REFUSALS = (2, 3)  # invalid arguments, unimplemented
 _QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
 _ALGORITHMS: tuple[int, ...] = (*range(0x20, 0x35), *range(0x1FFF0, 0x1FFFD))  # eltwise, binary
 _ALGORITHMS += (*range(0x2FFF2, 0x2FFFB), 0x30000, 0x30001)  # reduction, softmax
+_ALGORITHMS += (0x1FF, 0x2FF, 0x3FF, 0xAFF, 0xBFF, 0x2FFF0, 0x2FFF1)  # pooling, LRN, resampling
 _FILES = ("libdnnl.so.3", "libdnnl.3.dylib")
 
 
@@ -98,9 +99,9 @@ class Dnnl:
         """`layout` is a tag, or strides in elements."""
         if dtype not in self.types or (isinstance(layout, str) and layout not in self._tags):
             raise Unimplemented(f"oneDNN has no {dtype} {layout}")
-        form, value = ("tag", self._tags[layout]) if isinstance(layout, str) else ("strides", _dims(layout))
+        form, value = ("tag", self._tags[layout]) if isinstance(layout, str) else ("strides", c_dims(layout))
         function = f"memory_desc_create_with_{form}"
-        return self.create("memory_desc", function, len(shape), _dims(shape), self.types[dtype], value)
+        return self.create("memory_desc", function, len(shape), c_dims(shape), self.types[dtype], value)
 
     def memory(self, desc: Handle, address: int | None = None) -> Handle:
         data = _ALLOCATE if address is None else c_void_p(address)
@@ -142,5 +143,5 @@ class Dnnl:
         return {spell(value).decode(): value for value in values}
 
 
-def _dims(values: Sequence[int]) -> "ctypes.Array[c_int64]":
+def c_dims(values: Sequence[int]) -> "ctypes.Array[c_int64]":
     return (c_int64 * len(values))(*values)

@@ -5,7 +5,7 @@ A driver is a `Problem` and a function that makes one from a descriptor and opti
 
 from collections.abc import Callable
 
-from tilework.cli.drivers import ip, matmul, movement, norms, pointwise, reductions, reorder, sdpa
+from tilework.cli.drivers import ip, matmul, movement, norms, pointwise, reductions, reorder, sdpa, windows
 from tilework.cli.problem import Problem
 
 DRIVERS: dict[str, Callable[..., Problem]] = {
@@ -21,6 +21,9 @@ DRIVERS: dict[str, Callable[..., Problem]] = {
     "lnorm": norms.parse_lnorm,
     "gnorm": norms.parse_gnorm,
     "bnorm": norms.parse_bnorm,
+    "pool": windows.parse_pool,
+    "resampling": windows.parse_resampling,
+    "lrn": windows.parse_lrn,
     "concat": movement.parse_concat,
     "shuffle": movement.parse_shuffle,
     "rope": movement.parse_rope,
