@@ -70,7 +70,7 @@ def test_outputs_may_lie_on_inputs(rng):
     ("formula", "shapes", "row_axes", "message"),
     [
         (X, [(2, 3), (3,)], None, "one rank"),
-        (X + Y, [(2, 3), (2, 2), (2, 3)], None, r"in1 2x2.* does not broadcast"),
+        (X + Y, [(2, 3), (2, 2), (2, 3)], None, r"\(2, 2\).* do not broadcast"),
         (Y, [(2, 3), (2, 3)], None, "reads in1"),
         (rows.total(X), [(2, 3), (2, 3)], None, "needs row_axes"),
         (rows.total(X), [(2, 3), (1, 3)], [1], r"out0 must have the shape \(2, 1\)"),

@@ -8,7 +8,7 @@ from tilework.cpu.blocks import COPY
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
-from tilework.layout import DataType
+from tilework.layout import WHOLE_BYTES, DataType
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Step
 from tilework.specs.spec import Spec
@@ -43,6 +43,14 @@ def require_types(spec: Spec, names: Collection[str], dtypes: Collection[DataTyp
 
 def dense_where_open(spec: Spec) -> Spec:
     return spec.replace(**{name: desc.with_layout(None) for name, desc in spec.descs.items() if desc.is_any})
+
+
+def plain_bytes(spec: Spec, target: jit.Target) -> Spec:
+    """Accepts any strides, and any type of whole bytes."""
+    require_types(spec, spec.descs, WHOLE_BYTES)
+    spec = dense_where_open(spec)
+    require(all(desc.is_plain for desc in spec.descs.values()), "a layout is blocked")
+    return spec
 
 
 def arena_end(tensors: Tensors) -> int:

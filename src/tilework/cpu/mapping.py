@@ -6,16 +6,15 @@ and strides stay run-time arguments, so one kernel serves every problem with tha
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
 
 from tilework import expr, jit
-from tilework.cpu import blocks, sharing
-from tilework.cpu.tensors import Tensor, matrices, product, views_of
+from tilework.cpu import blocks
+from tilework.cpu.stacks import Nest, Part, share_matrices
+from tilework.cpu.tensors import BITS, Tensor, product, views_of
 from tilework.expr import Expr
-from tilework.jit import Int, Pointer, Value, View
+from tilework.jit import Int, Pointer, View
 from tilework.layout import (
     RUNTIME,
     Axis,
@@ -25,30 +24,12 @@ from tilework.layout import (
     f32,
     merge_axes,
     padding_boxes,
-    s16,
-    s32,
-    s64,
-    u8,
 )
-from tilework.runtime.steps import Frame, Step, program
+from tilework.layout.sizes import common_factor, is_symbolic, same
+from tilework.runtime.steps import Frame, PlainKernel, Step, program
 
 _BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
 _BLOCK_WIDTHS = (4, 8, 16, 32, 64)  # the rows of blocked layouts: so short that a loop would show
-_BITS = {dtype.itemsize: dtype for dtype in (u8, s16, s32, s64)}
-
-
-class Nest(NamedTuple):
-    """A loop nest over a stack of matrices. The first view is the output."""
-
-    outer: tuple[Int, ...]
-    rows: Int
-    columns: Int
-    views: tuple[View, ...]
-
-
-class _Split(NamedTuple):
-    nest: Nest
-    parts: tuple[Int, Int, Int]  # of the stack, of the rows and of the columns
 
 
 def cycles(formula: Expr, nest: Nest, lanes: int) -> Int:
@@ -59,60 +40,35 @@ def cycles(formula: Expr, nest: Nest, lanes: int) -> Int:
 
 
 @dataclass(frozen=True)
-class _Map:
+class _Map(PlainKernel):
     formula: Expr
     template: Nest
     arithmetic: DataType
-    variants = 0
 
     @property
     def name(self) -> str:
         kind = "reorder" if self.formula is blocks.COPY else "map"
         return "_".join([kind, *(view.dtype.name for view in reversed(self.template.views[:3]))])
 
-    def variant(self, index: int) -> NoReturn:
-        raise IndexError(index)
-
     def define(self, symbol: str) -> None:
         lanes = jit.target().lanes
+        units = 1, lanes if any(map(blocks.is_transposed, self.template.views)) else 1, max(_BLOCK_WIDTHS)
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
-            nest, frame = jit.fetch(self.template, parameters), Frame(place)
-            work = cycles(self.formula, nest, lanes)
-            threads = sharing.threads_for(work, frame.threads)
-            wanted, parts = sharing.tasks_for(work, threads), []
-            for size, unit in self._axes(nest):  # outermost first, so that each task is one stretch of output
-                parts.append(jit.minimum(wanted, jit.ceil_div(size, unit)))
-                wanted = jit.ceil_div(wanted, parts[-1])
-            split = _Split(nest, (parts[0], parts[1], parts[2]))
-
-            @frame.parallel(product(parts), threads, _Split(self.template, (RUNTIME,) * 3), split)
-            def map_share(split: _Split, task: Value, thread: Value) -> None:
-                self._run_share(split, task)
-
-    def _axes(self, nest: Nest) -> list[tuple[Int, int]]:
-        """The size of each axis that tasks share, and the unit that it is cut in."""
-        lanes = jit.target().lanes
-        row_unit = lanes if any(map(blocks.is_transposed, nest.views)) else 1
-        return [(product(nest.outer), 1), (nest.rows, row_unit), (nest.columns, max(_BLOCK_WIDTHS))]
-
-    def _run_share(self, split: _Split, task: Int) -> None:
-        nest, ranges = split.nest, list[tuple[Int, Int]]()
-        for (size, unit), parts in reversed(list(zip(self._axes(nest), split.parts, strict=True))):
-            ranges.insert(
-                0, (0, size) if isinstance(size, int) else sharing.share(size, unit, task % parts, parts)
+            nest = jit.fetch(self.template, parameters)
+            share_matrices(
+                Frame(place), self.template, nest, cycles(self.formula, nest, lanes), units, self._visit
             )
-            task //= parts
-        items, (top, bottom), (left, right) = ranges
-        for views in matrices(nest.outer, nest.views, *items):
-            output, *inputs = (view.at(top, left) for view in views)
-            blocks.map_matrix(self.formula, output, inputs, bottom - top, right - left, self.arithmetic)
+
+    def _visit(self, part: Part) -> None:
+        output, *inputs = part.views
+        blocks.map_matrix(self.formula, output, inputs, part.rows, part.columns, self.arithmetic)
 
 
 def _is_few(size: int, lanes: int) -> bool:
     """Whether weaving so many rows takes fewer shuffles than transposing a whole block."""
-    return size < lanes and size // (size & -size) <= 7
+    return not is_symbolic(size) and size < lanes and size // (size & -size) <= 7
 
 
 def _arrange(axes: Sequence[Axis], lanes: int) -> tuple[list[Axis], bool]:
@@ -125,8 +81,8 @@ def _arrange(axes: Sequence[Axis], lanes: int) -> tuple[list[Axis], bool]:
     outer = [axis for axis in outer if axis is not rows] or [unit]
 
     def woven(few: Axis, many: Axis) -> bool:
-        dense = any(strides == (1, few.size) for strides in zip(few.strides, many.strides, strict=True))
-        return bool(across) and _is_few(few.size, lanes) and dense
+        dense = (same(strides, (1, few.size)) for strides in zip(few.strides, many.strides, strict=True))
+        return bool(across) and _is_few(few.size, lanes) and any(dense)
 
     if woven(columns, rows) and rows.size >= columns.size:
         return [*outer, columns, rows], True
@@ -137,9 +93,9 @@ def _as_bits(tensors: Sequence[Tensor], box: Box) -> tuple[DataType, int]:
     """For a plain copy: the widest integer, up to a lane, that it can move, and the elements in one."""
     itemsize = tensors[0].desc.dtype.itemsize
     *outer, inner = merge_axes(box.axes) or [Axis(1, (0, 0))]
-    together = math.gcd(inner.size, max(4 // itemsize, 1), *(s for axis in outer for s in axis.strides))
+    together = common_factor(inner.size, max(4 // itemsize, 1), *(s for axis in outer for s in axis.strides))
     together = together if inner.strides == (1, 1) else 1
-    return _BITS[itemsize * together], together
+    return BITS[itemsize * together], together
 
 
 def _step(
@@ -156,7 +112,7 @@ def _step(
             axes = [Axis(size, (a // together, b // together)) for size, (a, b) in outer]
             axes.append(Axis(inner.size // together, inner.strides))
     elif formula is blocks.ZERO:
-        dtypes = [_BITS[dtypes[0].itemsize]]
+        dtypes = [BITS[dtypes[0].itemsize]]
 
     axes, woven = _arrange(axes, target.lanes)
     views = tuple(
@@ -168,15 +124,22 @@ def _step(
 
     def classify(view: View) -> View:
         template, dense = view.template(), (view.dtype.itemsize, rows * view.dtype.itemsize)
-        is_woven = woven and view.strides[-2:] == dense
+        is_woven = woven and same(view.strides[-2:], dense)
         return template._replace(strides=(*template.strides[:-2], *dense)) if is_woven else template
 
-    short = columns in _BLOCK_WIDTHS and rows >= 64 and not any(map(blocks.is_transposed, views))
+    short = (
+        not is_symbolic(columns)
+        and columns in _BLOCK_WIDTHS
+        and rows >= 64
+        and not any(map(blocks.is_transposed, views))
+    )
     sizes = rows if woven else RUNTIME, columns if short else RUNTIME
     template = Nest((RUNTIME,) * len(outer_sizes), *sizes, tuple(map(classify, views)))
     return Step(
-        program(_Map(formula, template, arithmetic), target), nest, int(cycles(formula, nest, target.lanes))
-    )  # type: ignore[arg-type]
+        program(_Map(formula, template, arithmetic), target),
+        nest,
+        jit.known(cycles(formula, nest, target.lanes)),
+    )
 
 
 def map_steps(

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.jit import Int, Var, View
-from tilework.layout import Axis, MemoryDesc
+from tilework.layout import Axis, MemoryDesc, s16, s32, s64, u8
 from tilework.runtime.steps import Address
+
+BITS = {dtype.itemsize: dtype for dtype in (u8, s16, s32, s64)}  # to move elements unread, by their size
 
 
 class Tensor(NamedTuple):
@@ -18,6 +20,15 @@ class Tensor(NamedTuple):
 
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
         return self if self.desc.shape == shape else self._replace(desc=self.desc.broadcast_to(shape))
+
+    def as_bits(self) -> "Tensor":
+        return self._replace(desc=self.desc.with_dtype(BITS[self.desc.dtype.itemsize]))
+
+
+def axes_of(tensors: Sequence[Tensor]) -> list[Axis]:
+    """The axes of plain tensors, as long as the last one's."""
+    strides = zip(*(tensor.desc.strides for tensor in tensors), strict=True)
+    return list(map(Axis, tensors[-1].desc.shape, strides))
 
 
 def views_of(tensors: Sequence[Tensor], axes: Sequence[Axis], offsets: Sequence[int]) -> list[View]:

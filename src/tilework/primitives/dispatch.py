@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import embedding, formulas, matmul, reorder
+from tilework.cpu import formulas, indexing, lines, matmul, reorder
 from tilework.cpu.attention import plan as attention
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
@@ -18,6 +18,8 @@ from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.lru import MAX_CAPACITY, LruCache
 from tilework.specs.attention import AttentionSpec
 from tilework.specs.formulation import FormulaSpec
+from tilework.specs.indexing import IndexingSpec, IotaSpec
+from tilework.specs.lines import LineSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
 from tilework.specs.movement import EmbeddingSpec
 from tilework.specs.pooling import LrnSpec, PoolingSpec
@@ -30,7 +32,10 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...]] = {
     InnerProductSpec: matmul.INNER_PRODUCT,
     AttentionSpec: attention.IMPLEMENTATIONS,
     ReorderSpec: reorder.IMPLEMENTATIONS,
-    EmbeddingSpec: embedding.IMPLEMENTATIONS,
+    EmbeddingSpec: indexing.EMBEDDING,
+    IndexingSpec: indexing.IMPLEMENTATIONS,
+    LineSpec: lines.IMPLEMENTATIONS,
+    IotaSpec: lines.IOTA,
     PoolingSpec: pooling.POOLING,
     LrnSpec: pooling.LRN,
     ResamplingSpec: resampling.RESAMPLING,

@@ -86,6 +86,15 @@ class StepKernel(Kernel, Protocol):
     def variant(self, index: int) -> Kernel: ...
 
 
+class PlainKernel:
+    """The base of a step kernel that has no variants."""
+
+    variants = 0
+
+    def variant(self, index: int) -> Kernel:
+        raise IndexError(index)
+
+
 class Program:
     """A step kernel on one target, with the addresses of the variants loaded so far."""
 

@@ -60,7 +60,8 @@ def _power(x: Array, exponent: float) -> Array:
 
 def _cast(dtype: DataType, x: Array) -> Array:
     if x.dtype.kind == "f" and dtype.kind in ("int", "uint"):
-        return np.clip(np.trunc(np.nan_to_num(x)), *map(float, dtype.limits))
+        low, high = map(float, dtype.limits)
+        return np.asarray(np.clip(np.trunc(np.nan_to_num(x)), low, high))
     return x.astype(dtype.numpy)
 
 
@@ -198,7 +199,7 @@ def evaluate_over(
     is_integer = np.issubdtype(dtype, np.integer)
 
     def number(value: float) -> Array:
-        limits = np.iinfo(dtype) if is_integer else None  # type: ignore[arg-type]
+        limits = np.iinfo(dtype) if is_integer else None
         return np.asarray(int(min(max(value, limits.min), limits.max)) if limits else value, dtype)
 
     def visit(node: Expr, args: list[Array]) -> Array:

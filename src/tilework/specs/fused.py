@@ -12,7 +12,7 @@ from tilework.expr import Expr
 from tilework.layout import MemoryDesc
 from tilework.specs.elementwise_reference import evaluate_over
 from tilework.specs.formulation import FormulaSpec, Formulation
-from tilework.specs.spec import Arrays, Usage
+from tilework.specs.spec import Arrays, Usage, broadcast_shape
 
 
 class FusedSpec(FormulaSpec):
@@ -65,16 +65,13 @@ class FusedSpec(FormulaSpec):
     @property
     def shape(self) -> tuple[int, ...]:
         """What everything broadcasts to."""
-        sizes = zip(*(desc.shape for desc in self.descs.values()), strict=True)
-        return tuple(next((size for size in axis if size != 1), 1) for axis in sizes)
+        return broadcast_shape(self.kind, [desc.shape for desc in self.descs.values()])
 
     def validate(self) -> None:
         if len({desc.ndim for desc in self.descs.values()}) > 1:
             self.fail(f"the tensors must have one rank, got {', '.join(map(str, self.descs.values()))}")
         shape = self.shape
         for name in self.inputs:
-            if any(size != full and size != 1 for size, full in zip(self[name].shape, shape, strict=True)):
-                self.fail(f"{name} {self[name]} does not broadcast to {shape}")
             if self.is_integer and self[name].dtype.is_float:
                 self.fail(f"{name} {self[name]} cannot be an input of integer arithmetic")
         for name, formula in zip(self.outputs, self.formulas, strict=True):

@@ -37,6 +37,14 @@ def stretches_to(shape: Sequence[int], full: Sequence[int]) -> bool:
     return len(shape) <= len(full) and all(size == 1 or agree(size, wanted) for size, wanted in pairs)
 
 
+def broadcast_shape(operation: str, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """What shapes of one rank broadcast to."""
+    full = tuple(next((size for size in axis if size != 1), 1) for axis in zip(*shapes, strict=True))
+    if not all(stretches_to(shape, full) for shape in shapes):
+        raise InvalidArguments(f"{operation}: the shapes {', '.join(map(str, shapes))} do not broadcast")
+    return full
+
+
 class Spec:
     """Immutable and hashable. A subclass gives its argument table, its checks and its reference."""
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn, cast
+from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import sharing
@@ -17,7 +17,7 @@ from tilework.cpu.tensors import product
 from tilework.expr import Expr
 from tilework.jit import Int, Pointer, Value, View
 from tilework.layout import RUNTIME, DataType
-from tilework.runtime.steps import Frame, Step, program
+from tilework.runtime.steps import Frame, PlainKernel, Step, program
 
 _BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
 _INSTRUCTIONS_PER_CYCLE = 3
@@ -43,14 +43,13 @@ class _Job(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowKernel:
+class RowKernel(PlainKernel):
     formulas: tuple[Expr, ...]
     arithmetic: DataType
     template: RowNest
     flight: type[Flight]
     slots: int
     is_ragged: bool  # whether a flight may be short of rows
-    variants = 0
 
     @property
     def name(self) -> str:
@@ -58,9 +57,6 @@ class RowKernel:
         return "_".join(
             ["rows", self.flight.__name__.lower(), *types, f"{self.slots}x{self.template.row.chains}"]
         )
-
-    def variant(self, index: int) -> NoReturn:
-        raise IndexError(index)
 
     @functools.cached_property
     def _method(self) -> Method:
@@ -93,12 +89,12 @@ class RowKernel:
 
         def scratch(available: int) -> dict[str, int]:
             threads = self._threads(nest, lanes, available)
-            return {"kept": cast(int, threads * self._kept_bytes(nest, lanes, threads))}
+            return {"kept": jit.known(threads * self._kept_bytes(nest, lanes, threads))}
 
         def explain(available: int) -> str:
             return f"passes {passes}, threads {self._threads(nest, lanes, available)}"
 
-        return Step(program(self, target), nest, cast(int, self._cycles(nest, lanes)), scratch, explain)
+        return Step(program(self, target), nest, jit.known(self._cycles(nest, lanes)), scratch, explain)
 
     def define(self, symbol: str) -> None:
         lanes = jit.target().lanes

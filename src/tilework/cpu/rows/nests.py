@@ -14,6 +14,7 @@ from tilework.cpu.rows.sweeps import Row
 from tilework.expr import Expr, rewrite
 from tilework.jit import View
 from tilework.layout import RUNTIME, Axis, DataType, merge_axes
+from tilework.layout.sizes import same
 from tilework.runtime.steps import Address, Step
 
 _CHAINS = 4  # accumulators in all: as many as a multiply-add takes cycles
@@ -87,12 +88,14 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     """The slots of a flight and the chains of each: enough to cover the latency of an addition."""
     rows, steps = work.kept[-1].size if work.kept else 1, work.steps_per_row(target.lanes)
     if work.flight is Across:
-        slots = min(-(-rows // target.lanes), _CHAINS)
+        slots = next((n for n in range(_CHAINS, 1, -1) if rows > (n - 1) * target.lanes), 1)
         return slots, max(_CHAINS // slots, 1)
     reduces = any(node.op in expr.REDUCTIONS for node in nodes(work.results.values()))
     table = _ROWS_IN_FLIGHT if reduces else _ROWS_MAPPED
     wanted = next((slots for longest, slots in table if steps <= longest), 1)
-    slots = min(wanted, target.registers // 4, target.lanes, 1 << rows.bit_length() - 1)
+    slots = min(wanted, target.registers // 4, target.lanes)
+    while slots > rows:
+        slots //= 2
     return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
 
 
@@ -115,7 +118,7 @@ def step_for(work: Work, target: jit.Target) -> Step:
     def classify(view: View) -> View:
         """Only the strides that change the instructions are compiled in."""
         size = view.dtype.itemsize
-        known = [stride if stride in (0, size) else RUNTIME for stride in view.strides[-3:]]
+        known = [stride if same(stride, 0) or same(stride, size) else RUNTIME for stride in view.strides[-3:]]
         if work.flight is Along and view.is_every_other:
             known[-1] = 2 * size
         return View(jit.ADDRESS, view.dtype, (*[RUNTIME] * len(outer), *known))
@@ -124,5 +127,5 @@ def step_for(work: Work, target: jit.Target) -> Step:
     template = RowNest((RUNTIME,) * len(outer), RUNTIME, row, tuple(map(classify, views)))
     inputs = [expr.operand(index - len(work.results)) for index in range(len(views))]
     formulas = tuple(as_sums(expr.substitute(formula, inputs)) for formula in work.results.values())
-    is_ragged = slots > 1 if work.flight is Along else stack.size % (slots * target.lanes) > 0
+    is_ragged = slots > 1 if work.flight is Along else not same(stack.size % (slots * target.lanes), 0)
     return RowKernel(formulas, work.arithmetic, template, work.flight, slots, is_ragged).step(nest, target)

@@ -16,6 +16,7 @@ from tilework.cpu.rows.nests import Place, Work, registers, step_for
 from tilework.cpu.rows.passes import Dependencies
 from tilework.expr import Expr, rewrite, rows
 from tilework.layout import Axis
+from tilework.layout.sizes import common_factor, example, is_symbolic
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Address, Step
 
@@ -67,7 +68,7 @@ def _reach(work: Work, target: jit.Target) -> dict[int, int] | None:
     columns = _PART // step_bytes * width
     if last == 0 or 2 * sizes[last] > columns:
         return {last: columns}
-    return {last - 1: min(columns // sizes[last], _MOST_RUNS), last: sizes[last]}
+    return {last - 1: min(columns // example(sizes[last]), _MOST_RUNS), last: sizes[last]}
 
 
 def _is_interleaved(work: Work, lanes: int) -> bool:
@@ -87,12 +88,13 @@ def _is_scattered(work: Work) -> bool:
     steps, pitch = work.reduced[-1].size, abs(work.reduced[-1].strides[work.main])
     if work.flight is Along or steps <= 2 * _STREAMS or pitch * _STREAMS * 2 < _PART:
         return False
-    return steps * (pitch & -pitch) > _CACHE or steps * pitch > 8 * _CACHE
+    return steps * common_factor(pitch, _CACHE) > _CACHE or steps * pitch > 8 * _CACHE
 
 
 def _even_length(size: int, most: int) -> int:
     """A length near `most` that divides `size`, if there is one: a shorter last part takes its own step."""
-    return next((length for length in range(most, most // 2, -1) if size % length == 0), min(most, size))
+    lengths = () if is_symbolic(size) else range(most, most // 2, -1)
+    return next((length for length in lengths if size % length == 0), min(most, size))
 
 
 def _merged(node: Expr, partial: Callable[[Expr], Expr]) -> Expr:

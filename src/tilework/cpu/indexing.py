@@ -1,0 +1,192 @@
+"""Gather, scatter and embedding look-up: one walk over the positions, after a step that checks each index.
+
+Where no index changes along the innermost loop, whole rows move by plain vectors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilework import expr, jit
+from tilework.cpu import blocks
+from tilework.cpu.implementation import Implementation, Schedule, Tensors, plain_bytes, staged
+from tilework.cpu.stacks import Nest, Part, Units, share_matrices
+from tilework.cpu.tensors import Tensor, axes_of, matrices, product
+from tilework.jit import Int, Pointer, Value, View
+from tilework.layout import RUNTIME, Axis, f32, merge_axes, s32, s64, u64
+from tilework.runtime.steps import Frame, PlainKernel, Step, program
+from tilework.specs.indexing import GatherSpec, IndexingSpec, ScatterSpec, select
+from tilework.specs.spec import Spec
+
+_BYTES_PER_CYCLE = 16  # rows come from all over the table, and rarely from a near cache
+_CYCLES_PER_INDEX = 2
+_COLUMN_UNIT = 64  # so that threads share no cache line
+
+
+class _Bounds(NamedTuple):
+    """An index must lie from `least` up to below `size`."""
+
+    least: Int
+    size: Int
+
+
+@dataclass(frozen=True)
+class _Check(PlainKernel):
+    template: Nest
+
+    @property
+    def name(self) -> str:
+        return f"check_indices_{self.template.views[0].dtype}"
+
+    def define(self, symbol: str) -> None:
+        @jit.function(symbol, Pointer, Pointer)
+        def entry(parameters: Pointer, place: Pointer) -> None:
+            nest, lanes = jit.fetch(self.template, parameters), jit.target().lanes // 2
+            bounds: _Bounds = nest.extras
+
+            def is_wrong(index: Value) -> Value:
+                return (index.cast(s64) < bounds.least) | (index.cast(s64) >= bounds.size)
+
+            for (view,) in matrices(nest.outer, nest.views, 0, product(nest.outer)):
+                for row in jit.loop(nest.rows):
+                    for first, count in jit.blocks(0, nest.columns, lanes):
+                        with jit.when(
+                            jit.rarely(jit.any_lane(is_wrong(view.at(row, first).load(lanes, count))))
+                        ):
+                            for column in jit.loop(first, first + count):
+                                index = view.at(row, column).load().cast(s64)
+                                Frame(place).reject(is_wrong(index), index)
+
+
+@dataclass(frozen=True)
+class _Walk(PlainKernel):
+    """Its views are the walked tensor, the table and the indices. Its extras are each indexed axis."""
+
+    template: Nest
+    algorithm: str  # "gather", or a scatter's
+    units: Units
+
+    @property
+    def name(self) -> str:
+        return (
+            f"index_{self.algorithm}_{self.template.views[1].dtype}_{'rows' if self._by_rows else 'elements'}"
+        )
+
+    @property
+    def _by_rows(self) -> bool:
+        _, table, *indices = self.template.views
+        return all(view.is_broadcast for view in indices) and not table.is_broadcast
+
+    def cycles(self, nest: Nest) -> Int:
+        moved = jit.ceil_div(nest.columns * nest.views[0].dtype.itemsize, _BYTES_PER_CYCLE)
+        looked_up = (1 if self._by_rows else nest.columns) * (len(nest.extras) * _CYCLES_PER_INDEX)
+        return product((*nest.outer, nest.rows, moved + looked_up))
+
+    def define(self, symbol: str) -> None:
+        @jit.function(symbol, Pointer, Pointer)
+        def entry(parameters: Pointer, place: Pointer) -> None:
+            nest = jit.fetch(self.template, parameters)
+            share_matrices(Frame(place), self.template, nest, self.cycles(nest), self.units, self._visit)
+
+    def _visit(self, part: Part) -> None:
+        for row in jit.loop(part.rows):
+            walked, table, *indices = (view.at(row, 0) for view in part.views)
+            if self._by_rows:
+                self._move_row(walked, _moved(table, _offset(indices, part.extras)), part.columns)
+            else:  # one at a time: neighbours may name the same element, and gather instructions are slow
+                for column in jit.loop(part.columns):
+                    offset = _offset([view.at(column) for view in indices], part.extras)
+                    self._move(walked.at(column), _moved(table.at(column), offset), 1, None)
+
+    def _move_row(self, walked: View, found: View, columns: Int) -> None:
+        lanes = jit.target().lanes * 32 // max(walked.dtype.bits, found.dtype.bits)
+        lanes = lanes if walked.is_contiguous and found.is_contiguous else jit.target().lanes
+        blocks.spans(columns, lanes, lambda i, width: self._move(walked.at(i), found.at(i), lanes, width), 2)
+
+    def _move(self, walked: View, found: View, lanes: int, width: Int | None) -> None:
+        source, place = (found, walked) if self.algorithm == "gather" else (walked, found)
+        value, dtype = source.load(lanes, width), place.dtype
+        if self.algorithm in expr.BINARY:
+            formula = expr.BINARY[self.algorithm](expr.operand(0), expr.operand(1))
+            arithmetic = dtype if dtype.bits >= 32 else f32 if dtype.is_float else s32
+            value = blocks.compute(formula, [place.load(lanes, width), value], dtype, lanes, arithmetic)
+        place.store(jit.convert(value, dtype), width)
+
+
+def _moved(view: View, nbytes: Int) -> View:
+    return view._replace(base=view.base + nbytes)
+
+
+def _offset(indices: Sequence[View], axes: Sequence[tuple[Int, Int]]) -> Int:
+    """The bytes into the table that some indices lead, given the size and the stride of each one's axis."""
+    total: Int = 0
+    for view, (size, stride) in zip(indices, axes, strict=True):
+        index = view.load().cast(s64)
+        index = jit.select(index < 0, index + size, index)
+        # It was checked, but another thread may have changed it since.
+        total += jit.minimum(index.cast(u64), jit.as_value(size - 1).cast(u64)).cast(s64) * stride
+    return total
+
+
+def _check_step(index: Tensor, bounds: _Bounds, complaint: str, target: jit.Target) -> Step:
+    axes = [axis for axis in axes_of([index]) if axis.strides[0] != 0]
+    nest = Nest.over(merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[0]))), [index], bounds)
+    kernel = _Check(nest.template(_Bounds(RUNTIME, RUNTIME)))
+    return Step(program(kernel, target), nest, index.desc.size // 4, complaint=complaint)
+
+
+def _units(axes: Sequence[Axis]) -> Units:
+    """Threads share a scatter only along axes on which its positions cannot meet in the table."""
+    *outer, rows, columns = [True, True, *(axis.strides[1] != 0 for axis in axes)]
+    return 1 if all(outer) else None, 1 if rows else None, _COLUMN_UNIT if columns else None
+
+
+def _walk_step(spec: IndexingSpec, tensors: Tensors, target: jit.Target) -> Step:
+    algorithm = spec.algorithm if isinstance(spec, ScatterSpec) else "gather"
+    table, count = spec[spec.indexed], len(spec.indices)
+    parts = [tensors[spec.walked], tensors[spec.indexed]._replace(desc=spec.rest)]
+    if algorithm not in expr.BINARY and spec["src"].dtype is spec["dst"].dtype:
+        parts = [tensor.as_bits() for tensor in parts]
+    parts = [
+        tensor.broadcast_to(spec.shape) for tensor in (*parts, *(tensors[name] for name in spec.indices))
+    ]
+    axes: Sequence[Axis] = axes_of(parts)
+    axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[0])) if algorithm == "gather" else axes)
+    nest = Nest.over(axes, parts, tuple(zip(table.shape[:count], table.byte_strides, strict=False)))
+    units = (1, 1, _COLUMN_UNIT) if algorithm == "gather" else _units(axes)
+    kernel = _Walk(nest.template(((RUNTIME, RUNTIME),) * count), algorithm, units)
+    return Step(program(kernel, target), nest, jit.known(kernel.cycles(nest)))
+
+
+def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+    assert isinstance(spec, IndexingSpec)
+    complaint = "the index {{}} is out of range for an axis of length {}"
+    steps = [
+        _check_step(tensors[name], _Bounds(-size, size), complaint.format(size), target)
+        for name, size in zip(spec.indices, spec[spec.indexed].shape, strict=False)
+        if spec[name].size
+    ]
+    return Schedule([*steps, _walk_step(spec, tensors, target)] if math.prod(spec.shape) else steps)
+
+
+def _schedule_embedding(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+    """A gather in which no index counts from the end."""
+    view, rows = select(spec["weights"], [spec["src"]]), spec["weights"].shape[0]
+    complaint = f"the index {{}} is out of range for a table of {rows} rows"
+    steps = [_check_step(tensors["src"], _Bounds(0, rows), complaint, target)] if spec["src"].size else []
+    if spec["dst"].size:
+        table, index = (
+            tensors["weights"]._replace(desc=view.table),
+            tensors["src"]._replace(desc=view.indices[0]),
+        )
+        renamed = {"src": table, "index0": index, "dst": tensors["dst"]}
+        steps.append(_walk_step(GatherSpec(view.table, view.indices, spec["dst"]), renamed, target))
+    return Schedule(steps)
+
+
+IMPLEMENTATIONS = (Implementation("walk", plain_bytes, _schedule),)
+_EMBEDDING = Implementation("gather", plain_bytes, _schedule_embedding)
+EMBEDDING = _EMBEDDING, staged(_EMBEDDING)

@@ -1,0 +1,76 @@
+"""A loop nest as a stack of matrices, and how threads share one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tilework import jit
+from tilework.cpu import sharing
+from tilework.cpu.tensors import Tensor, matrices, product, views_of
+from tilework.jit import Int, Value, View
+from tilework.layout import RUNTIME, Axis
+from tilework.runtime.steps import Frame
+
+Units = tuple[int | None, int | None, int | None]  # what the stack, rows and columns are cut in, if at all
+
+
+class Nest(NamedTuple):
+    """The views have the outer axes, then the rows and the columns. The first is an output."""
+
+    outer: tuple[Int, ...]
+    rows: Int
+    columns: Int
+    views: tuple[View, ...]
+    extras: Any = ()  # whatever else a kernel is given
+
+    @classmethod
+    def over(cls, axes: Sequence[Axis], tensors: Sequence[Tensor], extras: Any = ()) -> Nest:
+        """The nest of plain tensors, filled up with axes of length 1."""
+        axes = [*[Axis(1, (0,) * len(tensors))] * (3 - len(axes)), *axes]
+        *outer, rows, columns = (axis.size for axis in axes)
+        views = views_of(tensors, axes, [tensor.desc.offset for tensor in tensors])
+        return cls(tuple(outer), rows, columns, tuple(views), extras)
+
+    def template(self, extras: Any = ()) -> Nest:
+        return Nest(
+            (RUNTIME,) * len(self.outer), RUNTIME, RUNTIME, tuple(map(View.template, self.views)), extras
+        )
+
+
+class Part(NamedTuple):
+    """The part of one matrix that a task has."""
+
+    views: list[View]
+    rows: Int
+    columns: Int
+    extras: Any
+    thread: Value
+
+
+def share_matrices(
+    frame: Frame, template: Nest, nest: Nest, cycles: Int, units: Units, visit: Callable[[Part], None]
+) -> None:
+    """Traces `visit` for every part of every matrix, on as many threads as `cycles` are worth."""
+
+    def axes(nest: Nest) -> list[tuple[Int, int | None]]:
+        return list(zip((product(nest.outer), nest.rows, nest.columns), units, strict=True))
+
+    threads = sharing.threads_for(cycles, frame.threads)
+    wanted, parts = sharing.tasks_for(cycles, threads), list[Int]()
+    for size, unit in axes(nest):  # outermost first, so that each task is one stretch of output
+        parts.append(jit.minimum(wanted, jit.ceil_div(size, unit)) if unit else 1)
+        wanted = jit.ceil_div(wanted, parts[-1])
+
+    @frame.parallel(product(parts), threads, (template, (RUNTIME,) * 3), (nest, tuple(parts)))
+    def run_share(job: tuple[Nest, tuple[Int, ...]], task: Value, thread: Value) -> None:
+        (nest, parts), ranges = job, list[tuple[Int, Int]]()
+        for (size, unit), count in reversed(list(zip(axes(nest), parts, strict=True))):
+            is_cut = unit and not isinstance(size, int)
+            ranges.insert(0, sharing.share(size, unit or 1, task % count, count) if is_cut else (0, size))
+            task //= count
+        items, (top, bottom), (left, right) = ranges
+        for views in matrices(nest.outer, nest.views, *items):
+            visit(
+                Part([view.at(top, left) for view in views], bottom - top, right - left, nest.extras, thread)
+            )
