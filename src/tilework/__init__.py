@@ -49,6 +49,7 @@ from tilework.ops.pooling import (
     max_pool,
 )
 from tilework.ops.products import linear, matmul
+from tilework.ops.quantized import QuantizedWeight, dequantize, quantize
 from tilework.ops.reductions import amax, amin, log_softmax, mean, prod, reduce, softmax, sum
 from tilework.ops.reorder import reorder
 from tilework.ops.resampling import interpolate
@@ -73,6 +74,7 @@ __all__ = [
     "MemoryDesc",
     "OutOfMemory",
     "PackedWeight",
+    "QuantizedWeight",
     "Scales",
     "Stream",
     "Unimplemented",
@@ -91,6 +93,7 @@ __all__ = [
     "clip",
     "concat",
     "cos",
+    "dequantize",
     "div",
     "eltwise",
     "elu",
@@ -124,6 +127,7 @@ __all__ = [
     "primitive_cache",
     "primitives",
     "prod",
+    "quantize",
     "reduce",
     "relu",
     "reorder",

@@ -59,7 +59,10 @@ def contract(
         for i, j in order:
             totals[i][j].value = dot.step(totals[i][j].value, load_a(i), load_b(j))
 
-    for term in batch:
+    def steps(term: Term) -> None:
+        if isinstance(term.start, int) and jit.is_constant(term.stop, term.start + term.stride):
+            step(term, term.start, None)
+            return
         start, unrolled = term.start, term.stride * term.unroll
         if term.unroll > 1:
             start += (term.stop - start) // unrolled * unrolled
@@ -72,6 +75,9 @@ def contract(
         if term.ragged:
             with jit.when(left != 0):
                 step(term, term.stop - left, left)
+
+    for term in batch:
+        steps(term)
         for row, values in zip(totals, after_term(current()), strict=True):
             for total, value in zip(row, values, strict=True):
                 total.value = value

@@ -82,6 +82,8 @@ def staged(inner: Implementation) -> Implementation:
         chosen = preferred(spec, target)
         spec = spec.replace(**{name: chosen[name] for name, desc in spec.descs.items() if desc.is_any})
         require(spec != chosen, "no argument needs reordering")
+        for name, desc in spec.descs.items():
+            require(desc.dtype.bits >= 8 or desc == chosen[name], f"the elements of {name} share their bytes")
         return spec
 
     def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:

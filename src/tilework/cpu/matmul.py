@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from tilework import jit
 from tilework.cpu.gemm.plan import gemm_step
@@ -15,9 +16,12 @@ from tilework.cpu.implementation import (
     require_types,
     staged,
 )
+from tilework.cpu.nibbles import in_bytes
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.jit import Dot
 from tilework.layout import MemoryDesc, bf16, f16, f32
+from tilework.specs.attr import Attr
+from tilework.specs.matmul import MatmulSpec
 from tilework.specs.spec import Spec
 
 ChooseDot = Callable[[Spec, jit.Target], Dot]
@@ -46,8 +50,12 @@ def _packings(spec: Spec, target: jit.Target, dot: Dot) -> list[Dot]:
 
 
 def _accept(spec: Spec, packed: list[MemoryDesc]) -> Spec:
-    require_types(spec, ("src", "weights", "dst"), (f32, bf16, f16))
+    require_types(spec, ("src", "weights"), (f32, bf16, f16))
     require_types(spec, spec.descs, jit.CONVERTIBLE)
+    require(set(spec.attr.zero_points) <= {"dst"}, "floats have no zero points")
+    for name, how in spec.attr.quantization:
+        spans = how.spans(spec[name].ndim)
+        require(all(span in (None, 1) for span in spans), f"{name} is not quantised, but has groups")
     spec = dense_where_open(spec.replace(weights=packed[0]) if spec["weights"].is_any else spec)
     for name, desc in spec.descs.items():
         if not (desc.is_plain or (name == "weights" and desc in packed)):
@@ -55,12 +63,18 @@ def _accept(spec: Spec, packed: list[MemoryDesc]) -> Spec:
     return spec
 
 
+def _is_empty(spec: Spec) -> bool:
+    """Whether there is nothing to compute. Raises if there is too much."""
+    terms, is_empty = spec["src"].shape[-1], spec["dst"].size == 0
+    require(is_empty or terms <= _LONGEST_SUM, f"{spec.kind}: a sum of {terms:,} terms is too long")
+    return is_empty
+
+
 def _schedule(dot: Dot, spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
-    if spec["dst"].size == 0:
+    if _is_empty(spec):
         return Schedule([])
-    formula, names = spec.epilogue()
+    formula, names = spec.epilogue([name for name in ("src_scales", "weights_scales") if name in tensors])
     a, b, c = tensors["src"], tensors["weights"], tensors["dst"]
-    require(a.desc.shape[-1] <= _LONGEST_SUM, f"{spec.kind}: a sum of {a.desc.shape[-1]:,} terms is too long")
     return Schedule([gemm_step(target, dot, a, b, c, formula, [tensors[name] for name in names])])
 
 
@@ -68,6 +82,9 @@ def _matmul(name: str, choose_dot: ChooseDot) -> Implementation:
     def accept(spec: Spec, target: jit.Target) -> Spec:
         weights, dots = spec["weights"], _packings(spec, target, choose_dot(spec, target))
         axes = (weights.ndim - 2,), weights.ndim - 1
+        for name, how in spec.attr.scales.items():
+            k_axis = {"src": -1, "weights": -2}.get(name)
+            require(not (k_axis and how.spans(spec[name].ndim)[k_axis]), f"the scales of {name} vary along K")
         return _accept(
             spec, [packed_layout(target, dot, weights, *axes) for dot in dots if not weights.is_plain]
         )
@@ -98,6 +115,7 @@ def _inner_product(name: str, choose_dot: ChooseDot) -> Implementation:
     def accept(spec: Spec, target: jit.Target) -> Spec:
         src, weights, k_axes = spec["src"], spec["weights"], _k_axes(spec)
         dots = _packings(spec, target, choose_dot(spec, target))
+        require(not spec.attr.quantization, "it takes no scales or zero points")
         if src.is_any:
             spec = spec.replace(src=src.with_layout("a" + "".join("abcdefghijkl"[axis] for axis in k_axes)))
         spec = _accept(
@@ -128,10 +146,72 @@ def _inner_product(name: str, choose_dot: ChooseDot) -> Implementation:
     return Implementation(name, accept, schedule)
 
 
-def _implementations(make: Callable[[str, ChooseDot], Implementation]) -> tuple[Implementation, ...]:
+def _accept_quantized(spec: Spec, target: jit.Target) -> Spec:
+    require(spec["weights"].dtype.bits <= 8, "the weights are not quantised")
+    from tilework.cpu.quantized import plan  # late, since most programs never need it
+
+    return plan.accept(spec, target)
+
+
+def _schedule_quantized(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+    from tilework.cpu.quantized import plan
+
+    return Schedule([]) if _is_empty(spec) else plan.schedule(spec, tensors, target)
+
+
+def _through_matmul(inner: Implementation) -> Implementation:
+    """An inner product as a matmul of flattened src and transposed weights."""
+
+    def turned(name: str, desc: MemoryDesc) -> MemoryDesc:
+        if name.startswith(("src", "weights")):
+            require(desc.ndim == 2 or not desc.is_runtime, f"{name} has spatial axes, and sizes left open")
+            desc = _flat(
+                desc if desc.ndim == 2 or not desc.is_any else desc.with_layout(None),
+                tuple(range(1, desc.ndim)),
+            )
+        return desc.permute((1, 0)) if name.startswith("weights") else desc
+
+    def as_matmul(spec: Spec) -> Spec:
+        hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
+        for name, how in spec.attr.quantization:
+            first, *rest = how.spans(spec[name].ndim)
+            require(len(rest) == 1 or not any(rest), f"the {how.field} of {name} vary along spatial axes")
+            spans = (rest[0], first) if name == "weights" else (first, rest[0])
+            mask = sum(1 << axis for axis, span in enumerate(spans) if span)
+            hows[how.field][name] = type(how)(mask, [span or 1 for span in spans], how.dtype)
+        attr = Attr(spec.attr.post_ops, spec.attr.fpmath, quantize_src=spec.attr.quantize_src, **hows)
+        descs = {name: turned(name, desc) for name, desc in spec.descs.items()}
+        return MatmulSpec(attr, **{name: descs.get(name) for name in MatmulSpec.table}).replace(**descs)
+
+    def accept(spec: Spec, target: jit.Target) -> Spec:
+        require(spec.attr.quantization or spec["weights"].dtype.bits <= 8, "nothing is quantised")
+        chosen = inner.accept(as_matmul(spec), target)
+        is_matrix = spec["weights"].ndim == 2
+        return dense_where_open(
+            spec.replace(weights=chosen["weights"].permute((1, 0))) if is_matrix else spec
+        )
+
+    def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+        matmul = as_matmul(spec)
+        return inner.schedule(
+            matmul, {name: t._replace(desc=matmul[name]) for name, t in tensors.items()}, target
+        )
+
+    return Implementation(inner.name, accept, schedule)
+
+
+def _implementations(
+    make: Callable[[str, ChooseDot], Implementation], *quantized: Implementation
+) -> tuple[Implementation, ...]:
     exact = make("gemm", _exact)
-    return make("gemm_as_bf16", _rounded), exact, staged(exact)
+    others = [adapted for each in quantized for adapted in (each, in_bytes(each))]
+    others += [adapted for each in quantized for adapted in (staged(each), in_bytes(staged(each)))]
+    return make("gemm_as_bf16", _rounded), exact, staged(exact), *others
 
 
-MATMUL = _implementations(_matmul)
-INNER_PRODUCT = _implementations(_inner_product)
+_QUANTIZED = Implementation("quantized_gemm", _accept_quantized, _schedule_quantized)
+
+MATMUL = _implementations(_matmul, _QUANTIZED)
+INNER_PRODUCT = _implementations(
+    _inner_product, _through_matmul(_matmul("scaled_gemm", _exact)), _through_matmul(_QUANTIZED)
+)

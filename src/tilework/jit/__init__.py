@@ -7,7 +7,7 @@ from tilework.jit.control import Var, blocks, break_if, loop, otherwise, rarely,
 from tilework.jit.conversions import CONVERTIBLE, convert, convert_flushing, convert_wrapping
 from tilework.jit.dots import FLOAT_DOT, Dot, choose_dot
 from tilework.jit.evaluate import can_evaluate, cost, evaluate
-from tilework.jit.floats import maximum_or_nan, minimum_or_nan
+from tilework.jit.floats import has_tables, maximum_or_nan, minimum_or_nan, nearest_integer
 from tilework.jit.functions import call, call_for_pointer, function, spin_hint
 from tilework.jit.pointers import NULL, WORD, Pointer, stack, static
 from tilework.jit.records import IntField, PointerField, Record, Words
@@ -111,6 +111,7 @@ __all__ = [
     "fetch",
     "first_lanes",
     "function",
+    "has_tables",
     "host_cpu_name",
     "host_targets",
     "interleave",
@@ -125,6 +126,7 @@ __all__ = [
     "minimum",
     "minimum_or_nan",
     "multiply_add",
+    "nearest_integer",
     "otherwise",
     "permute",
     "pick",

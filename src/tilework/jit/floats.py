@@ -113,6 +113,11 @@ def look_up(table: Sequence[float], index: Value) -> Value:
     return extract(found, 0, index.lanes)
 
 
+def nearest_integer(x: Value) -> Value:
+    """As an s32, for magnitudes below 2^22. Ties go to even."""
+    return (x + ROUNDER).bitcast(s32) - constant(ROUNDER, f32).bitcast(s32)
+
+
 def _widen(x: Value) -> Value:
     """Short vectors and scalars borrow a whole register, so that their bits are those of long ones."""
     return splat(x, 16) if x.lanes in (1, 16) else shuffle(x, x, [lane % x.lanes for lane in range(16)])

@@ -150,9 +150,11 @@ def sum_each(vectors: Sequence[Value]) -> Value:
 
 
 def permute(vector: Value, indices: Value) -> Value:
-    """The lanes of an f32 vector that the low bits of `indices` name, which may vary at run time."""
-    instruction = {16: "avx512.permvar.sf.512", 8: "avx2.permps"}.get(vector.lanes)
-    if instruction and target().has("avx2") and vector.lanes <= target().lanes:
+    """The lanes of f32, or 32 of s16, that the low bits of `indices` name, which may vary at run time."""
+    instruction = {32: "avx512.permvar.hi.512", 16: "avx512.permvar.sf.512", 8: "avx2.permps"}.get(
+        vector.lanes
+    )
+    if instruction and target().has("avx2") and vector.lanes * vector.dtype.bits <= 32 * target().lanes:
         return intrinsic(f"x86.{instruction}", vector.dtype, vector.lanes, vector, indices)
     result, wrapped = vector, indices & vector.lanes - 1
     for lane in range(vector.lanes):

@@ -1,7 +1,7 @@
 """What array functions share: reading their arrays, and making or checking their output."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
 from typing import NoReturn
 
@@ -13,6 +13,7 @@ from tilework.layout import DataType, DataTypeLike, MemoryDesc, data_type, f32, 
 from tilework.primitives import dispatch
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.interop import Array
+from tilework.runtime.memory import Buffer, Memory
 from tilework.specs.pointwise import MAX_SOURCES, SOURCES
 from tilework.specs.spec import Spec, stretches_to
 
@@ -61,6 +62,10 @@ class Arguments:
         if dtype is f64:
             cast = ".astype(np.float32) in NumPy or .float() in torch"
             self.fail(f"{label}: float64 is not supported: cast with {cast}")
+
+    def read_parts(self, label: str, source: Buffer, parts: Mapping[str, Memory]) -> None:
+        """Several operands that lie in one buffer, over its data handle."""
+        self._operands |= {name: Operand(label, source, memory) for name, memory in parts.items()}
 
     def read_sources(self, arrays: Sequence[Array]) -> list[MemoryDesc]:
         if not 1 <= len(arrays) <= MAX_SOURCES:

@@ -7,8 +7,9 @@ import numpy as np
 
 from tilework import expr
 from tilework.expr import Expr
-from tilework.layout import DataTypeLike, MemoryDesc
+from tilework.layout import DataTypeLike, MemoryDesc, f32, s32
 from tilework.ops.arguments import Arguments, as_array
+from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
@@ -22,6 +23,15 @@ def _with_axis(desc: MemoryDesc, position: int) -> MemoryDesc:
     """The descriptor with an axis of length 1, `position` axes from the end of the result."""
     cut = desc.ndim + 1 - position
     return desc.reshape((*desc.shape[:cut], 1, *desc.shape[cut:]))
+
+
+def _result_type(
+    src: MemoryDesc, out: Array | None, given: DataTypeLike | None, whole: bool
+) -> DataTypeLike | None:
+    """Unless the caller chose, integers give s32 if the result is `whole`, and else f32."""
+    if given is not None or out is not None or src.dtype.is_float:
+        return given
+    return s32 if whole else f32
 
 
 @gated
@@ -38,6 +48,7 @@ def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeL
         batch = np.broadcast_shapes(src.shape[:-2], weights.shape[:-2])
     except ValueError:
         arguments.fail(f"the leading axes of {shapes} do not broadcast")
+    out_dtype = _result_type(src, out, out_dtype, whole=True)
     dst = arguments.output((*batch, *src.shape[-2:-1], *weights.shape[1:][-1:]), out, out_dtype)
     if weights.ndim == 1:
         weights, dst = _with_axis(weights, 1), _with_axis(dst, 1)
@@ -60,8 +71,8 @@ def linear(
 ) -> Array:
     """`epilogue(activation(x @ w.T + bias) + residual)` in one pass.
 
-    `w` is [out, in], as an array or from `pack`. `epilogue` is any elementwise Python function; the
-    arrays and numbers that it captures are read afresh on every call. `out` may be `residual`.
+    `w` is [out, in], as an array or from `pack` or `quantize`. `epilogue` is any elementwise Python function;
+    the arrays and numbers that it captures are read afresh on every call. `out` may be `residual`.
     """
     if epilogue is None:
         return _plan_linear(x, w, bias, activation, residual, out, out_dtype, expr.operand(0))
@@ -84,12 +95,10 @@ def _plan_linear(
 ) -> Call:
     arguments = Arguments("linear")
     src, weights = arguments.read("src", "x", x), arguments.read("weights", "w", w)
-    if weights.ndim != 2 or src.shape[-1:] != weights.shape[1:]:
-        arguments.fail(
-            f"expected x [..., in] and w [out, in], got the shapes {src.shape} and {weights.shape}"
-        )
-    shape = (*src.shape[:-1], weights.shape[0])
-    dst = arguments.output(shape, out, out_dtype)
+    w_shape = w.shape if isinstance(w, QuantizedWeight) else weights.shape
+    if len(w_shape) != 2 or src.shape[-1:] != w_shape[1:]:
+        arguments.fail(f"expected x [..., in] and w [out, in], got the shapes {src.shape} and {w_shape}")
+    shape = (*src.shape[:-1], w_shape[0])
     bias_desc = None if bias is None else arguments.read("bias", "bias", bias, shape)
 
     labelled = [("residual", residual)] if residual is not None else []
@@ -101,11 +110,17 @@ def _plan_linear(
     if residual is not None:
         value += operands.pop(0)
     formula = expr.substitute(epilogue, (value, *operands))
-    attr = Attr([Formula(formula, descs)] if descs or formula is not expr.operand(0) else [])
+    post_ops = [Formula(formula, descs)] if descs or formula is not expr.operand(0) else []
 
+    is_whole = not (post_ops or isinstance(w, QuantizedWeight) or (bias_desc and bias_desc.dtype.is_float))
+    dst = arguments.output(shape, out, _result_type(src, out, out_dtype, is_whole))
     if src.ndim == 1:
         src, dst = _with_axis(src, 2), _with_axis(dst, 2)
-    return arguments.call(MatmulSpec(attr, src=src, weights=weights.permute((1, 0)), bias=bias_desc, dst=dst))
+    if isinstance(w, QuantizedWeight):
+        arguments.read_parts("w", w, w.arguments)
+        return arguments.call(w.spec(src, dst, bias_desc, post_ops))
+    weights = weights.permute((1, 0))
+    return arguments.call(MatmulSpec(Attr(post_ops), src=src, weights=weights, bias=bias_desc, dst=dst))
 
 
 _traced_linear = gated(_plan_linear)

@@ -31,6 +31,8 @@ class Operand(NamedTuple):
     @classmethod
     def of(cls, operation: str, label: str, source: Array) -> Operand:
         if isinstance(source, Buffer):
+            if source.only_for not in (None, operation):
+                raise InvalidArguments(f"{operation}: {label}: only {source.only_for} takes {source!r}")
             return cls(label, source, memory_of(source))
         try:
             view, dtype = interop.share(source)

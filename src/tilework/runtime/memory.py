@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ class Buffer:
     """Described bytes: what the call gate needs of a `Memory` or a packed weight."""
 
     __slots__ = ("_desc", "_handle")
+    only_for: ClassVar[str | None] = None  # the one operation that knows what the bytes mean
 
     def __init__(self, desc: MemoryDesc, handle: NDArray[Any]) -> None:
         self._desc = _shared(desc)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from tilework.errors import InvalidArguments
 from tilework.specs.post_ops import Function, PostOp
@@ -21,12 +22,16 @@ class Attr:
 
     `scales` and `zero_points` map an argument's name to a `Scales` or `ZeroPoints`, or just to its mask.
     The values arrive with each execution, as `src_scales`, `weights_zero_points` and so on.
+
+    `quantize_src` lets a product round floating src to int8 as it goes, with a scale for each "row" or for
+    each group of so many values, and then multiply integers.
     """
 
     post_ops: tuple[PostOp, ...]
     fpmath: str
     scratchpad: str
     quantization: tuple[tuple[str, Granularity], ...]  # each with the name of the argument that it is for
+    quantize_src: int | Literal["row"] | None
 
     def __init__(
         self,
@@ -35,6 +40,7 @@ class Attr:
         scratchpad: str = "library",
         scales: Mapping[str, Scales | int] | None = None,
         zero_points: Mapping[str, ZeroPoints | int] | None = None,
+        quantize_src: int | Literal["row"] | None = None,
     ) -> None:
         chain = tuple(Function(op) if callable(op) and not isinstance(op, type) else op for op in post_ops)
         if len(chain) > MAX_POST_OPS:
@@ -48,8 +54,10 @@ class Attr:
                 raise InvalidArguments(
                     f"unknown {name} mode {mode!r}: choose from {', '.join(_CHOICES[name])}"
                 )
+        if not (quantize_src in (None, "row") or (type(quantize_src) is int and 0 < quantize_src < 1 << 62)):
+            raise InvalidArguments(f"quantize_src must be 'row' or a group size, got {quantize_src!r}")
         quantization = (*_by_argument(Scales, scales), *_by_argument(ZeroPoints, zero_points))
-        vars(self).update(modes, post_ops=chain, quantization=quantization)
+        vars(self).update(modes, post_ops=chain, quantization=quantization, quantize_src=quantize_src)
 
     @property
     def scales(self) -> dict[str, Scales]:
@@ -64,6 +72,7 @@ class Attr:
         fields += [
             f"{name}:{mode}" for name in _CHOICES if (mode := getattr(self, name)) != _CHOICES[name][0]
         ]
+        fields += [f"quantize_src:{self.quantize_src}"] if self.quantize_src else []
         return " ".join([*fields, *(f"{name}_{how.field}:{how}" for name, how in self.quantization)])
 
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tilework.specs.quantization import as_quantized
 from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
 
 
@@ -19,11 +20,20 @@ class _Product(Spec):
     }
     optional = frozenset({"bias"})
     elementwise_inputs = frozenset({"bias"})
+    takes_scales = takes_zero_points = frozenset({"src", "weights", "dst"})
+    quantizes_src = True
 
     def validate(self) -> None:
         super().validate()
         if "bias" in self.descs:
             self.check_broadcast("bias")
+        if self.attr.quantize_src and (not self["src"].dtype.is_float or "src" in self.attr.scales):
+            self.fail(f"quantize_src needs a floating src without scales, got {self['src']}")
+        if self.attr.quantize_src and self["weights"].dtype.is_float:
+            self.fail(f"quantize_src needs integer weights, got {self['weights']}")
+
+    def _rows(self, src: NDArray[np.float64]) -> NDArray[np.float64]:
+        return as_quantized(src, self.attr.quantize_src) if self.attr.quantize_src else src
 
 
 class MatmulSpec(_Product):
@@ -50,7 +60,7 @@ class MatmulSpec(_Product):
         super().validate()
 
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
-        return np.asarray(arrays["src"] @ arrays["weights"])
+        return np.asarray(self._rows(arrays["src"]) @ arrays["weights"])
 
 
 class InnerProductSpec(_Product):
@@ -71,4 +81,4 @@ class InnerProductSpec(_Product):
             array.reshape(len(array), math.prod(array.shape[1:]))
             for array in (arrays["src"], arrays["weights"])
         )
-        return np.asarray(src @ weights.T)
+        return np.asarray(self._rows(src) @ weights.T)

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from tilework.errors import InvalidArguments
 from tilework.layout import RUNTIME, DataType, DataTypeLike, MemoryDesc, data_type
 
+ROW_LEVELS = 127  # the code of the largest magnitude, where rows are quantised on the fly
+LEAST_PEAK = 2.0**-119  # that magnitude counts as at least this, so that its reciprocal is finite
+
 
 @dataclass(frozen=True, init=False)
 class Granularity:
@@ -77,3 +80,14 @@ class Scales(Granularity):
 class ZeroPoints(Granularity):
     field = "zero_points"
     types = ("s32", "s8", "u8", "s4", "u4")
+
+
+def as_quantized(rows: NDArray[Any], group: int | str) -> NDArray[np.float64]:
+    """The reference for `Attr.quantize_src`. It rounds in f32, because ties must fall the same way."""
+    values, length = rows.astype(np.float32), rows.shape[-1]
+    if not values.size:
+        return values.astype(np.float64)
+    span = min(group, length) if isinstance(group, int) else length
+    peaks = np.maximum.reduceat(abs(values), np.arange(0, length, span), axis=-1)
+    peaks = np.maximum(peaks, np.float32(LEAST_PEAK)).take(np.arange(length) // span, axis=-1)
+    return np.asarray(np.rint(values * (ROW_LEVELS / peaks)) * peaks.astype(np.float64) / ROW_LEVELS)

@@ -13,6 +13,7 @@ class ReorderSpec(Spec):
     kind = "reorder"
     table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
     elementwise_inputs = frozenset({"src"})
+    takes_scales = takes_zero_points = frozenset({"src", "dst"})
 
     def validate(self) -> None:
         src, dst = self["src"], self["dst"]

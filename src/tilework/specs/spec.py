@@ -54,6 +54,7 @@ class Spec:
     elementwise_inputs: ClassVar[frozenset[str]] = frozenset()  # those that dst may overwrite in place
     takes_scales: ClassVar[frozenset[str]] = frozenset()  # the arguments that `Attr.scales` may name
     takes_zero_points: ClassVar[frozenset[str]] = frozenset()
+    quantizes_src: ClassVar[bool] = False  # whether it heeds `Attr.quantize_src`
 
     def __init__(self, attr: Attr | None = None, **descs: MemoryDesc | None) -> None:
         self.attr = DEFAULT_ATTR if attr is None else attr
@@ -75,6 +76,8 @@ class Spec:
                 self.descs[f"{name}_{how.field}"] = how.desc(self.descs[name])
             except InvalidArguments as reason:
                 self.fail(f"{name}: {reason}")
+        if self.attr.quantize_src and not self.quantizes_src:
+            self.fail("only products take quantize_src")
 
     def __getitem__(self, name: str) -> MemoryDesc:
         return self.descs[name]
@@ -134,6 +137,8 @@ class Spec:
         """Raises unless the arguments fit each other."""
         for name in self.post_op_arguments:
             self.check_broadcast(name)
+        for name, how in self.attr.quantization:
+            self.check_shape(f"{name}_{how.field}", how.desc(self[name]).shape)
         for name, desc in self.descs.items():
             if desc.is_any and RUNTIME in desc.shape:
                 self.fail(f"{name} cannot leave both its layout and a size open")

@@ -1,5 +1,6 @@
 """From the descriptors of a matrix product to its step."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from tilework import jit
@@ -30,18 +31,29 @@ def _settled(p: Product) -> Matrices:
     return Matrices(_along_rows(a, p.k), b, _along_rows(c, p.n), tuple(_along_rows(v, p.n) for v in operands))
 
 
+def merged_batch(
+    batch: Sequence[int], m: int, strides: Sequence[Sequence[int]], of_b: Sequence[bool]
+) -> tuple[list[Axis], Axis]:
+    """As few batch axes as there can be, and the rows, which those that share B have joined.
+
+    `strides` are each tensor's, over the batch and its matrix. `of_b` marks those that belong to B.
+    """
+    *leading, row_strides, _ = zip(*strides, strict=True)
+    rows = Axis(m, tuple(0 if is_b else stride for stride, is_b in zip(row_strides, of_b, strict=True)))
+    axes, single = [*merge_axes([*map(Axis, batch, leading), rows])], Axis(1, (0,) * len(strides))
+    shares_b = axes and not any(stride != 0 for stride in itertools.compress(axes[-1].strides, of_b))
+    rows = axes.pop() if shares_b else single
+    return axes or [single], rows
+
+
 def _product(a: Tensor, b: Tensor, c: Tensor, operands: Sequence[Tensor]) -> Product:
-    """The product with as few batch axes as it can have: those that share B join the rows."""
     *batch, m, n = c.desc.shape
     k = a.desc.shape[-1]
     tensors = [a.broadcast_to((*batch, m, k)), b.broadcast_to((*batch, k, n)), c]
     tensors += [operand.broadcast_to(c.desc.shape) for operand in operands]
-    *leading, row_strides, column_strides = zip(*(tensor.desc.strides for tensor in tensors), strict=True)
-
-    single = Axis(1, (0,) * len(tensors))
-    axes = [*merge_axes([*map(Axis, batch, leading), Axis(m, (row_strides[0], 0, *row_strides[2:]))])]
-    rows = axes.pop() if axes and axes[-1].strides[1] == 0 else single
-    axes = axes or [single]
+    strides = [tensor.desc.strides for tensor in tensors]
+    *_, row_strides, column_strides = zip(*strides, strict=True)
+    axes, rows = merged_batch(batch, m, strides, [index == 1 for index in range(len(tensors))])
     matrix = Axis(0, (rows.strides[0], row_strides[1], *rows.strides[2:])), Axis(0, column_strides)
     views = views_of(tensors, [*axes, *matrix], [tensor.desc.offset for tensor in tensors])
     return Product(tuple(axis.size for axis in axes), rows.size, n, k, Matrices(*views[:3], tuple(views[3:])))  # type: ignore[call-arg,arg-type]
