@@ -3,7 +3,7 @@
 from tilework import primitives
 from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.layout import RUNTIME, DataType, MemoryDesc
-from tilework.ops.attention import KVCache, attention
+from tilework.ops.attention import attention
 from tilework.ops.elementwise import (
     add,
     binary,
@@ -37,6 +37,7 @@ from tilework.ops.elementwise import (
     weighted_sum,
     where,
 )
+from tilework.ops.kv_cache import KVCache
 from tilework.ops.movement import channel_shuffle, concat, embedding, rotary_embedding
 from tilework.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
 from tilework.ops.packed import PackedWeight, pack

@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import numpy as np
@@ -136,11 +137,12 @@ def test_a_float32_query_against_a_16_bit_cache():
 
 @pytest.mark.parametrize("low", [-1e4, -1e9, np.finfo(F32).min])
 @pytest.mark.parametrize("queries", [1, 300])
-def test_blocks_under_a_very_low_mask_are_skipped_unread(low, queries):
+@pytest.mark.parametrize("kept", [77, 96])
+def test_keys_under_a_very_low_mask_are_skipped_unread(low, queries, kept):
     q, k, v = inputs(np.random.default_rng(8), 1, 1, 1, queries, 380, 16)
-    mask = np.where(np.arange(380) < 96, 0, low).astype(F32)
-    expected = tw.attention(q, k[:, :, :96], v[:, :, :96])
-    v[:, :, 96:] = np.nan
+    mask = np.where(np.arange(380) < kept, 0, low).astype(F32)
+    expected = tw.attention(q, k[:, :, :kept], v[:, :, :kept])
+    v[:, :, kept:] = np.nan
     assert_same_bits(tw.attention(q, k, v, mask), expected)
 
 
@@ -228,6 +230,24 @@ def test_a_cache_decodes_as_the_whole_sequence_does():
     assert_same_bits(tw.attention(q, cache, mask=mask), tw.attention(q, k[:, :, :7], v[:, :, :7], mask))
 
 
+def test_a_cache_serves_any_batch_and_a_mask_of_its_capacity():
+    q, k, v = inputs(np.random.default_rng(18), 3, 2, 2, 1, 9, 16)
+    cache, mask = tw.KVCache(capacity=20), np.arange(20) != 4
+    cache.append(k[:1], v[:1])
+    twin = copy.copy(cache)
+    twin.append(k[1:2], v[1:2])
+    assert_same_bits(tw.attention(q, cache, mask=mask), tw.attention(q, k[:1], v[:1], mask[:9]))
+    assert len(twin) == 18
+
+
+@pytest.mark.parametrize("queries", [1, 21])
+def test_bf16_without_a_log_sum_exp(queries):
+    q, k, v = inputs(np.random.default_rng(19), 1, 2, 1, queries, 203, 16, dtype=BF16)
+    mask = np.where(np.arange(203) % 3, 0, [[-np.inf], [np.finfo(F32).min]]).astype(F32)[:, None]
+    expected, _ = in_float64(q, k, v, mask)
+    np.testing.assert_allclose(tw.attention(q, k, v, mask, out_dtype=F32), expected, atol=2e-3)
+
+
 def test_a_failed_append_loses_nothing():
     _, k, v = inputs(np.random.default_rng(15), 1, 2, 2, 1, 5, 8)
     cache = tw.KVCache(capacity=5, dtype="bf16")
@@ -252,7 +272,10 @@ def test_a_failed_append_loses_nothing():
         ({"causal": "left"}, "'left'"),
         ({"window": 0}, "window"),
         ({"softcap": 0}, "softcap"),
-        ({"lengths": [7]}, "lengths"),
+        ({"softcap": np.inf}, "softcap must be a number from"),
+        ({"scale": 10**400}, "scale must be a number from"),
+        ({"lengths": [7, 7, 7]}, "lengths"),
+        ({"lengths": [[1], [1, 2]]}, "lengths must be integers"),
         ({"lengths": [7, 8]}, "lengths holds 8, but there are 7 keys"),
         ({"lengths": [-1, 7]}, "lengths holds -1"),
     ],

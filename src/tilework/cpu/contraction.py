@@ -7,7 +7,7 @@ instruction set, layout or fusion: those arrive as the dot step, the loaders and
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self
 
 from tilework import jit
 from tilework.jit import Dot, Int, Value, Var, View
@@ -18,6 +18,13 @@ from tilework.layout import DataType, f32, s32
 Loader = Callable[[Int, int, Int | None], Value]
 
 Totals = list[list[Value]]
+
+
+class Readable(Protocol):
+    """A view, or a matrix that computes its elements as they are loaded."""
+
+    def at(self, *indices: Int) -> Self: ...
+    def load(self, lanes: int, count: Int | None) -> Value: ...
 
 
 class Term(NamedTuple):
@@ -90,7 +97,7 @@ def tile_height(target: jit.Target, columns: int) -> int:
     return min(target.registers * 3 // 4 // columns, most)
 
 
-def broadcast_rows(dot: Dot, a: View) -> Loader:
+def broadcast_rows(dot: Dot, a: Readable) -> Loader:
     """Each row's next `dot.depth` elements, in every lane. `a` is contiguous along k."""
 
     def load(k: Int, row: int, count: Int | None) -> Value:
@@ -115,7 +122,7 @@ def packed_columns(dot: Dot, panel: View, depth: int) -> Loader:
     return load if depth == dot.depth else load_half
 
 
-def plain_columns(dot: Dot, b: View, width: Callable[[int], Int | None] = lambda vector: None) -> Loader:
+def plain_columns(dot: Dot, b: Readable, width: Callable[[int], Int | None] = lambda vector: None) -> Loader:
     """Vectors of a plain matrix, interleaved on the way. `width` gives the columns in a short vector."""
     lanes = jit.target().lanes
 
@@ -130,7 +137,7 @@ def plain_columns(dot: Dot, b: View, width: Callable[[int], Int | None] = lambda
     return load
 
 
-def runs_along_k(dot: Dot, matrix: View, dtype: DataType) -> Loader:
+def runs_along_k(dot: Dot, matrix: Readable, dtype: DataType) -> Loader:
     """A whole vector of each row, so that the lanes of a total hold parts of one dot product."""
     elements = jit.target().lanes * dot.depth
     return lambda k, row, count: jit.convert(matrix.at(row, k).load(elements, count), dtype)

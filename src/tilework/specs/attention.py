@@ -1,6 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
@@ -13,6 +14,8 @@ from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
 
 Causal = bool | Literal["top_left", "bottom_right"]
 
+_LARGEST = 1e30  # of a scale or a cap: both it and its inverse are well within f32
+
 
 class AttentionSpec(Spec):
     """dst = softmax(softcap(scale * query @ key^T) + mask) @ value, all as [batch, heads, length, depth]."""
@@ -24,6 +27,7 @@ class AttentionSpec(Spec):
         "lse": "output",
     }
     optional = frozenset({"mask", "lengths", "lse"})
+    takes_scales = takes_zero_points = frozenset({"query", "key", "value", "dst"})
 
     def __init__(
         self,
@@ -42,8 +46,13 @@ class AttentionSpec(Spec):
             self.fail(f"causal must be True, False, 'top_left' or 'bottom_right', got {causal!r}")
         self.causal: Causal = causal if isinstance(causal, str) else bool(causal)
         self.window = None if window is None else self.integer("window", window, least=1)
-        self.scale = None if scale is None else self.real("scale", scale)
-        self.softcap = None if softcap is None else self.real("softcap", softcap, least=1e-30)
+        self.scale = None if scale is None else self._in_f32("scale", scale, least=-_LARGEST)
+        self.softcap = None if softcap is None else self._in_f32("softcap", softcap, least=1e-30)
+
+    def _in_f32(self, name: str, value: float, least: float) -> float:
+        if not (isinstance(value, numbers.Real) and least <= value <= _LARGEST):
+            self.fail(f"{name} must be a number from {least} to {_LARGEST}, got {value!r}")
+        return float(value)
 
     def scale_for(self, depth: int) -> float:
         return 1 / math.sqrt(max(depth, 1)) if self.scale is None else self.scale
@@ -73,8 +82,10 @@ class AttentionSpec(Spec):
                 f"mask of shape {self['mask'].shape} does not broadcast to "
                 f"[batch, heads, queries, keys] = {scores}"
             )
-        for name, shape in (("dst", (*scores[:3], value[3])), ("lse", scores[:3]), ("lengths", (batch,))):
+        for name, shape in (("dst", (*scores[:3], value[3])), ("lse", scores[:3])):
             self.check_shape(name, shape)
+        if "lengths" in self.descs and self["lengths"].shape != (1,):
+            self.check_shape("lengths", (batch,))
         self.check_no_post_ops()
         super().validate()
 

@@ -5,5 +5,6 @@ read once for the group. A task takes a panel of those rows through the keys tha
 
 - `plan` turns descriptors into a `Problem` and its class; `program` cuts that into tasks.
 - `task` is the loop over blocks of keys, and `masks` decides which blocks to skip or to bias.
+- `rows` lists a task's rows, and `coded` makes quantised arguments look like plain ones.
 - `wide` and `few` are the two forms of the arithmetic: vectors across many rows, or along a few.
 """

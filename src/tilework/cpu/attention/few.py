@@ -8,25 +8,27 @@ from functools import partial
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.attention import softmax
+from tilework.cpu.attention.coded import Coded, Matrix
 from tilework.cpu.attention.form import Form, clamped_rows, fill_row, prefetch_rows, write_row
 from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.contraction import Term
-from tilework.jit import Int, Value, Var, View, loop
+from tilework.jit import Dot, Int, Value, Var, loop
 from tilework.layout import f32, s32
 
 
 class Few(Form):
     """`size` counts rows."""
 
-    def reads_in_place(self, keys: View) -> bool:
-        return keys.is_contiguous
+    @property
+    def dot(self) -> Dot:
+        return self.shape.few_dot
 
     @property
     def padded_rows(self) -> int:
         return self.size
 
     def begin(self) -> None:
-        def scaled(q: View, column: Int, width: Int | None) -> Value:
+        def scaled(q: Matrix, column: Int, width: Int | None) -> Value:
             return softmax.scaled_queries(self.problem, self.dot, q.at(column).load(self.lanes, width))
 
         for row in loop(self.size):
@@ -40,15 +42,16 @@ class Few(Form):
         return largest_magnitude(self.space.queries, self.size, self.shape.depth)
 
     def end(self, is_result: Value) -> None:
-        def total(values: View, column: Int) -> Value:
+        def total(values: Matrix, column: Int) -> Value:
             return values.at(column).load(self.lanes)
 
         for row in loop(jit.select(is_result, self.size, 0)):
             out, weight = self.places.of("out", row), self.sums.weight.at(row).load()
-            write_row(out, self.shape.value_depth, weight, partial(total, self.sums.values.at(row, 0)))
+            write_row(self.problem, out, weight, partial(total, self.sums.values.at(row, 0)))
 
-    def add_block(self, keys: View, values: View, count: Int, bias: Bias) -> None:
-        self._score(keys, values, count)
+    def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
+        in_place = isinstance(keys, Coded) or keys.is_contiguous
+        self._score(keys if in_place else self.copy_keys(keys, count, self.space.row_keys), values, count)
         for row in loop(self.size):
             self._weigh(row, count, bias)
         # Equal stretches of the depth, each as wide as the registers allow.
@@ -58,7 +61,7 @@ class Few(Form):
             stretch = range(part * vectors // parts, (part + 1) * vectors // parts)
             self._add_values(values, count, stretch, next_keys=None if part else keys.at(count, 0))
 
-    def _score(self, keys: View, values: View, count: Int) -> None:
+    def _score(self, keys: Matrix, values: Matrix, count: Int) -> None:
         """A tile has a vector's worth of scores, so that one round of shuffles sums them all."""
         dot, depth, stride = self.dot, self.shape.depth, self.lanes * self.dot.depth
         width = self.lanes >> (self.size - 1).bit_length()
@@ -106,7 +109,7 @@ class Few(Form):
         added = jit.reduce_lanes(total.value, jit.Value.__add__)
         sums.weight.at(row).store(jit.multiply_add(sums.weight.at(row).load(), decay, added))
 
-    def _add_values(self, values: View, count: Int, vectors: range, next_keys: View | None) -> None:
+    def _add_values(self, values: Matrix, count: Int, vectors: range, next_keys: Matrix | None) -> None:
         dot, lanes, left = self.dot, self.lanes, vectors.start * self.lanes
         places = [[self.sums.values.at(row, j * lanes) for j in vectors] for row in range(self.size)]
         earlier = [

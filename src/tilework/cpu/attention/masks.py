@@ -9,10 +9,11 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu import blocks
 from tilework.cpu.attention import softmax
+from tilework.cpu.attention.coded import Matrix
 from tilework.cpu.attention.rows import Places, Rows
 from tilework.cpu.attention.softmax import MASKED
 from tilework.cpu.attention.workspace import MOST_KEYS, Sums
-from tilework.jit import Dot, Int, Pointer, Value, Var, View, select, when
+from tilework.jit import Dot, Int, Pointer, Value, Var, select, when
 from tilework.layout import boolean, f32, s32, s64
 
 _FAR = 1 << 20  # keys: beyond any block and panel, and well within 32 bits
@@ -60,7 +61,7 @@ def _narrow(number: Int) -> Value:
     return jit.as_value(number).cast(s32)
 
 
-def largest_magnitude(matrix: View, rows: Int, columns: int) -> Value:
+def largest_magnitude(matrix: Matrix, rows: Int, columns: int) -> Value:
     """As integers, magnitudes compare the same way and NaN is the largest."""
     lanes = jit.target().lanes
     largest = Var(jit.constant(0, s32, lanes))
@@ -103,7 +104,7 @@ class Masking:
         given = self.places.of("mask", row).at(key).load(lanes or self.lanes, width)
         return select(given, 0.0, MASKED) if given.dtype is boolean else jit.convert(given, f32)
 
-    def runs(self, keys: View, start: Int, count: Int, shared: Pointer) -> Iterator[tuple[Int, Int, Bias]]:
+    def runs(self, keys: Matrix, start: Int, count: Int, shared: Pointer) -> Iterator[tuple[Int, Int, Bias]]:
         """Loops over the parts of a block whose weights may not be zero, giving their start and length.
 
         Tasks that differ only in their head have a `shared` word for its summary, so that one of them
@@ -153,7 +154,7 @@ class Masking:
             jit.reduce_lanes(ceiling.value, jit.maximum),
         )
 
-    def _underflows(self, is_low: Value, ceiling: Value, keys: View, count: Int) -> Value:
+    def _underflows(self, is_low: Value, ceiling: Value, keys: Matrix, count: Int) -> Value:
         """Whether the keys are masked, or no score can come near enough to the earlier ones to count."""
         p, lanes, negligible = self.problem, self.lanes, Var(is_low & (ceiling == MASKED))
         if p.mask is None or p.mask.dtype is boolean:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilework import jit
+from tilework.cpu.attention.coded import Matrix, stored
 from tilework.jit import Dot, Int, Value, View
 from tilework.layout import f32, s32, s64
 
@@ -24,13 +26,19 @@ class Problem(NamedTuple):
     ends_aligned: Int  # whether the last query, not the first, is at the position of its key
     scale: Int  # the bits of an f32
     softcap: Int | None  # likewise
-    q: View  # [batch, head, position, depth]
-    k: View
-    v: View
-    out: View
+    q: Matrix  # [batch, head, position, depth]
+    k: Matrix
+    v: Matrix
+    out: Matrix
     mask: View | None  # [batch, head, query, key]
     lse: View | None  # [batch, head, query, 1]
     lengths: View | None  # [batch]
+    score_factors: tuple[View, ...]  # the scales of Q and K, where they have only one
+    result_factors: tuple[View, ...]  # likewise of V
+
+    @property
+    def name(self) -> str:
+        return stored(self.k).dtype.name
 
     @property
     def rows(self) -> Int:
@@ -47,11 +55,18 @@ def as_float(bits: Int) -> Value:
     return jit.as_value(bits).cast(s32).bitcast(f32)
 
 
+def times(value: Value, factors: Iterable[View]) -> Value:
+    for factor in factors:
+        value *= jit.convert(factor.load(), f32)
+    return value
+
+
 class Shape(NamedTuple):
     """The sizes that follow from the class of problem and the target."""
 
     target: jit.Target
-    dot: Dot
+    dot: Dot  # of the wide form
+    few_dot: Dot
     depth: int
     value_depth: int
 

@@ -11,13 +11,13 @@ from tilework.cpu import sharing
 from tilework.cpu.attention import softmax
 from tilework.cpu.attention.few import Few
 from tilework.cpu.attention.form import write_row
-from tilework.cpu.attention.problem import Problem, Shape
+from tilework.cpu.attention.problem import Problem, Shape, as_float, times
 from tilework.cpu.attention.rows import Rows
 from tilework.cpu.attention.task import Task, TaskKernel
 from tilework.cpu.attention.wide import Wide
 from tilework.cpu.attention.workspace import KEYS, Sums, Workspace
 from tilework.jit import ADDRESS, Int, Pointer, Value, Var, ceil_div, loop, select, when
-from tilework.layout import RUNTIME, f32, s64
+from tilework.layout import RUNTIME, f32, s32, s64
 from tilework.runtime.steps import Frame
 
 _ENOUGH_TASKS = 64  # with fewer, keys are cut too: for a machine of this many cores, whatever this one has
@@ -95,7 +95,7 @@ class Attention:
 
     @property
     def name(self) -> str:
-        return f"attention_{self.template.k.dtype}"
+        return f"attention_{self.template.name}"
 
     @property
     def variants(self) -> int:
@@ -131,7 +131,8 @@ class Attention:
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             p, frame = jit.fetch(self.template, parameters), Frame(place)
-            job = self._prepare(p, frame)
+            scale = times(as_float(p.scale), p.score_factors).bitcast(s32).cast(s64)
+            job = self._prepare(p._replace(scale=scale), frame)
             threads, parts, panels = job.cut.threads, job.cut.parts, p.batch * p.kv_heads * job.cut.panels
 
             @frame.parallel(panels * parts, threads, template, job)
@@ -197,7 +198,7 @@ class Attention:
                 return added.value
 
             p, at = job.problem, (rows.batch, head, query, 0)
-            write_row(p.out.at(*at), p.value_depth, weight.value, total)
+            write_row(p, p.out.at(*at), weight.value, total)
             if p.lse is not None:
                 p.lse.at(*at).store(softmax.log_sum(largest.value, weight.value))
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from tilework import jit
+from tilework.cpu.attention.coded import Matrix, map_views
 from tilework.cpu.attention.problem import Problem
-from tilework.jit import Int, Value, Var, View
+from tilework.jit import Int, Pointer, Value, Var, View
 from tilework.layout import s32, s64
 
 
@@ -44,16 +46,18 @@ class Places:
         p, first_query = rows.problem, rows.top // rows.problem.group
         self.lags = View(jit.stack(padded * s32.itemsize), s32, (s32.itemsize,))  # queries after the first
         views = {"q": p.q, "out": p.out, "mask": p.mask, "lse": p.lse}
-        self._lists = {
-            name: (view.at(rows.batch, 0, 0, 0), jit.stack(padded * jit.WORD))
-            for name, view in views.items()
-            if view is not None
-        }
+        self._views = {name: view.at(rows.batch, 0, 0, 0) for name, view in views.items() if view is not None}
+        self._lists: dict[str, list[Pointer]] = {name: [] for name in self._views}  # one for each view in it
+
+        def note(name: str, row: Int, view: View) -> None:
+            self._lists[name].append(jit.stack(padded * jit.WORD))
+            self._lists[name][-1].word(row).store(view.base)
+
         for row, head, query in rows.each(padded):
             self.lags.at(row).store((query - first_query).cast(s32))
-            for view, addresses in self._lists.values():
-                addresses.word(row).store(view.at(head, query, 0).base)
+            for name, matrix in self._views.items():
+                map_views(matrix.at(head, query, 0), partial(note, name, row))
 
-    def of(self, argument: str, row: Int) -> View:
-        view, addresses = self._lists[argument]
-        return view.last(1)._replace(base=addresses.word(row).load_pointer())
+    def of(self, argument: str, row: Int) -> Matrix:
+        addresses = (each.word(row).load_pointer() for each in self._lists[argument])
+        return map_views(self._views[argument].last(1), lambda view: view._replace(base=next(addresses)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import blocks, sharing
+from tilework.cpu import sharing
 from tilework.cpu.attention import softmax
 from tilework.cpu.attention.form import Form
 from tilework.cpu.attention.masks import Masking
@@ -35,7 +35,7 @@ class TaskKernel:
 
     @property
     def name(self) -> str:
-        return f"attention_{self.form.__name__.lower()}{self.size}_{self.template.rows.problem.k.dtype}"
+        return f"attention_{self.form.__name__.lower()}{self.size}_{self.template.rows.problem.name}"
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer)
@@ -59,7 +59,7 @@ class TaskKernel:
 
 
 def _add_keys(task: Task, form: Form) -> None:
-    rows, p, space = task.rows, task.rows.problem, form.space
+    rows, p = task.rows, task.rows.problem
     masking = Masking(form.dot, rows, form.places, form.sums, form.largest_query)
     all_keys, all_values = (view.at(rows.batch, rows.kv_head, 0, 0).last(2) for view in (p.k, p.v))
     first, stop = sharing.share(masking.stop - masking.start, KEYS, task.part, task.parts)
@@ -70,9 +70,5 @@ def _add_keys(task: Task, form: Form) -> None:
         size = jit.select(left > MOST_KEYS, KEYS, left)
         summary = task.summaries.word(done.value // KEYS).if_else(~task.summaries.is_null, jit.NULL)
         for start, count, bias in masking.runs(all_keys, masking.start + done.value, size, summary):
-            keys = all_keys.at(start, 0)
-            if not form.reads_in_place(keys):
-                blocks.map_matrix(blocks.COPY, space.keys, [keys], count, jit.as_value(p.depth))
-                keys = space.keys
-            form.add_block(keys, all_values.at(start, 0), count, bias)
+            form.add_block(all_keys.at(start, 0), all_values.at(start, 0), count, bias)
         done.value += size

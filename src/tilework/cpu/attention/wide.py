@@ -10,11 +10,13 @@ from functools import partial
 from tilework import jit
 from tilework.cpu import blocks, contraction
 from tilework.cpu.attention import softmax
+from tilework.cpu.attention.coded import Coded, Matrix, decoded_as
 from tilework.cpu.attention.form import Form, clamped_rows, prefetch_rows
 from tilework.cpu.attention.masks import Bias, largest_magnitude
+from tilework.cpu.attention.problem import times
 from tilework.cpu.contraction import Term
 from tilework.cpu.gemm.packing import pack_panel
-from tilework.jit import Int, Value, Var, View, loop
+from tilework.jit import Dot, Int, Value, Var, View, loop
 from tilework.layout import DataType, bf16, boolean, f32, s32
 
 
@@ -40,15 +42,17 @@ class Wide(Form):
         """No more than 8, which divides the usual depths and short lengths."""
         return min(contraction.tile_height(self.shape.target, self.size), 8)
 
-    def reads_in_place(self, keys: View) -> bool:
-        return keys.is_contiguous and keys.dtype is self.dot.a
+    @property
+    def dot(self) -> Dot:
+        return self.shape.dot
 
     def begin(self) -> None:
         """Transposes Q into its panel. A row's neighbours along the depth already fill a lane."""
         dot, run = self.dot, self.lanes * self.dot.depth
 
         def transpose(row: Int, k: Int, count: Int | None) -> None:
-            runs = [self.places.of("q", row + i).at(k).load(run, count) for i in range(self.lanes)]
+            rows = (decoded_as(self.places.of("q", row + i), dot.b) for i in range(self.lanes))
+            runs = [queries.at(k).load(run, count) for queries in rows]
             runs = [softmax.scaled_queries(self.problem, dot, queries).bitcast(s32) for queries in runs]
             for step, vector in enumerate(jit.transpose(runs)):
                 self.space.query_panel.at(k + step * dot.depth, row * dot.depth).store(vector.bitcast(dot.b))
@@ -62,8 +66,9 @@ class Wide(Form):
         steps = panel._replace(strides=(panel.strides[0] * depth, panel.strides[1]))
         return largest_magnitude(steps, jit.ceil_div(self.shape.depth, depth), self.padded_rows * depth)
 
-    def add_block(self, keys: View, values: View, count: Int, bias: Bias) -> None:
-        self._score(keys, values, count)
+    def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
+        in_place = isinstance(keys, View) and keys.is_contiguous and keys.dtype is self.dot.a
+        self._score(keys if in_place else self.copy_keys(keys, count, self.space.keys), values, count)
         if self.problem.softcap is not None:
             for key in loop(count):
                 for column in self._columns:
@@ -73,10 +78,7 @@ class Wide(Form):
             self._add_mask(bias, count)
         self._hide_unseen(bias, count)
         self._weigh(count)
-        if not (values.is_contiguous and values.dtype is f32):  # the tile broadcasts whole lanes of V
-            panel = self.space.value_panel
-            pack_panel(self.dot, count, self.shape.value_depth, values, panel)
-            values = panel._replace(strides=(panel.strides[0], s32.itemsize))
+        values = self._in_lanes(values, count)
         whole = self.shape.value_depth // self._height * self._height
         for row in loop(0, whole, self._height):
             self._add_values(values, row, self._height, count)
@@ -84,12 +86,31 @@ class Wide(Form):
             self._add_values(values, whole, self.shape.value_depth - whole, count)
         self._has_totals.value = True
 
+    def _in_lanes(self, values: Matrix, count: Int) -> View:
+        """The tile broadcasts whole lanes of V."""
+        dot, panel, columns = self.dot, self.space.value_panel, self.shape.value_depth
+
+        def decode(k: Int, left: Int | None) -> None:
+            load = contraction.plain_columns(
+                dot, decoded_as(values, dot.b), lambda j: columns - j * self.lanes
+            )
+            for j in range(-(-columns // self.lanes)):
+                panel.at(k, j * self.lanes * dot.depth).store(load(k, j, left))
+
+        if isinstance(values, Coded):
+            blocks.spans(count, dot.depth, decode)
+        elif values.is_contiguous and values.dtype is f32:
+            return values
+        else:
+            pack_panel(dot, count, columns, values, panel)
+        return panel._replace(strides=(panel.strides[0], s32.itemsize))
+
     def end(self, is_result: Value) -> None:
         lanes = self.lanes
 
         def transpose(row: Int, column: Int, width: Int | None) -> None:
             weight = self.sums.weight.at(row).load(lanes)
-            inverse = jit.select(is_result, 1.0 / weight, 1.0)
+            inverse = jit.select(is_result, times(1.0 / weight, self.problem.result_factors), 1.0)
             totals = [self.space.totals.at(column + i, row).load(lanes) for i in range(lanes)]
             block = jit.transpose([jit.select(weight == 0, 0.0, total * inverse) for total in totals])
             with jit.when(is_result):
@@ -106,7 +127,7 @@ class Wide(Form):
         """The bf16 dot step has flushed subnormals already."""
         return (jit.convert_flushing if self.dot.a is bf16 else jit.convert)(results, dtype)
 
-    def _score(self, keys: View, values: View, count: Int) -> None:
+    def _score(self, keys: Matrix, values: Matrix, count: Int) -> None:
         dot, depth = self.dot, self.shape.depth
         queries = contraction.packed_columns(dot, self.space.query_panel, dot.depth)
         for first in loop(0, count, self._height):

@@ -45,15 +45,16 @@ class Workspace(_Layout):
         depth = _whole_vectors(shape.depth, lanes * dot.depth)
         value_depth = _whole_vectors(shape.value_depth, lanes)
         self.decay = self._matrix(f32, 1, panel)  # of the earlier sums, when a block raises the largest score
-        self.keys = self._matrix(dot.a, MOST_KEYS, depth)
 
         # The wide form has the rows as its columns.
+        self.keys = self._matrix(dot.a, MOST_KEYS, depth)
         self.query_panel = self._matrix(dot.b, depth, panel)
         self.scores = self._matrix(f32, MOST_KEYS + lanes, panel)
         self.weights = self.scores if dot.b is f32 else self._matrix(dot.b, MOST_KEYS, panel)
         self.value_panel = self._matrix(dot.b, _whole_vectors(MOST_KEYS, lanes * dot.depth), value_depth)
         self.totals = self._matrix(f32, value_depth, panel)
 
-        self.queries = self._matrix(dot.a, shape.few, depth)
+        self.row_keys = self._matrix(shape.few_dot.a, MOST_KEYS, depth)
+        self.queries = self._matrix(shape.few_dot.a, shape.few, depth)
         self.row_scores = self._matrix(f32, shape.few, MOST_KEYS)
-        self.row_weights = self._matrix(dot.a, shape.few, MOST_KEYS)
+        self.row_weights = self._matrix(shape.few_dot.a, shape.few, MOST_KEYS)
