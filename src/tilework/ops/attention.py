@@ -92,7 +92,7 @@ def _plan(
         descs["lse"] = arguments.read("lse", "lse", lse)
     descs = {name: desc.reshape((1,) * (4 - rank) + desc.shape) for name, desc in descs.items()}
     if isinstance(lengths, list | tuple):
-        if not all(isinstance(length, numbers.Integral) and abs(length) < 2**63 for length in lengths):
+        if not all(isinstance(length, numbers.Integral) and abs(int(length)) < 2**63 for length in lengths):
             arguments.fail(f"lengths must be integers, got {lengths!r:.200}")
         lengths = np.array(lengths, np.int64)
     for name, array in (("mask", mask), ("lengths", lengths)):

@@ -77,7 +77,10 @@ def _compress(tokens: Array, codes: Array, scales: Array) -> Call:
 @gated
 def _expand(codes: Array, scales: Array, *parts: Array) -> Call:
     """Unsigned `codes` fill two parts: the even elements and the odd."""
-    arguments, named = Arguments("KVCache"), zip(("in0", "in1", "out0", "out1"), (codes, scales, *parts), strict=False)
+    arguments, named = (
+        Arguments("KVCache"),
+        zip(("in0", "in1", "out0", "out1"), (codes, scales, *parts), strict=False),
+    )
     descs = [_groups(arguments.read(name, "the cache", array), scales.shape[-1]) for name, array in named]
     code, scale = expr.operand(0), expr.operand(1)
     high = apply("floor", code / 16)
@@ -169,9 +172,11 @@ class KVCache:
             arguments.fail(
                 f"group_size is a positive integer for int8 and int4, got {group_size!r} for {self._dtype}"
             )
-        self._capacity, self._group_size, self._length = int(capacity), group_size, 0
+        self._capacity: int = int(capacity)
+        self._group_size: int | None = group_size
+        self._length: int = 0
         self._stores: list[_Store] = []
-        self._lengths = np.zeros(1, np.int64)  # an operand, so that a new length needs no new plan
+        self._lengths: Array = np.zeros(1, np.int64)  # an operand, so that a new length needs no new plan
 
     def __len__(self) -> int:
         return self._length
@@ -203,7 +208,8 @@ class KVCache:
 
     def append(self, k: Array, v: Array) -> None:
         """Copies new tokens in, after the earlier ones."""
-        new_k, new_v = getattr(k, "shape", ()), getattr(v, "shape", ())
+        new_k: Sequence[int] = getattr(k, "shape", ())
+        new_v: Sequence[int] = getattr(v, "shape", ())
         stores, capacity = self._stores, self._capacity
         old_k, old_v = (stores[0].shape, stores[1].shape) if stores else (new_k, new_v)
         is_pair = len(new_k) == len(new_v) == 4 and new_k[:3] == new_v[:3]
