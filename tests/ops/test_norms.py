@@ -99,3 +99,11 @@ def test_empty_batches():
 def test_errors(call, message):
     with pytest.raises(tw.InvalidArguments, match=message):
         call(normal(4, 6))
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (3, 768), (1, 100_003), (2, 400_000)])
+@pytest.mark.parametrize("value", [1234.567, -0.1, 3e7])
+def test_a_constant_row_normalises_to_zero(shape, value):
+    x = np.full(shape, value, np.float32)
+    assert not tw.layer_norm(x).any()
+    assert not tw.batch_norm(x.T.copy(), None, None, training=True).any()

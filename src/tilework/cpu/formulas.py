@@ -13,6 +13,7 @@ from tilework.cpu.implementation import (
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.rows import holds_whole_rows, row_schedule
 from tilework.errors import InvalidArguments, Unimplemented
+from tilework.expr import rows
 from tilework.layout import WHOLE_BYTES, DataType
 from tilework.runtime.steps import Step
 from tilework.specs.formulation import FormulaSpec, Formulation
@@ -40,7 +41,7 @@ def _check(spec: Spec, form: Formulation, arithmetic: DataType) -> None:
     require_types(spec, [term.name for term in form.terms], WHOLE_BYTES)
     for node in form.nodes:
         is_known = node.op in expr.REDUCTIONS or not node.args or jit.can_evaluate(node.op, arithmetic)
-        is_fractional = node.op == "row_variance" and not arithmetic.is_float
+        is_fractional = node.op in rows.MOMENTS and not arithmetic.is_float
         require(is_known and not is_fractional, f"there is no {node.op} of {arithmetic}")
     if form.row_axes is not None:
         descs = [term.desc.broadcast_to(form.shape) for term in form.terms]

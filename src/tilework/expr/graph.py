@@ -18,7 +18,9 @@ from tilework.layout import DataType
 
 T = TypeVar("T")
 
-REDUCTIONS = frozenset({"row_sum", "row_product", "row_max", "row_fmax", "row_min", "row_variance"})
+REDUCTIONS = frozenset(
+    {"row_sum", "row_product", "row_max", "row_fmax", "row_min", "row_centre", "row_variance"}
+)
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _interning = threading.RLock()

@@ -10,6 +10,7 @@ from tilework.expr.formulas import power
 from tilework.expr.graph import Expr, apply
 
 LENGTH = Expr("row_length")
+MOMENTS = ("row_centre", "row_variance")
 
 
 def total(x: Expr) -> Expr:
@@ -18,6 +19,11 @@ def total(x: Expr) -> Expr:
 
 def mean(x: Expr) -> Expr:
     return total(x) / LENGTH
+
+
+def centre(x: Expr) -> Expr:
+    """The mean that goes with `variance`. It is corrected where its rounding would show beside the spread."""
+    return apply("row_centre", x)
 
 
 def variance(x: Expr) -> Expr:

@@ -9,7 +9,7 @@ import numpy as np
 from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import Traced
-from tilework.layout import DataType, DataTypeLike, MemoryDesc, boolean, data_type, f32, s64
+from tilework.layout import DataType, DataTypeLike, MemoryDesc, boolean, data_type, f32, s64, u64
 from tilework.ops.arguments import Arguments, as_array, memory_order
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -21,12 +21,12 @@ _COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
 
 
 def _integer_type(descs: Sequence[MemoryDesc]) -> DataType | None:
-    """The common type if none is floating. As in PyTorch, a scalar does not widen an array of its kind."""
-    if any(desc.dtype.is_float for desc in descs):
+    """The common integer type, if there is one. As in PyTorch, a scalar does not widen an array."""
+    dtypes = [desc.dtype for desc in descs]
+    if any(dtype.is_float or (dtype.kind == "int" and u64 in dtypes) for dtype in dtypes):
         return None
     deciding = [desc for desc in descs if desc.ndim and desc.dtype is not boolean] or descs
-    common = data_type(np.result_type(*(desc.dtype.numpy for desc in deciding)))
-    return s64 if common.is_float else common
+    return data_type(np.result_type(*(desc.dtype.numpy for desc in deciding)))
 
 
 def _output(

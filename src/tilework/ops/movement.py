@@ -1,6 +1,7 @@
 """`tw.concat`, `tw.channel_shuffle`, `tw.rotary_embedding` and `tw.embedding`."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 from tilework.layout import DataTypeLike
 from tilework.ops.arguments import Arguments, memory_order
@@ -22,7 +23,7 @@ def _concat(axis: int, out: Array | None, out_dtype: DataTypeLike | None, *array
     arguments = Arguments("concat")
     srcs = arguments.read_sources(arrays)
     shape = list(srcs[0].shape)
-    if not isinstance(axis, int) or any(not -src.ndim <= axis < src.ndim for src in srcs):
+    if not isinstance(axis, Integral) or any(not -src.ndim <= axis < src.ndim for src in srcs):
         arguments.fail(f"axis={axis!r} is not an axis of all of {', '.join(str(src.shape) for src in srcs)}")
     shape[axis] = sum(src.shape[axis] for src in srcs)
     dst = arguments.output(shape, out, out_dtype, memory_order(srcs[0]))
@@ -36,7 +37,7 @@ def channel_shuffle(
     """Deals out the channels of x[N, C, ...]: the first of each of `groups`, then the second, and so on."""
     arguments = Arguments("channel_shuffle")
     src = arguments.read("src", "x", x)
-    if src.ndim < 2 or not isinstance(groups, int) or groups < 1 or src.shape[1] % groups:
+    if src.ndim < 2 or not isinstance(groups, Integral) or groups < 1 or src.shape[1] % groups:
         arguments.fail(f"the channels of x, whose shape is {src.shape}, do not make {groups!r} equal groups")
     dst = arguments.output(src.shape, out, out_dtype, memory_order(src))
     return arguments.call(ShuffleSpec(None, 1, max(src.shape[1] // groups, 1), src=src, dst=dst))

@@ -207,8 +207,8 @@ def evaluate_over(
             return number(node.value)
         if node.op == "row_length":
             return number(math.prod(shape[axis] for axis in axes))
-        if node.op == "row_variance":
-            return np.asarray(np.broadcast_to(args[0], shape).var(axes, keepdims=True))
+        if moment := {"row_centre": np.mean, "row_variance": np.var}.get(node.op):
+            return np.asarray(moment(np.broadcast_to(args[0], shape), axes, keepdims=True))
         if node.op in REDUCTIONS:
             (ufunc, identity), whole = _REDUCTIONS[node.op], np.broadcast_to(args[0], shape)
             return np.asarray(ufunc.reduce(whole, axes, dtype, keepdims=True, initial=number(identity)))

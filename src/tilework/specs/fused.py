@@ -20,7 +20,7 @@ class FusedSpec(FormulaSpec):
 
     All tensors have one rank, and inputs broadcast through sizes of 1. The formulas may hold the reductions
     of `expr.rows`, which run over `row_axes`. An output has the full shape, or length 1 along those axes.
-    An output may lie exactly on an input.
+    An output of the full shape may lie exactly on an input.
 
     Arithmetic is in f32, or in f64 if any tensor is. An integer output is then rounded to even and
     saturated: apply "trunc" first for a C cast. With `integer`, for inputs that are integers or booleans,
@@ -60,7 +60,8 @@ class FusedSpec(FormulaSpec):
 
     @property
     def in_place(self) -> list[tuple[str, str]]:
-        return [(output, name) for output in self.outputs for name in self.inputs]
+        full = [name for name in self.outputs if self[name].shape == self.shape]
+        return [(output, name) for output in full for name in self.inputs]
 
     @property
     def shape(self) -> tuple[int, ...]:

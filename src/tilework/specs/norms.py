@@ -100,7 +100,7 @@ class NormSpec(FormulaSpec):
         }
         x = given["src"] + given["residual"] if "residual" in given else given["src"]
         spread = rows.variance(x) if self.is_centred else rows.mean_square(x)
-        values = {"sum": x, "mean": rows.mean(x), "variance": spread} | given
+        values = {"sum": x, "mean": rows.centre(x), "variance": spread} | given
         values |= self._updates(values)
         for name in self.outputs:
             if name != "dst":

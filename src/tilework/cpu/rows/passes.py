@@ -16,20 +16,29 @@ def nodes(formulas: Iterable[Expr], stop: Collection[Expr] = ()) -> list[Expr]:
     return expr.walk(Expr("all", tuple(formulas)), stop.__contains__)[:-1]
 
 
-def _variance(x: Expr) -> Expr:
-    """From the sum of squares, in the mean's own pass. Only a row where that cancels takes a second one."""
+def _moments(x: Expr) -> dict[str, Expr]:
+    """From the sum of squares, in the mean's own pass. Only a row where that cancels takes a second one.
+
+    The distances from the mean then also show how it was rounded, so that a constant row is centred exactly.
+    """
     mean, square = rows.mean(x), rows.mean_square(x)
     is_sound = expr.apply("and", mean * mean <= square * _MOST_CANCELLED, square < math.inf)
     distance = x - mean
-    exact = expr.apply("row_sum", distance * distance, expr.apply("not", is_sound)) / rows.LENGTH
-    return expr.where(is_sound, expr.apply("multiply_add", -mean, mean, square), exact)
+    error, spread = (
+        expr.apply("row_sum", term, expr.apply("not", is_sound)) / rows.LENGTH
+        for term in (distance, distance * distance)
+    )
+    variance = expr.where(
+        is_sound, expr.apply("multiply_add", -mean, mean, square), abs(spread - error * error)
+    )
+    return {"row_centre": expr.where(is_sound, mean, mean + error), "row_variance": variance}
 
 
 def as_sums(formula: Expr) -> Expr:
-    """The formula without `row_variance` nodes, which no accumulator gathers."""
+    """The formula without the nodes of `MOMENTS`, which no accumulator gathers."""
 
     def expand(node: Expr, args: list[Expr]) -> Expr:
-        return _variance(*args) if node.op == "row_variance" else Expr(node.op, tuple(args), node.value)
+        return _moments(*args)[node.op] if node.op in rows.MOMENTS else Expr(node.op, tuple(args), node.value)
 
     return expr.fold(formula, expand, {})
 

@@ -99,11 +99,14 @@ def _even_length(size: int, most: int) -> int:
 
 def _merged(node: Expr, partial: Callable[[Expr], Expr]) -> Expr:
     """A reduction over the row, as a formula over its parts. `partial` gives a formula's value in each."""
-    if node.op != "row_variance":
+    if node.op not in rows.MOMENTS:
         return expr.apply(node.op, partial(node))
-    count, total = partial(rows.LENGTH), partial(rows.total(node.args[0]))
-    distance = total / count - rows.total(total) / rows.total(count)
-    return rows.total((partial(node) + distance * distance) * count) / rows.total(count)
+    count, mean = partial(rows.LENGTH), partial(rows.centre(node.args[0]))
+    rough = rows.total(mean * count) / rows.total(count)
+    centre = rough + rows.total((mean - rough) * count) / rows.total(count)
+    if node.op == "row_centre":
+        return centre
+    return rows.total((partial(node) + (mean - centre) * (mean - centre)) * count) / rows.total(count)
 
 
 class _Parts:
