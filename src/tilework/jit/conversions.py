@@ -129,6 +129,8 @@ def _widen(value: Value) -> Value:
     if value.dtype is f16 and target().has("f16c", "neon"):
         half = body().pure(f"bitcast {value} to {_half(lanes)}")
         return Value(body().pure(f"fpext {_half(lanes)} {half} to {ir_type(f32, lanes)}"), f32, lanes)
+    if target().has("f16c", "neon"):
+        return _widen_through_f16(value)
     bits = value.cast(s32)
     magnitude = bits & sign - 1
     shifted = magnitude << 23 - form.mantissa
@@ -136,6 +138,16 @@ def _widen(value: Value) -> Value:
     subnormal = (magnitude.cast(f32) * 2.0 ** (1 - form.bias - form.mantissa)).bitcast(s32)
     widened = select(magnitude < 1 << form.mantissa, subnormal, normal)
     return (widened | (bits & sign) << 32 - value.dtype.bits).bitcast(f32)
+
+
+def _widen_through_f16(value: Value) -> Value:
+    """e5m2 is the upper half of an f16. e4m3 fits in one that is 256 times too small."""
+    upper = value.cast(s16) << 8
+    if value.dtype is f8_e5m2:
+        return _widen(upper.bitcast(f16))
+    small = upper >> 1 & ~0x4000
+    with_nan = small | (small + 0x80) & 0x4000  # a magnitude of all ones carries into the exponent's top bit
+    return _widen(with_nan.bitcast(f16)) * 256.0
 
 
 def _narrow(value: Value, dtype: DataType) -> Value:

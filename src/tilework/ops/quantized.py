@@ -96,12 +96,12 @@ class QuantizedWeight(Buffer):
         if zero_points is not None:
             given["weights_zero_points"] = _parameters(ZeroPoints, zero_points, full, stored)
 
-        parts, end, target = {}, 0, jit.current_target()
+        parts, end, width = {}, 0, layouts.panel_width(jit.current_target(), outputs, bool(group_size))
         for name, memory in given.items():
             desc = MemoryDesc(memory.desc.shape[::-1], stored if name == "weights" else memory.desc.dtype)
             if name == "weights" or min(desc.shape) > 1:
                 depth = layouts.per_word(stored) if name == "weights" else 1
-                desc = layouts.panel_layout(target, desc, 0, 1, depth)
+                desc = layouts.panel_layout(desc, width, depth)
             parts[name] = MemoryDesc(desc.shape, desc.dtype, desc.tag, offset=end * 8 // desc.dtype.bits)
             end += desc.nbytes + -desc.nbytes % jit.CACHE_LINE
         data = allocator.allocate(end)

@@ -43,8 +43,8 @@ def cycles(form: Form, p: Problem) -> Int:
 
 
 def expands(form: Form, m: Int) -> Truth:
-    """Whether codes are decoded once for all tiles. Bytes that the dot step takes as they are need not be."""
-    return (not form.is_integer or form.codes.bits < 8) and m > _TILES_WORTH_EXPANDING * form.mr
+    """Whether codes are decoded once for all tiles. The integer dot step hardly needs them decoded."""
+    return not form.is_integer and m > _TILES_WORTH_EXPANDING * form.mr
 
 
 def _kc(form: Form, p: Problem) -> Int:

@@ -16,6 +16,7 @@ from tilework.layout import DataType, MemoryDesc, bf16, f8_e4m3, f8_e5m2, f32, s
 
 CODES = (s8, u8, s4, u4, f8_e4m3, f8_e5m2)
 _LETTERS = "abcdefghijkl"
+_LONG_ROW = 64  # vectors of columns, beside which one narrow panel does not matter
 
 Decoder = Callable[[Value, int, int], Value]  # from words, their vector's number and a phase
 
@@ -25,15 +26,20 @@ def per_word(codes: DataType) -> int:
     return 2 if codes.is_float else 32 // codes.bits
 
 
-def panel_width(target: jit.Target, columns: int) -> int:
-    return jit.known(jit.clamp(jit.ceil_div(columns, target.lanes), 1, panel_vectors(target))) * target.lanes
+def panel_width(target: jit.Target, columns: int, is_grouped: bool) -> int:
+    """Narrower panels make taller tiles, which read and decode each word for more rows."""
+    needed, widest = max(-(-columns // target.lanes), 1), panel_vectors(target)
+    if is_grouped:
+        widest = 2
+    elif widest == 4 and (needed % 3 == 0 or needed > _LONG_ROW):
+        widest = 3
+    return min(needed, widest) * target.lanes
 
 
-def panel_layout(target: jit.Target, desc: MemoryDesc, k_axis: int, n_axis: int, depth: int) -> MemoryDesc:
-    """Panel after panel, with `depth` neighbours along K in each column."""
-    k, n, width = _LETTERS[k_axis], _LETTERS[n_axis], panel_width(target, desc.shape[n_axis])
-    batch = "".join(letter for letter in _LETTERS[: desc.ndim] if letter not in (k, n))
-    return desc.with_layout(f"{batch}{n.upper()}{k.upper()}{width}{n}{depth}{k}")
+def panel_layout(desc: MemoryDesc, width: int, depth: int) -> MemoryDesc:
+    """For [..., K, N]: panel after panel, with `depth` neighbours along K in each column."""
+    *batch, k, n = _LETTERS[: desc.ndim]
+    return desc.with_layout(f"{''.join(batch)}{n.upper()}{k.upper()}{width}{n}{depth}{k}")
 
 
 def phases(dot: Dot, codes: DataType) -> int:

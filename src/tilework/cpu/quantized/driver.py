@@ -14,9 +14,9 @@ from tilework.cpu import sharing
 from tilework.cpu.gemm.packing import Copy, PackPanel
 from tilework.cpu.quantized import blocking, codes
 from tilework.cpu.quantized.blocking import Blocking, Scratch
-from tilework.cpu.quantized.form import Form, Matrices, Problem
+from tilework.cpu.quantized.form import Factor, Form, Matrices, Problem
 from tilework.cpu.quantized.rows import PackRows, Rows
-from tilework.cpu.quantized.tiles import Block, Expand, SumColumns, Tiles
+from tilework.cpu.quantized.tiles import GROUPS_AHEAD, Block, Expand, SumColumns, Tiles
 from tilework.cpu.tensors import product, runs
 from tilework.expr import Expr
 from tilework.jit import ADDRESS, Int, Pointer, Truth, Value, View, ceil_div, loop, select, when
@@ -30,7 +30,7 @@ _PACK_ROWS, _PACK_PANEL, _SUM_COLUMNS, _EXPAND, _TILES = range(5)
 _HEIGHTS = 12
 _KINDS = (_TILES + 2 * _HEIGHTS, 4, 2)
 
-_STREAM_AHEAD = 4096  # bytes: what one core has to have under way to read memory at full speed
+_STREAM_AHEAD = 3072  # bytes: what one core has to have under way to read memory at full speed
 
 
 class _PanelKernels(NamedTuple):
@@ -148,6 +148,7 @@ class QuantizedGemm:
             # A thread's tasks mostly share their rows, so it packs them only for the first.
             with when((label.load() != task - column_part) | (stop - first > 1)):
                 label.store(task - column_part)
+                self._start_streams(views.at(column=left).b)
                 arguments = Rows(bottom - top, p.k, views.a, views.b.zero_points, packed_rows)
                 jit.call(job.pack_rows, jit.stash(PackRows(form).template, arguments))
             for column, columns in jit.blocks(left, right, form.nr):
@@ -157,6 +158,14 @@ class QuantizedGemm:
                     stride = select(cut.kc < p.k, 4 * form.nr, 0)
                     sizes = bottom - top, columns, k, jit.minimum(k + cut.kc, p.k), p.k
                     self._run_block(job, Block(*sizes, *places, stride, panel, 0, here))
+
+    def _start_streams(self, b: Factor) -> None:
+        """Asks for what tiles would have prefetched by now, so that it arrives while rows are packed."""
+        for view in filter(None, b[1:]):
+            for entry in range(GROUPS_AHEAD if self.form.group else 1):
+                view.at(entry, 0).base.prefetch()
+        for offset in loop(0, _STREAM_AHEAD, jit.CACHE_LINE) if self.form.is_packed else ():
+            (b.values.base + offset).prefetch(level=2)
 
     def _run_block(self, job: _Job, block: Block) -> None:
         form, template = self.form, Block.template(self.form)

@@ -71,7 +71,8 @@ class Form(NamedTuple):
 
     @property
     def mr(self) -> int:
-        return tile_height(self.target, self.nr // self.target.lanes)
+        """With groups, each element of a tile takes two registers: the group's sum, and the total."""
+        return tile_height(self.target, self.nr // self.target.lanes * (2 if self.group else 1))
 
     @property
     def is_integer(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.gemm.plan import merged_batch
+from tilework.cpu.gemm.routes import panel_vectors
 from tilework.cpu.implementation import Schedule, Tensors, dense_where_open, require, require_types
 from tilework.cpu.quantized import blocking, codes
 from tilework.cpu.quantized.driver import QuantizedGemm
@@ -58,6 +59,15 @@ def _check_types(spec: Spec) -> None:
         require(spans.a_scales in (0, math.gcd(*spans)), "the groups of src must divide those of the weights")
 
 
+def _width(spec: Spec, target: jit.Target) -> int:
+    """That of the panels that the weights are in, if tiles can be so wide. Otherwise the best."""
+    weights = spec["weights"]
+    given = dict(weights.blocks).get(weights.ndim - 1)
+    if given and given % target.lanes == 0 and given <= panel_vectors(target) * target.lanes:
+        return given
+    return codes.panel_width(target, weights.shape[-1], is_grouped=any(spans_of(spec)))
+
+
 def accept(spec: Spec, target: jit.Target) -> Spec:
     """For src [..., M, K] and weights [..., K, N]."""
     _check_types(spec)
@@ -65,7 +75,7 @@ def accept(spec: Spec, target: jit.Target) -> Spec:
 
     def in_panels(name: str) -> MemoryDesc:
         depth = codes.per_word(weights.dtype) if name == "weights" else 1
-        return codes.panel_layout(target, spec[name], weights.ndim - 2, weights.ndim - 1, depth)
+        return codes.panel_layout(spec[name], _width(spec, target), depth)
 
     spec = dense_where_open(spec.replace(weights=in_panels("weights")) if weights.is_any else spec)
     for name, desc in spec.descs.items():
@@ -148,7 +158,7 @@ def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         target=target,
         dot=_dot(spec, target),
         codes=weights.dtype,
-        nr=codes.panel_width(target, n),
+        nr=_width(spec, target),
         is_packed=not weights.is_plain,
         quantizes=bool(spec.attr.quantize_src),
         group=math.gcd(*spans),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from tilework.cpu.quantized.rows import NOTE_BYTES, Note
 from tilework.expr import Expr
 from tilework.jit import ADDRESS, CACHE_LINE, Dot, Int, Pointer, Value, Var, View, loop, when
 from tilework.layout import RUNTIME, DataType, f32, s32
+
+GROUPS_AHEAD = 8  # of the one in use, for prefetching scales and zero points
 
 
 class Block(NamedTuple):
@@ -161,7 +164,7 @@ class SumColumns(_PanelKernel):
 
 @dataclass(frozen=True)
 class Tiles(_PanelKernel):
-    """Covers the block with tiles of one height. Totals wait in memory, which leaves registers to a group."""
+    """Covers the block with tiles of one height."""
 
     epilogue: Expr
     height: int
@@ -176,7 +179,7 @@ class Tiles(_PanelKernel):
         ahead = Var(block.ahead)
         for row in loop(0, block.rows, self.height):
             tile = block.below(self.form, row)
-            (self._add_groups if self.form.group else self._add_all)(tile, ahead)
+            self._add(tile, ahead)
             with when(block.stop >= block.k):
                 for i in loop(self.height):
                     self._finish_row(tile, i)
@@ -234,38 +237,50 @@ class Tiles(_PanelKernel):
             total -= note.zero_point.load(total.lanes) * terms.load(total.lanes)
         return total
 
-    def _places(self) -> list[tuple[int, int]]:
-        return [(i, j) for i in range(self.height) for j in range(self.width)]
-
-    def _add_all(self, tile: Block, ahead: Var[Pointer]) -> None:
-        start = [[Var(total) for total in row] for row in self._initial(tile, 0)]
+    def _add(self, tile: Block, ahead: Var[Pointer]) -> None:
+        """Adds the block's products to the totals, which wait in memory between blocks."""
+        form, lanes = self.form, self.form.target.lanes
+        first = (
+            contraction.zeros(jit.FLOAT_DOT, self.height, self.width)
+            if form.group
+            else self._initial(tile, 0)
+        )
+        totals = {(i, j): Var(first[i][j]) for i in range(self.height) for j in range(self.width)}
         with when(tile.start != 0):
-            for i, j in self._places():
-                start[i][j].value = self._total(tile, i, j).load(self.form.target.lanes)
-        initial = [[total.value for total in row] for row in start]
-        totals = self._products(tile, initial, tile.start, tile.stop, ahead)
-        for i, j in self._places():
-            self._total(tile, i, j).store(totals[i][j])
+            for (i, j), total in totals.items():
+                total.value = self._total(tile, i, j).load(lanes)
+        for start, stop in self._groups(tile):
+            for view, span in zip(tile.views.b[1:], form.spans[2:], strict=True):
+                if view and span:
+                    view.at(entry_at(start, span) + GROUPS_AHEAD, 0).base.prefetch()
+            so_far = [[totals[i, j].value for j in range(self.width)] for i in range(self.height)]
+            sums = self._products(
+                tile, self._initial(tile, start) if form.group else so_far, start, stop, ahead
+            )
+            scales = self._scales(tile, start)
+            for (i, j), total in totals.items():
+                if form.group:
+                    value = jit.convert(self._corrected(tile, sums[i][j], i, j, start), f32)
+                    total.value = jit.multiply_add(value, scales(i, j), total.value)
+                else:
+                    total.value = sums[i][j]
+        for (i, j), total in totals.items():
+            self._total(tile, i, j).store(total.value)
 
-    def _add_groups(self, tile: Block, ahead: Var[Pointer]) -> None:
-        form, lanes, b_scales = self.form, self.form.target.lanes, tile.views.b.scales
-        with when(tile.start == 0):
-            for i, j in self._places():
-                self._total(tile, i, j).store(jit.constant(0, f32, lanes))
-        for first, stop in self._groups(tile):
-            sums = self._products(tile, self._initial(tile, first), first, stop, ahead)
-            entry = entry_at(first, form.spans.b_scales)
-            columns = [
-                jit.convert(self._parameters(tile, b_scales, entry, j), f32) if b_scales else 1.0
-                for j in range(self.width)
-            ]
-            for i in range(self.height):
-                scale = self._note(tile, i, first).scale.load(lanes) if form.spans.a_scales else None
-                for j in range(self.width):
-                    value = jit.convert(self._corrected(tile, sums[i][j], i, j, first), f32)
-                    place = self._total(tile, i, j)
-                    value = value if scale is None else value * scale
-                    place.store(jit.multiply_add(value, columns[j], place.load(lanes)))
+    def _scales(self, tile: Block, k: Int) -> Callable[[int, int], Value | float]:
+        """A group's scale for each row and vector. Each factor is loaded once."""
+        form, b_scales = self.form, tile.views.b.scales
+
+        @functools.cache
+        def of_row(row: int) -> Value:
+            return self._note(tile, row, k).scale.load(form.target.lanes)
+
+        @functools.cache
+        def of_columns(vector: int) -> Value | float:
+            entry = entry_at(k, form.spans.b_scales)
+            return jit.convert(self._parameters(tile, b_scales, entry, vector), f32) if b_scales else 1.0
+
+        return lambda i, j: of_row(i) * of_columns(j) if form.spans.a_scales else of_columns(j)
 
     def _finish_row(self, tile: Block, row: Int) -> None:
         form, lanes, views = self.form, self.form.target.lanes, tile.views
