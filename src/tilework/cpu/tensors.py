@@ -1,7 +1,7 @@
 """From descriptors to views, and the walk over the leading axes of several views at once."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilework import jit
 from tilework.jit import Int, Var, View
@@ -14,7 +14,7 @@ BITS = {dtype.itemsize: dtype for dtype in (u8, s16, s32, s64)}  # to move eleme
 class Tensor(NamedTuple):
     """An argument of a step: the buffer that it lies in, and how."""
 
-    buffer: str
+    buffer: Any  # an argument's name or, in a graph, what owns the bytes
     desc: MemoryDesc
     start: int = 0  # bytes from the buffer's address to the data handle
 

@@ -74,7 +74,8 @@ primitive_cache: LruCache[Plan] = LruCache(
 )
 
 
-def _walk(spec: Spec, target: jit.Target, first: int) -> Plan:
+def walk(spec: Spec, target: jit.Target, first: int = 0) -> Plan:
+    """`plan` without its cache."""
     spec.validate()
     refusals = []
     for position, implementation in list(enumerate(_implementations(spec)))[first:]:
@@ -95,7 +96,7 @@ def plan(spec: Spec, target: jit.Target | None = None, first: int = 0) -> Plan:
     """The plan of the first implementation, from position `first` on, that accepts `spec`."""
     started, key = time.perf_counter(), (spec, target or jit.current_target(), first)
     cached = primitive_cache.get(key)
-    found = cached or primitive_cache.put(key, _walk(*key))
+    found = cached or primitive_cache.put(key, walk(*key))
     if "create" in log.topics:
         log.write(f"create:cache_{'hit' if cached else 'miss'}", found, seconds=time.perf_counter() - started)
     return found

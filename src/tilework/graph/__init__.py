@@ -1,0 +1,1 @@
+"""The graph compiler: whole models as one native call."""

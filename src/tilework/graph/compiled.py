@@ -1,0 +1,142 @@
+"""A function that is built as a graph, optimised and lowered on first use, and then serves other sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilework import jit
+from tilework.graph import constants, passes, prologue
+from tilework.graph.executable import Executable, Run
+from tilework.graph.layouts import dense
+from tilework.graph.lowering import Lowering
+from tilework.graph.nodes import Graph, Type, Values
+from tilework.layout import MemoryDesc, sizes
+from tilework.runtime import allocator
+
+Build = Callable[[Mapping[str, int]], Graph]
+Strides = Sequence[int] | None  # in elements; None is row-major
+
+_MAX_VARIANTS = 64  # translations of one function, and lowerings of one translation
+
+
+class Plan(NamedTuple):
+    """All that a call with these sizes needs: `run([*input addresses, *output addresses])`."""
+
+    run: Run
+    inputs: Sequence[Type]
+    outputs: Sequence[Type]
+    graph: Graph
+
+    def new_outputs(self) -> tuple[list[Values], list[int]]:
+        blocks = [allocator.Block(_nbytes(type)) for type in self.outputs]
+        arrays = [
+            np.ndarray(shape, dtype.numpy, np.asarray(block))
+            for (shape, dtype), block in zip(self.outputs, blocks, strict=True)
+        ]
+        return arrays, [block.address for block in blocks]
+
+
+@functools.lru_cache(maxsize=4096)
+def _nbytes(type: Type) -> int:
+    return dense(type).nbytes
+
+
+class _Lowered(NamedTuple):
+    key: Hashable
+    executable: Executable
+    stride_symbols: Sequence[int]
+    prologue: prologue.Prologue
+
+
+def _stride_class(stride: int) -> int | None:
+    return stride if stride <= 1 else None
+
+
+class Translation:
+    """The optimised graph for the values that pass its guards, and its lowerings."""
+
+    def __init__(self, operation: str, build: Build, values: Mapping[str, int]) -> None:
+        self.operation = operation
+        self.symbols = {name: sizes.symbol(name) for name, value in values.items() if value > 0}
+        with sizes.assuming({symbol: values[name] for name, symbol in self.symbols.items()}) as assumptions:
+            self.source = build({**values, **self.symbols})
+            self.graph = passes.optimise(self.source)
+        self._fixed = {name: value for name, value in values.items() if value <= 0}
+        self._guards = assumptions.guards
+        self._shapes = tuple(node.type for node in (*self.graph.inputs, *self.graph.outputs))
+        self._varying = [
+            *{size: None for type in self._shapes for size in type.shape if sizes.is_symbolic(size)}
+        ]
+        self._prologue = prologue.generate([*self.symbols.values()], self._guards.values(), self._varying)
+        self.lowerings: list[_Lowered] = []
+
+    def types(self, values: Mapping[str, int]) -> Sequence[Type] | None:
+        """Those of the inputs and outputs, if this translation serves the values."""
+        if {name: value for name, value in values.items() if value <= 0} != self._fixed:
+            return None
+        if (found := self._prologue(*(values[name] for name in self.symbols))) is None:
+            return None
+        return sizes.replaced(self._shapes, dict(zip(self._varying, found, strict=True)).__getitem__)
+
+    def run(self, values: Mapping[str, int], strides: Sequence[Strides]) -> Run:
+        classes = tuple(given and tuple(map(_stride_class, given)) for given in strides)
+        key = jit.current_target(), classes
+        numbers = [values[name] for name in self.symbols]
+        numbers += [stride for given in strides for stride in given or () if _stride_class(stride) is None]
+        for lowered in self.lowerings:
+            if lowered.key == key and (found := lowered.prologue(*numbers)) is not None:
+                break
+        else:
+            lowered = self._lower(key, classes, numbers)
+            self.lowerings = [lowered, *self.lowerings[: _MAX_VARIANTS - 1]]
+            found = lowered.prologue(*numbers)
+            assert found is not None
+        symbols = [*self.symbols.values(), *lowered.stride_symbols]
+        return lowered.executable.sized(
+            found, sizes.Assumptions(dict(zip(symbols, numbers, strict=True))).value
+        )
+
+    def _lower(self, key: Hashable, classes: Sequence[Any], numbers: Sequence[int]) -> _Lowered:
+        stride_symbols = [sizes.symbol("stride", least=2) for _ in numbers[len(self.symbols) :]]
+        symbols, unused = [*self.symbols.values(), *stride_symbols], iter(stride_symbols)
+        with sizes.assuming(dict(zip(symbols, numbers, strict=True))) as assumptions:
+            inputs = [
+                MemoryDesc(*node.type, [next(unused) if s is None else s for s in given] if given else None)
+                for node, given in zip(self.graph.inputs, classes, strict=True)
+            ]
+            outputs = [dense(node.type) for node in self.graph.outputs]
+            executable = Executable(self.operation, Lowering(self.graph, inputs, outputs, constants.memory))
+        guards = [guard for name, guard in assumptions.guards.items() if name not in self._guards]
+        return _Lowered(
+            key, executable, stride_symbols, prologue.generate(symbols, guards, executable.wanted)
+        )
+
+
+class Compiled:
+    """`build(sizes)` makes the graph, given a symbolic size for each name.
+
+    It runs again only for sizes that would have made it choose otherwise, and for sizes of 0, which are
+    never symbolic.
+    """
+
+    def __init__(self, operation: str, build: Build) -> None:
+        self.operation, self._build = operation, build
+        self.translations: list[Translation] = []
+
+    def translation(self, values: Mapping[str, int]) -> Translation:
+        for translation in self.translations:
+            if translation.types(values) is not None:
+                return translation
+        translation = Translation(self.operation, self._build, values)
+        self.translations = [translation, *self.translations[: _MAX_VARIANTS - 1]]
+        return translation
+
+    def plan(self, values: Mapping[str, int], strides: Sequence[Strides] | None = None) -> Plan:
+        translation = self.translation(values)
+        graph, types = translation.graph, translation.types(values) or ()
+        run = translation.run(values, strides or [None] * len(graph.inputs))
+        return Plan(run, types[: len(graph.inputs)], types[len(graph.inputs) :], graph)

@@ -1,0 +1,106 @@
+"""Constant folding: the values of nodes that depend on no input, computed once and kept with the node."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+
+import numpy as np
+
+from tilework import jit
+from tilework.cpu.tensors import Tensor
+from tilework.graph import reference
+from tilework.graph.executable import Executable
+from tilework.graph.layouts import dense, order_of
+from tilework.graph.lowering import Lowering
+from tilework.graph.nodes import Graph, Node, Values, ancestry
+from tilework.graph.ops.assembly import Concat
+from tilework.graph.ops.leaves import Constant, Stored
+from tilework.graph.ops.views import Rearrangement, Slice, View
+from tilework.ops.reorder import reorder
+from tilework.primitives import dispatch
+from tilework.runtime.memory import Memory
+from tilework.specs.reorder import ReorderSpec
+from tilework.specs.spec import Spec
+
+SMALL = 64  # elements: shapes, axes and scalars, for which no kernel is worth compiling
+
+
+def is_small(node: Node) -> bool:
+    return node.is_constant and node.size <= SMALL and all(x.size <= SMALL for x in ancestry([node]))
+
+
+def _is_at_hand(node: Node) -> bool:
+    """Whether its values can be had with no kernel."""
+    return isinstance(node.op, Stored) or (isinstance(node.op, View) and _is_at_hand(node.inputs[0]))
+
+
+def value(node: Node) -> Values:
+    """The elements of a constant node. Unlike `memory`, it keeps nothing."""
+    if isinstance(node.op, Stored):
+        return node.op.array
+    if isinstance(node.op, View):
+        return node.op.index(value(node.inputs[0]))
+    if is_small(node):
+        with np.errstate(all="ignore"):
+            return np.array(reference.evaluate([node])[0], node.dtype.numpy)
+    # In the order of its first input, so that joining transposed weights is a plain copy.
+    order = order_of(Memory.from_array(value(node.inputs[0])).desc) if isinstance(node.op, Concat) else ()
+    desc = dense(node.type, order)
+    result = Memory(desc, _own_memory(desc.nbytes).data)
+    _run(Lowering(Graph([], [node]), [], [desc], _prepared, _is_at_hand), [result.address])
+    return result.numpy()
+
+
+def memory(node: Node, preparation: Spec | None = None) -> Memory:
+    """A constant as steps read it. All graphs that have this node share the one copy."""
+    if (found := node.forms.get(preparation)) is None:
+        found = node.forms[preparation] = _prepared(node, preparation)
+        if isinstance(preparation, ReorderSpec) and found.desc.dtype is node.dtype:
+            for constant, restore in _originals(node, functools.partial(reorder, found)):
+                constant.release(restore)
+    result: Memory = found
+    return result
+
+
+def _prepared(node: Node, preparation: Spec | None) -> Memory:
+    given = Memory.from_array(value(node))
+    if preparation is None:
+        return given
+    result = Memory(preparation["dst"])
+    lowering = Lowering(Graph([], []), [], [], _prepared)
+    tensors = {"src": Tensor(given, given.desc), "dst": Tensor(result, result.desc)}
+    lowering.run(dispatch.plan(preparation.replace(src=given.desc)), tensors)
+    _run(lowering, [])
+    return result
+
+
+def _own_memory(nbytes: int) -> SimpleNamespace:
+    """Not from the pool, which would keep a block as large as the largest weights for nothing."""
+    data = np.empty(nbytes + jit.CACHE_LINE, np.uint8)
+    data = data[-data.ctypes.data % jit.CACHE_LINE :]
+    return SimpleNamespace(data=data, address=data.ctypes.data)
+
+
+def _run(lowering: Lowering, addresses: list[int]) -> None:
+    executable = Executable("constant", lowering)
+    executable.sized(executable.wanted, int)(addresses, _own_memory)
+
+
+def _originals(node: Node, restore: Callable[[], Values]) -> Iterator[tuple[Constant, Callable[[], Values]]]:
+    """The weights that the node holds whole, each with a function that takes it out again.
+
+    Those functions must not refer to nodes: the table of interned nodes would keep them for ever.
+    """
+
+    def viewed(view: View) -> Callable[[], Values]:
+        return lambda: view.index(restore())
+
+    if isinstance(node.op, Constant):
+        yield node.op, lambda: np.array(restore(), order="C")
+    elif isinstance(node.op, Rearrangement):
+        yield from _originals(node.inputs[0], viewed(node.op.inverse(node.inputs[0])))
+    elif isinstance(node.op, Concat):
+        for x, start in zip(node.inputs, node.op.starts(node), strict=True):
+            yield from _originals(x, viewed(Slice(node.op.axis, start, x.shape[node.op.axis])))

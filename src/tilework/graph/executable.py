@@ -1,0 +1,183 @@
+"""A lowered graph as tables of steps. Each run has its own arena and frame, so callers may be concurrent."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilework.cpu.tensors import Tensor
+from tilework.errors import OutOfMemory
+from tilework.graph import arena
+from tilework.graph.lowering import NUMBERS, Callback, Lowering, Native, Temporary
+from tilework.graph.nodes import Node, Values
+from tilework.layout import MemoryDesc, sizes
+from tilework.runtime import allocator, gate, steps, threads
+from tilework.runtime.memory import Memory
+from tilework.runtime.steps import Address, Frame, Word
+
+# From a number of bytes to an object that owns them, and their `address`, aligned to a cache line.
+Allocate = Callable[[int], Any]
+
+_STEP, _REQUEST, _THREADS, _FOR_EACH = map(Frame.index, ("step", "request", "threads", "for_each"))
+_FRAME_WORDS = len(Frame.words())
+
+
+@functools.cache
+def _run_table(address: int) -> Callable[[int, int, int], int]:
+    """ctypes releases the GIL around the call."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(address)
+
+
+class Segment(NamedTuple):
+    """Steps that one native call runs."""
+
+    table: array[int]
+    work: Sequence[Native]
+
+
+class Timing(NamedTuple):
+    node: Node
+    kernel: str  # empty for work that a front end did
+    start: float
+    seconds: float
+
+
+class Executable:
+    """A call's slots are the addresses of the inputs, the outputs and the arena, and then `wanted`."""
+
+    def __init__(self, operation: str, lowering: Lowering) -> None:
+        self.operation, self.work = operation, lowering.work
+        graph = lowering.graph
+        buffers = [*graph.inputs, *range(len(graph.outputs)), Temporary, NUMBERS]
+        self._slots: dict[Any, int] = {buffer: slot for slot, buffer in enumerate(buffers)}
+        self._leaves = functools.cache(lambda index: steps.leaves(self.work[index].step))  # type: ignore[union-attr]
+        self._offsets, arena_size = arena.plan([*map(self._temporaries, range(len(self.work)))])
+        self.wanted = [arena_size, *lowering.numbers]  # the sizes that a call needs
+        self._size_slots: dict[int, int] = {}
+        self._rows = {
+            index: (item.step.program, [self._word(leaf, item) for leaf in self._leaves(index)])
+            for index, item in enumerate(self.work)
+            if isinstance(item, Native)
+        }
+        del self._leaves
+        self.segments: list[Segment | Callback] = []
+        for is_native, run in itertools.groupby(range(len(self.work)), self._rows.__contains__):
+            indices = [*run]
+            self.segments += [self._segment(indices)] if is_native else map(self._single, indices)
+
+    def _temporaries(self, index: int) -> list[Temporary]:
+        item = self.work[index]
+        if isinstance(item, Callback):
+            tensors = [*item.inputs, *item.outputs]
+        else:
+            tensors = [item.tensors[leaf.name] for leaf in self._leaves(index) if isinstance(leaf, Address)]
+        return [tensor.buffer for tensor in tensors if isinstance(tensor.buffer, Temporary)]
+
+    def _locate(self, tensor: Tensor) -> tuple[int, tuple[int, ...]]:
+        """An offset, and the slot that it is counted from unless it is an address already."""
+        buffer: Any = tensor.buffer
+        if isinstance(buffer, Memory):
+            return buffer.address + tensor.start, ()
+        if isinstance(buffer, Temporary):
+            return self._offsets[buffer] + tensor.start, (self._slots[Temporary],)
+        return tensor.start, (self._slots[buffer],)
+
+    def _word(self, leaf: Address | int, item: Native) -> Word:
+        number, slots = self._locate(item.tensors[leaf.name]) if isinstance(leaf, Address) else (leaf, ())
+        if isinstance(leaf, Address):
+            number += leaf.offset
+        if not isinstance(number, sizes.Size):
+            return Word(number, slots)
+        constant = number.terms.get((), 0)  # steps that differ only in this share a slot
+        if (varying := number - constant) not in self._size_slots:
+            self._size_slots[varying] = len(self._slots) + len(self.wanted)
+            self.wanted.append(varying)
+        return Word(constant, (*slots, self._size_slots[varying]))
+
+    def _segment(self, indices: Sequence[int]) -> Segment:
+        table = steps.table([self._rows[index] for index in indices])
+        return Segment(array("q", table), [self.work[index] for index in indices])  # type: ignore[misc]
+
+    def sized(self, numbers: Sequence[int], value: Callable[[int], int]) -> Run:
+        """For the values of `wanted`."""
+        try:
+            return Run(self, array("q", [*numbers, *Frame.words()]), value)
+        except OverflowError:
+            raise OutOfMemory(f"{self.operation}: cannot allocate {numbers[0]:,} bytes") from None
+
+    @functools.cached_property
+    def single_steps(self) -> list[Segment | Callback]:
+        return [*map(self._single, range(len(self.work)))]
+
+    def _single(self, index: int) -> Segment | Callback:
+        return item if isinstance(item := self.work[index], Callback) else self._segment([index])
+
+    def window(self, tensor: Tensor, slots: Sequence[int], value: Callable[[int], int]) -> Values:
+        """A tensor of a running call, as an array."""
+        offset, bases = self._locate(tensor)
+        desc: MemoryDesc = tensor.desc
+        interface = {
+            "version": 3,
+            "data": (value(offset) + sum(slots[base] for base in bases), False),
+            "shape": tuple(map(value, desc.shape)),
+            "strides": tuple(map(value, desc.byte_strides)),
+            "typestr": f"=u{desc.dtype.itemsize}",
+        }
+        if 0 in interface["shape"]:  # type: ignore[operator]
+            return np.empty(interface["shape"], desc.dtype.numpy)  # type: ignore[call-overload,no-any-return]
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(desc.dtype.numpy)
+
+
+class Run(NamedTuple):
+    """An executable with its sizes known. Nothing here checks the addresses that it is given."""
+
+    executable: Executable
+    tail: array[int]  # the values of `wanted`, and an empty frame
+    value: Callable[[int], int]
+
+    def __call__(
+        self,
+        addresses: Sequence[int],
+        allocate: Allocate = allocator.Block,
+        timings: list[Timing] | None = None,
+    ) -> None:
+        """Runs on the inputs' and outputs' `addresses`. With `timings` it notes each step's time."""
+        executable, tail = self.executable, self.tail
+        block = allocate(tail[0])
+        slots = array("q", addresses)
+        slots.extend((block.address, tail.buffer_info()[0] + tail.itemsize))
+        slots += tail
+        if timings is None:
+            for segment in executable.segments:
+                self._run(segment, slots)
+            return
+        for segment, item in zip(executable.single_steps, executable.work, strict=True):
+            start = time.perf_counter()
+            self._run(segment, slots)
+            kernel = item.step.program.kernel.name if isinstance(item, Native) else ""
+            timings.append(Timing(item.node, kernel, start, time.perf_counter() - start))
+
+    def _run(self, segment: Segment | Callback, slots: array[int]) -> None:
+        if isinstance(segment, Callback):
+            inputs, outputs = (
+                [self.executable.window(tensor, slots, self.value) for tensor in tensors]
+                for tensors in (segment.inputs, segment.outputs)
+            )
+            segment.function(inputs, outputs, self.value)
+            return
+        entry, for_each = gate.table_runner()
+        start, frame = slots.buffer_info()[0], len(slots) - _FRAME_WORDS
+        slots[frame + _STEP], slots[frame + _FOR_EACH] = 0, for_each
+        slots[frame + _THREADS] = threads.get_num_threads()
+        run, table = _run_table(entry), segment.table.buffer_info()[0]
+        while status := run(table, start, start + frame * slots.itemsize):
+            step = segment.work[slots[frame + _STEP]].step
+            steps.supply(step, self.executable.operation, status, slots[frame + _REQUEST])

@@ -1,0 +1,71 @@
+"""Elementwise work and row reductions: one operation, whatever has been fused into its formula."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilework import expr
+from tilework.expr import Expr
+from tilework.graph.nodes import Node, Order, Shape, Type, broadcast_shape
+from tilework.graph.ops.primitive import Primitive
+from tilework.graph.ops.views import Expand
+from tilework.layout import DataType, MemoryDesc, sizes
+from tilework.specs.fused import FusedSpec
+from tilework.specs.spec import Spec
+
+IDENTITY = expr.operand(0)
+
+
+@dataclass(frozen=True)
+class Formula(Primitive):
+    """`formula` of inputs that have one rank and broadcast, computed as `FusedSpec` says.
+
+    Its reductions run over `axes`. If it `reduces`, the result has length 1 along those.
+    """
+
+    formula: Expr
+    dtype: DataType
+    is_integer: bool = False
+    axes: tuple[int, ...] | None = None
+    reduces: bool = False
+
+    writes_any_layout = True
+
+    @property
+    def name(self) -> str:
+        steps = dict.fromkeys(node.op for node in expr.walk(self.formula) if node.args)
+        return "+".join(steps) or "cast"
+
+    def simplify(self, *inputs: Node) -> Node | None:
+        is_copy = self.formula is IDENTITY and len(inputs) == 1 and inputs[0].dtype is self.dtype
+        return inputs[0] if is_copy and not self.reduces else None
+
+    def domain(self, inputs: Sequence[Node]) -> Shape:
+        """The shape before any reduction."""
+        return broadcast_shape(self, [x.shape for x in inputs])
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        reduced = (self.axes or ()) if self.reduces else ()
+        shape = tuple(1 if axis in reduced else size for axis, size in enumerate(self.domain(inputs)))
+        return [Type(shape, self.dtype)]
+
+    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
+        def weight(x: Node) -> int:
+            shape = x.inputs[0].shape if isinstance(x.op, Expand) else x.shape
+            return sum(not sizes.same(size, 1) for size in shape) * 2 + (not x.is_constant)
+
+        return orders[max(node.inputs, key=weight)]
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return [*(f"in{index}" for index in range(len(node.inputs))), "out0"]
+
+    def spec(self, **descs: MemoryDesc) -> Spec:
+        *inputs, output = descs.values()
+        return FusedSpec([self.formula], inputs, [output], self.axes, self.is_integer)
+
+
+def operands(inputs: Sequence[Node]) -> tuple[list[Node], list[Expr]]:
+    """The distinct nodes among `inputs`, and the operand that stands for each input."""
+    distinct = list(dict.fromkeys(inputs))
+    return distinct, [expr.operand(distinct.index(x)) for x in inputs]

@@ -1,0 +1,129 @@
+"""Operations on images [N, C, ...]. A convolution writes channels-last, and the others keep their layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilework.graph.layouts import channels_last
+from tilework.graph.nodes import Node, Order, Shape, Type, describe
+from tilework.graph.ops.primitive import Primitive
+from tilework.layout import DataType, MemoryDesc, s64
+from tilework.specs.attr import Attr
+from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
+from tilework.specs.pooling import LrnSpec, PoolingSpec
+from tilework.specs.post_ops import PostOp
+from tilework.specs.resampling import ResamplingSpec
+from tilework.specs.spec import Spec
+from tilework.specs.window import Window
+
+
+@dataclass(frozen=True)
+class Conv(Primitive):
+    """An image and weights, as `ConvolutionSpec` or `DeconvolutionSpec` has them. A bias is an epilogue."""
+
+    dtype: DataType
+    window: Window
+    groups: int = 1
+    transposed: bool = False
+
+    takes_epilogue = True
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        image, weights = (x.shape for x in inputs[:2])
+        if len(weights) != len(image) or image[1] != (
+            weights[0] if self.transposed else weights[1] * self.groups
+        ):
+            self.fail(
+                f"weights {describe(weights)} in {self.groups} groups do not fit the image {describe(image)}"
+            )
+        if self.transposed:
+            shape = weights[1] * self.groups, *self.window.transposed_shape(self.name, image[2:])
+        else:
+            shape = weights[0], *self.window.output_shape(self.name, image[2:])
+        return [Type((image[0], *shape), self.dtype)]
+
+    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
+        return channels_last(node.ndim)
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "src", "weights", "dst"
+
+    def prepares(self, name: str) -> bool:
+        return name == "weights"
+
+    def preparation(self, accepted: Spec, name: str, given: MemoryDesc) -> Spec:
+        assert isinstance(accepted, ConvolutionSpec)
+        return accepted.preparation(given)
+
+    def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
+        kind = DeconvolutionSpec if self.transposed else ConvolutionSpec
+        return kind(Attr(post_ops), self.window, self.groups, **descs)
+
+
+class _KeepsLayout(Primitive):
+    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
+        return orders[node.inputs[0]]
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "src", *("dst", "indices")[: len(node.types)]
+
+
+@dataclass(frozen=True)
+class Pool(_KeepsLayout):
+    """`PoolingSpec` over a `window`, or else adaptive to `size`. With a `numbering`, indices come second."""
+
+    algorithm: str
+    window: Window | None
+    size: Shape = ()
+    p: float = 2.0
+    divisor: int | None = None
+    numbering: str | None = None
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        shape, dtype = inputs[0].type
+        shape = *shape[:2], *(self.window.output_shape(self.name, shape[2:]) if self.window else self.size)
+        return [Type(shape, dtype), Type(shape, s64)][: 2 if self.numbering else 1]
+
+    def spec(self, **descs: Any) -> Spec:
+        options: dict[str, Any] = {
+            "p": self.p,
+            "divisor": self.divisor,
+            "numbering": self.numbering or "image",
+        }
+        return PoolingSpec(None, self.algorithm, self.window, **options, **descs)
+
+
+@dataclass(frozen=True)
+class Resample(_KeepsLayout):
+    """`ResamplingSpec` to the spatial `size`."""
+
+    size: Shape
+    algorithm: str
+    coordinates: str = "half_pixel"
+    rounding: str = "round_prefer_ceil"
+    scales: tuple[float, ...] | None = None
+    cubic_a: float = -0.75
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        return [Type((*inputs[0].shape[:2], *self.size), inputs[0].dtype)]
+
+    def spec(self, **descs: Any) -> Spec:
+        rules = self.algorithm, self.coordinates, self.rounding, self.scales, self.cubic_a
+        return ResamplingSpec(None, *rules, **descs)
+
+
+@dataclass(frozen=True)
+class Lrn(_KeepsLayout):
+    size: int
+    alpha: float
+    beta: float
+    k: float
+    before: int | None = None
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        return [inputs[0].type]
+
+    def spec(self, **descs: Any) -> Spec:
+        return LrnSpec(None, self.size, self.alpha, self.beta, self.k, before=self.before, **descs)

@@ -1,0 +1,99 @@
+"""Operations that are one primitive: its `Spec` gives their meaning and their steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tilework.cpu.tensors import Tensor
+from tilework.expr import Expr
+from tilework.graph.layouts import dense
+from tilework.graph.nodes import Node, Op, Order, Type, Values
+from tilework.layout import DataType, MemoryDesc, sizes
+from tilework.specs import post_ops
+from tilework.specs.reorder import ReorderSpec
+from tilework.specs.spec import Spec, indexed
+
+if TYPE_CHECKING:
+    from tilework.graph.lowering import Lowering
+
+
+class Primitive(Op):
+    takes_epilogue: ClassVar[bool] = False  # whether `spec` takes `post_ops`
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        """The spec's names for the inputs, and then for the results."""
+        raise NotImplementedError
+
+    def spec(self, **descs: Any) -> Spec:
+        raise NotImplementedError
+
+    def prepares(self, name: str) -> bool:
+        """Whether a constant for this argument is worth copying into the layout that the kernel prefers."""
+        return False
+
+    def preparation(self, accepted: Spec, name: str, given: MemoryDesc) -> Spec:
+        return ReorderSpec(src=given, dst=accepted[name])
+
+    def evaluate(self, node: Node, *arrays: Values) -> Sequence[Values]:
+        names = self.arguments(node)
+        descs = map(dense, sizes.pinned((*(x.type for x in node.inputs), *node.types)))
+        spec = self.spec(**dict(zip(names, descs, strict=True)))
+        results = spec.references(dict(zip(names, arrays, strict=False)))
+        return [results[name] for name in names[len(arrays) :]]
+
+    def lower(self, node: Node, at: Lowering) -> Sequence[Tensor]:
+        names = self.arguments(node)
+        inputs = dict(zip(names, node.inputs, strict=False))
+        prepared = {name: x for name, x in inputs.items() if self.prepares(name) and at.is_folded(x)}
+        results = [at.result(node, index) for index in range(len(node.types))]
+        tensors = {name: at.tensor(x) for name, x in inputs.items() if name not in prepared}
+        tensors |= zip(names[len(inputs) :], results, strict=True)
+        descs = {name: MemoryDesc(*x.type, "any") for name, x in prepared.items()}
+        plan = at.plan(self.spec(**{name: descs.get(name) or tensors[name].desc for name in names}))
+        for name, x in prepared.items():
+            tensors[name] = at.constant(x, self.preparation(plan.spec, name, dense(x.type)))
+        at.run(plan, tensors)
+        return results
+
+
+@dataclass(frozen=True)
+class Fused(Primitive):
+    """`formula` of the result of `core` and of the last `extra` inputs, applied before it is stored."""
+
+    core: Primitive
+    formula: Expr
+    extra: int
+    dtype: DataType
+
+    @property
+    def name(self) -> str:
+        return f"{self.core.name}+epilogue"
+
+    def unfused(self, inputs: Sequence[Node]) -> Node:
+        return self.core(*inputs[: len(inputs) - self.extra])
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        return [Type(self.unfused(inputs).shape, self.dtype)]
+
+    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
+        return self.core.order(self.unfused(node.inputs), orders)
+
+    def prepares(self, name: str) -> bool:
+        return self.core.prepares(name)
+
+    def preparation(self, accepted: Spec, name: str, given: MemoryDesc) -> Spec:
+        return self.core.preparation(accepted, name, given)
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        *inputs, result = self.core.arguments(self.unfused(node.inputs))
+        return [*inputs, *self._extra_names, result]
+
+    @property
+    def _extra_names(self) -> list[str]:
+        return [indexed("post_op_0", index) for index in range(self.extra)]
+
+    def spec(self, **descs: Any) -> Spec:
+        operands = tuple(descs.pop(name) for name in self._extra_names)
+        return self.core.spec(post_ops=[post_ops.Formula(self.formula, operands)], **descs)

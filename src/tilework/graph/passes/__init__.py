@@ -1,0 +1,40 @@
+"""The rewrites, in order. Each takes a graph and gives one with the same results."""
+
+from collections.abc import Callable, Iterator
+
+from tilework.graph.nodes import Graph
+from tilework.graph.passes import (
+    batches,
+    broadcasts,
+    chains,
+    epilogues,
+    hoisting,
+    recompose,
+    scalars,
+    siblings,
+)
+
+PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "scalars": scalars.inline,
+    "broadcasts": broadcasts.delay,
+    "batches": batches.unflatten,
+    "hoisting": hoisting.hoist,
+    "siblings": siblings.merge,
+    "chains": chains.fuse_elementwise,
+    "epilogues": epilogues.fuse,
+    "rows": chains.fuse_rows,
+    "recompose": recompose.recompose,
+}
+
+
+def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
+    """The graph after each pass."""
+    for name, rewrite in PASSES.items():
+        graph = rewrite(graph)
+        yield name, graph
+
+
+def optimise(graph: Graph) -> Graph:
+    for rewrite in PASSES.values():
+        graph = rewrite(graph)
+    return graph

@@ -1,0 +1,56 @@
+"""Layout propagation: the order of axes of each node, and the nodes that are computed straight into place.
+
+Orders flow forward from the operations that care, such as convolutions. Places flow backward, through
+views, from outputs and from operations that would otherwise copy. So a transpose costs nothing, attention
+writes its heads side by side, and new keys land in the cache.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tilework.cpu.tensors import Tensor
+from tilework.graph.layouts import order_of
+from tilework.graph.nodes import Graph, Node, Order, Type
+from tilework.graph.ops.assembly import Overwrite
+from tilework.graph.ops.views import Rearrangement
+
+
+def orders(
+    nodes: Sequence[Node], given: Mapping[Node, Tensor], is_folded: Callable[[Node], bool]
+) -> dict[Node, Order]:
+    found: dict[Node, Order] = {}
+    for node in nodes:
+        if node in given:
+            found[node] = order_of(given[node].desc)
+        else:
+            found[node] = tuple(range(node.ndim)) if is_folded(node) else node.op.order(node, found)
+    return found
+
+
+def _may_overwrite(graph: Graph, target: Node, value: Node) -> bool:
+    """Whether nothing reads the target's old elements, other than the operations that change them."""
+    while isinstance(value.op, Overwrite) and graph.uses[value.inputs[0]] == 1:
+        value = value.inputs[0]
+    return value is target or not graph.uses[target]
+
+
+def homes(
+    graph: Graph,
+    nodes: Sequence[Node],
+    orders: Mapping[Node, Order],
+    given: Mapping[Node, Tensor],
+    outputs: Sequence[Tensor],
+    temporary: Callable[[Type, Order], Tensor],
+) -> dict[Node, Tensor]:
+    """Where some of `nodes` should be written. An operation may decline, and is then copied from."""
+    found = {value: given[target] for target, value in graph.updates if _may_overwrite(graph, target, value)}
+    found = dict(zip(graph.outputs, outputs, strict=True)) | found
+    final = set(found)  # nothing writes over these, so others may read them too
+    for node in reversed(nodes):
+        if node not in found and node.op.assembles(node, orders):
+            found[node] = temporary(node.type, orders[node])
+        for source, place in node.op.places(node, found[node]) if node in found else ():
+            if node in final and isinstance(node.op, Rearrangement) and source not in found:
+                final.add(source)
+            if graph.uses[source] == 1 or source in final:
+                found.setdefault(source, place)
+    return found
