@@ -28,7 +28,8 @@ def encoder_layer(width=64, heads=4):
     def layer(x):
         batch, length, _ = x.shape
         q, k, v = (
-            g.transpose(g.reshape(g.linear(x, m, bias), (batch, length, heads, -1)), 1, 2) for m in w[:3]
+            g.transpose(g.reshape(g.linear(x, m, bias), (batch, length, heads, width // heads)), 1, 2)
+            for m in w[:3]
         )
         mixed = g.reshape(g.transpose(g.attention(q, k, v), 1, 2), x.shape)
         x = g.layer_norm(g.apply(lambda a, b: a + b, g.linear(mixed, w[3], bias), x), [-1], bias, bias, 1e-5)

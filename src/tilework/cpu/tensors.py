@@ -19,7 +19,8 @@ class Tensor(NamedTuple):
     start: int = 0  # bytes from the buffer's address to the data handle
 
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
-        return self if self.desc.shape == shape else self._replace(desc=self.desc.broadcast_to(shape))
+        fits = self.desc.ndim == len(shape) and self.desc.shape == shape
+        return self if fits else self._replace(desc=self.desc.broadcast_to(shape))
 
     def as_bits(self) -> "Tensor":
         return self._replace(desc=self.desc.with_dtype(BITS[self.desc.dtype.itemsize]))

@@ -135,9 +135,14 @@ class Lowering:
         self.work += [Native(self._node, step, tensors) for step in steps]
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
-        if source != destination:
-            spec = ReorderSpec(src=source.desc, dst=destination.desc)
-            self.run(self.plan(spec), {"src": source, "dst": destination})
+        if source.buffer == destination.buffer:
+            if source == destination:
+                return
+            source = self._store(
+                self._node, source, self.temporary(Type(source.desc.shape, source.desc.dtype))
+            )
+        spec = ReorderSpec(src=source.desc, dst=destination.desc)
+        self.run(self.plan(spec), {"src": source, "dst": destination})
 
     def call(self, function: Function, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.work.append(Callback(self._node, function, inputs, outputs))

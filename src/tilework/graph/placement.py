@@ -28,7 +28,7 @@ def orders(
 
 def _may_overwrite(graph: Graph, target: Node, value: Node) -> bool:
     """Whether nothing reads the target's old elements, other than the operations that change them."""
-    while isinstance(value.op, Overwrite) and graph.uses[value.inputs[0]] == 1:
+    while isinstance(value.op, Overwrite | Rearrangement) and graph.uses[value.inputs[0]] == 1:
         value = value.inputs[0]
     return value is target or not graph.uses[target]
 
