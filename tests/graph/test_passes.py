@@ -107,7 +107,7 @@ def test_a_product_that_is_read_twice_is_computed_once():
 
     model = Model(function, ("rows", 16))
     model.check(random(4, 16))
-    assert model.kernels.count("gemm") == 1
+    assert model.kernels.count("matmul") == 1
 
 
 def test_siblings_become_one_product_with_or_without_biases():
@@ -145,7 +145,7 @@ def test_flattened_batches_of_heads_are_not_copied():
 
     model = Model(lambda q, k: function(q, k), *[("batch", "length", 3, 8)] * 2)
     model.check(random(2, 5, 3, 8), random(2, 5, 3, 8, seed=1))
-    assert model.kernels == ["gemm"]
+    assert model.kernels == ["matmul"]
 
 
 @pytest.mark.parametrize("through", [s8, s32, boolean])

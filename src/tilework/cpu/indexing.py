@@ -131,10 +131,14 @@ def _offset(indices: Sequence[View], axes: Sequence[tuple[Int, Int]]) -> Int:
     return total
 
 
-def _check_step(index: Tensor, bounds: _Bounds, complaint: str, target: jit.Target) -> Step:
+def _check_step(index: Tensor, bounds: _Bounds, extent: str, target: jit.Target) -> Step:
     axes = [axis for axis in axes_of([index]) if axis.strides[0] != 0]
     nest = Nest.over(merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[0]))), [index], bounds)
     kernel = _Check(nest.template(_Bounds(RUNTIME, RUNTIME)))
+
+    def complaint(found: int) -> str:
+        return f"the index {found} is out of range for {extent.format(bounds[1])}"
+
     return Step(program(kernel, target), nest, index.desc.size // 4, complaint=complaint)
 
 
@@ -163,9 +167,8 @@ def _walk_step(spec: IndexingSpec, tensors: Tensors, target: jit.Target) -> Step
 
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, IndexingSpec)
-    complaint = "the index {{}} is out of range for an axis of length {}"
     steps = [
-        _check_step(tensors[name], _Bounds(-size, size), complaint.format(size), target)
+        _check_step(tensors[name], _Bounds(-size, size), "an axis of length {}", target)
         for name, size in zip(spec.indices, spec[spec.indexed].shape, strict=False)
         if spec[name].size
     ]
@@ -175,8 +178,11 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
 def _schedule_embedding(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     """A gather in which no index counts from the end."""
     view, rows = select(spec["weights"], [spec["src"]]), spec["weights"].shape[0]
-    complaint = f"the index {{}} is out of range for a table of {rows} rows"
-    steps = [_check_step(tensors["src"], _Bounds(0, rows), complaint, target)] if spec["src"].size else []
+    steps = (
+        [_check_step(tensors["src"], _Bounds(0, rows), "a table of {} rows", target)]
+        if spec["src"].size
+        else []
+    )
     if spec["dst"].size:
         table, index = (
             tensors["weights"]._replace(desc=view.table),

@@ -83,7 +83,7 @@ class Translation:
         return sizes.replaced(self._shapes, dict(zip(self._varying, found, strict=True)).__getitem__)
 
     def run(self, values: Mapping[str, int], strides: Sequence[Strides]) -> Run:
-        classes = tuple(given and tuple(map(_stride_class, given)) for given in strides)
+        classes = tuple(tuple(_stride_class(stride) for stride in given or ()) for given in strides)
         key = jit.current_target(), classes
         numbers = [values[name] for name in self.symbols]
         numbers += [stride for given in strides for stride in given or () if _stride_class(stride) is None]
@@ -96,9 +96,7 @@ class Translation:
             found = lowered.prologue(*numbers)
             assert found is not None
         symbols = [*self.symbols.values(), *lowered.stride_symbols]
-        return lowered.executable.sized(
-            found, sizes.Assumptions(dict(zip(symbols, numbers, strict=True))).value
-        )
+        return lowered.executable.sized(found, dict(zip(symbols, numbers, strict=True)))
 
     def _lower(self, key: Hashable, classes: Sequence[Any], numbers: Sequence[int]) -> _Lowered:
         stride_symbols = [sizes.symbol("stride", least=2) for _ in numbers[len(self.symbols) :]]

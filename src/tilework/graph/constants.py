@@ -85,7 +85,7 @@ def _own_memory(nbytes: int) -> SimpleNamespace:
 
 def _run(lowering: Lowering, addresses: list[int]) -> None:
     executable = Executable("constant", lowering)
-    executable.sized(executable.wanted, int)(addresses, _own_memory)
+    executable.sized(executable.wanted)(addresses, _own_memory)
 
 
 def _originals(node: Node, restore: Callable[[], Values]) -> Iterator[tuple[Constant, Callable[[], Values]]]:

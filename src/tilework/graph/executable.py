@@ -7,7 +7,7 @@ import functools
 import itertools
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -106,10 +106,10 @@ class Executable:
         table = steps.table([self._rows[index] for index in indices])
         return Segment(array("q", table), [self.work[index] for index in indices])  # type: ignore[misc]
 
-    def sized(self, numbers: Sequence[int], value: Callable[[int], int]) -> Run:
-        """For the values of `wanted`."""
+    def sized(self, numbers: Sequence[int], symbols: Mapping[int, int] = {}) -> Run:
+        """For the values of `wanted`, which follow from those of the symbols."""
         try:
-            return Run(self, array("q", [*numbers, *Frame.words()]), value)
+            return Run(self, array("q", [*numbers, *Frame.words()]), symbols)
         except OverflowError:
             raise OutOfMemory(f"{self.operation}: cannot allocate {numbers[0]:,} bytes") from None
 
@@ -141,7 +141,7 @@ class Run(NamedTuple):
 
     executable: Executable
     tail: array[int]  # the values of `wanted`, and an empty frame
-    value: Callable[[int], int]
+    symbols: Mapping[int, int]
 
     def __call__(
         self,
@@ -167,11 +167,12 @@ class Run(NamedTuple):
 
     def _run(self, segment: Segment | Callback, slots: array[int]) -> None:
         if isinstance(segment, Callback):
+            value = sizes.Assumptions(self.symbols).value
             inputs, outputs = (
-                [self.executable.window(tensor, slots, self.value) for tensor in tensors]
+                [self.executable.window(tensor, slots, value) for tensor in tensors]
                 for tensors in (segment.inputs, segment.outputs)
             )
-            segment.function(inputs, outputs, self.value)
+            segment.function(inputs, outputs, value)
             return
         entry, for_each = gate.table_runner()
         start, frame = slots.buffer_info()[0], len(slots) - _FRAME_WORDS
@@ -180,4 +181,5 @@ class Run(NamedTuple):
         run, table = _run_table(entry), segment.table.buffer_info()[0]
         while status := run(table, start, start + frame * slots.itemsize):
             step = segment.work[slots[frame + _STEP]].step
-            steps.supply(step, self.executable.operation, status, slots[frame + _REQUEST])
+            with sizes.assuming(self.symbols):  # an error may quote sizes
+                steps.supply(step, self.executable.operation, status, slots[frame + _REQUEST])

@@ -38,7 +38,7 @@ class Atom:
 
     def __repr__(self) -> str:
         if self.name == "//" and self.args:
-            return "(({})//({}))".format(*self.args)
+            return "(({!r})//({!r}))".format(*self.args)
         return f"{self.name}{self.args or ''}"
 
 
@@ -60,7 +60,7 @@ def _arithmetic(
     """An operator and its reflection. With no `symbolic` form, or beside a float, it pins the size."""
 
     def apply(a: Any, b: Any) -> Any:
-        if not (isinstance(a, numbers.Real) and isinstance(b, numbers.Real)):
+        if not (_is_real(a) and _is_real(b)):
             return NotImplemented
         if symbolic and isinstance(a, numbers.Integral) and isinstance(b, numbers.Integral):
             return symbolic(a, b)  # type: ignore[arg-type]
@@ -117,15 +117,19 @@ def _floor_divide(a: int, b: int) -> int:
     return quotient + _atom("//", a, b, min(lowest, 0) if isinstance(b, Size) else lowest, max(high, 0))
 
 
+def _is_real(item: object) -> bool:
+    return isinstance(item, numbers.Real)
+
+
 def _comparison(relation: Relation, order: int = 1, margin: int = 0) -> Any:
     def compare(a: int, b: Any) -> Any:
-        if not isinstance(b, numbers.Real):
+        if not _is_real(b):
             return NotImplemented
         if not isinstance(b, Size) and abs(b) >= _UNREACHED:
-            return _RELATIONS[relation](-order if b > 0 else order, 0)  # type: ignore[operator]
+            return _RELATIONS[relation](-order if b > 0 else order, 0)
         if isinstance(b, float):
             return _RELATIONS[relation](order * (int(a) - b), math.ulp(0) * margin)
-        return _decide(Guard(order * (a - b) - margin, relation))  # type: ignore[arg-type]
+        return _decide(Guard(order * (a - b) - margin, relation))
 
     return compare
 
@@ -155,7 +159,7 @@ class Size(_PosesAsInt):
     __hash__ = object.__hash__
 
     def __neg__(self) -> int:
-        return 0 - self
+        return _add(0, self, -1)
 
     def __abs__(self) -> int:
         return self if self >= 0 else -self
@@ -175,7 +179,11 @@ class Size(_PosesAsInt):
         return int(self).bit_length()
 
     def __format__(self, specification: str) -> str:
-        return repr(self)
+        """Where there is an example, messages quote that: it is what the caller gave."""
+        return format(example(self), specification) if is_planning() else repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __repr__(self) -> str:
         terms = (
@@ -291,7 +299,7 @@ class Guard(NamedTuple):
     relation: Relation
 
     def __str__(self) -> str:
-        return f"{self.difference} {self.relation} 0"
+        return f"{self.difference!r} {self.relation} 0"
 
 
 class Assumptions:
@@ -351,7 +359,7 @@ def _reduced(difference: Size) -> int:
     common = next(iter(difference.terms))
     for factors in difference.terms:
         common = tuple(atom for atom in dict.fromkeys(common) if atom.low > 0 and atom in factors)
-    return difference // _polynomial({common: common_factor(difference)})
+    return _floor_divide(difference, _polynomial({common: common_factor(difference)}))
 
 
 def _decide(guard: Guard) -> bool:

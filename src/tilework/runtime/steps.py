@@ -136,7 +136,7 @@ class Step(NamedTuple):
     cycles: int  # roughly, on one core
     scratch: Callable[[int], Mapping[str, int]] = lambda threads: {}  # bytes by purpose
     explain: Callable[[int], str] = lambda threads: ""
-    complaint: str = ""  # with a place for the number that `Frame.reject` was given
+    complaint: Callable[[int], str] = str  # about the number that `Frame.reject` was given
 
 
 class _Row(jit.Record):
@@ -192,7 +192,7 @@ def encode(steps: Sequence[Step], slots: Mapping[str, int]) -> list[int]:
 def supply(step: Step, operation: str, status: int, request: int) -> None:
     """Loads the kernel that a step has stopped for, or raises the error that it has met."""
     if status == REJECTED:
-        raise InvalidArguments(f"{operation}: {step.complaint.format(request)}")
+        raise InvalidArguments(f"{operation}: {step.complaint(request)}")
     if status != NEEDS_KERNEL:
         raise OutOfMemory(f"{operation}: cannot allocate {request:,} bytes")
     step.program.load(request)

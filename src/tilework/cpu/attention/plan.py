@@ -221,7 +221,10 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
 
     kernel = program(attention.Attention(shape, _class_of(p)), target)
     cycles = jit.known(attention.cycles(shape, p, p.keys))
-    complaint = f"lengths holds {{}}, but there are {p.keys} keys"
+
+    def complaint(length: int) -> str:
+        return f"lengths holds {length}, but there are {p.keys} keys"
+
     return Schedule([Step(kernel, p, cycles, scratch, explain, complaint)])
 
 

@@ -53,7 +53,7 @@ def hoist(graph: Graph) -> Graph:
     def replace(old: Node, node: Node) -> Node | None:
         if not isinstance(node.op, Formula) or node.op.axes is not None or node.is_constant:
             return None
-        options = []
+        options: list[tuple[bool, int, int, Node]] = []
         for before, view in zip(old.inputs, node.inputs, strict=True):
             source, was = beneath_rearrangements(view), beneath_rearrangements(before)
             if _can_absorb(source) and not source.is_constant and sizes.same(view.shape, node.shape):
