@@ -4,6 +4,7 @@ from tilework import primitives
 from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.layout import RUNTIME, DataType, MemoryDesc
 from tilework.ops.attention import attention
+from tilework.ops.convolution import conv, conv_transpose
 from tilework.ops.elementwise import (
     add,
     binary,
@@ -93,6 +94,8 @@ __all__ = [
     "channel_shuffle",
     "clip",
     "concat",
+    "conv",
+    "conv_transpose",
     "cos",
     "dequantize",
     "div",

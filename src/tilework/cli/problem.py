@@ -85,6 +85,10 @@ class Problem(ABC):
         """The primitive descriptor."""
         raise Unimplemented("no such primitive")
 
+    def as_onednn(self, name: str, array: Array) -> Array:
+        """A view of an argument with the axes that oneDNN gives it."""
+        return array
+
     def onednn_graphs(self, dnnl: "Dnnl", operands: Operands) -> list["Call"]:
         """In place of `onednn`, where it has no primitive: each graph that might be the fastest."""
         return []

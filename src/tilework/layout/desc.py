@@ -227,6 +227,10 @@ class MemoryDesc:
         """The same shape and layout with another type."""
         return self._of(data_type(dtype), self._geometry, self._is_any) if self else self
 
+    def with_offset(self, offset: int) -> "MemoryDesc":
+        """The same layout, with element 0 that many elements from the data handle."""
+        return self._of(self._dtype, self.geometry._replace(offset=offset), is_any=False)
+
     def submemory(self, shape: Iterable[int], offsets: Iterable[int]) -> "MemoryDesc":
         """The part of `shape` that starts at `offsets`, over the same data handle.
 

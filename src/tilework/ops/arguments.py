@@ -7,15 +7,17 @@ from typing import NoReturn
 
 import numpy as np
 
+from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import ACTIVATIONS, Expr
-from tilework.layout import DataType, DataTypeLike, MemoryDesc, data_type, f32, f64
+from tilework.layout import DataType, DataTypeLike, MemoryDesc, data_type, f32, f64, s32
 from tilework.primitives import dispatch
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
 from tilework.specs.pointwise import MAX_SOURCES, SOURCES
-from tilework.specs.spec import Spec, stretches_to
+from tilework.specs.post_ops import Formula
+from tilework.specs.spec import Spec, indexed, stretches_to
 
 
 def as_array(item: object) -> Array:
@@ -36,6 +38,15 @@ def memory_order(desc: MemoryDesc) -> str | None:
     return (
         "".join(ascii_lowercase[next(moved) if size > 1 else a] for a, size in enumerate(desc.shape)) or None
     )
+
+
+def result_type(
+    src: MemoryDesc, out: Array | None, given: DataTypeLike | None, whole: bool
+) -> DataTypeLike | None:
+    """Unless the caller chose, integers give s32 if the result is `whole`, and else f32."""
+    if given is not None or out is not None or src.dtype.is_float:
+        return given
+    return s32 if whole else f32
 
 
 class Arguments:
@@ -76,6 +87,26 @@ class Arguments:
         if not isinstance(name, str) or name not in ACTIVATIONS:
             self.fail(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
         return ACTIVATIONS[name]
+
+    def read_fused(
+        self,
+        shape: Sequence[int],
+        activation: str | None,
+        residual: Array | None,
+        epilogue: Expr,
+        captured: Sequence[Array],
+    ) -> list[Formula]:
+        """The post-ops for `epilogue(activation(value) + residual, *captured)` on a result of `shape`."""
+        labelled = [("residual", residual)] if residual is not None else []
+        labelled += [("an array that the epilogue captures", array) for array in captured]
+        descs = tuple(self.read(indexed("post_op_0", i), *item, shape) for i, item in enumerate(labelled))
+        value, *operands = map(expr.operand, range(1 + len(descs)))
+        if activation is not None:
+            value = self.activation(activation)
+        if residual is not None:
+            value += operands.pop(0)
+        formula = expr.substitute(epilogue, (value, *operands))
+        return [Formula(formula, descs)] if descs or formula is not expr.operand(0) else []
 
     def output(
         self,

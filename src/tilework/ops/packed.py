@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+import math
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +12,16 @@ from numpy.typing import NDArray
 from tilework.layout import DataTypeLike, MemoryDesc, data_type
 from tilework.ops.arguments import Arguments
 from tilework.ops.reorder import reorder
-from tilework.primitives import InnerProduct
+from tilework.primitives import Convolution, InnerProduct
+from tilework.primitives.primitive import prepare_weights
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory, memory_of
+from tilework.specs.convolution import ConvolutionSpec
+from tilework.specs.spec import Spec
 
 
 class PackedWeight(Buffer):
-    """One lossless, read-only copy of a weight matrix. Its pickle is plain, so it loads on any CPU."""
+    """One lossless, read-only copy of a layer's weights. Its pickle is plain, so it loads on any CPU."""
 
     __slots__ = ()
 
@@ -44,17 +49,66 @@ class PackedWeight(Buffer):
         return f"<PackedWeight {self.desc}>"
 
 
+class PackedFilter(PackedWeight):
+    """A convolution's weights. The forms that calls need besides are derived on first use, and kept."""
+
+    __slots__ = ("_forms",)
+
+    def __init__(self, desc: MemoryDesc, handle: NDArray[Any]) -> None:
+        super().__init__(desc, handle)
+        # The gate knows a buffer by its descriptor object. With one of its own, a recipe serves only this
+        # weight, and so may reach the other forms by their distance from its handle.
+        self._desc = copy.copy(desc)
+        self._forms: dict[Spec, Memory] = {}
+
+    def __copy__(self) -> Self:
+        twin = super().__copy__()
+        twin._desc, twin._forms = self._desc, self._forms
+        return twin
+
+    @property
+    def nbytes(self) -> int:
+        return self.desc.nbytes + sum(form.desc.nbytes for form in list(self._forms.values()))
+
+    def prepared_for(self, spec: ConvolutionSpec) -> Memory:
+        """The weights as an accepted convolution takes them, over this buffer's data handle."""
+        own, wanted = memory_of(self), spec["weights"]
+        if spec.form is None and wanted == own.desc:
+            return own
+        preparation = spec.preparation(own.desc)
+        if (form := self._forms.get(preparation)) is None:
+            prepare_weights(spec, own, fresh := Memory(wanted))
+            form = self._forms.setdefault(preparation, fresh)
+        offset = (form.address - own.address) // wanted.dtype.itemsize
+        return memory_of(Buffer(wanted.with_offset(offset), self._handle))
+
+
+def _for_linear(weights: MemoryDesc) -> MemoryDesc:
+    src, dst = (MemoryDesc((1, size), weights.dtype, "any") for size in reversed(weights.shape))
+    return InnerProduct(src, weights, dst).weights_desc
+
+
+def _for_conv(weights: MemoryDesc) -> MemoryDesc:
+    """The layout of an ungrouped direct convolution, if it has one that pads little."""
+    outputs, inputs, *kernel = weights.shape
+    src = MemoryDesc((1, inputs, *kernel), weights.dtype, "any")
+    dst = MemoryDesc((1, outputs, *[1] * len(kernel)), weights.dtype, "any")
+    chosen = Convolution(src, weights, dst, algorithm="direct").weights_desc
+    is_compact = chosen.shape == weights.shape and math.prod(chosen.padded_shape) <= 2 * weights.size
+    return chosen if is_compact else weights.with_layout(None)
+
+
 def pack(weight: Array, dtype: DataTypeLike | None = None) -> PackedWeight:
-    """Packs weights [out, in] for `linear`, rounding them to `dtype` if that is given."""
+    """Packs weights for `linear`, `conv` or `conv_transpose`, rounding them to `dtype` if that is given."""
     arguments = Arguments("pack")
     given = arguments.read("weights", "weight", weight)
-    if given.ndim != 2:
-        arguments.fail(f"weight must have the two axes [out, in], got the shape {given.shape}")
-    (outputs, inputs), stored = given.shape, given.dtype if dtype is None else data_type(dtype)
-    src, weights, dst = (
-        MemoryDesc(shape, stored, "any") for shape in ((1, inputs), given.shape, (1, outputs))
-    )
-    memory = reorder(weight, Memory(InnerProduct(src, weights, dst).weights_desc))
+    if not 2 <= given.ndim <= 5:
+        arguments.fail(
+            f"weight must have the two axes [out, in] and up to three more, got the shape {given.shape}"
+        )
+    weights = MemoryDesc(given.shape, given.dtype if dtype is None else data_type(dtype), "any")
+    kind, layout = (PackedWeight, _for_linear) if given.ndim == 2 else (PackedFilter, _for_conv)
+    memory = reorder(weight, Memory(layout(weights)))
     data = memory.data
     data.flags.writeable = False
-    return PackedWeight(memory.desc, data)
+    return kind(memory.desc, data)

@@ -7,31 +7,20 @@ import numpy as np
 
 from tilework import expr
 from tilework.expr import Expr
-from tilework.layout import DataTypeLike, MemoryDesc, f32, s32
-from tilework.ops.arguments import Arguments, as_array
+from tilework.layout import DataTypeLike, MemoryDesc
+from tilework.ops.arguments import Arguments, as_array, result_type
 from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
-from tilework.specs.post_ops import Formula
-from tilework.specs.spec import indexed
 
 
 def _with_axis(desc: MemoryDesc, position: int) -> MemoryDesc:
     """The descriptor with an axis of length 1, `position` axes from the end of the result."""
     cut = desc.ndim + 1 - position
     return desc.reshape((*desc.shape[:cut], 1, *desc.shape[cut:]))
-
-
-def _result_type(
-    src: MemoryDesc, out: Array | None, given: DataTypeLike | None, whole: bool
-) -> DataTypeLike | None:
-    """Unless the caller chose, integers give s32 if the result is `whole`, and else f32."""
-    if given is not None or out is not None or src.dtype.is_float:
-        return given
-    return s32 if whole else f32
 
 
 @gated
@@ -48,7 +37,7 @@ def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeL
         batch = np.broadcast_shapes(src.shape[:-2], weights.shape[:-2])
     except ValueError:
         arguments.fail(f"the leading axes of {shapes} do not broadcast")
-    out_dtype = _result_type(src, out, out_dtype, whole=True)
+    out_dtype = result_type(src, out, out_dtype, whole=True)
     dst = arguments.output((*batch, *src.shape[-2:-1], *weights.shape[1:][-1:]), out, out_dtype)
     if weights.ndim == 1:
         weights, dst = _with_axis(weights, 1), _with_axis(dst, 1)
@@ -100,20 +89,10 @@ def _plan_linear(
         arguments.fail(f"expected x [..., in] and w [out, in], got the shapes {src.shape} and {w_shape}")
     shape = (*src.shape[:-1], w_shape[0])
     bias_desc = None if bias is None else arguments.read("bias", "bias", bias, shape)
-
-    labelled = [("residual", residual)] if residual is not None else []
-    labelled += [("an array that the epilogue captures", array) for array in captured]
-    descs = tuple(arguments.read(indexed("post_op_0", i), *item, shape) for i, item in enumerate(labelled))
-    value, *operands = map(expr.operand, range(1 + len(descs)))
-    if activation is not None:
-        value = arguments.activation(activation)
-    if residual is not None:
-        value += operands.pop(0)
-    formula = expr.substitute(epilogue, (value, *operands))
-    post_ops = [Formula(formula, descs)] if descs or formula is not expr.operand(0) else []
+    post_ops = arguments.read_fused(shape, activation, residual, epilogue, captured)
 
     is_whole = not (post_ops or isinstance(w, QuantizedWeight) or (bias_desc and bias_desc.dtype.is_float))
-    dst = arguments.output(shape, out, _result_type(src, out, out_dtype, is_whole))
+    dst = arguments.output(shape, out, result_type(src, out, out_dtype, is_whole))
     if src.ndim == 1:
         src, dst = _with_axis(src, 2), _with_axis(dst, 2)
     if isinstance(w, QuantizedWeight):

@@ -1,5 +1,6 @@
 """oneDNN's primitive model in Python's idiom, for framework authors: describe, create, execute or bind."""
 
+from tilework.primitives.convolution_kinds import Convolution, Deconvolution
 from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.primitives.formula_kinds import (
     Binary,
@@ -23,6 +24,8 @@ __all__ = [
     "BatchNorm",
     "Binary",
     "Concat",
+    "Convolution",
+    "Deconvolution",
     "Eltwise",
     "Embedding",
     "GroupNorm",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tilework.runtime import log, settings
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.lru import MAX_CAPACITY, LruCache
 from tilework.specs.attention import AttentionSpec
+from tilework.specs.convolution import ConvolutionSpec, PreparationSpec
 from tilework.specs.formulation import FormulaSpec
 from tilework.specs.indexing import IndexingSpec, IotaSpec
 from tilework.specs.lines import LineSpec
@@ -27,7 +29,7 @@ from tilework.specs.reorder import ReorderSpec
 from tilework.specs.resampling import ResamplingSpec
 from tilework.specs.spec import Spec
 
-IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...]] = {
+IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a name is imported on first use
     MatmulSpec: matmul.MATMUL,
     InnerProductSpec: matmul.INNER_PRODUCT,
     AttentionSpec: attention.IMPLEMENTATIONS,
@@ -39,12 +41,15 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...]] = {
     PoolingSpec: pooling.POOLING,
     LrnSpec: pooling.LRN,
     ResamplingSpec: resampling.RESAMPLING,
+    ConvolutionSpec: "tilework.cpu.conv.plan:IMPLEMENTATIONS",
+    PreparationSpec: "tilework.cpu.conv.plan:PREPARATIONS",
     FormulaSpec: formulas.IMPLEMENTATIONS,
 }
 
 
 def _implementations(spec: Spec) -> tuple[Implementation, ...]:
-    return next(IMPLEMENTATIONS[kind] for kind in type(spec).__mro__ if kind in IMPLEMENTATIONS)
+    found = next(IMPLEMENTATIONS[kind] for kind in type(spec).__mro__ if kind in IMPLEMENTATIONS)
+    return pkgutil.resolve_name(found) if isinstance(found, str) else found
 
 
 class Plan(NamedTuple):

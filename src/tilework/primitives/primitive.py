@@ -13,6 +13,7 @@ from tilework.runtime.engine import Engine, Event, Stream
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
+from tilework.specs.convolution import ConvolutionSpec
 from tilework.specs.reorder import ReorderSpec
 
 
@@ -64,6 +65,16 @@ def _copy(src: Array, dst: Memory) -> Call:
     return dispatch.plan(ReorderSpec(src=operands["src"].desc, dst=dst.desc)).call("make_memory", operands)
 
 
+def prepare_weights(spec: ConvolutionSpec, values: Array, memory: Memory) -> None:
+    """Fills `memory` with the weights as an accepted convolution takes them."""
+
+    def prepare(src: Array, dst: Memory) -> Call:
+        operands = {"src": Operand.of(spec.kind, "weights", src), "dst": Operand.of(spec.kind, "memory", dst)}
+        return dispatch.plan(spec.preparation(operands["src"].desc)).call(spec.kind, operands)
+
+    gated(prepare)(values, memory)
+
+
 class Primitive:
     """Made by `PrimitiveDesc.create`. It holds no state of any execution, so threads may share it.
 
@@ -108,8 +119,10 @@ class Primitive:
             self._arguments.plan.spec.fail(
                 f"there is no argument {name!r}, only {', '.join(self._arguments.descs)}"
             )
-        memory = Memory(self._arguments.descs[name])
-        if values is not None:
+        memory, spec = Memory(self._arguments.descs[name]), self._arguments.plan.spec
+        if values is not None and name == "weights" and isinstance(spec, ConvolutionSpec):
+            prepare_weights(spec, values, memory)
+        elif values is not None:
             _copy(values, memory)
         return memory
 

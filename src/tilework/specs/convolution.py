@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
-from typing import ClassVar, Self
+from collections.abc import Iterator, Mapping
+from typing import ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.layout import RUNTIME, MemoryDesc
+from tilework.layout import RUNTIME, DataType, MemoryDesc
 from tilework.specs.attr import Attr
 from tilework.specs.reorder import ReorderSpec
 from tilework.specs.spec import Arrays, Spec, Usage
 from tilework.specs.window import Window
 
-ALGORITHMS = ("auto", "direct", "winograd", "winograd_2", "winograd_4")
+ALGORITHMS = ("auto", "direct", "winograd", "winograd_2", "winograd_3", "winograd_4")
 
 Index = tuple[slice, ...]
+
+
+class WeightsForm(Protocol):
+    """Names a way to prepare weights. It is hashable, and only implementations know more of it."""
+
+    @property
+    def dtype(self) -> DataType:
+        """That of the weights before they are prepared."""
 
 
 class ConvolutionSpec(Spec):
@@ -55,14 +63,14 @@ class ConvolutionSpec(Spec):
         self.window = window
         self.groups = self.integer("groups", groups, 1)
         self.algorithm = self.choice("algorithm", algorithm, ALGORITHMS)
-        self.form: Hashable | None = None
+        self.form: WeightsForm | None = None
 
     @property
     def weights_shape(self) -> tuple[int, ...]:
         """Before any preparation."""
         return (self["dst"].shape[1], self["src"].shape[1] // self.groups, *self.window.kernel)
 
-    def with_weights(self, desc: MemoryDesc, form: Hashable | None) -> Self:
+    def with_weights(self, desc: MemoryDesc, form: WeightsForm | None) -> Self:
         changed = self.replace(weights=desc)
         changed.form = form
         return changed
@@ -98,17 +106,20 @@ class ConvolutionSpec(Spec):
         image = (RUNTIME,) * self.window.rank if RUNTIME in src.shape[2:] else self._image(src.shape[2:])
         self.check_shape("dst", (src.shape[0], dst.shape[1], *image))
         self.check_shape("bias", dst.shape[1:2])
-        super().validate()
+        Spec.validate(self._unprepared if self.form else self)
+
+    @property
+    def _unprepared(self) -> Self:
+        return self.with_weights(MemoryDesc(self.weights_shape, self["weights"].dtype), None)
 
     def _image(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
         return self.window.output_shape(self.kind, sizes)
 
     def reference(self, arrays: Arrays) -> NDArray[np.float64]:
         """From weights that are not prepared. The batch may be any part of the whole."""
-        spec = self.with_weights(MemoryDesc(self.weights_shape, self["weights"].dtype), None)
         if "bias" in self.descs:
             arrays = {**arrays, "bias": np.reshape(arrays["bias"], (-1, *(1,) * self.window.rank))}
-        return Spec.reference(spec, arrays)
+        return Spec.reference(self._unprepared, arrays)
 
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
         src, weights = arrays["src"], arrays["weights"]
@@ -118,7 +129,7 @@ class ConvolutionSpec(Spec):
         return dst
 
     def _by_group(self, matrix: NDArray[np.float64]) -> NDArray[np.float64]:
-        return matrix.reshape(self.groups, len(matrix) // self.groups, matrix.shape[1])
+        return np.ascontiguousarray(matrix).reshape(self.groups, len(matrix) // self.groups, matrix.shape[1])
 
     def _mix(self, matrices: NDArray[np.float64], images: NDArray[np.float64]) -> NDArray[np.float64]:
         """Each group's matrix [out, in] times its channels."""
@@ -169,6 +180,6 @@ class PreparationSpec(Spec):
     kind = "prepare_weights"
     table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
 
-    def __init__(self, form: Hashable, **descs: MemoryDesc) -> None:
+    def __init__(self, form: WeightsForm, **descs: MemoryDesc) -> None:
         super().__init__(None, **descs)
         self.form = form

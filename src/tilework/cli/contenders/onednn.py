@@ -37,9 +37,9 @@ class OneDnn(Peer):
         if graphs := problem.onednn_graphs(dnnl, operands):
             yield from graphs
             return
-        stored = {name: self._stored_desc(operand) for name, operand in operands.items()}
+        stored = {name: self._desc(problem, operand) for name, operand in operands.items()}
         asked = {
-            name: dnnl.memory_desc(tensor.shape, tensor.dtype, "any") if tensor.tag == "any" else stored[name]
+            name: self._desc(problem, operands[name], "any") if tensor.tag == "any" else stored[name]
             for name, tensor in problem.tensors.items()
         }
         pd = problem.onednn(dnnl, asked, self._attr(problem, asked))
@@ -67,10 +67,15 @@ class OneDnn(Peer):
 
         yield Call(dnnl.bind(pd, {indices[name]: used[name] for name in used}), read, dnnl.implementation(pd))
 
-    def _stored_desc(self, operand: Operand) -> Handle:
+    def _desc(self, problem: Problem, operand: Operand, tag: str = "") -> Handle:
+        """By default in the layout of the test data."""
         tensor = operand.tensor
-        layout = tensor.tag if tensor.blocks else [s // operand.array.itemsize for s in operand.array.strides]
-        return self._dnnl.memory_desc(tensor.shape, tensor.dtype, layout)
+        if tensor.blocks:
+            return self._dnnl.memory_desc(tensor.shape, tensor.dtype, tensor.tag)
+        view = problem.as_onednn(operand.name, operand.array)
+        return self._dnnl.memory_desc(
+            view.shape, tensor.dtype, tag or [s // view.itemsize for s in view.strides]
+        )
 
     def _attr(self, problem: Problem, descs: Mapping[str, Handle]) -> Handle:
         dnnl = self._dnnl

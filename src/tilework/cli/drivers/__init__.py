@@ -5,12 +5,25 @@ A driver is a `Problem` and a function that makes one from a descriptor and opti
 
 from collections.abc import Callable
 
-from tilework.cli.drivers import ip, matmul, movement, norms, pointwise, reductions, reorder, sdpa, windows
+from tilework.cli.drivers import (
+    conv,
+    ip,
+    matmul,
+    movement,
+    norms,
+    pointwise,
+    reductions,
+    reorder,
+    sdpa,
+    windows,
+)
 from tilework.cli.problem import Problem
 
 DRIVERS: dict[str, Callable[..., Problem]] = {
     "matmul": matmul.parse,
     "ip": ip.parse,
+    "conv": conv.parse_conv,
+    "deconv": conv.parse_deconv,
     "reorder": reorder.parse,
     "eltwise": pointwise.parse_eltwise,
     "binary": pointwise.parse_binary,

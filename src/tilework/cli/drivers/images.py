@@ -43,6 +43,21 @@ class Geometry(NamedTuple):
         outputs = (max(slide.output_size(length), 0) for slide, length in zip(slides, inputs, strict=True))
         return cls(inputs, tuple(outputs), tuple(slides))
 
+    @classmethod
+    def of_transposed(cls, size: Mapping[str, int]) -> "Geometry":
+        """A deconvolution's slides are those of the convolution from its outputs to its inputs."""
+        swapped = dict(size)
+        for letter, axis in zip("dhw"[::-1], by_axis(size, "iokspd")[::-1], strict=False):
+            padding = axis.get("p", 0)
+            slide = Slide(axis.get("k", 1), axis.get("s", 1), axis.get("d", 0) + 1, padding, padding)
+            swapped |= {field + letter: value for field, value in axis.items()}
+            swapped |= {
+                f"i{letter}": axis.get("o", slide.transposed_size(axis["i"])),
+                f"o{letter}": axis["i"],
+            }
+        outputs, inputs, slides = cls.of(swapped)
+        return cls(inputs, tuple(max(length, 0) for length in outputs), slides)
+
     @property
     def keywords(self) -> dict[str, tuple[object, ...]]:
         """Stride, padding and dilation as our functions take them."""

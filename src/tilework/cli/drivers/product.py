@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 import tilework as tw
+from tilework.cli.attributes import Attributes
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.tensor import Array
 from tilework.errors import Unimplemented
@@ -51,7 +52,9 @@ class Product(Problem):
             keywords["out_dtype"] = dst.dtype
         if self._packs:
             weight, bias = _as_layer(weights, bias)
-            return partial(tw.linear, src, tw.pack(weight), bias, **keywords, **self._fusion(arrays))
+            return partial(
+                tw.linear, src, tw.pack(weight), bias, **keywords, **fusion(self.attributes, arrays)
+            )
         if bias is not None or self.attributes.post_ops or self.tensors["weights"].tag == "any":
             raise Unimplemented("tw.matmul takes two plain arrays and nothing else")
         return partial(tw.matmul, src, weights, **keywords)
@@ -114,20 +117,21 @@ class Product(Problem):
         if len(types) > 1 or types.isdisjoint(supported):
             raise Unimplemented(f"no product of {' with '.join(sorted(types))}")
 
-    def _fusion(self, arrays: Arrays) -> dict[str, Any]:
-        """The post-ops as `tw.linear`'s keywords: by name where it has one, otherwise as an epilogue."""
-        chain, keywords = list(self.attributes.chain()), dict[str, Any]()
-        if chain and chain[0][0].activation:
-            keywords["activation"] = chain.pop(0)[0].activation
-        if any(op.name not in _OPERATORS for op, _ in chain):
-            raise Unimplemented("only a primitive takes these post-ops")
-        match [(_OPERATORS[op.name], arrays[operand]) for op, (operand,) in chain]:
-            case []:
-                return keywords
-            case [(operator.add, residual)] if residual.shape == arrays["dst"].shape:
-                return keywords | {"residual": residual}
-            case steps:
-                return keywords | {"epilogue": _epilogue(steps)}
+
+def fusion(attributes: Attributes, arrays: Arrays) -> dict[str, Any]:
+    """The post-ops as the keywords of `tw.linear` and `tw.conv`: by name or as an epilogue."""
+    chain, keywords = list(attributes.chain()), dict[str, Any]()
+    if chain and chain[0][0].activation:
+        keywords["activation"] = chain.pop(0)[0].activation
+    if any(op.name not in _OPERATORS for op, _ in chain):
+        raise Unimplemented("only a primitive takes these post-ops")
+    match [(_OPERATORS[op.name], arrays[operand]) for op, (operand,) in chain]:
+        case []:
+            return keywords
+        case [(operator.add, residual)] if residual.shape == arrays["dst"].shape:
+            return keywords | {"residual": residual}
+        case steps:
+            return keywords | {"epilogue": _epilogue(steps)}
 
 
 def _epilogue(steps: list[tuple[Any, Array]]) -> Callable[[Any], Any]:

@@ -1,0 +1,213 @@
+"""`conv` and `deconv`, written as `g1mb2ic64oc64_ih56oh28kh3sh2ph1`. The channels count all groups."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+import tilework as tw
+from tilework.cli import syntax
+from tilework.cli.attributes import Attributes, Fpmath, PostOps, Scratchpad
+from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle, c_dims
+from tilework.cli.contenders.ort import Graph
+from tilework.cli.drivers.images import Geometry, spatial_keys
+from tilework.cli.drivers.ip import Direction
+from tilework.cli.drivers.product import fusion
+from tilework.cli.problem import Arrays, Problem
+from tilework.cli.syntax import Integer, OptionalType, Tag, ThreeTypes
+from tilework.cli.tensor import Array, Tensor
+from tilework.cli.values import SmallIntegers
+from tilework.cli.verify import PIECE_ELEMENTS
+from tilework.errors import InvalidArguments, Unimplemented
+from tilework.specs.convolution import ALGORITHMS, ConvolutionSpec
+from tilework.specs.window import Slide, Window
+
+Algorithm = Annotated[str, syntax.one_of_any_case(*ALGORITHMS, "wino")]
+
+_WINOGRAD_ERROR = 1e-5, 2e-4  # for single values, where sums are a few units
+_KEYS = ("g", "mb", "ic", "oc", *spatial_keys("iokspd"))
+
+
+class Convolution(Problem):
+    primitive = tw.primitives.Convolution
+    streamed = "weights"
+    transposed: ClassVar[bool] = False
+    geometry: Geometry
+
+    @property
+    def _groups(self) -> int:
+        return int(self.parameters["groups"])
+
+    @property
+    def operations(self) -> int:
+        """Those of the direct method, with the taps that fall on padding."""
+        batch, _, *windows = self.tensors["src" if self.transposed else "dst"].shape
+        return 2 * batch * math.prod(windows) * math.prod(self.tensors["weights"].shape)
+
+    @property
+    def rounding(self) -> tuple[float, float]:
+        return _WINOGRAD_ERROR if self.primitive_desc().impl_name.startswith("winograd") else (0, 0)
+
+    @property
+    def grain(self) -> dict[str, int]:
+        """A piece is a band of whole rows of one image."""
+        dst = self.tensors["dst"]
+        row = dst.shape[1] * math.prod(dst.shape[3:])
+        band = min(PIECE_ELEMENTS // max(row, 1) + 1, dst.shape[2])
+        return dst.whole(1, *range(3, len(dst.shape))) | {dst.axes[2]: band}
+
+    def reference_at(self, arrays: Arrays, where: tuple[slice, ...]) -> Array:
+        spec = self.primitive_desc().spec
+        assert isinstance(spec, ConvolutionSpec)
+        (slide, *others), src = spec.window.axes, arrays["src"]
+        slide, rows = self._band(slide, range(self.geometry.outputs[0])[where[2]], src.shape[2])
+        band = spec.replace()
+        band.window = Window((slide, *others))
+        return band.reference({**arrays, "src": src[:, :, rows.start : rows.stop]})
+
+    def _band(self, slide: Slide, outputs: range, size: int) -> tuple[Slide, range]:
+        """The inputs that some outputs read, and the slide that gives those outputs from them."""
+        first = outputs.start * slide.stride - slide.before
+        stop = outputs[-1] * slide.stride - slide.before + slide.extent
+        rows = range(size)[max(first, 0) : max(stop, 0)]
+        before = rows.start - first
+        return slide._replace(before=before, after=stop - first - len(rows) - before), rows
+
+    def _plain_geometry(self) -> dict[str, tuple[Any, ...]]:
+        """With equal padding at both ends, as frameworks write it, wherever that gives the same outputs."""
+        slides = []
+        for slide, size in zip(self.geometry.slides, self.geometry.inputs, strict=True):
+            even = slide._replace(after=slide.before)
+            slides.append(even if even.output_size(size) == slide.output_size(size) else slide)
+        return self.geometry._replace(slides=tuple(slides)).keywords
+
+    def tilework(self, arrays: Arrays) -> partial[Array]:
+        src, dst, weights = (self.tensors[name] for name in ("src", "dst", "weights"))
+        if "any" in (src.tag, dst.tag):
+            raise Unimplemented("only a primitive chooses the layouts of images")
+        keywords: dict[str, Any] = self.parameters | self._plain_geometry() | fusion(self.attributes, arrays)
+        is_channels_last = all(image.order == [0, *range(2, len(dst.shape)), 1] for image in (src, dst))
+        if not (is_channels_last or (src.is_row_major and dst.is_row_major)) or src.shape[1] == 1:
+            keywords["out"] = arrays["dst"]
+        if dst.dtype != src.dtype or src.numpy_type.kind in "iu":
+            keywords["out_dtype"] = dst.dtype
+        w = tw.pack(arrays["weights"]) if weights.tag == "any" else arrays["weights"]
+        function = tw.conv_transpose if self.transposed else tw.conv
+        return partial(function, arrays["src"], w, arrays.get("bias"), **keywords)
+
+    def as_onednn(self, name: str, array: Array) -> Array:
+        """Its weights are [groups, out, in, ...] either way, without the first axis if there is one group."""
+        if name != "weights":
+            return array
+        grouped = array.reshape(self._groups, -1, *array.shape[1:])
+        grouped = grouped.swapaxes(1, 2) if self.transposed else grouped
+        return grouped if self._groups > 1 else grouped[0]
+
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        kind = "deconvolution" if self.transposed else "convolution"
+        _, stride, dilation, before, after = zip(*self.geometry.slides, strict=True)
+        window = map(c_dims, (stride, [d - 1 for d in dilation], before, after))
+        arguments = dnnl.algorithms[f"{kind}_direct"], *map(descs.get, ("src", "weights", "bias", "dst"))
+        return dnnl.primitive_desc(
+            f"{kind}_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, *window, attr
+        )
+
+    def _require_one_type(self, *supported: str) -> None:
+        types = {tensor.dtype for tensor in self.arguments.values()}
+        if len(types) > 1 or types.isdisjoint(supported):
+            raise Unimplemented(f"no convolution of {' with '.join(sorted(types))}")
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        import torch
+
+        self._require_one_type("f32", "bf16", "f16")
+        keywords, src, weights = self._plain_geometry(), tensors["src"], tensors["weights"]
+        if not isinstance(keywords["padding"][0], int):
+            raise Unimplemented("no such padding")
+        function = getattr(torch.nn.functional, f"conv{'_transpose' * self.transposed}{src.ndim - 2}d")
+        if src.stride(1) == 1:
+            weights = weights.movedim(1, -1).contiguous().movedim(-1, 1)
+        yield partial(function, src, weights, tensors.get("bias"), groups=self._groups, **keywords)
+
+    def onnx(self, graph: Graph, arrays: Arrays) -> str:
+        self._require_one_type("f32")
+        _, strides, dilations, before, after = zip(*self.geometry.slides, strict=True)
+        if not self.transposed:
+            after = tuple(
+                max(padding, 0) if -padding < s else padding
+                for padding, s in zip(after, strides, strict=True)
+            )
+        if min(*before, *after) < 0:
+            raise Unimplemented("no negative padding")
+        constants = [graph.constant(arrays[name]) for name in ("weights", "bias") if name in arrays]
+        attributes = {
+            "strides": strides,
+            "dilations": dilations,
+            "pads": before + after,
+            "group": self._groups,
+        }
+        operator = "ConvTranspose" if self.transposed else "Conv"
+        return graph.node(operator, graph.input(arrays["src"]), *constants, **attributes)
+
+
+class Deconvolution(Convolution):
+    primitive = tw.primitives.Deconvolution
+    transposed = True
+
+    def _band(self, slide: Slide, outputs: range, size: int) -> tuple[Slide, range]:
+        first = min(max((outputs.start + slide.before - slide.extent) // slide.stride, 0), size - 1)
+        rows = range(size)[first : max((outputs.stop + slide.before) // slide.stride + 1, first + 1)]
+        slide = slide._replace(before=slide.before + outputs.start - first * slide.stride, after=0)
+        return slide._replace(after=slide.transposed_size(len(rows)) - len(outputs)), rows
+
+    def _plain_geometry(self) -> dict[str, tuple[Any, ...]]:
+        slides = self.geometry.slides
+        if not all(0 <= slide.before - slide.after < slide.stride and slide.before >= 0 for slide in slides):
+            return self.geometry.keywords
+        even = self.geometry._replace(slides=tuple(slide._replace(after=slide.before) for slide in slides))
+        return even.keywords | {"output_padding": tuple(slide.before - slide.after for slide in slides)}
+
+
+def _parser(kind: type[Convolution]) -> Any:
+    def parse(
+        descriptor: str,
+        *,
+        dir: Direction = "FWD_B",
+        mb: Integer = 0,
+        dt: ThreeTypes = ("f32", "f32", "f32"),
+        alg: Algorithm = "auto",
+        stag: Tag = "axb",
+        wtag: Tag = "any",
+        dtag: Tag = "",
+        bia_dt: OptionalType = "",
+        attr_post_ops: PostOps = (),
+        attr_fpmath: Fpmath = "strict",
+        attr_scratchpad: Scratchpad = "library",
+    ) -> Convolution:
+        size = syntax.sizes(descriptor, _KEYS)
+        if not ({"ic", "oc"} <= size.keys() and size.get("g", 1)):
+            raise InvalidArguments("ic and oc are required, and g cannot be 0, as in ic64oc64ih56kh3ph1")
+        geometry = (Geometry.of_transposed if kind.transposed else Geometry.of)(size)
+        batch, inputs, outputs, groups = mb or size.get("mb", 2), size["ic"], size["oc"], size.get("g", 1)
+        kernel, rank = tuple(slide.kernel for slide in geometry.slides), len(geometry.slides)
+        channels = (inputs, outputs // groups) if kind.transposed else (outputs, inputs // groups)
+        scaled = SmallIntegers.for_weights(inputs // groups * math.prod(kernel))
+        arguments = {
+            "src": Tensor((batch, inputs, *geometry.inputs), dt[0], stag, "NKXYZ"[: 2 + rank]),
+            "weights": Tensor((*channels, *kernel), dt[1], wtag, "K" * (2 + rank), scaled),
+            "dst": Tensor((batch, outputs, *geometry.outputs), dt[2], dtag or stag, "NCxyz"[: 2 + rank]),
+        }
+        if bia_dt == "" and dir == "FWD_B":
+            bia_dt = dt[2] if dt[2] in ("bf16", "f16") else "f32"
+        if bia_dt:
+            arguments["bias"] = Tensor((outputs,), bia_dt, "a", "C")
+        attributes = Attributes(attr_post_ops, attr_fpmath, attr_scratchpad)
+        algorithm = "winograd" if alg == "wino" else alg
+        problem = kind(arguments, attributes, **geometry.keywords, groups=groups, algorithm=algorithm)
+        problem.geometry = geometry
+        return problem
+
+    return parse
+
+
+parse_conv, parse_deconv = _parser(Convolution), _parser(Deconvolution)

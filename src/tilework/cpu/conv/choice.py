@@ -1,0 +1,70 @@
+"""The cost model's choice among the methods."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu.conv.direct import method as direct
+from tilework.cpu.conv.layer import Layer
+from tilework.cpu.conv.method import PREPARED_BYTES_PER_CYCLE, Method
+from tilework.cpu.conv.schedule import is_prepared
+from tilework.cpu.conv.weights import Form
+from tilework.cpu.conv.winograd import method as winograd
+from tilework.cpu.implementation import require
+from tilework.errors import Unimplemented
+from tilework.specs.convolution import ConvolutionSpec
+
+# Each gives the methods of its family that can do a layer, or raises Unimplemented with the reason.
+FAMILIES: dict[str, Callable[[Layer, jit.Target], Sequence[Method]]] = {
+    "winograd": winograd.methods,
+    "small_groups": direct.small_groups,
+    "few_outputs": direct.few_outputs,
+    "few_inputs": direct.few_inputs,
+    "direct": direct.dense,
+}
+
+
+class Offer(NamedTuple):
+    form: Form
+    cycles: int
+
+
+def best(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -> Offer:
+    wanted = spec.algorithm
+    require(
+        wanted == "auto" or wanted.startswith("winograd") == (family == "winograd"),
+        f"the algorithm is {wanted}",
+    )
+    forms = [Form(layer.filter, method) for method in FAMILIES[family](layer, target)]
+    if wanted.startswith("winograd_"):
+        forms = [form for form in forms if form.method.name == wanted]
+        require(forms, f"the kernel is too large for {wanted}")
+    if spec.form:
+        require(spec.form in forms, f"the weights are prepared for {spec.form}")
+        return Offer(forms[forms.index(spec.form)], 0)  # type: ignore[arg-type]
+
+    def offer(form: Form) -> Offer:
+        is_ready = spec["weights"].is_any or is_prepared(spec, form)
+        preparing = 0 if is_ready else form.starts()[1] // PREPARED_BYTES_PER_CYCLE
+        return Offer(form, form.method.cycles(layer) + preparing)
+
+    return min(map(offer, forms), key=lambda offer: offer.cycles)
+
+
+def _rivals(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -> Iterator[Offer]:
+    names = list(FAMILIES)
+    for later in names[names.index(family) + 1 :]:
+        with suppress(Unimplemented):
+            yield best(later, spec, layer, target)
+
+
+def choose(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -> Form:
+    """The family's best method, unless a family later in the list looks faster."""
+    offer = best(family, spec, layer, target)
+    for rival in _rivals(family, spec, layer, target):
+        if rival.cycles < offer.cycles:
+            raise Unimplemented(
+                f"{offer.form} would take about {offer.cycles} cycles, and {rival.form} {rival.cycles}"
+            )
+    return offer.form

@@ -1,0 +1,163 @@
+"""The direct methods: which of them suit a layer, what they cost, and their weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tilework import expr, jit
+from tilework.cpu import contraction
+from tilework.cpu.blocks import COPY
+from tilework.cpu.conv import padding
+from tilework.cpu.conv.direct.driver import Driver
+from tilework.cpu.conv.direct.lanes import Groups, Inputs, Outputs
+from tilework.cpu.conv.layer import Filter, Layer
+from tilework.cpu.conv.method import STREAMED_BYTES_PER_CYCLE, Arena
+from tilework.cpu.conv.panels import Panels
+from tilework.cpu.conv.problem import Problem
+from tilework.cpu.implementation import require
+from tilework.cpu.mapping import map_steps
+from tilework.cpu.tensors import Tensor
+from tilework.expr import Expr
+from tilework.jit import Dot
+from tilework.layout import DataType, MemoryDesc, u8
+from tilework.runtime.steps import Step, program
+
+_TALLEST = 10  # each row takes a general register for its address
+_FEW_CHANNELS = 16  # with more, a tap is long enough to hide the start of the next
+
+
+@dataclass(frozen=True)
+class Direct:
+    name: str
+    target: jit.Target
+    dot: Dot
+    lanes: Outputs
+    panels: Panels
+    folds: bool = False
+
+    @property
+    def weights_type(self) -> DataType:
+        return self.dot.b
+
+    def src_type(self, given: DataType) -> DataType:
+        return self.dot.a if given.is_float else given
+
+    @property
+    def _stride(self) -> int:
+        return self.lanes.stride(self.target, self.dot)
+
+    def _as_multiplied(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of weights, with the groups that share a vector joined, and so a folded row of taps."""
+        (groups, outputs, inputs, depth, height, width), joined = shape, self.lanes.groups_per_vector
+        inputs, width = (inputs * width, 1) if self.folds else (inputs, width)
+        return groups // joined, outputs * joined, inputs, depth, height, width
+
+    def _packed(self, shape: tuple[int, ...]) -> MemoryDesc:
+        return MemoryDesc(shape, self.dot.b, f"aBdefC{self.panels.columns}b{self._stride}c")
+
+    def keeps_shape(self, inputs: int) -> bool:
+        """Whether prepared weights are a blocked layout of the given ones."""
+        return self.lanes.groups_per_vector == 1 and not (self.folds and inputs % self._stride)
+
+    def layout(self, weights: MemoryDesc) -> MemoryDesc:
+        """That layout, for one group."""
+        return weights.with_layout(f"A{'cde'[: weights.ndim - 2]}B{self.panels.columns}a{self._stride}b")
+
+    def elements(self, filter: Filter, kernel: tuple[int, ...]) -> int:
+        groups, outputs, inputs, *taps = self._as_multiplied(
+            (filter.groups, filter.outputs, filter.inputs, *kernel)
+        )
+        padded = jit.round_up(outputs, self.panels.columns) * jit.round_up(inputs, self._stride)
+        return groups * jit.known(padded) * math.prod(taps)
+
+    def prepare(self, weights: Tensor, out: Tensor, arena: Arena) -> list[Step]:
+        shape, steps = weights.desc.shape, []
+        if not self.keeps_shape(shape[2]):  # with the inputs innermost, the axes to be joined are neighbours
+            dense = arena.take(weights.desc.with_layout("abdefc"))
+            steps, shape = map_steps(COPY, dense, [weights], self.target), self._as_multiplied(shape)
+            weights = dense._replace(desc=MemoryDesc(shape, weights.desc.dtype, "abdefc"))
+        formula = expr.operand(0) - 128 if weights.desc.dtype is u8 else COPY
+        return steps + map_steps(formula, out._replace(desc=self._packed(shape)), [weights], self.target)
+
+    def cycles(self, layer: Layer) -> int:
+        filter, total = layer.filter, 0
+        height, width = self._tallest(layer.sums_src), self.panels.whole.vectors
+        # In quarters of a cycle for a tile's step: two dot steps or two loads start in a cycle.
+        step = 2 * max(height * width, height + width)
+        for phase in layer.phases:
+            shape = self._as_multiplied((filter.groups, filter.outputs, filter.inputs, *phase.kernel))
+            groups, outputs, inputs, *taps = shape
+            vectors = groups * -(-outputs // self.panels.per_vector)
+            steps = math.prod(taps) * (-(-inputs // self._stride) + 1) + self.lanes.closing_steps
+            arithmetic = layer.pixels(phase) * (vectors * steps * step) // (4 * height * width)
+            memory = self.elements(filter, phase.kernel) * self.dot.b.itemsize // STREAMED_BYTES_PER_CYCLE
+            total += jit.known(jit.maximum(arithmetic, memory))
+        return total
+
+    def _tallest(self, sums_src: bool) -> int:
+        vectors = self.panels.whole.vectors + sums_src + (self.lanes.groups_per_vector > 1)
+        return min(contraction.tile_height(self.target, vectors), _TALLEST)
+
+    def step(self, p: Problem, epilogue: Expr) -> Step:
+        joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
+        p = p._replace(groups=p.groups // joined, inputs=p.inputs * joined, outputs=p.outputs * joined)
+        tallest = self._tallest(p.weights_zero_points is not None)
+        driver = Driver(
+            self.target, self.dot, self.lanes, self.panels, tallest, ragged, epilogue, p.template()
+        )
+
+        def scratch(threads: int) -> dict[str, int]:
+            rows, cut = driver.cut(p, threads)
+            return {name: jit.known(size) for name, size in driver.scratch(p, rows, cut.threads).items()}
+
+        def explain(threads: int) -> str:
+            rows, cut = driver.cut(p, threads)
+            return (
+                f"tiles of {rows.height} pixels by {self.panels.columns} channels of {self.dot}, "
+                f"K in blocks of {cut.taps} taps by {cut.channels} channels; pixels and channels in "
+                f"{rows.blocks}x{cut.column_parts} tasks on {cut.threads} of {threads} threads"
+            )
+
+        cycles = jit.known(driver.cycles(p))
+        return Step(program(driver, self.target), p, cycles, scratch, explain, padding.COMPLAINT)
+
+
+def _widest(layer: Layer, target: jit.Target) -> int:
+    return target.registers // 8 - layer.sums_src
+
+
+def _can_fold(layer: Layer) -> bool:
+    filter, (_, _, row) = layer.filter, layer.slides
+    is_dense = filter.groups == 1 and row.dilation == 1 and not filter.transposed
+    is_few = 0 < filter.inputs < _FEW_CHANNELS
+    return is_dense and is_few and row.kernel > max(row.before, row.after, 1) and not layer.offsets_by_channel
+
+
+def dense(layer: Layer, target: jit.Target) -> list[Direct]:
+    panels = Panels.of(layer.filter.outputs, target.lanes, _widest(layer, target))
+    return [Direct("direct", target, layer.dot, Outputs(), panels)]
+
+
+def few_inputs(layer: Layer, target: jit.Target) -> list[Direct]:
+    require(_can_fold(layer), f"a row of taps is not one run of fewer than {_FEW_CHANNELS} channels a pixel")
+    return [Direct("few_inputs", target, layer.dot, Outputs(), dense(layer, target)[0].panels, folds=True)]
+
+
+def few_outputs(layer: Layer, target: jit.Target) -> list[Direct]:
+    require(layer.filter.outputs < target.lanes, "the output channels of a group fill a vector")
+    require(not layer.sums_src, "the weights have zero points")
+    panels = Panels.of(layer.filter.outputs, 1, _widest(layer, target))
+    return [Direct("few_outputs", target, layer.dot, Inputs(), panels, _can_fold(layer))]
+
+
+def small_groups(layer: Layer, target: jit.Target) -> list[Direct]:
+    (groups, inputs, outputs, *_), dot = layer.filter, layer.dot
+    if inputs % dot.depth and dot.a.is_float:
+        dot = jit.FLOAT_DOT
+    require(inputs % dot.depth == 0, f"the input channels of a group are not a multiple of {dot.depth}")
+    most = target.lanes // max(outputs, inputs // dot.depth, 1) if inputs else 0
+    joined = max((count for count in range(2, most + 1) if groups % count == 0), default=0)
+    require(joined, "no vector holds several whole groups")
+    panels = Panels.of(joined * outputs, target.lanes, 1)
+    return [Direct("small_groups", target, dot, Groups(joined, inputs, outputs), panels)]

@@ -1,0 +1,27 @@
+"""From totals to dst."""
+
+from collections.abc import Sequence
+
+from tilework import jit
+from tilework.cpu import blocks
+from tilework.expr import Expr
+from tilework.jit import Dot, Int, Value, View
+from tilework.layout import bf16
+
+
+def finish_pixel(
+    epilogue: Expr, dot: Dot, totals: Sequence[Value], results: Sequence[View], last_count: Int | None
+) -> None:
+    """Stores neighbouring vectors of channels. `last_count` gives the channels of a short last one."""
+    dst, *operands = results
+    lanes = totals[0].lanes
+    narrow = jit.convert_flushing if dot.a is bf16 else jit.convert  # as that dot step itself does
+    for j, total in enumerate(totals):
+        count = last_count if j == len(totals) - 1 else None
+        loaded = [view.at(j * lanes).load(lanes, count) for view in operands]
+        result = (
+            total
+            if epilogue is blocks.COPY
+            else jit.evaluate(epilogue, blocks.leaves([total, *loaded]), lanes)
+        )
+        dst.at(j * lanes).store(narrow(result, dst.dtype), count)

@@ -1,0 +1,56 @@
+"""What a method of convolution provides."""
+
+from typing import Protocol
+
+from tilework import jit
+from tilework.cpu.conv.layer import Filter, Layer
+from tilework.cpu.conv.problem import Problem
+from tilework.cpu.tensors import Tensor
+from tilework.expr import Expr
+from tilework.layout import DataType, MemoryDesc
+from tilework.runtime.calls import ARENA
+from tilework.runtime.steps import Step
+
+STREAMED_BYTES_PER_CYCLE = 8  # of weights that one core gets from memory, where a model's weights are
+PREPARED_BYTES_PER_CYCLE = 12
+
+
+class Arena:
+    """Hands out room for what steps pass to each other."""
+
+    def __init__(self, start: int) -> None:
+        self.end = start
+
+    def take(self, desc: MemoryDesc) -> Tensor:
+        tensor = Tensor(ARENA, desc, self.end)
+        self.end += jit.known(jit.round_up(desc.nbytes, jit.CACHE_LINE))
+        return tensor
+
+
+class Method(Protocol):
+    """It is hashable, and holds all that its prepared weights depend on besides the filter."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def weights_type(self) -> DataType: ...
+
+    @property
+    def folds(self) -> bool:
+        """Whether it reads the taps along a row as one run of channels, with any padding written out."""
+
+    def src_type(self, given: DataType) -> DataType: ...
+
+    def cycles(self, layer: Layer) -> int:
+        """An estimate for one core. It must not depend on the threads, as the bits depend on it."""
+
+    def elements(self, filter: Filter, kernel: tuple[int, ...]) -> int:
+        """In the prepared weights of one phase."""
+
+    def prepare(self, weights: Tensor, out: Tensor, arena: Arena) -> list[Step]:
+        """From one phase's weights [groups, outputs, inputs, depth, height, width], to the start of `out`."""
+
+    def step(self, p: Problem, epilogue: Expr) -> Step: ...

@@ -1,0 +1,82 @@
+"""The implementations of convolution and deconvolution, and of preparing their weights."""
+
+from typing import cast
+
+from tilework import jit
+from tilework.cpu.conv import choice, pointwise
+from tilework.cpu.conv.layer import Layer, weights_type
+from tilework.cpu.conv.method import Arena
+from tilework.cpu.conv.schedule import Scheduler, is_prepared
+from tilework.cpu.conv.staging import CHANNELS_LAST
+from tilework.cpu.conv.weights import Form
+from tilework.cpu.implementation import Implementation, Schedule, Tensors, arena_end, require, require_types
+from tilework.layout import bf16, f16, f32, s8, u8
+from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec, PreparationSpec
+from tilework.specs.spec import Spec
+
+
+def _check_types(spec: ConvolutionSpec) -> None:
+    require_types(spec, spec.descs, jit.CONVERTIBLE)
+    require_types(spec, ("src",), (f32, bf16, f16, s8, u8))
+    is_float = spec["src"].dtype.is_float
+    dtype = weights_type(spec)
+    require(
+        dtype in ((f32, bf16, f16) if is_float else (s8, u8)),
+        f"weights of {dtype} do not suit {spec['src'].dtype}",
+    )
+    by_output = 2 * (spec.groups == 1) if isinstance(spec, DeconvolutionSpec) else 1
+    for name, how in spec.attr.quantization:
+        is_offset = how.field == "zero_points"
+        masks = {"src": (0, 2) if is_offset else (0,), "weights": (0, by_output), "dst": (how.mask,)}[name]
+        require(how.mask in masks and not how.groups, f"{name} cannot have the {how.field} {how}")
+        require(
+            name == "dst" or not (is_offset and is_float), f"{name} has zero points, but is not an integer"
+        )
+
+
+def _with_images_chosen(spec: ConvolutionSpec) -> ConvolutionSpec:
+    left_open = {name: desc for name, desc in spec.descs.items() if desc.is_any and name != "weights"}
+    ndim = spec["dst"].ndim
+    return spec.replace(
+        **{
+            name: desc.with_layout(CHANNELS_LAST if desc.ndim == ndim else None)
+            for name, desc in left_open.items()
+        }
+    )
+
+
+def _implementation(family: str) -> Implementation:
+    def accept(given: Spec, target: jit.Target) -> Spec:
+        spec = cast(ConvolutionSpec, given)
+        _check_types(spec)
+        form, weights = choice.choose(family, spec, Layer.of(spec, target), target), spec["weights"]
+        if weights.is_any:
+            layout = form.as_layout(weights)
+            spec = spec.with_weights(layout, None) if layout else spec.with_weights(form.desc, form)
+        require(not spec.form or is_prepared(spec, form), f"prepared weights must be {form.desc}")
+        return _with_images_chosen(spec)
+
+    def schedule(given: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+        spec = cast(ConvolutionSpec, given)
+        layer = Layer.of(spec, target)
+        return Scheduler(
+            spec, layer, choice.best(family, spec, layer, target).form, tensors, target
+        ).schedule()
+
+    return Implementation(family, accept, schedule)
+
+
+def _prepare(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+    form, arena = cast(Form, cast(PreparationSpec, spec).form), Arena(arena_end(tensors))
+    return Schedule(form.prepare(tensors["src"], tensors["dst"], arena, target), arena.end)
+
+
+def _accept_preparation(spec: Spec, target: jit.Target) -> Spec:
+    form = cast(Form, cast(PreparationSpec, spec).form)
+    require_types(spec, ("src",), (f32, bf16, f16) if form.filter.dtype.is_float else (form.filter.dtype,))
+    require(spec["dst"] == form.desc, f"dst must be {form.desc}")
+    return spec
+
+
+IMPLEMENTATIONS = (pointwise.IMPLEMENTATION, *map(_implementation, choice.FAMILIES))
+PREPARATIONS = (Implementation("prepare", _accept_preparation, _prepare),)

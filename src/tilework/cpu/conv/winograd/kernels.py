@@ -1,0 +1,216 @@
+"""The three stages of a task: transforming inputs, multiplying, and transforming the totals back."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu import contraction
+from tilework.cpu.contraction import Term
+from tilework.cpu.conv.finish import finish_pixel
+from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
+from tilework.cpu.conv.panels import Width
+from tilework.cpu.conv.problem import Problem, distance
+from tilework.cpu.conv.winograd import schemes
+from tilework.cpu.conv.winograd.patches import Grid, Patch
+from tilework.expr import Expr
+from tilework.jit import FLOAT_DOT, WORD, Int, Pointer, Value, Var, View, loop, when
+from tilework.layout import f32, s64
+
+# Channels that are summed by themselves before they join the total, which keeps long sums accurate.
+_KC = 128
+
+
+class Block(NamedTuple):
+    """The arguments of every stage. The problem's images start at the channels of a group or panel."""
+
+    problem: Problem
+    top: Int
+    rows: Int  # patches
+    tiles: Int
+    tall_rows: Int
+    columns: Int
+    padding: Pointer
+    inputs: View  # transformed, by point, patch and channel
+    weights: View  # transformed, by point, channel and column
+    taps: View  # the weights as they were given, likewise
+    totals: View  # by patch, point and column
+
+
+@dataclass(frozen=True)
+class _Stage:
+    grid: Grid
+    template: Block
+
+    def define(self, symbol: str) -> None:
+        @jit.function(symbol, Pointer)
+        def entry(arguments: Pointer) -> None:
+            self.run(jit.fetch(self.template, arguments))
+
+    def run(self, block: Block) -> None:
+        raise NotImplementedError
+
+    @property
+    def _size(self) -> str:
+        return f"{self.grid.height.outputs}x{self.grid.width.outputs}"
+
+
+@dataclass(frozen=True)
+class TransformInputs(_Stage):
+    masked: bool
+
+    @property
+    def name(self) -> str:
+        return f"winograd_inputs_{self._size}"
+
+    def run(self, block: Block) -> None:
+        p, (height, width), lanes = block.problem, self.grid, jit.target().lanes
+        line = 1 << (width.inputs - 1).bit_length()
+        offsets = View(jit.stack(height.inputs * line * WORD), s64, (line * WORD, WORD))
+        for row, patch in self.grid.walk(p, block.top, block.rows):
+            for tap in loop(p.axes[0].kernel):
+                self._locate(offsets, block, patch, tap, line)
+                for k, count in jit.blocks(0, p.inputs, lanes):
+                    src = p.src.last(1).at(k)
+
+                    def load(y: int, x: int) -> Value:
+                        pixel = src._replace(base=src.base + offsets.at(y, x).load())  # noqa: B023
+                        return jit.convert(pixel.load(lanes, count if self.masked else None), f32)  # noqa: B023
+
+                    place = block.inputs.at(row, tap * p.inputs + k)
+                    for values in schemes.transform(height.transforms.b, width.transforms.b, load):
+                        for value in values:
+                            place.store(value)
+                            place = place.at(1, 0, 0)
+
+    def _locate(self, offsets: View, block: Block, patch: Patch, tap: Int, line: int) -> None:
+        p, (depth, height, width) = block.problem, block.problem.axes
+        z, x = depth.reads(patch.z, tap), width.reads(patch.x, jit.constants(list(range(line)), s64))
+        along = jit.as_value(distance(p.src, patch.image, z, 0, x))
+        for row in loop(self.grid.height.inputs):
+            y = height.reads(patch.y, row)
+            is_inside = width.only_if(depth.holds(z) & height.holds(y)).holds(x)
+            to_padding = block.padding.address - p.src.base.address
+            offsets.at(row, 0).store(jit.select(is_inside, along + y * p.src.strides[2], to_padding))
+
+
+@dataclass(frozen=True)
+class Multiply(_Stage):
+    height: int
+    vectors: int
+
+    @property
+    def name(self) -> str:
+        return f"winograd_multiply_{self.height}x{self.vectors}v"
+
+    def run(self, block: Block) -> None:
+        p = block.problem
+        depth = p.axes[0].kernel * p.inputs
+        kc = jit.ceil_div(depth, jit.ceil_div(depth, _KC))
+        for point in loop(self.grid.points):
+            for k, length in jit.blocks(0, depth, kc):
+                weights = block.weights.at(point, k, 0)
+                vectors = jit.known(weights.strides[1]) // (4 * jit.target().lanes)
+                prefetcher = Prefetcher(
+                    Lookahead.over(weights.at(length, 0).base, vectors, block.tiles), vectors
+                )
+                b = prefetcher.attached(contraction.packed_columns(FLOAT_DOT, weights, 1))
+                spans = (self.height, 0, block.tall_rows), (self.height - 1, block.tall_rows, block.rows)
+                for height, top, bottom in spans[: self.height]:
+                    for row in loop(top, bottom, height):
+                        a = contraction.broadcast_rows(FLOAT_DOT, block.inputs.at(point, row, k))
+                        self._tile(height, Term(a, b, 0, length, 1), block.totals.at(row, point, 0), k != 0)
+
+    def _tile(self, height: int, term: Term, totals: View, adds: Value) -> None:
+        lanes = jit.target().lanes
+        sums = contraction.contract(FLOAT_DOT, contraction.zeros(FLOAT_DOT, height, self.vectors), [term])
+        cells = [(totals.at(i, 0, j * lanes), sums[i][j]) for i in range(height) for j in range(self.vectors)]
+        with when(adds):
+            for place, value in cells:
+                place.store(place.load(lanes) + value)
+        with jit.otherwise():
+            for place, value in cells:
+                place.store(value)
+
+
+@dataclass(frozen=True)
+class TransformTotals(_Stage):
+    epilogue: Expr
+    width: Width
+
+    @property
+    def name(self) -> str:
+        return f"winograd_outputs_{self._size}x{self.width.vectors}v"
+
+    def run(self, block: Block) -> None:
+        height, width = self.grid
+        pixel_bytes = 4 * jit.target().lanes * self.width.vectors
+        strides = (width.outputs * pixel_bytes, pixel_bytes, 4)
+        outputs = View(jit.stack(height.outputs * strides[0]), f32, strides)
+        for row, patch in self.grid.walk(block.problem, block.top, block.rows):
+            is_spoilt = self._transform(block.totals.at(row, 0, 0), outputs)
+            with when(jit.rarely(is_spoilt)):
+                self._convolve(block, patch, outputs)
+            self._finish(block, patch, outputs)
+
+    def _transform(self, totals: View, outputs: View) -> Value:
+        """Tells whether any output is not finite. The transforms spread that to all of them."""
+        (height, width), lanes = self.grid, jit.target().lanes
+        probe = Var(jit.constant(0, f32, lanes))
+        for column in loop(0, self.width.vectors * lanes, lanes):
+
+            def load(y: int, x: int) -> Value:
+                return totals.at(y * width.points + x, column).load(lanes)  # noqa: B023
+
+            for y, values in enumerate(schemes.transform(height.transforms.a, width.transforms.a, load)):
+                for x, value in enumerate(values):
+                    outputs.at(y, x, column).store(value)
+                probe.value += functools.reduce(operator.add, values)
+        return jit.any_lane(probe.value - probe.value != 0)
+
+    def _convolve(self, block: Block, patch: Patch, outputs: View) -> None:
+        """The patch again, directly."""
+        p, lanes, pixels = block.problem, jit.target().lanes, self.grid.width.outputs
+        depth, height, width = p.axes
+
+        def taps(output_y: Int) -> Iterator[Term]:
+            for tap in loop(p.taps):
+                z = depth.reads(patch.z, tap // (height.kernel * width.kernel))
+                y = height.reads(output_y, tap // width.kernel % height.kernel)
+                row, starts = width.only_if(depth.holds(z) & height.holds(y)), []
+                for i in range(pixels):
+                    x = width.reads(patch.x + i * width.dilation, tap % width.kernel)
+                    start = (p.src.base + distance(p.src, patch.image, z, y, x)).if_else(
+                        row.holds(x), block.padding
+                    )
+                    starts.append(contraction.broadcast_rows(FLOAT_DOT, p.src._replace(base=start)))
+                b = contraction.packed_columns(FLOAT_DOT, block.taps.at(tap, 0, 0), 1)
+                yield Term(lambda k, i, count: starts[i](k, 0, count), b, 0, p.inputs, 1)  # noqa: B023
+
+        for y in loop(self.grid.height.outputs):
+            zeros = contraction.zeros(FLOAT_DOT, pixels, self.width.vectors)
+            for x, values in enumerate(
+                contraction.contract(FLOAT_DOT, zeros, taps(patch.y + y * height.dilation))
+            ):
+                for j, value in enumerate(values):
+                    outputs.at(y, x, j * lanes).store(value)
+
+    def _finish(self, block: Block, patch: Patch, outputs: View) -> None:
+        p, lanes = block.problem, jit.target().lanes
+        _, height, width = p.axes
+        count = block.columns - (self.width.vectors - 1) * lanes if self.width.masked else None
+        for i in loop(self.grid.height.outputs):
+            y = patch.y + i * height.dilation
+            jit.break_if(y >= height.outputs)
+            for j in loop(self.grid.width.outputs):
+                x = patch.x + j * width.dilation
+                jit.break_if(x >= width.outputs)
+                totals = [
+                    outputs.at(i, j, vector * lanes).load(lanes) for vector in range(self.width.vectors)
+                ]
+                results = [view.at(patch.image, patch.z, y, x, 0) for view in p.results]
+                finish_pixel(self.epilogue, FLOAT_DOT, totals, results, count)

@@ -1,0 +1,121 @@
+"""Winograd's methods: which of them suit a layer, what they cost, and their weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilework import jit
+from tilework.cpu.conv.direct.lanes import Outputs
+from tilework.cpu.conv.direct.method import Direct
+from tilework.cpu.conv.layer import Filter, Layer
+from tilework.cpu.conv.method import STREAMED_BYTES_PER_CYCLE, Arena
+from tilework.cpu.conv.panels import Panels
+from tilework.cpu.conv.problem import Problem
+from tilework.cpu.conv.winograd.driver import Driver
+from tilework.cpu.conv.winograd.patches import Grid
+from tilework.cpu.conv.winograd.schemes import Scheme
+from tilework.cpu.conv.winograd.weights import Slabs, TransformWeights
+from tilework.cpu.implementation import require
+from tilework.cpu.tensors import Tensor
+from tilework.expr import Expr
+from tilework.layout import DataType, f32
+from tilework.runtime.steps import Address, Step, program
+
+# Of one class of taps along an axis, by the number of axes that have several taps. Either way rounding
+# errors grow at most about fivefold.
+_MOST_POINTS = {1: 8, 2: 6}
+_PATCH_SIZES = (4, 3, 2)
+_CYCLES_PER_VECTOR = 4  # of a transform, for each point
+_CYCLES_PER_PATCH = 100
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """Its weights are the transformed panels, and then the plain ones for patches that are redone."""
+
+    target: jit.Target
+    size: int  # of a patch, along the axes that have several taps
+    strides: tuple[int, int]
+    panels: Panels
+    folds = False
+    weights_type = f32
+
+    @property
+    def name(self) -> str:
+        return f"winograd_{self.size}"
+
+    def src_type(self, given: DataType) -> DataType:
+        return given
+
+    @property
+    def _plain(self) -> Direct:
+        return Direct("direct", self.target, jit.FLOAT_DOT, Outputs(), self.panels)
+
+    def _grid(self, kernel: tuple[int, ...]) -> Grid:
+        along = zip(kernel[1:], self.strides, strict=True)
+        return Grid(*(Scheme(self.size if taps > 1 else 1, taps, stride) for taps, stride in along))
+
+    def _transformed(self, filter: Filter, kernel: tuple[int, ...]) -> int:
+        return self._plain.elements(filter, (kernel[0], self._grid(kernel).points, 1))
+
+    def elements(self, filter: Filter, kernel: tuple[int, ...]) -> int:
+        return self._transformed(filter, kernel) + self._plain.elements(filter, kernel)
+
+    def prepare(self, weights: Tensor, out: Tensor, arena: Arena) -> list[Step]:
+        groups, outputs, inputs, depth, *_ = weights.desc.shape
+        kernel = TransformWeights(self._grid(weights.desc.shape[3:]))
+        panels, slab = groups * jit.known(self.panels.number(outputs)), inputs * self.panels.columns
+        plain = out._replace(start=out.start + panels * kernel.grid.points * depth * slab * 4)
+        slabs = Slabs(panels, depth, slab, Address(plain.buffer, plain.start), Address(out.buffer, out.start))
+        step = Step(program(kernel, self.target), slabs, jit.known(kernel.cycles(slabs, self.target.lanes)))
+        return [*self._plain.prepare(weights, plain, arena), step]
+
+    def cycles(self, layer: Layer) -> int:
+        filter, lanes, total = layer.filter, self.target.lanes, 0
+        for phase in layer.phases:
+            grid, depth = self._grid(phase.kernel), phase.kernel[0]
+            inputs, outputs = depth * -(-filter.inputs // lanes), -(-filter.outputs // lanes)
+            point = depth * filter.inputs * outputs // 2 + (inputs + outputs) * _CYCLES_PER_VECTOR
+            patches = jit.known(grid.patches(layer.batch, phase.axes))
+            arithmetic = patches * (filter.groups * (grid.points * point + _CYCLES_PER_PATCH))
+            memory = self._transformed(filter, phase.kernel) * 4 // STREAMED_BYTES_PER_CYCLE
+            total += jit.known(jit.maximum(arithmetic, memory))
+        return total
+
+    def step(self, p: Problem, epilogue: Expr) -> Step:
+        grid = self._grid(tuple(jit.known(axis.kernel) for axis in p.axes))
+        masked = jit.known(p.inputs) % self.target.lanes != 0
+        driver = Driver(self.target, grid, self.panels, masked, epilogue, p.template())
+
+        def scratch(threads: int) -> dict[str, int]:
+            return {
+                name: jit.known(size) for name, size in driver.scratch(p, *driver.cut(p, threads)).items()
+            }
+
+        def explain(available: int) -> str:
+            (rows, threads), (height, width) = driver.cut(p, available), grid
+            return (
+                f"F({height.outputs}x{width.outputs}, {height.kernel}x{width.kernel}) "
+                f"at {grid.points} points, tiles of {rows.height} patches by {self.panels.columns} channels; "
+                f"{rows.count} patches in {rows.blocks} blocks on {threads} of {available} threads"
+            )
+
+        return Step(program(driver, self.target), p, jit.known(driver.cycles(p)), scratch, explain)
+
+
+def methods(layer: Layer, target: jit.Target) -> list[Winograd]:
+    filter, (_, height, width) = layer.filter, layer.phases[0].axes
+    require(layer.dot.total is f32, "sums of integers must be exact")
+    require(filter.inputs and filter.outputs, "there are no channels")
+    require(not filter.has_gaps, "some outputs have no taps")
+    strides = jit.known(height.stride), jit.known(width.stride)
+    require(max(strides) <= 2, "a stride is above 2")
+    require(
+        all(axis.stride == 1 or axis.dilation == 1 for axis in (height, width)), "a strided axis is dilated"
+    )
+    longest = [-(-len(taps) // stride) for taps, stride in zip(filter.parts[0][1:], strides, strict=True)]
+    require(max(longest) > 1, "neighbouring outputs share no inputs")
+    most = _MOST_POINTS[sum(taps > 1 for taps in longest)] - max(longest) + 1
+    require(most >= min(_PATCH_SIZES), "the kernel is too large to transform accurately")
+    panels = Panels.of(filter.outputs, target.lanes, target.registers // 8)
+    return [Winograd(target, size, strides, panels) for size in _PATCH_SIZES if size <= most]

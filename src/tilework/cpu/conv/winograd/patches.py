@@ -1,0 +1,54 @@
+"""The grid of patches that covers a convolution's outputs.
+
+With a dilation, a patch takes outputs that lie as far apart as the taps, and neighbouring patches interleave.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu.conv.problem import Problem, Sweep
+from tilework.cpu.conv.winograd.schemes import Scheme
+from tilework.cpu.tensors import product, runs
+from tilework.jit import Int, Value
+
+
+class Patch(NamedTuple):
+    """Its first output."""
+
+    image: Int
+    z: Int
+    y: Int
+    x: Int
+
+
+class Grid(NamedTuple):
+    height: Scheme
+    width: Scheme
+
+    @property
+    def points(self) -> int:
+        return self.height.points * self.width.points
+
+    def sizes(self, batch: Int, axes: tuple[Sweep, ...]) -> tuple[Int, ...]:
+        along = zip(self, axes[1:], strict=True)
+        counts = (jit.ceil_div(a.outputs, s.outputs * a.dilation) * a.dilation for s, a in along)
+        return batch, axes[0].outputs, *counts
+
+    def patches(self, batch: Int, axes: tuple[Sweep, ...]) -> Int:
+        return product(self.sizes(batch, axes))
+
+    def walk(self, p: Problem, top: Int, count: Int) -> Iterator[tuple[Value, Patch]]:
+        """Loops over a block of patches, and counts them."""
+        sizes, done = self.sizes(p.batch, p.axes), jit.Var(0)
+        for (image, z, row, first), length in runs(sizes, top, top + count, sizes[-1]):
+            y = _start(row, self.height, p.axes[1])
+            for column in jit.loop(first, first + length):
+                yield done.value, Patch(image, z, y, _start(column, self.width, p.axes[2]))
+                done.value += 1
+
+
+def _start(number: Int, scheme: Scheme, axis: Sweep) -> Int:
+    return number * scheme.outputs - number % axis.dilation * (scheme.outputs - 1)

@@ -1,0 +1,67 @@
+"""The step that transforms weights, from panels of taps to panels of points."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilework import jit
+from tilework.cpu import sharing
+from tilework.cpu.conv.winograd import schemes
+from tilework.cpu.conv.winograd.patches import Grid
+from tilework.jit import ADDRESS, Int, Pointer, Value, View
+from tilework.layout import RUNTIME, f32
+from tilework.runtime.steps import Frame, PlainKernel
+
+_ELEMENTS_PER_TASK = 2048  # of each tap
+_CYCLES_PER_VECTOR = 4  # that is written
+
+
+class Slabs(NamedTuple):
+    """A slab is the input channels by columns that one panel has for one tap."""
+
+    panels: Int
+    depth: Int  # the taps along it
+    elements: Int  # in a slab
+    taps: Pointer  # by panel, depth, height, width and element
+    points: Pointer  # by panel, point, depth and element
+
+
+@dataclass(frozen=True)
+class TransformWeights(PlainKernel):
+    grid: Grid
+    template = Slabs(RUNTIME, RUNTIME, RUNTIME, ADDRESS, ADDRESS)
+    name = "winograd_weights"
+
+    def cycles(self, slabs: Slabs, lanes: int) -> Int:
+        return slabs.panels * slabs.depth * slabs.elements // lanes * self.grid.points * _CYCLES_PER_VECTOR
+
+    def define(self, symbol: str) -> None:
+        @jit.function(symbol, Pointer, Pointer)
+        def entry(parameters: Pointer, place: Pointer) -> None:
+            slabs, frame = jit.fetch(self.template, parameters), Frame(place)
+            threads = sharing.threads_for(self.cycles(slabs, jit.target().lanes), frame.threads)
+            tasks = slabs.panels * slabs.depth * jit.ceil_div(slabs.elements, _ELEMENTS_PER_TASK)
+
+            @frame.parallel(tasks, threads, self.template, slabs)
+            def transform(slabs: Slabs, task: Value, thread: Value) -> None:
+                parts = jit.ceil_div(slabs.elements, _ELEMENTS_PER_TASK)
+                self._transform(slabs, task // parts, task % parts * _ELEMENTS_PER_TASK)
+
+    def _transform(self, slabs: Slabs, plane: Value, first: Value) -> None:
+        (height, width), lanes, slab = self.grid, jit.target().lanes, slabs.elements * 4
+        taps = View(
+            slabs.taps + plane * height.kernel * width.kernel * slab, f32, (width.kernel * slab, slab, 4)
+        )
+        panel = slabs.points + plane // slabs.depth * self.grid.points * slabs.depth * slab
+        points = View(panel + plane % slabs.depth * slab, f32, (slabs.depth * slab, 4))
+        for element in jit.loop(first, jit.minimum(first + _ELEMENTS_PER_TASK, slabs.elements), lanes):
+            place = points.at(element)
+
+            def load(y: int, x: int) -> Value:
+                return taps.at(y, x, element).load(lanes)  # noqa: B023
+
+            for values in schemes.transform(height.transforms.g, width.transforms.g, load):
+                for value in values:
+                    place.store(value)
+                    place = place.at(1, 0)

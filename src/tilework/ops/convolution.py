@@ -1,0 +1,188 @@
+"""`tw.conv` and `tw.conv_transpose`."""
+
+import itertools
+import numbers
+from collections.abc import Callable
+from typing import Any, cast
+
+from tilework import expr
+from tilework.expr import Expr
+from tilework.layout import DataTypeLike, MemoryDesc
+from tilework.ops.arguments import Arguments, as_array, result_type
+from tilework.ops.packed import PackedFilter
+from tilework.primitives import dispatch
+from tilework.runtime.calls import Call
+from tilework.runtime.gate import gated
+from tilework.runtime.interop import Array
+from tilework.specs.attr import Attr
+from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
+from tilework.specs.window import Padding, PerAxis, Window, per_axis
+
+_NAMES = {ConvolutionSpec: "conv", DeconvolutionSpec: "conv_transpose"}
+
+
+@gated
+def conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    residual: Array | None = None,
+    epilogue: Callable[[Any], Any] | None = None,
+    algorithm: str = "auto",
+    out: Array | None = None,
+    out_dtype: DataTypeLike | None = None,
+) -> Array:
+    """`epilogue(activation(conv(x, w) + bias) + residual)` over images [N, C, ...] of one to three axes.
+
+    `w` is [out, in / groups, *kernel], as an array or from `pack`. `padding` is a number, "same" or
+    "valid", or for each axis a number or a pair (before, after). The result keeps the layout of `x`, and
+    channels-last is the faster. `algorithm` is "auto", "direct" or "winograd". `out` may be `residual`.
+    """
+    options = stride, 0, dilation, groups, algorithm, activation, residual, out, out_dtype
+    return _run(ConvolutionSpec, x, w, bias, padding, options, epilogue)
+
+
+@gated
+def conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    activation: str | None = None,
+    residual: Array | None = None,
+    epilogue: Callable[[Any], Any] | None = None,
+    algorithm: str = "auto",
+    out: Array | None = None,
+    out_dtype: DataTypeLike | None = None,
+) -> Array:
+    """The transpose of `conv`, also called deconvolution. `w` is [in, out / groups, *kernel].
+
+    `padding` crops the result, and `output_padding` lengthens it at the end. The rest is as in `conv`.
+    """
+    options = stride, output_padding, dilation, groups, algorithm, activation, residual, out, out_dtype
+    return _run(DeconvolutionSpec, x, w, bias, padding, options, epilogue)
+
+
+def _run(
+    kind: type[ConvolutionSpec],
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    padding: Padding,
+    options: tuple[Any, ...],
+    epilogue: Callable[[Any], Any] | None,
+) -> Call | Array:
+    """The call, or else its result by way of a second gate, for arguments that the first cannot read."""
+    if not (epilogue is None or callable(epilogue)):
+        Arguments(_NAMES[kind]).fail(f"epilogue must be a function, got {epilogue!r}")
+    formula, captured = (expr.operand(0), ()) if epilogue is None else expr.capture(epilogue)
+    in_pairs = isinstance(padding, tuple | list) and all(map(_is_pair, padding))
+    is_readable = not (
+        epilogue or in_pairs or any(type(option) is list for option in (padding, *options[:3]))
+    )
+    flat = tuple(itertools.chain(*padding)) if in_pairs else padding  # type: ignore[misc]
+    geometry = (tuple(option) if type(option) is list else option for option in (flat, *options[:3]))
+    plan = _plan if is_readable else _gated_plan
+    return plan(
+        kind is DeconvolutionSpec,
+        x,
+        w,
+        bias,
+        in_pairs,
+        *geometry,
+        *options[3:],
+        formula,
+        *map(as_array, captured),
+    )
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2
+
+
+def _layout_like(src: MemoryDesc) -> str | None:
+    """Channels-last if src is. One that is both, having one channel or one pixel, counts as row-major."""
+    strides = [abs(stride) for size, stride in zip(src.shape[1:], src.strides[1:], strict=True) if size > 1]
+    return "axb" if src.shape[1] > 1 and len(strides) > 1 and strides[0] < min(strides[1:]) else None
+
+
+def _plan(
+    transposed: bool,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    in_pairs: bool,
+    padding: Any,
+    stride: PerAxis,
+    output_padding: PerAxis,
+    dilation: PerAxis,
+    groups: int,
+    algorithm: str,
+    activation: str | None,
+    residual: Array | None,
+    out: Array | None,
+    out_dtype: DataTypeLike | None,
+    epilogue: Expr,
+    *captured: Array,
+) -> Call:
+    kind = DeconvolutionSpec if transposed else ConvolutionSpec
+    arguments = Arguments(name := _NAMES[kind])
+    src, weights = arguments.read("src", "x", x), arguments.read("weights", "w", w)
+    channels = _output_channels(arguments, transposed, src.shape, weights.shape, groups)
+    padding = list(zip(padding[::2], padding[1::2], strict=True)) if in_pairs else padding
+    if transposed and isinstance(padding, str):
+        arguments.fail(f"the padding must be given in numbers, got {padding!r}")
+    window = Window.of(name, src.shape[2:], weights.shape[2:], stride, padding, dilation)
+    extra = zip(window.axes, per_axis(name, "output_padding", output_padding, window.rank, 0), strict=True)
+    window = Window(tuple(axis._replace(after=axis.after - more) for axis, more in extra))
+    shape = (
+        src.shape[0],
+        channels,
+        *(window.transposed_shape if transposed else window.output_shape)(name, src.shape[2:]),
+    )
+
+    bias_desc = None if bias is None else arguments.read("bias", "bias", bias)
+    if bias_desc and bias_desc.shape != (channels,):
+        arguments.fail(f"bias must have the shape ({channels},), got {bias_desc.shape}")
+    post_ops = arguments.read_fused(shape, activation, residual, epilogue, captured)
+    is_whole = not (post_ops or (bias_desc and bias_desc.dtype.is_float))
+    dst = arguments.output(shape, out, result_type(src, out, out_dtype, is_whole), _layout_like(src))
+    spec = kind(Attr(post_ops), window, groups, algorithm, src=src, weights=weights, bias=bias_desc, dst=dst)
+    if isinstance(w, PackedFilter):
+        chosen = cast(ConvolutionSpec, dispatch.plan(spec.replace(weights=weights.with_layout("any"))).spec)
+        arguments.read_parts("w", w, {"weights": (prepared := w.prepared_for(chosen))})
+        spec = chosen.replace(weights=prepared.desc)
+    return arguments.call(spec)
+
+
+def _output_channels(
+    arguments: Arguments, transposed: bool, x: tuple[int, ...], w: tuple[int, ...], groups: int
+) -> int:
+    form = "[in, out / groups, *kernel]" if transposed else "[out, in / groups, *kernel]"
+    if not 3 <= len(x) == len(w) <= 5:
+        arguments.fail(
+            f"expected x [N, in, ...] with 1 to 3 spatial axes and w {form}, got the shapes {x} and {w}"
+        )
+    if not isinstance(groups, numbers.Integral) or groups < 1:
+        arguments.fail(f"groups must be an integer from 1 up, got {groups!r}")
+    inputs, outputs = (w[0], w[1] * groups) if transposed else (w[1] * groups, w[0])
+    for side, count in (("input", x[1]), ("output", outputs)):
+        if count % groups:
+            arguments.fail(f"{count} {side} channels are not divisible by {groups} groups")
+    if inputs != x[1]:
+        arguments.fail(f"x has {x[1]} channels, but w {form} of shape {w} takes {inputs} in {groups} groups")
+    return int(outputs)
+
+
+_gated_plan = gated(_plan)
