@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from graphs import Model, random, weights
 
+import tilework as tw
 from tilework import expr
 from tilework.expr import rows
 from tilework.graph import build as g
 from tilework.graph.ops.primitive import Fused
+from tilework.graph.ops.quantized import QuantizedLinear
 from tilework.layout import bf16, boolean, f32, s8, s32
 
 
@@ -167,3 +169,12 @@ def test_a_norm_in_sixteen_bits_is_one_step():
     model = Model(function, ("rows", 70), dtypes=["bf16"])
     model.check(random(3, 70, dtype="bf16"), tolerance=2**-8)
     assert len(model.kernels) == 1
+
+
+@pytest.mark.parametrize("codes", ["int8", "int4"])
+def test_a_product_with_quantised_weights_takes_an_epilogue(codes):
+    linear = QuantizedLinear(tw.quantize(random(70, 64), codes, group_size=32), f32)
+    model = Model(lambda x, y: add(unary("tanh", linear(x)), y), ("a", "b", 64), ("a", "b", 70))
+    for shape in [(1, 1), (2, 9)]:
+        model.check(random(*shape, 64) / 8, random(*shape, 70))
+    assert len(model.operations) == 1

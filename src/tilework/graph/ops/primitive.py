@@ -10,7 +10,9 @@ from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.graph.layouts import dense
 from tilework.graph.nodes import Node, Op, Order, Type, Values
-from tilework.layout import DataType, MemoryDesc, sizes
+from tilework.layout import DataType, MemoryDesc, f32, sizes
+from tilework.ops.reorder import reorder
+from tilework.runtime.memory import Memory
 from tilework.specs import post_ops
 from tilework.specs.reorder import ReorderSpec
 from tilework.specs.spec import Spec, indexed
@@ -29,6 +31,10 @@ class Primitive(Op):
     def spec(self, **descs: Any) -> Spec:
         raise NotImplementedError
 
+    def held(self) -> dict[str, Memory]:
+        """The spec's arguments that belong to the operation itself, and are no node's values."""
+        return {}
+
     def prepares(self, name: str) -> bool:
         """Whether a constant for this argument is worth copying into the layout that the kernel prefers."""
         return False
@@ -40,7 +46,8 @@ class Primitive(Op):
         names = self.arguments(node)
         descs = map(dense, sizes.pinned((*(x.type for x in node.inputs), *node.types)))
         spec = self.spec(**dict(zip(names, descs, strict=True)))
-        results = spec.references(dict(zip(names, arrays, strict=False)))
+        held = {name: reorder(memory, out_dtype=f32) for name, memory in self.held().items()}
+        results = spec.references(held | dict(zip(names, arrays, strict=False)))
         return [results[name] for name in names[len(arrays) :]]
 
     def lower(self, node: Node, at: Lowering) -> Sequence[Tensor]:
@@ -54,7 +61,7 @@ class Primitive(Op):
         plan = at.plan(self.spec(**{name: descs.get(name) or tensors[name].desc for name in names}))
         for name, x in prepared.items():
             tensors[name] = at.constant(x, self.preparation(plan.spec, name, dense(x.type)))
-        at.run(plan, tensors)
+        at.run(plan, tensors | {name: Tensor(memory, memory.desc) for name, memory in self.held().items()})
         return results
 
 
@@ -79,6 +86,9 @@ class Fused(Primitive):
 
     def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
         return self.core.order(self.unfused(node.inputs), orders)
+
+    def held(self) -> dict[str, Memory]:
+        return self.core.held()
 
     def prepares(self, name: str) -> bool:
         return self.core.prepares(name)
