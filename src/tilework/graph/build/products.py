@@ -1,0 +1,53 @@
+"""Matrix products, convolutions and attention."""
+
+from tilework.errors import InvalidArguments
+from tilework.graph.build.arithmetic import apply
+from tilework.graph.build.shapes import reshape, squeeze, transpose, unsqueeze, with_rank
+from tilework.graph.nodes import Node
+from tilework.graph.ops.images import Conv
+from tilework.graph.ops.products import Attention, MatMul
+from tilework.layout import DataType
+from tilework.specs.attention import Causal
+from tilework.specs.window import Window
+
+
+def matmul(a: Node, b: Node, dtype: DataType | None = None) -> Node:
+    """With NumPy's rules for vectors and for broadcasting."""
+    if a.ndim == 1:
+        return squeeze(matmul(unsqueeze(a, 0), b, dtype), -min(b.ndim, 2))
+    if b.ndim == 1:
+        return squeeze(matmul(a, unsqueeze(b, 1), dtype), -1)
+    return MatMul(dtype or a.dtype)(a, b)
+
+
+def _biased(x: Node, bias: Node | None) -> Node:
+    return x if bias is None else apply(lambda x, bias: x + bias, x, bias)
+
+
+def linear(x: Node, weights: Node, bias: Node | None = None) -> Node:
+    """`weights` is [out, in]."""
+    return _biased(matmul(x, weights if weights.ndim == 1 else transpose(weights)), bias)
+
+
+def conv(x: Node, weights: Node, bias: Node | None, window: Window, groups: int = 1, transposed: bool = False) -> Node:
+    result = Conv(x.dtype, window, groups, transposed)(x, weights)
+    return _biased(result, bias and reshape(bias, (-1, *(1,) * window.rank)))
+
+
+def attention(
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None = None,
+    *,
+    scale: float | None = None,
+    causal: Causal = False,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Node:
+    """As `tw.attention`, on [batch, heads, length, depth]."""
+    if not query.ndim == key.ndim == value.ndim == 4:
+        raise InvalidArguments(f"attention: expected four axes each, got {query}, {key} and {value}")
+    extras = {} if mask is None else {"mask": with_rank(mask, 4)}
+    op = Attention(query.dtype, scale, causal, window, softcap, tuple(extras))
+    return op(query, key, value, *extras.values())

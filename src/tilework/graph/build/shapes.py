@@ -1,0 +1,149 @@
+"""Views, and operations that put tensors side by side."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from tilework.errors import InvalidArguments
+from tilework.graph.nodes import Node, broadcast_shape, describe
+from tilework.graph.ops.assembly import Concat, Update
+from tilework.graph.ops.views import Expand, Permute, Reshape, Slice
+from tilework.layout import sizes
+
+
+def axis_of(x: Node, axis: int, extra: int = 0) -> int:
+    """`axis` counted from the start, among the axes of `x` and `extra` new ones."""
+    rank = x.ndim + extra
+    if not -rank <= axis < rank:
+        raise InvalidArguments(f"axis {axis} is out of range for the shape {describe(x.shape)}")
+    return axis % rank
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    """One size may be -1."""
+    rest = [size for size in shape if not sizes.same(size, -1)]
+    if len(rest) == len(shape) - 1 and (known := math.prod(rest)):
+        shape = [x.size // known if sizes.same(size, -1) else size for size in shape]
+    return Reshape(tuple(shape))(x)
+
+
+def with_rank(x: Node, rank: int) -> Node:
+    """With leading axes of length 1."""
+    if isinstance(x.op, Expand):  # kept outermost, where passes look for it
+        return Expand((1,) * (rank - x.ndim) + x.shape)(with_rank(x.inputs[0], rank))
+    return Reshape((1,) * (rank - x.ndim) + x.shape)(x)
+
+
+def unsqueeze(x: Node, *axes: int) -> Node:
+    new, old = {axis_of(x, axis, len(axes)) for axis in axes}, iter(x.shape)
+    if len(new) < len(axes):
+        raise InvalidArguments(f"unsqueeze: an axis is repeated in {axes}")
+    return Reshape(tuple(1 if axis in new else next(old) for axis in range(x.ndim + len(axes))))(x)
+
+
+def squeeze(x: Node, *axes: int) -> Node:
+    gone = {axis_of(x, axis) for axis in axes}
+    return Reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in gone))(x)
+
+
+def permute(x: Node, axes: Iterable[int]) -> Node:
+    return Permute(tuple(axis_of(x, axis) for axis in axes))(x)
+
+
+def transpose(x: Node, a: int = -2, b: int = -1) -> Node:
+    swaps = {axis_of(x, a): axis_of(x, b), axis_of(x, b): axis_of(x, a)}
+    return permute(x, (swaps.get(axis, axis) for axis in range(x.ndim)))
+
+
+def expand(x: Node, shape: Sequence[int]) -> Node:
+    return Expand(tuple(shape))(with_rank(x, len(shape)))
+
+
+def broadcast(*xs: Node) -> list[Node]:
+    shape = broadcast_shape(Expand(()), [x.shape for x in xs])
+    return [expand(x, shape) for x in xs]
+
+
+def narrow(x: Node, axis: int, start: int, length: int, step: int = 1) -> Node:
+    return Slice(axis_of(x, axis), start, length, step)(x)
+
+
+def select(x: Node, axis: int, index: int) -> Node:
+    """One position along an axis, which is dropped."""
+    return squeeze(narrow(x, axis, index + x.shape[axis] if index < 0 else index, 1), axis)
+
+
+def slice(x: Node, axis: int, start: int | None = None, stop: int | None = None, step: int = 1) -> Node:
+    """As Python's `x[start:stop:step]` along `axis`."""
+    if step == 0:
+        raise InvalidArguments("slice: the step cannot be 0")
+    size = x.shape[axis_of(x, axis)]
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(index: int | None, default: int) -> int:
+        return default if index is None else min(max(index + size if index < 0 else index, low), high)
+
+    first, last = clamped(start, low if step > 0 else high), clamped(stop, high if step > 0 else low)
+    length = max((last - first + step + (-1 if step > 0 else 1)) // step, 0)
+    return narrow(x, axis, first if length else 0, length, step)
+
+
+def flip(x: Node, axis: int) -> Node:
+    return slice(x, axis, step=-1)
+
+
+def split(x: Node, axis: int, lengths: Sequence[int]) -> list[Node]:
+    if sum(lengths) != x.shape[axis_of(x, axis)]:
+        raise InvalidArguments(f"split: {describe(tuple(lengths))} does not add up to axis {axis} of {describe(x.shape)}")
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+def concat(xs: Sequence[Node], axis: int) -> Node:
+    return Concat(axis_of(xs[0], axis))(*xs)
+
+
+def tile(x: Node, repeats: Sequence[int]) -> Node:
+    x = with_rank(x, len(repeats))
+    for axis, count in enumerate(repeats):
+        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if sizes.same(size, 1):
+            x = expand(x, (*before, count, *after))
+        elif not sizes.same(count, 1):
+            x = reshape(expand(unsqueeze(x, axis), (*before, count, size, *after)), (*before, count * size, *after))
+    return x
+
+
+def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Node | str) -> Node:
+    """Adds (before, after) to each axis: a scalar `fill`, or "edge", "reflect" or "wrap". Negative crops."""
+    for axis, (before, after) in enumerate(widths):
+        x = narrow(x, axis, max(-before, 0), x.shape[axis] - max(-before, 0) - max(-after, 0))
+    widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if not any(itertools.chain(*widths)):
+        return x
+    if isinstance(fill, Node):
+        shape = [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)]
+        return Update(tuple(before for before, _ in widths))(expand(fill, shape), x)
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            x = _extend(x, axis, before, after, fill)
+    return x
+
+
+def _extend(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
+    size = x.shape[axis]
+    if size == 0 or mode not in ("edge", "reflect", "wrap"):
+        raise InvalidArguments(f"pad: axis {axis} of {describe(x.shape)} cannot be extended by {mode!r}")
+    if mode == "edge" or size == 1:
+        first, last = (
+            expand(narrow(x, axis, edge, 1), (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+            for edge, width in ((0, before), (size - 1, after))
+        )
+        return concat([first, x, last], axis)
+    if mode == "reflect" and before < size and after < size:
+        return concat([narrow(x, axis, before, before, -1), x, narrow(x, axis, size - 2, after, -1)], axis)
+    period = x if mode == "wrap" else concat([x, narrow(x, axis, size - 2, size - 2, -1)], axis)
+    length = period.shape[axis]
+    start, total = -before % length, before + size + after
+    repeats = [-(-(start + total) // length) if other == axis else 1 for other in range(x.ndim)]
+    return narrow(tile(period, repeats), axis, start, total)
