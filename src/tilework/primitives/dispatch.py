@@ -12,7 +12,6 @@ from tilework.cpu import formulas, indexing, lines, matmul, reorder
 from tilework.cpu.attention import plan as attention
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
-from tilework.cpu.window import pooling, resampling
 from tilework.errors import Unimplemented
 from tilework.runtime import log, settings
 from tilework.runtime.calls import Call, NewArray, Operand
@@ -38,9 +37,9 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     IndexingSpec: indexing.IMPLEMENTATIONS,
     LineSpec: lines.IMPLEMENTATIONS,
     IotaSpec: lines.IOTA,
-    PoolingSpec: pooling.POOLING,
-    LrnSpec: pooling.LRN,
-    ResamplingSpec: resampling.RESAMPLING,
+    PoolingSpec: "tilework.cpu.window.pooling:POOLING",
+    LrnSpec: "tilework.cpu.window.pooling:LRN",
+    ResamplingSpec: "tilework.cpu.window.resampling:RESAMPLING",
     ConvolutionSpec: "tilework.cpu.conv.plan:IMPLEMENTATIONS",
     PreparationSpec: "tilework.cpu.conv.plan:PREPARATIONS",
     FormulaSpec: formulas.IMPLEMENTATIONS,

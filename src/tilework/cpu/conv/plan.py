@@ -10,6 +10,7 @@ from tilework.cpu.conv.schedule import Scheduler, is_prepared
 from tilework.cpu.conv.staging import CHANNELS_LAST
 from tilework.cpu.conv.weights import Form
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, arena_end, require, require_types
+from tilework.cpu.window import depthwise
 from tilework.layout import bf16, f16, f32, s8, u8
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec, PreparationSpec
 from tilework.specs.spec import Spec
@@ -78,5 +79,9 @@ def _accept_preparation(spec: Spec, target: jit.Target) -> Spec:
     return spec
 
 
-IMPLEMENTATIONS = (pointwise.IMPLEMENTATION, *map(_implementation, choice.FAMILIES))
+IMPLEMENTATIONS = (
+    *depthwise.IMPLEMENTATIONS,
+    pointwise.IMPLEMENTATION,
+    *map(_implementation, choice.FAMILIES),
+)
 PREPARATIONS = (Implementation("prepare", _accept_preparation, _prepare),)

@@ -1,74 +1,26 @@
-"""The loop nest of every window operation, and its split between threads.
-
-Vectors run along the last axis of a nest. A tile is a few neighbouring outputs along the axis before it,
-its columns, and all other axes make up rows. Any axis may have a window, so the same nest serves
-channels-last (tiles along the width) and channels-first (tiles down the height).
-"""
+"""The loop nest of every window operation, and its split between threads."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import blocks, sharing
+from tilework.cpu import sharing
 from tilework.cpu.tensors import product, runs
-from tilework.cpu.window.axes import Axis
+from tilework.cpu.window.tiles import Band, Nest, Operator, Shape
 from tilework.expr import Expr
-from tilework.jit import Int, Pointer, Value, View
+from tilework.jit import Int, Pointer, Value
 from tilework.layout import RUNTIME
 from tilework.runtime.steps import Frame
 
 _BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
 
 
-class Nest(NamedTuple):
-    axes: tuple[Axis, ...]
-    src: View
-    dst: View  # this and all further views are indexed by output
-    operands: tuple[View, ...]  # of the epilogue
-    own: tuple[View, ...]  # the operator's: weights, or indices
-    pitches: tuple[Int, ...]  # the operator's: for each axis, what one tap further adds
-
-
-class Tile(NamedTuple):
-    nest: Nest
-    row: tuple[Int, ...]
-    column: Int
-    width: int
-    lane: Int  # where its vectors start
-    lanes: int
-    count: Int | None  # of outputs from there on, if they may be too few to fill the lanes
-    is_interior: bool = False  # no lane reads padding
-
-    def at(self, view: View, column: int = 0) -> View:
-        return view.at(*self.row, self.column, self.lane).at(column, 0)
-
-    def load(self, view: View) -> list[Value]:
-        """A vector for each column."""
-        if jit.is_constant(view.strides[-2], 0):
-            return [self.at(view).load(self.lanes, self.count)] * self.width
-        return [self.at(view, column).load(self.lanes, self.count) for column in range(self.width)]
-
-
-class Operator(Protocol):
-    """What is computed from a window. It is hashable, and its `repr` says all that its code depends on."""
-
-    @property
-    def name(self) -> str: ...
-
-    def shape(self, nest: Nest, target: jit.Target) -> tuple[int, int]:
-        """The most columns in a tile, and its lanes, for a template."""
-
-    def compute(self, tile: Tile) -> Sequence[Value]:
-        """A vector for each column."""
-
-
 class _Share(NamedTuple):
     """A box of outputs. Each range is a start and a stop."""
 
-    rows: tuple[Int, Int]
+    bands: tuple[Int, Int]
     columns: tuple[Int, Int]
     lanes: tuple[Int, Int]
 
@@ -103,7 +55,7 @@ class _Cut(NamedTuple):
 class _Job(NamedTuple):
     nest: Nest
     cut: _Cut
-    parts: tuple[Int, ...]  # of the rows, of the tiles and of the lanes
+    parts: tuple[Int, ...]  # of the bands, of the tiles and of the lanes
     wider: Pointer
     narrower: Pointer
 
@@ -113,9 +65,8 @@ class WindowKernel:
     operator: Operator
     formula: Expr
     template: Nest
-    widest: int
-    lanes: int
-    whole_lanes: bool  # the last axis is a multiple of `lanes`
+    shape: Shape
+    whole_lanes: bool  # the last axis fills its vectors
 
     @property
     def name(self) -> str:
@@ -123,21 +74,28 @@ class WindowKernel:
 
     @property
     def variants(self) -> int:
-        return self.widest + 1
+        return self.shape.columns + 1
 
     def variant(self, index: int) -> _Tiles:
         return _Tiles(self, index + 1)
 
+    def band_counts(self, nest: Nest) -> list[Int]:
+        *outer, rows = (axis.outputs for axis in nest.axes[:-2])
+        return [*outer, jit.ceil_div(rows, self.shape.rows)]
+
     def _shared(self, nest: Nest, cut: _Cut) -> list[tuple[Int, int]]:
         """The size of each range that tasks share, and the unit that it is cut in."""
-        rows = product([axis.outputs for axis in nest.axes[:-2]])
-        return [(rows, 1), (cut.tiles, 1), (nest.axes[-1].outputs, self.lanes)]
+        return [
+            (product(self.band_counts(nest)), 1),
+            (cut.tiles, 1),
+            (nest.axes[-1].outputs, self.shape.lanes),
+        ]
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             nest, frame = jit.fetch(self.template, parameters), Frame(place)
-            cut = _Cut.of(nest.axes[-2].outputs, self.widest)
+            cut = _Cut.of(nest.axes[-2].outputs, self.shape.columns)
             tiles = frame.kernel(cut.width, needed=cut.wide > 0), frame.kernel(cut.width - 1)
             work = cycles(nest, self.formula, jit.target().lanes)
             threads = sharing.threads_for(work, frame.threads)
@@ -156,11 +114,11 @@ class WindowKernel:
         for (size, unit), parts in reversed(list(zip(self._shared(job.nest, cut), job.parts, strict=True))):
             ranges.insert(0, sharing.share(size, unit, task % parts, parts))
             task //= parts
-        rows, (first, stop), lanes = ranges
+        bands, (first, stop), lanes = ranges
         nest, middle = jit.stash(self.template, job.nest), jit.clamp(cut.wide, first, stop)
         for tiles, left, right in ((job.wider, first, middle), (job.narrower, middle, stop)):
             with jit.when(left < right):
-                share = _Share(rows, (cut.column(left), cut.column(right)), lanes)
+                share = _Share(bands, (cut.column(left), cut.column(right)), lanes)
                 jit.call(tiles, nest, jit.stash(_ANY_SHARE, share))
 
 
@@ -173,39 +131,21 @@ class _Tiles:
 
     @property
     def name(self) -> str:
-        return f"{self.kernel.name}_{self.width}x{self.kernel.lanes}"
+        return f"{self.kernel.name}_{self.width}x{self.kernel.shape.lanes}"
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer, Pointer)
         def tiles(parameters: Pointer, box: Pointer) -> None:
             nest, share = jit.fetch(self.kernel.template, parameters), jit.fetch(_ANY_SHARE, box)
-            sizes, lanes = [axis.outputs for axis in nest.axes[:-2]], self.kernel.lanes
-            for (*outer, first), length in runs(sizes, *share.rows, longest=sizes[-1]):
-                for row in jit.loop(first, first + length):
+            kernel, counts = self.kernel, self.kernel.band_counts(nest)
+            shape = kernel.shape._replace(columns=self.width)
+            for (*outer, first), length in runs(counts, *share.bands, longest=counts[-1]):
+                for index in jit.loop(first, first + length):
+                    top, stop = (
+                        (index, index + 1)
+                        if shape.rows == 1
+                        else sharing.share(nest.axes[-3].outputs, 1, index, counts[-1])
+                    )
                     for column in jit.loop(*share.columns, self.width):
-                        for lane in jit.loop(*share.lanes, lanes):
-                            self._visit(Tile(nest, (*outer, row), column, self.width, lane, lanes, None))
-
-    def _visit(self, tile: Tile) -> None:
-        axis = tile.nest.axes[-1]
-        edge = tile if self.kernel.whole_lanes else tile._replace(count=axis.outputs - tile.lane)
-        if jit.target().has("avx512bw") or (self.kernel.whole_lanes and axis.is_plain):  # masks are free
-            self._finish(edge)
-            return
-        with jit.when(axis.is_interior(tile.lane, tile.lanes)):
-            self._finish(tile._replace(is_interior=True))
-        with jit.otherwise():
-            self._finish(edge)
-
-    def _finish(self, tile: Tile) -> None:
-        nest, formula = tile.nest, self.kernel.formula
-        results = self.kernel.operator.compute(tile)
-        is_copy = formula is blocks.COPY and results[0].dtype is nest.dst.dtype
-        lanes = tile.lanes if is_copy else min(tile.lanes, jit.target().lanes)
-        for start in range(0, tile.lanes, lanes):
-            count = None if tile.count is None else tile.count - start
-            part = tile._replace(lane=tile.lane + start, lanes=lanes, count=count)
-            operands = [part.load(view) for view in nest.operands]
-            for column, result in enumerate(results):
-                values = [jit.extract(result, start, lanes), *(each[column] for each in operands)]
-                part.at(nest.dst, column).store(blocks.compute(formula, values, nest.dst.dtype, lanes), count)
+                        place = (*outer, top), stop - top, column, share.lanes
+                        kernel.operator.compute(Band(nest, kernel.formula, shape, *place, kernel.whole_lanes))

@@ -10,8 +10,8 @@ from tilework.cpu.implementation import Implementation, Schedule, Tensors, requi
 from tilework.cpu.mapping import padding_steps
 from tilework.cpu.tensors import Tensor
 from tilework.cpu.window.axes import SAME, Axis, Bins, Repeat, Rule
-from tilework.cpu.window.kernel import Nest, Operator, WindowKernel, cycles
-from tilework.cpu.window.taps import WIDEST_STRIDE
+from tilework.cpu.window.kernel import WindowKernel, cycles
+from tilework.cpu.window.tiles import Nest, Operator, Shape
 from tilework.expr import Expr
 from tilework.jit import View
 from tilework.layout import RUNTIME, MemoryDesc
@@ -20,6 +20,8 @@ from tilework.specs.spec import Spec
 from tilework.specs.window import Slide
 
 CHANNELS = 1
+_WIDEST_STRIDE = 8  # along the lanes: beyond it, picking from whole vectors costs more than a transpose
+
 Rules = Mapping[int, Rule]  # by axis; those left out have no window
 
 
@@ -45,19 +47,19 @@ def _block(desc: MemoryDesc) -> int:
     return desc.blocks[0][1] if desc.blocks else 0
 
 
-def _is_contiguous(desc: MemoryDesc, axis: int) -> bool:
+def is_contiguous(desc: MemoryDesc, axis: int) -> bool:
     return desc.shape[axis] == 1 or (axis == CHANNELS if desc.blocks else desc.strides[axis] == 1)
 
 
 def lane_axis(src: MemoryDesc, dst: MemoryDesc) -> int:
     """The axis that vectors run along."""
-    by_width = all(desc.is_plain and _is_contiguous(desc, -1) for desc in (src, dst))
-    by_channels = _is_contiguous(src, CHANNELS) and dst.shape[CHANNELS] > 1
-    return src.ndim - 1 if by_width and not (by_channels and _is_contiguous(dst, CHANNELS)) else CHANNELS
+    by_width = all(desc.is_plain and is_contiguous(desc, -1) for desc in (src, dst))
+    by_channels = is_contiguous(src, CHANNELS) and dst.shape[CHANNELS] > 1
+    return src.ndim - 1 if by_width and not (by_channels and is_contiguous(dst, CHANNELS)) else CHANNELS
 
 
 def _slides_along_lanes(rule: Rule) -> bool:
-    return not isinstance(rule, Bins) and not (isinstance(rule, Slide) and rule.stride > WIDEST_STRIDE)
+    return not isinstance(rule, Bins) and not (isinstance(rule, Slide) and rule.stride > _WIDEST_STRIDE)
 
 
 def _fill_layouts(spec: Spec, images: Collection[str]) -> Spec:
@@ -93,12 +95,12 @@ def accept_layouts(spec: Spec, rules: Callable[[], Rules], target: jit.Target) -
         is_broadcast = (
             name not in images and desc.is_plain and desc.broadcast_to(dst.shape).strides[axis] == 0
         )
-        is_fast = desc.ndim != dst.ndim or is_broadcast or _is_contiguous(desc, axis)
+        is_fast = desc.ndim != dst.ndim or is_broadcast or is_contiguous(desc, axis)
         require(is_fast and (desc.is_plain or desc.ndim == dst.ndim), f"{name} is strided along axis {axis}")
     if blocks := src.blocks or dst.blocks:
         is_simple = len(blocks) == 1 and blocks[0][0] == CHANNELS and blocks[0][1] in (4, 8, 16, 32, 64)
         require(is_simple and CHANNELS not in rule, "windows cross the blocks of the layout")
-        require(src.blocks or _is_contiguous(src, CHANNELS), "src is strided along its channels")
+        require(src.blocks or is_contiguous(src, CHANNELS), "src is strided along its channels")
     along = rule.get(axis, SAME)
     if axis != CHANNELS and along != SAME and dst.shape[CHANNELS] > 1 and not is_free:
         require(_slides_along_lanes(along), "the windows along the contiguous axis lie too far apart")
@@ -184,15 +186,18 @@ def _step(
         [_template(view, by_channels) for view in views],
         [RUNTIME] * len(axes),
     )
-    widest, lanes = work.operator.shape(template, target)
+    widest, lanes, rows = work.operator.shape(template, target)
     outputs = axes[-1].outputs
     while by_channels and type(outputs) is int and lanes > 4 and 2 * outputs <= lanes:
         lanes //= 2
     whole = by_channels and outputs % lanes == 0
-    kernel = WindowKernel(work.operator, work.formula, template, widest, lanes, whole)
+    kernel = WindowKernel(work.operator, work.formula, template, Shape(widest, lanes, rows), whole)
 
     def explain(threads: int) -> str:
-        return f"tiles of up to {widest} vectors of {lanes} {'channels' if by_channels else 'pixels'}"
+        rolling = f", rolling down up to {rows} rows" * (rows > 1)
+        return (
+            f"tiles of up to {widest} vectors of {lanes} {'channels' if by_channels else 'pixels'}{rolling}"
+        )
 
     return Step(program(kernel, target), nest, cycles(nest, work.formula, target.lanes), explain=explain)  # type: ignore[arg-type]
 

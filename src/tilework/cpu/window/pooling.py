@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilework import expr, jit
-from tilework.cpu.implementation import Tensors, require
+from tilework.cpu.implementation import (
+    Implementation,
+    Schedule,
+    Tensors,
+    arena_end,
+    dense_where_open,
+    require,
+    require_types,
+)
+from tilework.cpu.rows import row_schedule
 from tilework.cpu.window import plan, taps
-from tilework.cpu.window.axes import Bins, lane_numbers, narrow
-from tilework.cpu.window.kernel import Nest, Tile
+from tilework.cpu.window.axes import Axis, Bins, lane_numbers, narrow
 from tilework.cpu.window.plan import Rules, Work
-from tilework.cpu.window.taps import Reading
-from tilework.expr import Expr
+from tilework.cpu.window.shapes import tile_shape, unrolled
+from tilework.cpu.window.taps import Read, Reading, Sums, Windows
+from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
+from tilework.expr import Expr, rows
 from tilework.expr.formulas import power
-from tilework.jit import Value, Var
+from tilework.jit import Int, Value, Var
 from tilework.layout import DataType, f32, s32
 from tilework.specs.pooling import LrnSpec, PoolingSpec
 from tilework.specs.spec import Spec
@@ -25,12 +35,13 @@ from tilework.specs.window import LIMIT, Slide
 Combine = Callable[[Value, Value], Value]
 
 _VALUE = expr.operand(0)
+_TALLEST_ROLLED = 7
 _LARGEST_EVEN_BIN = 4  # equal bins of adaptive pooling up to this size are compiled in, as a sliding window
 
 
 def _widest(nest: Nest, target: jit.Target) -> int:
     """Half of the registers hold totals. Wider tiles share few more loads, and take longer to compile."""
-    rule = taps.unrolled(nest.axes[-2])
+    rule = unrolled(nest.axes[-2])
     return target.registers // 2 - 2 if rule and rule.stride == 1 else target.registers // 4
 
 
@@ -42,24 +53,36 @@ def _tree(values: Sequence[Value], combine: Combine) -> Value:
     return combine(_tree(values[:half], combine), _tree(values[half:], combine))
 
 
-def _fold(tile: Tile, reading: Reading, combine: Combine, term: Expr = _VALUE) -> list[Value]:
-    """Combines `term` of each input of each window. `reading.padding` must be neutral."""
-    rule = taps.unrolled(tile.nest.axes[-2])
-    # Overlapping windows share a total for each column of inputs, and combine those at the end.
-    shared = rule.kernel if rule and rule.stride == rule.dilation == 1 else 1
-    neutral = jit.constant(reading.padding, reading.dtype, tile.lanes)
-    totals = [Var(neutral) for _ in range(tile.width + shared - 1)]
-    for strip in taps.strips(tile, reading):
-        for read in strip.reads:
-            value = read.value if term is _VALUE else _evaluate(term, read.value)
-            for slot in [read.offset] if shared > 1 else [column for column, _ in read.uses]:
-                totals[slot].value = combine(totals[slot].value, value)
-    values = [total.value for total in totals]
-    return [_tree(values[column : column + shared], combine) for column in range(tile.width)]
+def _fold(
+    windows: Windows, tile: Tile, reading: Reading, combine: Combine, term: Expr = _VALUE
+) -> Iterator[tuple[Tile, list[Value]]]:
+    """For each row, combines `term` of each input of each window. `reading.padding` must be neutral."""
+    rule = unrolled(tile.nest.axes[-2])
+    shared = rule.kernel if rule and rule.stride == rule.dilation == 1 and not windows.rolls else 1
+
+    def add_by_input(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
+        """Overlapping windows share a total for each column of inputs, and combine those at the end."""
+        for read in reads:
+            total = sums[0].totals[read.offset]
+            total.value = combine(total.value, _evaluate(term, read.value))
+
+    def add_by_output(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
+        terms: list[list[Value]] = [[] for _ in range(tile.width)]
+        for read in reads:
+            for column, _ in read.uses:
+                terms[column].append(_evaluate(term, read.value))
+        for column, strip in enumerate(_tree(each, combine) for each in terms):
+            for totals, first_taps in sums:
+                is_first = all(jit.is_constant(tap, 0) for tap in first_taps)
+                totals[column].value = strip if is_first else combine(totals[column].value, strip)
+
+    add = add_by_input if shared > 1 else add_by_output
+    for row, totals in windows.fold(tile, reading, add, tile.width + shared - 1):
+        yield row, [_tree(totals[column : column + shared], combine) for column in range(tile.width)]
 
 
 def _evaluate(formula: Expr, value: Value) -> Value:
-    return jit.evaluate(formula, {_VALUE: value}, value.lanes)
+    return value if formula is _VALUE else jit.evaluate(formula, {_VALUE: value}, value.lanes)
 
 
 @dataclass(frozen=True)
@@ -73,29 +96,31 @@ class _Maximum:
             return Reading(dtype, 0 if dtype.kind == "uint" else -(1 << dtype.bits - 1))
         return Reading(f32, -math.inf)
 
-    def shape(self, nest: Nest, target: jit.Target) -> tuple[int, int]:
-        if nest.own:
-            return target.registers // 4 if taps.unrolled(nest.axes[-2]) else 1, target.lanes
-        lanes = target.lanes * 32 // self._reading(nest.src.dtype).dtype.bits
-        return taps.tile_shape(nest, lanes, _widest(nest, target))
+    def shape(self, template: Nest, target: jit.Target) -> Shape:
+        if template.own:
+            return Shape(target.registers // 4 if unrolled(template.axes[-2]) else 1, target.lanes)
+        lanes = target.lanes * 32 // self._reading(template.src.dtype).dtype.bits
+        return tile_shape(template, target, lanes, _widest(template, target), _TALLEST_ROLLED)
 
-    def compute(self, tile: Tile) -> Sequence[Value]:
-        reading = self._reading(tile.nest.src.dtype)
-        maxima = _fold(tile, reading, jit.maximum_or_nan if reading.dtype is f32 else jit.maximum)
-        for view in tile.nest.own:
-            for column, index in enumerate(self._find(tile, reading, maxima)):
-                tile.at(view, column).store(index.cast(view.dtype), tile.count)
-        return maxima
+    def compute(self, band: Band) -> None:
+        windows, reading = Windows(band), self._reading(band.nest.src.dtype)
+        larger = jit.maximum_or_nan if reading.dtype is f32 else jit.maximum
+        for tile in band.tiles():
+            for row, maxima in _fold(windows, tile, reading, larger):
+                for view in band.nest.own:
+                    for column, index in enumerate(self._find(windows, row, reading, maxima)):
+                        row.at(view, column).store(index.cast(view.dtype), row.count)
+                row.finish(maxima)
 
-    def _find(self, tile: Tile, reading: Reading, maxima: Sequence[Value]) -> list[Value]:
+    def _find(self, windows: Windows, tile: Tile, reading: Reading, maxima: Sequence[Value]) -> list[Value]:
         """A second pass takes the least index that fits, so the order of the taps does not matter."""
         nest, rule = tile.nest, tile.nest.axes[-1].rule
         ramp = lane_numbers(tile.lanes, rule.stride if isinstance(rule, Slide) else 1) * narrow(
             nest.pitches[-1]
         )
         found = [Var(jit.constant(LIMIT, s32, tile.lanes)) for _ in maxima]
-        for strip in taps.strips(tile, reading):
-            for value, inside, position, _, uses in strip.reads:
+        for _, reads in windows.strips(tile, reading):
+            for value, inside, position, _, uses in reads:
                 index = ramp + narrow(sum(map(operator.mul, position, nest.pitches)))
                 index = index if inside is None else jit.select(inside, index, LIMIT)
                 for column, _ in uses:
@@ -109,31 +134,34 @@ class _Sum:
     name: str
     term: Expr = _VALUE
 
-    def shape(self, nest: Nest, target: jit.Target) -> tuple[int, int]:
+    def shape(self, template: Nest, target: jit.Target) -> Shape:
         if jit.cost(self.term) > 4:
-            return 1, target.lanes
-        return taps.tile_shape(nest, target.lanes, _widest(nest, target))
+            return Shape(1, target.lanes)
+        return tile_shape(template, target, target.lanes, _widest(template, target), _TALLEST_ROLLED)
 
-    def compute(self, tile: Tile) -> Sequence[Value]:
-        return _fold(tile, Reading(), operator.add, self.term)
+    def compute(self, band: Band) -> None:
+        windows = Windows(band)
+        for tile in band.tiles():
+            for row, totals in _fold(windows, tile, Reading(), operator.add, self.term):
+                row.finish(totals)
 
 
 @dataclass(frozen=True)
 class _Mean(_Sum):
     with_padding: bool = False
 
-    def compute(self, tile: Tile) -> Sequence[Value]:
-        *outer, across, _ = tile.nest.axes
-        count = self._along_lanes(tile)
-        for axis, output in zip(outer, tile.row, strict=True):
-            count *= jit.as_value(axis.counted(output, self.with_padding)).cast(f32)
-        return [
-            total
-            / jit.maximum(
-                count * jit.as_value(across.counted(tile.column + j, self.with_padding)).cast(f32), 1
-            )
-            for j, total in enumerate(super().compute(tile))
-        ]
+    def compute(self, band: Band) -> None:
+        (*outer, across, _), windows = band.nest.axes, Windows(band)
+        widths = [self._count(across, band.column + column) for column in range(band.shape.columns)]
+        for tile in band.tiles():
+            along = self._along_lanes(tile)
+            for row, totals in _fold(windows, tile, Reading(), operator.add):
+                count = math.prod(map(self._count, outer, row.row), start=along)
+                row.finish([total / (count * width) for total, width in zip(totals, widths, strict=True)])
+
+    def _count(self, axis: Axis, output: Int) -> Value:
+        """A window that is all padding has the mean 0."""
+        return jit.as_value(jit.maximum(axis.counted(output, self.with_padding), 1)).cast(f32)
 
     def _along_lanes(self, tile: Tile) -> Value:
         axis = tile.nest.axes[-1]
@@ -148,7 +176,7 @@ class _Mean(_Sum):
         for tap in jit.loop(rule.kernel):
             start = tile.lane * rule.stride + tap * rule.dilation - rule.before
             count.value += jit.select(taps.inside_lanes(axis, start, tile.lanes, rule.stride), 1.0, 0.0)
-        return count.value
+        return jit.maximum(count.value, 1)
 
 
 def _then(first: Expr, count: int, epilogue: Expr, operands: int) -> Expr:
@@ -217,5 +245,46 @@ def _lrn_work(spec: Spec, tensors: Tensors, target: jit.Target) -> Work:
     )
 
 
-POOLING = plan.implementations("window", _pooling_rules, _pooling_work)
+def _accept_global(spec: Spec, target: jit.Target) -> Spec:
+    assert isinstance(spec, PoolingSpec)
+    src, dst = spec["src"], spec["dst"]
+    require(
+        not spec.is_runtime and all(desc.is_plain for desc in spec.descs.values() if desc is not dst),
+        "a layout is open or blocked",
+    )
+    require(all(size == 1 for size in dst.shape[2:]), "an image has several windows")
+    if spec.window:
+        covers = (
+            a.kernel == size and a.dilation == 1 and a.before == a.after == 0
+            for a, size in zip(spec.window.axes, src.shape[2:], strict=True)
+        )
+        require(all(covers), "the window is not the whole image")
+    require("indices" not in spec.descs and src.dtype is not s32, "only f32 values can be reduced")
+    require(src.shape[1] < target.lanes or not plan.is_contiguous(src, 1), "channels fill the vectors")
+    require(not dst.blocks, "dst is blocked")
+    require_types(spec, spec.descs, jit.CONVERTIBLE)
+    return dense_where_open(spec)
+
+
+def _schedule_global(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+    """An image that lies in one piece is a row to reduce."""
+    assert isinstance(spec, PoolingSpec)
+    (epilogue, names), src = spec.epilogue(), spec["src"]
+    if spec.algorithm == "lp":
+        pooled = power(rows.total(power(abs(_VALUE), spec.p)), 1 / spec.p)
+    elif spec.algorithm == "max":
+        pooled = expr.apply("row_max", _VALUE)
+    else:
+        pooled = rows.total(_VALUE) / (spec.divisor or rows.LENGTH)
+    result, inputs = (
+        (tensors["dst"], _then(pooled, 0, epilogue, len(names))),
+        [tensors[name] for name in ("src", *names)],
+    )
+    return row_schedule([result], inputs, src.shape, range(2, src.ndim), target, arena_end(tensors))
+
+
+POOLING = (
+    Implementation("rows", _accept_global, _schedule_global),
+    *plan.implementations("window", _pooling_rules, _pooling_work),
+)
 LRN = plan.implementations("window", _lrn_rules, _lrn_work)

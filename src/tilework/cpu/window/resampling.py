@@ -12,8 +12,8 @@ from tilework import jit
 from tilework.cpu.implementation import Tensors
 from tilework.cpu.window import plan
 from tilework.cpu.window.axes import Axis, Sampling, lane_numbers, narrow
-from tilework.cpu.window.kernel import Nest, Tile
 from tilework.cpu.window.plan import Rules, Work
+from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.jit import Int, Value, View
 from tilework.layout import DataType, f32, s32, s64
 from tilework.specs.resampling import TAPS, ResamplingSpec
@@ -66,11 +66,11 @@ class _Interpolation:
     def name(self) -> str:
         return f"resample_{self.algorithm}"
 
-    def shape(self, nest: Nest, target: jit.Target) -> tuple[int, int]:
-        if nest.axes[-1].is_plain:
-            copies = self.algorithm == "nearest"
-            return 1, target.lanes * 4 // nest.src.dtype.itemsize if copies else target.lanes
-        return 4, target.lanes  # the columns share the positions of the lanes
+    def shape(self, template: Nest, target: jit.Target) -> Shape:
+        if not template.axes[-1].is_plain:
+            return Shape(4, target.lanes)  # the columns share the positions of the lanes
+        copies = self.algorithm == "nearest"
+        return Shape(1, target.lanes * 4 // template.src.dtype.itemsize if copies else target.lanes)
 
     def _position(self, axis: Axis, output: Value) -> Value:
         assert isinstance(axis.rule, Sampling)
@@ -111,18 +111,19 @@ class _Interpolation:
         weights = enumerate(self._weights(x - whole.cast(f32)), start=1 - TAPS[self.algorithm] // 2)
         return [_Sample(existing(whole + tap), weight) for tap, weight in weights]
 
-    def compute(self, tile: Tile) -> Sequence[Value]:
-        *outer, across, along = tile.nest.axes
-        rows = [self._samples(axis, output) for axis, output in zip(outer, tile.row, strict=True)]
-        results = []
-        for column in range(tile.width):
+    def compute(self, band: Band) -> None:
+        *outer, across, along = band.nest.axes
+        rows = [self._samples(axis, output) for axis, output in zip(outer, band.row, strict=True)]
+        columns = []
+        for column in range(band.shape.columns):
             lines = []
-            for corner in itertools.product(*rows, self._samples(across, tile.column + column)):
+            for corner in itertools.product(*rows, self._samples(across, band.column + column)):
                 weights = [sample.weight for sample in corner if sample.weight is not None]
-                line = tile.nest.src.at(*(sample.input for sample in corner), 0)
+                line = band.nest.src.at(*(sample.input for sample in corner), 0)
                 lines.append((line, math.prod(weights[1:], start=weights[0]) if weights else None))
-            results.append(self._along_lanes(tile, along, lines))
-        return results
+            columns.append(lines)
+        for tile in band.tiles():
+            tile.finish([self._along_lanes(tile, along, lines) for lines in columns])
 
     def _along_lanes(self, tile: Tile, axis: Axis, lines: Sequence[tuple[View, Value | None]]) -> Value:
         """Blends the lines first, while they are whole vectors, and then picks each lane's inputs."""

@@ -2,23 +2,23 @@
 
 Taps along the columns are unrolled, so that a vector is loaded once for all the outputs that use it. Taps
 along other axes are loops, which leave out padding. Each turn of those loops is a strip.
+
+Where the registers can hold the totals of all the rows that a strip belongs to, a tile rolls down its band
+and reads each strip once. Caches cannot do that for it: pixels often lie a power of two apart.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.window.axes import Axis, Repeat, Span, lane_numbers, narrow
-from tilework.cpu.window.kernel import Nest, Tile
-from tilework.jit import Int, Value, View
+from tilework.cpu.window.shapes import rows_under_way, unrolled
+from tilework.cpu.window.tiles import Band, Shape, Tile
+from tilework.jit import Int, Value, Var, View
 from tilework.layout import DataType, f32
 from tilework.specs.window import Slide
-
-LONGEST_UNROLLED = 32  # taps along the columns: the code of more would take long to compile
-WIDEST_STRIDE = 8  # along the lanes: beyond it, sorting whole vectors costs more than a gather
-_VECTORS = 4  # in a tile of one column, to hide the latency of its sums
 
 
 class Reading(NamedTuple):
@@ -39,21 +39,14 @@ class Read(NamedTuple):
     uses: list[tuple[int, tuple[int, int]]]  # each column, and its tap along the last two axes in the strip
 
 
-class Strip(NamedTuple):
-    taps: tuple[Int, ...]  # the first, along each axis
-    reads: Iterator[Read]
+class Sums(NamedTuple):
+    """The totals of one row of outputs, and the first tap along each axis that a strip is to them."""
+
+    totals: list[Var[Value]]
+    taps: tuple[Int, ...]
 
 
-def unrolled(axis: Axis) -> Slide | None:
-    """The window along the columns, if tiles unroll it."""
-    return axis.rule if isinstance(axis.rule, Slide) and axis.rule.kernel <= LONGEST_UNROLLED else None
-
-
-def tile_shape(nest: Nest, lanes: int, widest: int) -> tuple[int, int]:
-    """Where columns cannot share their loads, a tile is several vectors deep instead."""
-    if unrolled(nest.axes[-2]):
-        return widest, lanes
-    return 1, lanes * _VECTORS if nest.axes[-1].is_plain else lanes
+Add = Callable[[Iterator[Read], Sequence[Sums]], None]
 
 
 def _turns(count: Int) -> Iterator[Int]:
@@ -133,9 +126,9 @@ class _Column(NamedTuple):
     inside: Value | None
 
 
-def _columns(tile: Tile, axis: Axis, rule: Slide, start: Int) -> list[_Column]:
+def _columns(shape: Shape, axis: Axis, rule: Slide, start: Int) -> list[_Column]:
     users: dict[int, list[tuple[int, int]]] = {}
-    for column in range(tile.width):
+    for column in range(shape.columns):
         for tap in range(rule.kernel):
             users.setdefault(column * rule.stride + tap * rule.dilation, []).append((column, tap))
     found = []
@@ -144,25 +137,74 @@ def _columns(tile: Tile, axis: Axis, rule: Slide, start: Int) -> list[_Column]:
             found.append(_Column(offset, uses, offset, None))
         else:
             nearest = jit.as_value(jit.clamp(start + offset, 0, axis.inputs - 1))
-            inside = jit.splat(narrow(jit.minimum(abs(start + offset - nearest), 1)), tile.lanes) == 0
+            inside = jit.splat(narrow(jit.minimum(abs(start + offset - nearest), 1)), shape.lanes) == 0
             found.append(_Column(offset, uses, nearest - start, inside))
     return found
 
 
-def strips(tile: Tile, reading: Reading) -> Iterator[Strip]:
-    """Loops over the tile's windows. Each output meets its taps in an order that its place leaves alone."""
-    *outer, across, along = tile.nest.axes
-    spans = [axis.span(output) for axis, output in zip(outer, tile.row, strict=True)]
-    if rule := unrolled(across):
-        spans.append(Span(tile.column * rule.stride - rule.before, 1))
-        columns = _columns(tile, across, rule, spans[-1].first)
-    else:
-        spans.append(across.span(tile.column))
-        columns = [_Column(0, [(0, 0)], 0, None)]
-    slide = along.rule if isinstance(along.rule, Slide) else Slide()
+class Windows:
+    """The windows of a band. Each output meets its taps in an order that its place leaves alone."""
 
-    def reads(inputs: Sequence[Int], start: Int, taps: int) -> Iterator[Read]:
-        for offset, uses, safe_offset, exists in columns:
+    def __init__(self, band: Band) -> None:
+        *outer, across, _ = band.nest.axes
+        self._band, self.rolls = band, band.shape.rows > 1
+        self._spans = [axis.span(output) for axis, output in zip(outer, band.row, strict=True)]
+        if rule := unrolled(across):
+            self._spans.append(Span(band.column * rule.stride - rule.before, 1))
+            self._columns = _columns(band.shape, across, rule, self._spans[-1].first)
+        else:
+            self._spans.append(across.span(band.column))
+            self._columns = [_Column(0, [(0, 0)], 0, None)]
+
+    def fold(self, tile: Tile, reading: Reading, add: Add, totals: int) -> Iterator[tuple[Tile, list[Value]]]:
+        """For each row, so many totals: from `reading.padding`, after `add` has seen each strip."""
+        neutral = jit.constant(reading.padding, reading.dtype, tile.lanes)
+        if self.rolls:
+            yield from self._roll(tile, reading, add, neutral)
+            return
+        variables = [Var(neutral) for _ in range(totals)]
+        for taps, reads in self.strips(tile, reading):
+            add(reads, [Sums(variables, taps)])
+        yield tile, [variable.value for variable in variables]
+
+    def strips(self, tile: Tile, reading: Reading) -> Iterator[tuple[tuple[Int, ...], Iterator[Read]]]:
+        """Loops over one row's strips, giving the first tap along each axis."""
+        along = tile.nest.axes[-1]
+        slide = along.rule if isinstance(along.rule, Slide) else Slide()
+        for place in _walk(self._spans):
+            inputs, taps = zip(*place, strict=True)
+            for tap, count in _lane_groups(along):
+                start = tile.lane * slide.stride + (tap * slide.dilation - slide.before)
+                yield (*taps, tap), self._reads(tile, reading, inputs, start, count)
+
+    def _roll(
+        self, tile: Tile, reading: Reading, add: Add, neutral: Value
+    ) -> Iterator[tuple[Tile, list[Value]]]:
+        """Each turn reads the inputs that complete one row, and begin or continue the next few."""
+        down, (*outer, top) = tile.nest.axes[-3], tile.row
+        assert isinstance(down.rule, Slide)
+        (kernel, stride, _, before, _), under_way = down.rule, rows_under_way(down.rule)
+        rows = [[Var(neutral) for _ in range(tile.width)] for _ in range(under_way)]
+        first_input = jit.maximum(top * stride - before, 0)
+        for row in jit.loop(top - (under_way - 1), top + self._band.height):
+            for last_tap in range(kernel - stride, kernel):
+                y, taps = row * stride + (last_tap - before), range(last_tap, -1, -stride)
+                sums = [
+                    Sums(totals, (*[0] * len(outer), tap, 0, 0))
+                    for totals, tap in zip(rows, taps, strict=False)
+                ]
+                with jit.when((y >= first_input) & (y < down.inputs)):
+                    add(self._reads(tile, reading, (*outer, y, self._spans[-1].first), tile.lane, 1), sums)
+            with jit.when(row >= top):
+                yield tile._replace(row=(*outer, row)), [total.value for total in rows[0]]
+            for totals, below in zip(rows, [*rows[1:], None], strict=True):
+                for column, total in enumerate(totals):
+                    total.value = below[column].value if below else neutral
+
+    def _reads(
+        self, tile: Tile, reading: Reading, inputs: Sequence[Int], start: Int, taps: int
+    ) -> Iterator[Read]:
+        for offset, uses, safe_offset, exists in self._columns:
             line = tile.nest.src.at(*inputs, 0).at(safe_offset, 0)
             for tap, (loaded, in_row) in enumerate(_load(tile, line, start, taps)):
                 value = jit.convert(loaded, reading.dtype)
@@ -174,9 +216,3 @@ def strips(tile: Tile, reading: Reading) -> Iterator[Strip]:
                     value = jit.select(inside, value, reading.padding)
                 position = *inputs[:-1], inputs[-1] + offset, start + tap
                 yield Read(value, inside, position, offset, [(column, (k, tap)) for column, k in uses])
-
-    for place in _walk(spans):
-        inputs, taps = zip(*place, strict=True)
-        for tap, count in _lane_groups(along):
-            start = tile.lane * slide.stride + (tap * slide.dilation - slide.before)
-            yield Strip((*taps, tap), reads(inputs, start, count))

@@ -1,0 +1,55 @@
+"""How large tiles are, and whether they roll down their bands."""
+
+import math
+
+from tilework import jit
+from tilework.cpu.window.axes import Axis, Repeat
+from tilework.cpu.window.tiles import Nest, Shape
+from tilework.layout import RUNTIME
+from tilework.specs.window import Slide
+
+_LONGEST_UNROLLED = 32  # taps along the columns: the code of more would take long to compile
+_MOST_VECTORS = 4  # side by side in one column: enough to hide the latency of a sum
+_SPARE_REGISTERS = 6  # for inputs and weights on their way
+_BAND_ROWS = 16  # so that the rows which two bands both read are few
+_CROWDED = 1024  # pixels a multiple of this apart share four sets of a first-level cache, or fewer
+
+
+def unrolled(axis: Axis) -> Slide | None:
+    """The window along the columns, if tiles unroll it."""
+    return axis.rule if isinstance(axis.rule, Slide) and axis.rule.kernel <= _LONGEST_UNROLLED else None
+
+
+def rows_under_way(down: Slide) -> int:
+    """How many rows of outputs one row of inputs belongs to."""
+    return (down.kernel + down.stride - 1) // down.stride
+
+
+def _rolling(template: Nest, tallest: int) -> Slide | None:
+    """The window down the rows, if it is the only one besides the columns' and overlaps the next."""
+    *outer, down, _, along = template.axes
+    is_flat = all(axis.is_plain for axis in outer) and (along.is_plain or isinstance(along.rule, Repeat))
+    rule = down.rule
+    overlaps = isinstance(rule, Slide) and rule.dilation == 1 and rule.stride < rule.kernel <= tallest
+    return rule if is_flat and overlaps and isinstance(rule, Slide) else None
+
+
+def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tallest: int) -> Shape:
+    """For an operator that suits so many lanes and columns, and gains from rolling kernels so tall."""
+    across, is_plain = unrolled(template.axes[-2]), template.axes[-1].is_plain
+    if not across:
+        return Shape(1, lanes * _MOST_VECTORS if is_plain else lanes)
+    pixel, vector = template.src.strides[-2], lanes * template.src.dtype.itemsize
+    if pixel == RUNTIME or not is_plain:
+        pixel = vector
+    is_crowded = pixel % _CROWDED == 0
+    if down := _rolling(template, tallest):
+        columns = min((target.registers - _SPARE_REGISTERS) // rows_under_way(down), widest)
+        if is_crowded and columns > 4:  # two vectors side by side use twice as many sets
+            return Shape(4, 2 * lanes, _BAND_ROWS)
+        if columns >= 3:
+            return Shape(columns, lanes, _BAND_ROWS)
+    # Columns that share no inputs gain nothing from a wide tile, and a deep one reads memory in order.
+    deepest = _MOST_VECTORS if across.extent <= across.stride else 2 if is_crowded else 1
+    vectors = math.gcd(deepest, pixel // vector) if pixel and pixel % vector == 0 else 1
+    return Shape(min(widest, target.registers // 2 // vectors), lanes * vectors)
