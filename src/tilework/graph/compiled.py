@@ -62,7 +62,8 @@ class Translation:
     def __init__(self, operation: str, build: Build, values: Mapping[str, int]) -> None:
         self.operation = operation
         self.symbols = {name: sizes.symbol(name) for name, value in values.items() if value > 0}
-        with sizes.assuming({symbol: values[name] for name, symbol in self.symbols.items()}) as assumptions:
+        self.examples = {symbol: values[name] for name, symbol in self.symbols.items()}
+        with sizes.assuming(self.examples) as assumptions:
             self.source = build({**values, **self.symbols})
             self.graph = passes.optimise(self.source)
         self._fixed = {name: value for name, value in values.items() if value <= 0}
