@@ -14,6 +14,7 @@ from tilework.graph.build.arithmetic import (
 from tilework.graph.build.indexing import along, coordinates, index, iota, take
 from tilework.graph.build.leaves import constant, full, input, number, scalar
 from tilework.graph.build.products import attention, conv, linear, matmul
+from tilework.graph.build.quantization import dequantize, quantize
 from tilework.graph.build.shapes import (
     axis_of,
     broadcast,
@@ -36,7 +37,7 @@ from tilework.graph.build.shapes import (
 
 __all__ = [
     "Operand",
-    "along", "coordinates", "index", "iota", "take",
+    "along",
     "apply",
     "attention",
     "axis_of",
@@ -46,11 +47,15 @@ __all__ = [
     "concat",
     "constant",
     "conv",
+    "coordinates",
+    "dequantize",
     "expand",
     "flip",
     "full",
     "group_norm",
+    "index",
     "input",
+    "iota",
     "layer_norm",
     "linear",
     "matmul",
@@ -58,6 +63,7 @@ __all__ = [
     "number",
     "pad",
     "permute",
+    "quantize",
     "reduce",
     "reshape",
     "rms_norm",
@@ -67,6 +73,7 @@ __all__ = [
     "softmax",
     "split",
     "squeeze",
+    "take",
     "tile",
     "transpose",
     "unsqueeze",
