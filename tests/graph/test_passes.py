@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 from graphs import Model, random, weights
+from spelling import add, div, mul, power, spelled_layer_norm, spelled_softmax, sub, unary
 
 import tilework as tw
 from tilework import expr
@@ -11,30 +12,6 @@ from tilework.graph import build as g
 from tilework.graph.ops.primitive import Fused
 from tilework.graph.ops.quantized import QuantizedLinear
 from tilework.layout import bf16, boolean, f32, s8, s32
-
-
-def binary(op):
-    def node(x):
-        return g.scalar(x, f32) if isinstance(x, float | int) else x
-
-    return lambda a, b: g.apply(lambda a, b: expr.apply(op, a, b), node(a), node(b))
-
-
-add, sub, mul, div, power = map(binary, ("add", "sub", "mul", "div", "pow"))
-
-
-def unary(op, x):
-    return g.apply(lambda x: expr.apply(op, x), x)
-
-
-def spelled_layer_norm(x):
-    deviation = sub(x, g.reduce(rows.mean, x, [-1]))
-    return div(deviation, unary("sqrt", add(g.reduce(rows.mean, power(deviation, 2), [-1]), 1e-5)))
-
-
-def spelled_softmax(x):
-    weight = unary("exp", sub(x, g.reduce(lambda x: expr.apply("row_max", x), x, [-1])))
-    return div(weight, g.reduce(rows.total, weight, [-1]))
 
 
 def steps_of(node):

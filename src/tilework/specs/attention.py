@@ -14,19 +14,24 @@ from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
 
 Causal = bool | Literal["top_left", "bottom_right"]
 
-_LARGEST = 1e30  # of a scale or a cap: both it and its inverse are well within f32
+MAX_DEPTH = 2048  # depths are compiled in, and loops over them are partly unrolled
+LARGEST = 1e30  # of a scale or a cap: both it and its inverse are well within f32
 
 
 class AttentionSpec(Spec):
-    """dst = softmax(softcap(scale * query @ key^T) + mask) @ value, all as [batch, heads, length, depth]."""
+    """dst = softmax(softcap(scale * query @ key^T) + mask) @ value, all as [batch, heads, length, depth].
+
+    Two f32 scalars may come with each execution: `cap` in place of `softcap`, and `fill`, the score of the
+    keys that a boolean mask turns off. A row that sees no key gives zeros, or without `zero_if_masked` NaN.
+    """
 
     kind = "attention"
     table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys(("query", "key", "value", "mask", "lengths"), "input"),
+        **dict.fromkeys(("query", "key", "value", "mask", "lengths", "cap", "fill"), "input"),
         "dst": "output",
         "lse": "output",
     }
-    optional = frozenset({"mask", "lengths", "lse"})
+    optional = frozenset({"mask", "lengths", "cap", "fill", "lse"})
     takes_scales = takes_zero_points = frozenset({"query", "key", "value", "dst"})
 
     def __init__(
@@ -36,6 +41,8 @@ class AttentionSpec(Spec):
         scale: float | None,
         window: int | None,
         softcap: float | None,
+        zero_if_masked: bool = True,
+        /,
         **descs: MemoryDesc | None,
     ) -> None:
         super().__init__(attr, **descs)
@@ -46,12 +53,13 @@ class AttentionSpec(Spec):
             self.fail(f"causal must be True, False, 'top_left' or 'bottom_right', got {causal!r}")
         self.causal: Causal = causal if isinstance(causal, str) else bool(causal)
         self.window = None if window is None else self.integer("window", window, least=1)
-        self.scale = None if scale is None else self._in_f32("scale", scale, least=-_LARGEST)
+        self.scale = None if scale is None else self._in_f32("scale", scale, least=-LARGEST)
         self.softcap = None if softcap is None else self._in_f32("softcap", softcap, least=1e-30)
+        self.zero_if_masked = bool(zero_if_masked)
 
     def _in_f32(self, name: str, value: float, least: float) -> float:
-        if not (isinstance(value, numbers.Real) and least <= value <= _LARGEST):
-            self.fail(f"{name} must be a number from {least} to {_LARGEST}, got {value!r}")
+        if not (isinstance(value, numbers.Real) and least <= value <= LARGEST):
+            self.fail(f"{name} must be a number from {least} to {LARGEST}, got {value!r}")
         return float(value)
 
     def scale_for(self, depth: int) -> float:
@@ -86,6 +94,10 @@ class AttentionSpec(Spec):
             self.check_shape(name, shape)
         if "lengths" in self.descs and self["lengths"].shape != (1,):
             self.check_shape("lengths", (batch,))
+        for name in ("cap", "fill"):
+            self.check_shape(name, (1, 1, 1, 1))
+        if "fill" in self.descs and not ("mask" in self.descs and self["mask"].dtype is boolean):
+            self.fail("fill needs a boolean mask")
         self.check_no_post_ops()
         super().validate()
 
@@ -94,8 +106,8 @@ class AttentionSpec(Spec):
         query, key = arrays["query"], arrays["key"]
         key = np.repeat(key, query.shape[1] // key.shape[1], axis=1)
         scores = query @ key.swapaxes(-1, -2) * self.scale_for(query.shape[-1])
-        if self.softcap is not None:
-            scores = np.tanh(scores / self.softcap) * self.softcap
+        if (cap := arrays.get("cap", self.softcap)) is not None:
+            scores = np.tanh(scores / cap) * cap
         queries, keys = scores.shape[-2:]
         lengths = np.reshape(arrays.get("lengths", keys), (-1, 1, 1, 1))
         positions = np.arange(queries)[:, None] + (lengths - queries if self.causal == "bottom_right" else 0)
@@ -106,7 +118,7 @@ class AttentionSpec(Spec):
             & ((ahead <= 0) | (not self.causal))
         )
         if "mask" in self.descs and self["mask"].dtype is boolean:
-            seen = seen & (arrays["mask"] != 0)
+            scores = np.where(arrays["mask"] != 0, scores, arrays.get("fill", -np.inf))
         elif "mask" in self.descs:
             seen, scores = seen & (arrays["mask"] != -np.inf), scores + arrays["mask"]
         return np.where(seen, scores, -np.inf)
@@ -116,4 +128,5 @@ class AttentionSpec(Spec):
         largest = scores.max(-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - largest)
         totals = weights @ np.repeat(value, scores.shape[1] // value.shape[1], axis=1)
-        return np.where(largest == -np.inf, 0, totals / weights.sum(-1, keepdims=True))
+        empty = 0 if self.zero_if_masked else np.nan
+        return np.where(largest == -np.inf, empty, totals / weights.sum(-1, keepdims=True))

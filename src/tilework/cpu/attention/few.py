@@ -88,7 +88,7 @@ class Few(Form):
             scores = Var(softmax.capped(self.problem, space.row_scores.at(row, key).load(lanes)))
             if self.problem.mask is not None:
                 with jit.when(key + width > bias.mask_from):
-                    scores.value = softmax.biased(scores.value, bias.mask(row, key, width))
+                    scores.value = softmax.biased(self.problem, scores.value, bias.mask(row, key, width))
             index = jit.constants(list(range(lanes))) + key.cast(s32)
             scores.value = jit.select((index >= low) & (index < high), scores.value, softmax.MASKED)
             space.row_scores.at(row, key).store(scores.value)

@@ -8,7 +8,7 @@ from tilework import jit
 from tilework.cpu import blocks
 from tilework.cpu.attention.coded import Matrix, Nibbles, decoded_as, stored
 from tilework.cpu.attention.masks import Bias
-from tilework.cpu.attention.problem import Problem, Shape, times
+from tilework.cpu.attention.problem import Problem, Shape, as_float, times
 from tilework.cpu.attention.rows import Places, Rows
 from tilework.cpu.attention.workspace import Sums, Workspace
 from tilework.cpu.contraction import Loader
@@ -76,9 +76,9 @@ def fill_row(output: Matrix, columns: int, source: Callable[[Int, Int | None], V
 
 
 def write_row(p: Problem, out: Matrix, weight: Value, total: Callable[[Int], Value]) -> None:
-    """Divides a row's sums into the output. A row that saw no key is zero."""
-    is_empty, inverse = weight == 0, times(1.0 / weight, p.result_factors)
-    fill_row(out, p.value_depth, lambda column, _: jit.select(is_empty, 0.0, total(column) * inverse))
+    """Divides a row's sums into the output."""
+    is_empty, empty, inverse = weight == 0, as_float(p.empty), times(1.0 / weight, p.result_factors)
+    fill_row(out, p.value_depth, lambda column, _: jit.select(is_empty, empty, total(column) * inverse))
 
 
 def prefetch_rows(matrix: Matrix, first: Int, rows: int, columns: int, level: Literal[1, 2]) -> None:

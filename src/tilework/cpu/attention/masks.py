@@ -17,6 +17,7 @@ from tilework.jit import Dot, Int, Pointer, Value, Var, select, when
 from tilework.layout import boolean, f32, s32, s64
 
 _FAR = 1 << 20  # keys: beyond any block and panel, and well within 32 bits
+_NEARLY_ZERO = 1e-30
 
 
 class Bias(NamedTuple):
@@ -99,10 +100,13 @@ class Masking:
             _, by_head, by_query, _ = map(jit.as_value, p.mask.strides)
             self.is_one_row = ((by_head == 0) | (p.group == 1)) & (by_query == 0)
             self._query_bound = Var(jit.constant(-1, f32))  # found when it is first needed
+            self._off = jit.constant(MASKED, f32)
+        if p.fill is not None:  # zero stands for a key that is left as it is
+            self._off = select(p.fill.load() == 0, _NEARLY_ZERO, p.fill.load())
 
     def addend(self, row: Int, key: Int, width: Int | None, lanes: int | None = None) -> Value:
         given = self.places.of("mask", row).at(key).load(lanes or self.lanes, width)
-        return select(given, 0.0, MASKED) if given.dtype is boolean else jit.convert(given, f32)
+        return select(given, 0.0, self._off) if given.dtype is boolean else jit.convert(given, f32)
 
     def runs(self, keys: Matrix, start: Int, count: Int, shared: Pointer) -> Iterator[tuple[Int, Int, Bias]]:
         """Loops over the parts of a block whose weights may not be zero, giving their start and length.
@@ -157,7 +161,7 @@ class Masking:
     def _underflows(self, is_low: Value, ceiling: Value, keys: Matrix, count: Int) -> Value:
         """Whether the keys are masked, or no score can come near enough to the earlier ones to count."""
         p, lanes, negligible = self.problem, self.lanes, Var(is_low & (ceiling == MASKED))
-        if p.mask is None or p.mask.dtype is boolean:
+        if p.mask is None or (p.mask.dtype is boolean and p.fill is None):
             return negligible.value
         with when(is_low & ~negligible.value):
             floor = Var(jit.constant(-MASKED, f32, lanes))

@@ -35,10 +35,9 @@ from tilework.layout import (
     u8,
 )
 from tilework.runtime.steps import Address, Step, program
-from tilework.specs.attention import AttentionSpec
+from tilework.specs.attention import MAX_DEPTH, AttentionSpec
 from tilework.specs.spec import Spec
 
-MAX_DEPTH = 2048  # depths are compiled in, and loops over them are partly unrolled
 _VECTOR = 16  # elements on the widest target, so that every target accepts the same groups
 
 _FLOATS = (f32, bf16, f16)
@@ -49,7 +48,7 @@ _TYPES = {
     **dict.fromkeys(("query_zero_points", "dst_zero_points"), (s32, s8, u8)),
     "mask": (*_FLOATS, boolean),
     "lengths": (s32, s64),
-    "lse": (f32,),
+    **dict.fromkeys(("cap", "fill", "lse"), (f32,)),
 }
 
 
@@ -157,7 +156,8 @@ def _problem(spec: AttentionSpec, tensors: Tensors) -> Problem:
         after=0 if spec.causal else reach,
         ends_aligned=int(spec.causal == "bottom_right"),
         scale=_bits(spec.scale_for(depth)),
-        softcap=None if spec.softcap is None else _bits(spec.softcap),
+        softcap=None if spec.softcap is None and "cap" not in tensors else _bits(spec.softcap or 0),
+        empty=_bits(0 if spec.zero_if_masked else np.nan),
         q=_matrix(spec, tensors, "query", spec["query"].shape),
         k=_matrix(spec, tensors, "key", (batch, kv_heads, keys, depth)),
         v=_matrix(spec, tensors, "value", (batch, kv_heads, keys, value_depth)),
@@ -165,6 +165,8 @@ def _problem(spec: AttentionSpec, tensors: Tensors) -> Problem:
         mask=optional("mask", batch, heads, queries, keys),
         lse=optional("lse", batch, heads, queries, 1),
         lengths=optional("lengths", batch),
+        cap=optional("cap", 1, 1, 1, 1),
+        fill=optional("fill", 1, 1, 1, 1),
         score_factors=factors("query", "key"),
         result_factors=factors("value"),
     )

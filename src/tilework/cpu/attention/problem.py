@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     ends_aligned: Int  # whether the last query, not the first, is at the position of its key
     scale: Int  # the bits of an f32
     softcap: Int | None  # likewise
+    empty: Int  # likewise: the result of a row that sees no key
     q: Matrix  # [batch, head, position, depth]
     k: Matrix
     v: Matrix
@@ -33,6 +34,8 @@ class Problem(NamedTuple):
     mask: View | None  # [batch, head, query, key]
     lse: View | None  # [batch, head, query, 1]
     lengths: View | None  # [batch]
+    cap: View | None  # a scalar that replaces `softcap`
+    fill: View | None  # a scalar: the score of the keys that a boolean mask turns off
     score_factors: tuple[View, ...]  # the scales of Q and K, where they have only one
     result_factors: tuple[View, ...]  # likewise of V
 
@@ -53,6 +56,10 @@ class Problem(NamedTuple):
 
 def as_float(bits: Int) -> Value:
     return jit.as_value(bits).cast(s32).bitcast(f32)
+
+
+def as_bits(number: Value) -> Value:
+    return number.bitcast(s32).cast(s64)
 
 
 def times(value: Value, factors: Iterable[View]) -> Value:

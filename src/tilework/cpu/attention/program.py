@@ -11,13 +11,13 @@ from tilework.cpu import sharing
 from tilework.cpu.attention import softmax
 from tilework.cpu.attention.few import Few
 from tilework.cpu.attention.form import write_row
-from tilework.cpu.attention.problem import Problem, Shape, as_float, times
+from tilework.cpu.attention.problem import Problem, Shape, as_bits, as_float, times
 from tilework.cpu.attention.rows import Rows
 from tilework.cpu.attention.task import Task, TaskKernel
 from tilework.cpu.attention.wide import Wide
 from tilework.cpu.attention.workspace import KEYS, Sums, Workspace
 from tilework.jit import ADDRESS, Int, Pointer, Value, Var, ceil_div, loop, select, when
-from tilework.layout import RUNTIME, f32, s32, s64
+from tilework.layout import RUNTIME, f32, s64
 from tilework.runtime.steps import Frame
 
 _ENOUGH_TASKS = 64  # with fewer, keys are cut too: for a machine of this many cores, whatever this one has
@@ -131,8 +131,9 @@ class Attention:
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             p, frame = jit.fetch(self.template, parameters), Frame(place)
-            scale = times(as_float(p.scale), p.score_factors).bitcast(s32).cast(s64)
-            job = self._prepare(p._replace(scale=scale), frame)
+            scale = as_bits(times(as_float(p.scale), p.score_factors))
+            softcap = p.softcap if p.cap is None else as_bits(p.cap.load())
+            job = self._prepare(p._replace(scale=scale, softcap=softcap), frame)
             threads, parts, panels = job.cut.threads, job.cut.parts, p.batch * p.kv_heads * job.cut.panels
 
             @frame.parallel(panels * parts, threads, template, job)

@@ -27,8 +27,10 @@ def capped(p: Problem, scores: Value) -> Value:
     return maths.tanh(scores * (1.0 / as_float(p.softcap))) * as_float(p.softcap)
 
 
-def biased(scores: Value, bias: Value) -> Value:
+def biased(p: Problem, scores: Value, bias: Value) -> Value:
     """A masked key stays masked even if its score is NaN or infinite."""
+    if p.fill is not None:
+        return jit.select(bias == 0, scores, bias)
     return jit.select(bias == MASKED, bias, scores + bias)
 
 

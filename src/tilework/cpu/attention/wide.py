@@ -13,7 +13,7 @@ from tilework.cpu.attention import softmax
 from tilework.cpu.attention.coded import Coded, Matrix, decoded_as
 from tilework.cpu.attention.form import Form, clamped_rows, prefetch_rows
 from tilework.cpu.attention.masks import Bias, largest_magnitude
-from tilework.cpu.attention.problem import times
+from tilework.cpu.attention.problem import as_float, times
 from tilework.cpu.contraction import Term
 from tilework.cpu.gemm.packing import pack_panel
 from tilework.jit import Dot, Int, Value, Var, View, loop
@@ -106,13 +106,13 @@ class Wide(Form):
         return panel._replace(strides=(panel.strides[0], s32.itemsize))
 
     def end(self, is_result: Value) -> None:
-        lanes = self.lanes
+        lanes, empty = self.lanes, as_float(self.problem.empty)
 
         def transpose(row: Int, column: Int, width: Int | None) -> None:
             weight = self.sums.weight.at(row).load(lanes)
             inverse = jit.select(is_result, times(1.0 / weight, self.problem.result_factors), 1.0)
             totals = [self.space.totals.at(column + i, row).load(lanes) for i in range(lanes)]
-            block = jit.transpose([jit.select(weight == 0, 0.0, total * inverse) for total in totals])
+            block = jit.transpose([jit.select(weight == 0, empty, total * inverse) for total in totals])
             with jit.when(is_result):
                 for i, vector in enumerate(block):
                     out = self.places.of("out", row + i).at(column)
@@ -146,7 +146,7 @@ class Wide(Form):
 
         def add(key: Int, row: Int, vector: Value) -> None:
             place = self.space.scores.at(key, row)
-            place.store(softmax.biased(place.load(lanes), vector))
+            place.store(softmax.biased(self.problem, place.load(lanes), vector))
 
         with jit.when(bias.is_one_row):
             for key in loop(bias.mask_from, count):

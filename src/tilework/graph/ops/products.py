@@ -51,6 +51,7 @@ class Attention(Primitive):
     window: int | None = None
     softcap: float | None = None
     extras: tuple[str, ...] = ()
+    zero_if_masked: bool = True
 
     def infer(self, *inputs: Node) -> Sequence[Type]:
         query, _, value = inputs[:3]
@@ -60,7 +61,9 @@ class Attention(Primitive):
         return "query", "key", "value", *self.extras, "dst"
 
     def spec(self, **descs: Any) -> Spec:
-        return AttentionSpec(None, self.causal, self.scale, self.window, self.softcap, **descs)
+        attr = Attr(scales={"query": 0} if descs.pop("query_scales", None) else {})
+        options = self.causal, self.scale, self.window, self.softcap, self.zero_if_masked
+        return AttentionSpec(attr, *options, **descs)
 
 
 @dataclass(frozen=True)

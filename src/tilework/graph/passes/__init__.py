@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from tilework.graph.nodes import Graph
 from tilework.graph.passes import (
+    attention,
     batches,
     broadcasts,
     chains,
@@ -18,6 +19,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "scalars": scalars.inline,
     "broadcasts": broadcasts.delay,
     "batches": batches.unflatten,
+    "attention": attention.fuse,
     "hoisting": hoisting.hoist,
     "siblings": siblings.merge,
     "chains": chains.fuse_elementwise,

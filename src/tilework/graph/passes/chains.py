@@ -10,14 +10,13 @@ from tilework import expr, jit
 from tilework.expr import Expr
 from tilework.graph.nodes import Graph, Node, Shape
 from tilework.graph.ops.formula import Formula, operands
-from tilework.layout import bf16, boolean, f16, f32, f64, s64, sizes
+from tilework.graph.passes.parts import FLOATS, TRUTHS
+from tilework.layout import boolean, f64, s64, sizes
 
 _MOST_OPERANDS = 12  # each takes an address register
 _MOST_MEMBERS = 64  # keeps a kernel quick to compile
 _MOST_REDUCTIONS = 2  # each is another pass over the row
 _CHEAP = 2  # instructions that are worth repeating along a broadcast, to save a step
-
-FLOATS = (f32, bf16, f16)
 
 
 def _is_exact_inline(node: Node) -> bool:
@@ -92,8 +91,7 @@ class _Group:
 
 
 def _truth(formula: Expr) -> Expr:
-    is_truth = formula.op in ("lt", "le", "eq", "ne", "and", "or", "xor", "not", "isnan", "isinf")
-    return formula if is_truth else expr.apply("ne", formula, 0)
+    return formula if formula.op in TRUTHS else expr.apply("ne", formula, 0)
 
 
 def _row_domains(graph: Graph) -> dict[Node, Shape]:

@@ -4,7 +4,7 @@ from tilework import expr
 from tilework.graph.nodes import Graph, Node
 from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.primitive import Fused, Primitive
-from tilework.graph.passes.chains import FLOATS
+from tilework.graph.passes.parts import FLOATS
 from tilework.layout import boolean, s8, s32, sizes, u8
 
 _MOST_OPERANDS = 6
