@@ -12,7 +12,7 @@ from tilework.specs.lines import ArgExtremeSpec, CumulativeSpec, TopKSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-LINES = [((3, 1), 1), ((5, 37), 1), ((37, 21), 0), ((2, 9, 3), 1), ((70, 1100), 1), ((0, 4), 1)]
+LINES = [((3, 1), 1), ((5, 37), 1), ((37, 21), 0), ((2, 9, 3), 1), ((35, 3), 1), ((70, 1100), 1), ((0, 4), 1)]
 TYPES = [np.float64, bf16.numpy, np.int64, np.uint64, np.uint32, np.int8, bool]
 
 

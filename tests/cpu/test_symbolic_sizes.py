@@ -2,7 +2,7 @@
 
 import pytest
 
-from tilework import expr
+from tilework import expr, jit
 from tilework.expr import rows
 from tilework.layout import MemoryDesc, sizes
 from tilework.primitives import dispatch
@@ -63,7 +63,7 @@ SPECS = {
 @pytest.mark.parametrize("length", [37, 100_003])
 def test_a_plan_serves_neighbouring_sizes(name, length):
     with sizes.assuming({B: 21, S: length}) as assumptions:
-        assert dispatch._walk(SPECS[name](), dispatch.jit.current_target(), 0).schedule.steps
+        assert dispatch.walk(SPECS[name](), jit.current_target(), 0).schedule.steps
     other = sizes.Assumptions({B: 22, S: length + 1})
     for guard in assumptions.guards.values():
         difference = other.value(guard.difference)

@@ -14,6 +14,8 @@ from tilework.layout import DataType, boolean, f32
 
 COPY, ZERO = expr.operand(0), expr.constant(0)
 
+_CHEAP = 8  # instructions: so few that the loop around them shows
+
 
 def compute(
     formula: Expr, operands: Sequence[Value], dtype: DataType, lanes: int, arithmetic: DataType = f32
@@ -122,9 +124,46 @@ def map_matrix(
             with jit.otherwise():
                 block(lanes, row, column, height, width)
     else:
-        unroll = 4 if jit.cost(formula) < 8 else 1
-        if isinstance(columns, int):
-            lanes = min(lanes, columns)
-            unroll = columns // lanes
+        _map_rows(formula, output, inputs, rows, columns, arithmetic, lanes)
+
+
+def _map_rows(
+    formula: Expr,
+    output: View,
+    inputs: Sequence[View],
+    rows: Int,
+    columns: Int,
+    arithmetic: DataType,
+    lanes: int,
+) -> None:
+    """Several registers at a time, as one wide vector, and what is left of each row by single ones."""
+
+    def run(row: Int, column: Int, count: int, width: Int | None = None) -> None:
+        loaded = [view.at(row, column).load(count, width) for view in inputs]
+        output.at(row, column).store(compute(formula, loaded, output.dtype, count, arithmetic), width)
+
+    if isinstance(columns, int):
         for row in jit.loop(rows):
-            spans(columns, lanes, lambda column, width: block(1, row, column, None, width), unroll)  # noqa: B023
+            for first in range(0, columns, 2 * lanes):
+                run(row, first, min(columns, 2 * lanes))
+        return
+    cost, is_dense = (
+        jit.cost(formula),
+        all(view.is_contiguous or view.is_broadcast for view in (output, *inputs)),
+    )
+    wide = lanes * (
+        1 if not is_dense else 4 if cost < _CHEAP else 2 if cost < 2 * jit.target().registers else 1
+    )
+    wide_end, whole_end, rest = columns // wide * wide, columns // lanes * lanes, columns % lanes
+    jit.first_lanes(rest, lanes)  # made here, the mask serves every row
+    for row in jit.loop(rows):
+        for column in jit.loop(0, wide_end, wide):
+            run(row, column, wide)
+        if cost < _CHEAP:
+            for column in jit.loop(wide_end, whole_end, lanes) if wide > lanes else ():
+                run(row, column, lanes)
+            with jit.when(rest > 0):
+                run(row, whole_end, lanes, rest)
+        else:  # less code, and the masks cost little beside the formula
+            for column in jit.loop(wide_end, columns, lanes):
+                run(row, column, lanes, columns - column)

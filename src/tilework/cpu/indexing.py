@@ -14,15 +14,15 @@ from tilework import expr, jit
 from tilework.cpu import blocks
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, plain_bytes, staged
 from tilework.cpu.stacks import Nest, Part, Units, share_matrices
-from tilework.cpu.tensors import Tensor, axes_of, matrices, product
-from tilework.jit import Int, Pointer, Value, View
-from tilework.layout import RUNTIME, Axis, f32, merge_axes, s32, s64, u64
+from tilework.cpu.tensors import Tensor, axes_of, product
+from tilework.jit import Int, Pointer, Value, Var, View
+from tilework.layout import RUNTIME, Axis, boolean, f32, merge_axes, s32, s64, u64
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 from tilework.specs.indexing import GatherSpec, IndexingSpec, ScatterSpec, select
 from tilework.specs.spec import Spec
 
 _BYTES_PER_CYCLE = 16  # rows come from all over the table, and rarely from a near cache
-_CYCLES_PER_INDEX = 2
+_CYCLES_PER_INDEX = 3
 _COLUMN_UNIT = 64  # so that threads share no cache line
 
 
@@ -44,21 +44,37 @@ class _Check(PlainKernel):
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
-            nest, lanes = jit.fetch(self.template, parameters), jit.target().lanes // 2
-            bounds: _Bounds = nest.extras
+            nest, frame, culprit = jit.fetch(self.template, parameters), Frame(place), jit.stack(2 * jit.WORD)
+            culprit.store(0)
+            template = self.template._replace(extras=(self.template.extras, jit.ADDRESS))
+            job, cycles = nest._replace(extras=(nest.extras, culprit)), _check_cycles(nest)
+            share_matrices(frame, template, job, cycles, (1, 1, _COLUMN_UNIT), self._visit)
+            frame.reject(culprit.load() != 0, culprit.word(1).load())
 
-            def is_wrong(index: Value) -> Value:
-                return (index.cast(s64) < bounds.least) | (index.cast(s64) >= bounds.size)
+    def _visit(self, part: Part) -> None:
+        """Leaves the culprit a mark, and one of the indices that are wrong."""
+        (view,), ((least, size), culprit), lanes = part.views, part.extras, jit.target().lanes // 2
 
-            for (view,) in matrices(nest.outer, nest.views, 0, product(nest.outer)):
-                for row in jit.loop(nest.rows):
-                    for first, count in jit.blocks(0, nest.columns, lanes):
-                        with jit.when(
-                            jit.rarely(jit.any_lane(is_wrong(view.at(row, first).load(lanes, count))))
-                        ):
-                            for column in jit.loop(first, first + count):
-                                index = view.at(row, column).load().cast(s64)
-                                Frame(place).reject(is_wrong(index), index)
+        def is_wrong(index: Value) -> Value:
+            return (index.cast(s64) - least).cast(u64) >= jit.as_value(size - least).cast(u64)
+
+        for row in jit.loop(part.rows):
+            seen = Var(jit.constant(False, boolean, lanes))
+
+            def look(first: Int, width: Int | None, row: Int = row, seen: Var[Value] = seen) -> None:
+                seen.value |= is_wrong(view.at(row, first).load(lanes, width))
+
+            blocks.spans(part.columns, lanes, look)
+            with jit.when(jit.rarely(jit.any_lane(seen.value))):
+                for column in jit.loop(part.columns):
+                    index = view.at(row, column).load().cast(s64)
+                    with jit.when(is_wrong(index)):
+                        culprit.word(1).store(index)
+                        culprit.store(1)
+
+
+def _check_cycles(nest: Nest) -> Int:
+    return product((*nest.outer, nest.rows, nest.columns)) // 2
 
 
 @dataclass(frozen=True)
@@ -124,10 +140,11 @@ def _offset(indices: Sequence[View], axes: Sequence[tuple[Int, Int]]) -> Int:
     """The bytes into the table that some indices lead, given the size and the stride of each one's axis."""
     total: Int = 0
     for view, (size, stride) in zip(indices, axes, strict=True):
-        index = view.load().cast(s64)
-        index = jit.select(index < 0, index + size, index)
-        # It was checked, but another thread may have changed it since.
-        total += jit.minimum(index.cast(u64), jit.as_value(size - 1).cast(u64)).cast(s64) * stride
+        index = Var(view.load().cast(s64))
+        with jit.when(jit.rarely(index.value.cast(u64) >= jit.as_value(size).cast(u64))):
+            # It was checked to count from the end, but another thread may have changed it since.
+            index.value = jit.clamp(index.value + size, 0, size - 1)
+        total += index.value * stride
     return total
 
 
@@ -139,7 +156,7 @@ def _check_step(index: Tensor, bounds: _Bounds, extent: str, target: jit.Target)
     def complaint(found: int) -> str:
         return f"the index {found} is out of range for {extent.format(bounds[1])}"
 
-    return Step(program(kernel, target), nest, index.desc.size // 4, complaint=complaint)
+    return Step(program(kernel, target), nest, jit.known(_check_cycles(nest)), complaint=complaint)
 
 
 def _units(axes: Sequence[Axis]) -> Units:

@@ -84,11 +84,11 @@ def _step(
     others = list(axes_of(tensors))
     line = others.pop(axis)
     others = list(merge_axes(sorted(others, key=lambda axis: -abs(axis.strides[-1]))))
-    is_across = (
-        isinstance(method, Extreme | Running)
-        and bool(others)
-        and (0 < abs(others[-1].strides[-1]) < abs(line.strides[-1]))
-    )
+    is_nearer = bool(others) and 0 < abs(others[-1].strides[-1]) < abs(line.strides[-1])
+    if isinstance(method, Extreme):  # folding the lanes would cost a short line more than gathering does
+        is_across = is_nearer or (bool(others) and line.size < target.lanes <= others[-1].size)
+    else:
+        is_across = is_nearer and isinstance(method, Running)
     nest = Nest.over([*others, line], tensors, numbers)
     kernel = _Lines(nest.template((RUNTIME,) * len(numbers)), method, is_across)
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilework import expr, jit
-from tilework.cpu import blocks
+from tilework.cpu import blocks, sharing
 from tilework.cpu.stacks import Nest, Part, share_matrices
 from tilework.cpu.tensors import BITS, Tensor, product, views_of
 from tilework.expr import Expr
@@ -28,15 +28,12 @@ from tilework.layout import (
 from tilework.layout.sizes import common_factor, is_symbolic, same
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 
-_BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
 _BLOCK_WIDTHS = (4, 8, 16, 32, 64)  # the rows of blocked layouts: so short that a loop would show
 
 
 def cycles(formula: Expr, nest: Nest, lanes: int) -> Int:
-    per_vector = (
-        sum(view.dtype.itemsize for view in nest.views) * lanes // _BYTES_PER_CYCLE + jit.cost(formula) // 3
-    )
-    return product((*nest.outer, nest.rows, jit.ceil_div(nest.columns, lanes))) * max(per_vector, 1)
+    per_vector = sharing.cycles_per_vector([view.dtype for view in nest.views], jit.cost(formula), lanes)
+    return product((*nest.outer, nest.rows, jit.ceil_div(nest.columns, lanes))) * per_vector
 
 
 @dataclass(frozen=True)

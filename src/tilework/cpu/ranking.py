@@ -1,14 +1,15 @@
 """Finding the best elements of a line. Every type is compared as signed integers, the larger the better."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu.blocks import spans
 from tilework.jit import WORD, Int, Pointer, Value, Var, View
 from tilework.layout import f32, f64, s32, s64
 
+_CHAINS = 4  # registers, to hide the latency of a comparison
 _BLOCK = 32  # vectors: enough to hide the folding of their lanes, and few to search again
 
 
@@ -38,16 +39,20 @@ class Extreme:
         return key >= best if self.last else key > best
 
     def _peak(self, src: View, length: Int) -> Value:
-        first = self._load(src._replace(strides=(0,)), None)
-        peak = Var(first)
-
-        def visit(start: Int, width: Int | None) -> None:
-            keys = self._load(src.at(start), width)
-            counted = keys if width is None else jit.select(jit.first_lanes(width, keys.lanes), keys, first)
-            peak.value = jit.maximum(peak.value, counted)
-
-        spans(length, first.lanes, visit)
-        return jit.reduce_lanes(peak.value, jit.maximum)
+        """The best key. Elements are compared as they are, which takes fewer instructions."""
+        dtype = src.dtype if src.dtype.bits >= 32 else f32 if src.dtype.is_float else s32
+        choose, lanes = jit.maximum_or_nan if self.largest else jit.minimum_or_nan, jit.target().lanes
+        first = jit.convert(src.load(), dtype)
+        peak, whole = Var(jit.splat(first, lanes)), length // (_CHAINS * lanes) * (_CHAINS * lanes)
+        with jit.when(whole > 0):
+            chains = Var(jit.splat(first, _CHAINS * lanes))
+            for start in jit.loop(0, whole, _CHAINS * lanes):
+                chains.value = choose(jit.convert(src.at(start).load(_CHAINS * lanes), dtype), chains.value)
+            peak.value = functools.reduce(choose, jit.pieces(chains.value, lanes))
+        for start, width in jit.blocks(whole, length, lanes):
+            elements = jit.convert(src.at(start).load(lanes, width), dtype)
+            peak.value = choose(peak.value, jit.select(jit.first_lanes(width, lanes), elements, first))
+        return jit.reduce_lanes(_keys(peak.value, self.largest, nan_wins=True), jit.maximum)
 
     def along(self, views: Sequence[View], length: Int, numbers: Sequence[Int], scratch: Pointer) -> None:
         """Finds the best block, and then the place in it."""

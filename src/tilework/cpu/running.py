@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilework import jit
-from tilework.cpu.blocks import spans
 from tilework.jit import Int, Pointer, Value, Var, View
+from tilework.jit.vectors import shuffle
 from tilework.layout import f64, s64
 
 _COMBINATIONS = {"add": (operator.add, 0), "mul": (operator.mul, 1)}
@@ -14,9 +14,7 @@ _COMBINATIONS = {"add": (operator.add, 0), "mul": (operator.mul, 1)}
 
 def _shifted(vector: Value, lanes: int, filler: Value) -> Value:
     """Moved up by so many lanes, with `filler`'s coming in."""
-    return jit.pick(
-        [filler, vector], [i if i < lanes else vector.lanes + i - lanes for i in range(vector.lanes)]
-    )
+    return shuffle(filler, vector, range(vector.lanes - lanes, 2 * vector.lanes - lanes))
 
 
 @dataclass(frozen=True)
@@ -31,30 +29,31 @@ class Running:
 
     def along(self, views: Sequence[View], length: Int, numbers: Sequence[Int], scratch: Pointer) -> None:
         (dst, src), (combine, _), lanes = views, _COMBINATIONS[self.algorithm], jit.target().lanes // 2
+        # Shifting in a known zero becomes an expand instruction, which on AMD waits for its last result.
         identity = self._identity(src, lanes)
-        before = Var(identity)
-
-        def visit(first: Int, width: Int | None) -> None:
-            within = jit.convert_wrapping(src.at(first).load(lanes, width), identity.dtype)
+        identity += (jit.as_value(length) >> 63).cast(identity.dtype)
+        before, whole = Var(identity), length // lanes * lanes
+        for first in jit.loop(0, whole, lanes):
+            within = jit.convert_wrapping(src.at(first).load(lanes), identity.dtype)
             for doubling in range(lanes.bit_length() - 1):
                 within = combine(within, _shifted(within, 1 << doubling, identity))
             totals = combine(before.value, _shifted(within, 1, identity) if self.exclusive else within)
-            dst.at(first).store(jit.convert_wrapping(totals, dst.dtype), width)
+            dst.at(first).store(jit.convert_wrapping(totals, dst.dtype))
             before.value = combine(before.value, jit.splat(jit.extract(within, lanes - 1), lanes))
+        total = Var(jit.extract(before.value, 0))
+        for index in jit.loop(whole, length):
+            self._advance(total, dst.at(index), src.at(index), None)
 
-        spans(length, lanes, visit)
+    def _advance(self, total: Var[Value], dst: View, src: View, count: Int | None) -> None:
+        before, (combine, _) = total.value, _COMBINATIONS[self.algorithm]
+        total.value = combine(before, jit.convert_wrapping(src.load(before.lanes, count), before.dtype))
+        dst.store(jit.convert_wrapping(before if self.exclusive else total.value, dst.dtype), count)
 
     def across(self, views: Sequence[View], length: Int, count: Int) -> None:
-        (dst, src), (combine, _), lanes = views, _COMBINATIONS[self.algorithm], jit.target().lanes
-        total = Var(self._identity(src, lanes))
+        dst, src = views
+        total = Var(self._identity(src, jit.target().lanes))
         for index in jit.loop(length):
-            before = total.value
-            total.value = combine(
-                before, jit.convert_wrapping(src.at(index, 0).load(lanes, count), before.dtype)
-            )
-            dst.at(index, 0).store(
-                jit.convert_wrapping(before if self.exclusive else total.value, dst.dtype), count
-            )
+            self._advance(total, dst.at(index, 0), src.at(index, 0), count)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,23 @@
 """How much work is worth a thread, and how it is cut into even shares."""
 
+from collections.abc import Sequence
+
 from tilework import jit
 from tilework.jit import Int
+from tilework.layout import DataType
 
+_BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
+_INSTRUCTIONS_PER_CYCLE = 3
 _CYCLES_PER_THREAD = 6_000  # a few times the cost of handing work to a spinning thread
 _CYCLES_PER_TASK = 16_000  # a hundred times the cost of starting one
 _PREFETCH_REACH = 16 << 10  # past the end of a buffer, where prefetchers would take a neighbour's lines
 _TASKS_PER_THREAD = 32  # so that the last task leaves the others idle for 3% of the time at most
+
+
+def cycles_per_vector(moved: Sequence[DataType], instructions: int, lanes: int) -> int:
+    """For a formula that streams through arrays of these types. Narrow ones trade bytes for conversions."""
+    nbytes = sum(max(dtype.itemsize, 4) for dtype in moved) * lanes
+    return max(nbytes // _BYTES_PER_CYCLE + instructions // _INSTRUCTIONS_PER_CYCLE, 1)
 
 
 def threads_for(cycles: Int, available: Int) -> Int:

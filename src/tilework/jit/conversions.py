@@ -6,6 +6,8 @@ is none). Floats saturate on their way to integers, and NaN becomes 0.
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ import numpy as np
 from tilework.jit.builder import body, target
 from tilework.jit.control import Var, rarely, when
 from tilework.jit.values import Value, constant, elementwise, intrinsic, ir_type, maximum, minimum, select
-from tilework.jit.vectors import any_lane
+from tilework.jit.vectors import any_lane, join, pieces
 from tilework.layout import DataType, bf16, boolean, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s16, s32, u8
 
 CONVERTIBLE = frozenset({f32, bf16, f16, f8_e4m3, f8_e5m2, s32, s16, s8, u8, boolean})
@@ -77,23 +79,28 @@ def _saturate(value: Value, dtype: DataType) -> Value:
 
 
 def _rounds_to_bf16(value: Value) -> bool:
-    """Whether one instruction rounds this value to bf16. It flushes subnormals to zero."""
-    return value.dtype is f32 and value.lanes == 16 and target().has("avx512bf16")
+    """Whether an instruction rounds this value to bf16. It flushes subnormals to zero."""
+    return value.dtype is f32 and value.lanes % 16 == 0 and target().has("avx512bf16")
 
 
 def convert_flushing(value: Value, dtype: DataType) -> Value:
     """`convert`, except that subnormal bf16 may become zero where that is faster."""
-    if dtype is bf16 and _rounds_to_bf16(value):
-        return intrinsic("x86.avx512bf16.cvtneps2bf16.512", bf16, value.lanes, value)
-    return convert(value, dtype)
+    if not (dtype is bf16 and _rounds_to_bf16(value)):
+        return convert(value, dtype)
+    name, lanes = ("cvtneps2bf16", 16) if value.lanes % 32 else ("cvtne2ps2bf16", 32)
+    operands = [pieces(piece, 16)[::-1] for piece in pieces(value, lanes)]
+    return join([intrinsic(f"x86.avx512bf16.{name}.512", bf16, lanes, *each) for each in operands])
 
 
 def _to_bf16(value: Value) -> Value:
     if not _rounds_to_bf16(value):
         return _round_off_low_half(value)
     result = Var(convert_flushing(value, bf16))
-    subnormal = intrinsic("x86.avx512.fpclass.ps.512", boolean, value.lanes, value, constant(0x20, s32))
-    with when(rarely(any_lane(subnormal))):
+    subnormal = (
+        intrinsic("x86.avx512.fpclass.ps.512", boolean, 16, piece, constant(0x20, s32))
+        for piece in pieces(value, 16)
+    )
+    with when(rarely(any_lane(functools.reduce(operator.or_, subnormal)))):
         result.value = _round_off_low_half(value)
     return result.value
 

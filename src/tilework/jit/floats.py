@@ -5,6 +5,7 @@ Each has a portable definition, which a target's own instruction replaces where 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -23,7 +24,7 @@ from tilework.jit.values import (
     splat,
     unify,
 )
-from tilework.jit.vectors import extract, shuffle
+from tilework.jit.vectors import extract, join, pieces, shuffle
 from tilework.layout import f32, s16, s32
 
 # Adding this rounds an f32 below 2^22 to a whole number, and leaves that number in the low bits.
@@ -107,6 +108,8 @@ def split(x: Value) -> tuple[Value, Value]:
 
 def look_up(table: Sequence[float], index: Value) -> Value:
     """The entry, of 16 or 32, that the low bits of `index` name: one permutation of registers."""
+    if index.lanes > 16:
+        return join([look_up(table, piece) for piece in pieces(index, 16)])
     first, *second = (constants(list(table[start : start + 16]), f32) for start in range(0, len(table), 16))
     name = "vpermi2var.ps" if second else "permvar.sf"
     found = intrinsic(f"x86.avx512.{name}.512", f32, 16, first, _widen(index.bitcast(s32)), *second)
@@ -125,6 +128,9 @@ def _widen(x: Value) -> Value:
 
 def _avx512_masked(instruction: str, x: Value, *others: Value | int) -> Value:
     """An instruction that LLVM offers only with a mask and a rounding mode."""
+    if x.lanes > 16:
+        cut = [pieces(arg, 16) if isinstance(arg, Value) else itertools.repeat(arg) for arg in others]
+        return join([_avx512_masked(instruction, *args) for args in zip(pieces(x, 16), *cut, strict=False)])
     args = [_widen(arg) if isinstance(arg, Value) else constant(arg, s32) for arg in (x, *others)]
     every_lane, current_rounding = constant(-1, s16), constant(4, s32)
     name = f"x86.avx512.mask.{instruction}.ps.512"

@@ -34,6 +34,23 @@ def extract(vector: Value, first: int, lanes: int = 1) -> Value:
     return vector if lanes == vector.lanes else shuffle(vector, vector, range(first, first + lanes))
 
 
+def join(vectors: Sequence[Value]) -> Value:
+    """Equal vectors end to end. Work on the result alternates between its registers, which hides latency."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = 1 << (len(vectors) - 1).bit_length() - 1
+    low, high = join(vectors[:half]), join(vectors[half:])
+    padded = (
+        high if high.lanes == low.lanes else shuffle(high, high, [i % high.lanes for i in range(low.lanes)])
+    )
+    return shuffle(low, padded, range(low.lanes + high.lanes))
+
+
+def pieces(vector: Value, lanes: int) -> list[Value]:
+    """The inverse of `join`."""
+    return [extract(vector, first, lanes) for first in range(0, vector.lanes, lanes)]
+
+
 def pick(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
     """The chosen lanes of `vectors` laid end to end, in one shuffle for each further vector used."""
     lanes = vectors[0].lanes

@@ -19,8 +19,6 @@ from tilework.jit import Int, Pointer, Value, View
 from tilework.layout import RUNTIME, DataType
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 
-_BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
-_INSTRUCTIONS_PER_CYCLE = 3
 _CYCLES_PER_PASS = 8  # for each slot, to enter a sweep and fold its accumulator
 
 _method_for = functools.lru_cache(512)(Method)  # each new shape asks again
@@ -70,8 +68,8 @@ class RowKernel(PlainKernel):
 
     def _cycles(self, nest: RowNest, lanes: int) -> Int:
         flights, steps = self._counts(nest, lanes)
-        moved = sum(view.dtype.itemsize * lanes for view in self.template.views if not is_per_row(view))
-        per_step = max(moved // _BYTES_PER_CYCLE + self._method.instructions // _INSTRUCTIONS_PER_CYCLE, 1)
+        moved = [view.dtype for view in self.template.views if not is_per_row(view)]
+        per_step = sharing.cycles_per_vector(moved, self._method.instructions, lanes)
         return flights * self.slots * (steps * per_step + _CYCLES_PER_PASS * len(self._method.passes))
 
     def _threads(self, nest: RowNest, lanes: int, available: Int) -> Int:

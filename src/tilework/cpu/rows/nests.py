@@ -19,7 +19,7 @@ from tilework.runtime.steps import Address, Step
 
 _CHAINS = 4  # accumulators in all: as many as a multiply-add takes cycles
 _SHORT_ROW = 32  # steps: few enough to add up without subtotals
-_LONG_FLIGHT = 256  # vectors: a third of a first-level cache, which also holds the output and the next one
+_FIRST_LEVEL = 48 << 10  # bytes of cache
 
 # (steps, rows). Rows in flight share the cost of folding their lanes and hide the latency of a root or
 # a division. That matters less the longer they are, and they must stay in the first-level cache.
@@ -78,6 +78,10 @@ class Work(NamedTuple):
         kept, reduced = (min(map(self.pitch, axes), default=math.inf) for axes in (self.kept, self.reduced))
         return Across if kept < reduced else Along
 
+    @property
+    def reduces(self) -> bool:
+        return any(node.op in expr.REDUCTIONS for node in nodes(self.results.values()))
+
     def steps_per_row(self, lanes: int) -> int:
         _, width = self.flight.extent(1, lanes)
         *runs, columns = [axis.size for axis in self.reduced] or [1]
@@ -90,13 +94,26 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     if work.flight is Across:
         slots = next((n for n in range(_CHAINS, 1, -1) if rows > (n - 1) * target.lanes), 1)
         return slots, max(_CHAINS // slots, 1)
-    reduces = any(node.op in expr.REDUCTIONS for node in nodes(work.results.values()))
-    table = _ROWS_IN_FLIGHT if reduces else _ROWS_MAPPED
+    table = _ROWS_IN_FLIGHT if work.reduces else _ROWS_MAPPED
     wanted = next((slots for longest, slots in table if steps <= longest), 1)
     slots = min(wanted, target.registers // 4, target.lanes)
     while slots > rows:
         slots //= 2
     return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
+
+
+def _is_worth_prefetching(work: Work, slots: int, lanes: int) -> bool:
+    """Whether the next flight fits the cache beside this one. Short mapped rows gain nothing."""
+    steps, per_step = work.steps_per_row(lanes), 0
+    for index, place in enumerate(work.places):
+        if any(axis.strides[index] for axis in work.reduced):
+            is_shared = not (work.kept and work.kept[-1].strides[index])
+            per_step += (
+                lanes
+                * place.dtype.itemsize
+                * (1 if is_shared else slots if index in work.results else 2 * slots)
+            )
+    return steps * per_step <= _FIRST_LEVEL and (work.reduces or slots == 1 or work.flight is Across)
 
 
 def step_for(work: Work, target: jit.Target) -> Step:
@@ -110,9 +127,8 @@ def step_for(work: Work, target: jit.Target) -> Step:
         for index, (address, dtype) in enumerate(work.places)
     )
     steps = work.steps_per_row(target.lanes)
-    row = Row(
-        runs.size, columns.size, chains, runs is unit and steps <= _SHORT_ROW, steps * slots > _LONG_FLIGHT
-    )
+    is_short = runs is unit and steps <= _SHORT_ROW
+    row = Row(runs.size, columns.size, chains, is_short, _is_worth_prefetching(work, slots, target.lanes))
     nest = RowNest(tuple(axis.size for axis in outer), stack.size, row, views)
 
     def classify(view: View) -> View:

@@ -12,6 +12,7 @@ from tilework.cpu.rows.method import Method, is_per_row
 from tilework.cpu.rows.passes import Pass
 from tilework.expr import Expr, rows
 from tilework.jit import Int, Pointer, Value, Var, View
+from tilework.layout import bf16
 
 _STEPS_PER_SUBTOTAL = 32  # so that a chain of a thousand steps is summed in two rounds of this many
 
@@ -25,13 +26,16 @@ class Row(NamedTuple):
     columns: Int
     chains: int  # independent accumulators for each slot, which take the steps in turn
     is_short: bool  # too short to need subtotals
-    is_long: bool  # too long to leave room in the cache for the next flight
+    prefetches: bool  # whether the next flight is fetched during this one
 
 
 def _store(vectors: Sequence[Vector], values: Sequence[Value]) -> None:
     """Last slot first: one that only repeats a row has no row values, and must not have the last word."""
+    dtype, lanes = vectors[0].view.dtype, values[0].lanes
+    if dtype is bf16 and lanes > 1:  # several registers are rounded as cheaply as one
+        values = jit.pieces(jit.convert(jit.join(values), dtype), lanes)
     for (view, count), value in reversed(list(zip(vectors, values, strict=True))):
-        view.store(jit.convert_wrapping(value, view.dtype), count)
+        view.store(jit.convert_wrapping(value, dtype), count)
 
 
 class Sweeps:
@@ -80,8 +84,9 @@ class Sweeps:
 
         def subtotal(run: Int, steady: Steady, start: Int, stop: Int) -> Accumulators:
             chains = [fresh() for _ in range(row.chains)]
-            for chain, spot in self._steps(run, start, stop):
-                chains[chain].add_elements(self._elements(each, steady, spot), spot.width)
+            for spots in self._steps(run, start, stop):
+                for chain, spot in zip(chains, spots, strict=False):
+                    chain.add_elements(self._elements(each, steady, spot), spot.width)
             return chains[0].add(*chains[1:])
 
         for run, steady in self._runs(each):
@@ -109,11 +114,11 @@ class Sweeps:
     def _write(self, each: Pass) -> None:
         outputs = [(view, formula) for view, formula in self.outputs if not is_per_row(view)]
         for run, steady in self._runs(each):
-            for _, spot in self._steps(run, 0, self.row.columns):
-                slots = self._elements(each, steady, spot)
+            for spots in self._steps(run, 0, self.row.columns):
+                slots = [known for spot in spots for known in self._elements(each, steady, spot)]
                 for view, formula in outputs:
                     values = [self.evaluate(formula, known, self.flight.lanes) for known in slots]
-                    _store(self.flight.vectors(view, spot), values)
+                    _store([vector for spot in spots for vector in self.flight.vectors(view, spot)], values)
 
     def _runs(self, each: Pass) -> Iterator[tuple[Int, Steady]]:
         """Loops over the runs of the row."""
@@ -122,20 +127,21 @@ class Sweeps:
         views = {node: self.inputs[node] for node in self.method.computed(each) if node in self.inputs}
         for run in [0] if jit.is_constant(self.row.runs, 1) else jit.loop(self.row.runs):
             start = Spot(run, 0, None)
+            for view in (*views.values(), *self.kept.values(), *(view for view, _ in self.outputs)):
+                self.flight.vectors(view, start)  # made here, each slot's address serves every step
             yield (
                 run,
                 steady | {node: self._load(view, start) for node, view in views.items() if view.is_broadcast},
             )
 
-    def _steps(self, run: Int, start: Int, stop: Int) -> Iterator[tuple[int, Spot]]:
-        """Loops over some columns of a run, giving each step with the chain whose turn it is."""
+    def _steps(self, run: Int, start: Int, stop: Int) -> Iterator[list[Spot]]:
+        """Loops over some columns of a run, giving a step for each chain, and at the end single ones."""
         width, chains = self.flight.width, self.row.chains
         unrolled = start + (stop - start) // (width * chains) * (width * chains)
         for column in jit.loop(start, unrolled, width * chains):
-            for chain in range(chains):
-                yield chain, Spot(run, column + chain * width, None)
+            yield [Spot(run, column + chain * width, None) for chain in range(chains)]
         for column in jit.loop(unrolled, stop, width) if width * chains > 1 else ():
-            yield 0, Spot(run, column, stop - column if width > 1 else None)
+            yield [Spot(run, column, stop - column if width > 1 else None)]
 
     def _elements(self, each: Pass, steady: Steady, spot: Spot) -> list[Known]:
         """What each slot knows at one step. What later passes will recall is kept for them now."""
@@ -153,7 +159,7 @@ class Sweeps:
                 for known in slots:
                     known[node] = self.evaluate(node, known, self.flight.lanes)
                 _store(self.flight.vectors(*self._keeping(node, spot)), [known[node] for known in slots])
-        if each is self.method.prefetching and not self.row.is_long:
+        if each is self.method.prefetching and self.row.prefetches:
             self._prefetch(spot)
         return slots
 
