@@ -55,6 +55,7 @@ from tilework.ops.quantized import QuantizedWeight, dequantize, quantize
 from tilework.ops.reductions import amax, amin, log_softmax, mean, prod, reduce, softmax, sum
 from tilework.ops.reorder import reorder
 from tilework.ops.resampling import interpolate
+from tilework.ops.storage import load, save
 from tilework.primitives.dispatch import primitive_cache
 from tilework.runtime.engine import Engine, Event, Stream, set_max_isa, set_verbose
 from tilework.runtime.memory import Memory
@@ -114,6 +115,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "load",
     "local_response_norm",
     "log",
     "log_softmax",
@@ -138,6 +140,7 @@ __all__ = [
     "rms_norm",
     "rotary_embedding",
     "rsqrt",
+    "save",
     "set_max_isa",
     "set_num_threads",
     "set_verbose",

@@ -5,13 +5,9 @@ import tilework as tw
 from tilework.specs.matmul import MatmulSpec
 
 
-class Quantised(MatmulSpec):
-    takes_scales = takes_zero_points = frozenset({"src", "weights", "dst"})
-
-
 def product(**attributes):
     shapes = {"src": (2, 5), "weights": (5, 3), "dst": (2, 3), "bias": (1, 3)}
-    return Quantised(tw.Attr(**attributes), **{n: tw.MemoryDesc(s, "s8") for n, s in shapes.items()})
+    return MatmulSpec(tw.Attr(**attributes), **{n: tw.MemoryDesc(s, "s8") for n, s in shapes.items()})
 
 
 def test_values_are_arguments_with_one_entry_for_each_group():

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import tilework as tw
 from tilework.cli import syntax, values
+from tilework.cli.quantization import Parameters
 from tilework.cli.tensor import Tensor
 from tilework.errors import InvalidArguments
 from tilework.expr import BINARY, ELTWISE
@@ -66,6 +67,8 @@ class Attributes:
     post_ops: tuple[PostOp, ...] = ()
     fpmath: str = "strict"
     scratchpad: str = "library"
+    quantization: Parameters = ()
+    quantize_src: int | Literal["row"] | None = None
 
     @property
     def reads_dst(self) -> bool:
@@ -83,9 +86,18 @@ class Attributes:
             for name, operand in zip(names, op.operands, strict=True)
         }
 
+    def parameters(self, arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The scales and zero points."""
+        if unknown := [each for each in self.quantization if each.argument not in arguments]:
+            raise InvalidArguments(f"there is no {unknown[0].argument} to have {unknown[0].kind.field}")
+        return {each.name: each.tensor(arguments[each.argument]) for each in self.quantization}
+
     def for_tilework(self, tensors: Mapping[str, Tensor]) -> tw.Attr:
         post_ops = [_translate(op, [tensors[name] for name in names]) for op, names in self.chain()]
-        return tw.Attr(post_ops=post_ops, fpmath=self.fpmath, scratchpad=self.scratchpad)
+        hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
+        for each in self.quantization:
+            hows[each.kind.field][each.argument] = each.granularity(tensors[each.argument])
+        return tw.Attr(post_ops, self.fpmath, self.scratchpad, quantize_src=self.quantize_src, **hows)
 
 
 def _translate(op: PostOp, operands: list[Tensor]) -> tw.post_ops.PostOp:
@@ -142,6 +154,11 @@ def _post_ops(text: str) -> tuple[PostOp, ...]:
     return tuple(map(_post_op, text.split("+")))
 
 
+def _fpmath(text: str) -> str:
+    """benchdnn's `:true` lets the mode apply to integer weights, which here it always does."""
+    return syntax.one_of("strict", "bf16", "f16", "tf32", "any")(text.removesuffix(":true"))
+
+
 PostOps = Annotated[tuple[PostOp, ...], _post_ops]
-Fpmath = Annotated[str, syntax.one_of("strict", "bf16", "f16", "tf32", "any")]
+Fpmath = Annotated[str, _fpmath]
 Scratchpad = Annotated[str, syntax.one_of("library", "user")]

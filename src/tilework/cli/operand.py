@@ -27,6 +27,9 @@ class Operand:
         loops = [(axis, counts[axis]) for axis in tensor.order] + blocks
         self.storage = _aligned(tuple(size for _, size in loops), tensor)
         self._by_axis = self.storage.transpose(sorted(range(len(loops)), key=lambda loop: loops[loop][0]))
+        self._nibbles = (
+            _aligned(((self.storage.size + 1) // 2,), tensor).view(np.uint8) if tensor.bits < 8 else None
+        )
 
     def fill(self) -> "Operand":
         """Write the test data, which depends only on the name and the tensor."""
@@ -37,6 +40,9 @@ class Operand:
             flat[start : start + PERIOD] = period[: flat.size - start]
         if self._padded_shape != self.tensor.shape:
             self._by_axis[self._padding()] = 0
+        if self._nibbles is not None:
+            self._nibbles[:] = nibbles(flat)
+            self._read_nibbles()
         return self
 
     def poison(self) -> "Operand":
@@ -46,7 +52,13 @@ class Operand:
 
     @property
     def bytes(self) -> Array:
-        return self.storage.reshape(-1).view(np.uint8)
+        """What a library is given. 4-bit elements lie there two to a byte, and in `storage` a byte each."""
+        return self.storage.reshape(-1).view(np.uint8) if self._nibbles is None else self._nibbles
+
+    def _read_nibbles(self) -> None:
+        if self._nibbles is not None:
+            upper = np.stack([self._nibbles << 4, self._nibbles], axis=1).view(self.storage.dtype)
+            self.storage.reshape(-1)[:] = upper.reshape(-1)[: self.storage.size] >> 4
 
     @property
     def array(self) -> Array:
@@ -57,6 +69,7 @@ class Operand:
 
     def values(self) -> Array:
         """The present contents by logical index: a view if the layout is plain, otherwise a copy."""
+        self._read_nibbles()
         return self._by_axis.reshape(self._padded_shape)[tuple(map(slice, self.tensor.shape))]
 
     def has_zero_padding(self) -> bool:
@@ -69,6 +82,12 @@ class Operand:
 
 
 Operands = dict[str, Operand]
+
+
+def nibbles(values: Array) -> Array:
+    """The low four bits of each byte, two to a byte with the first below."""
+    low = np.append(values.reshape(-1).view(np.uint8), np.zeros(values.size % 2, np.uint8)) & 0xF
+    return low[::2] | low[1::2] << 4
 
 
 def _aligned(shape: tuple[int, ...], tensor: Tensor) -> Array:

@@ -29,17 +29,24 @@ class Problem(ABC):
     primitive: ClassVar[Callable[..., PrimitiveDesc]]
     streamed: ClassVar[str]  # the argument that `--cold` keeps out of the caches
     leading: ClassVar[str] = "src"  # the input that each call brings, whose type sets the peak rate
+    handles_quantized: ClassVar[bool] = False  # whether `tilework` and `onnx` heed `is_quantized`
 
     def __init__(self, arguments: dict[str, Tensor], attributes: Attributes, **parameters: Any) -> None:
         """`parameters` are the primitive's keyword arguments other than descriptors and attributes."""
         self.arguments = arguments
         self.attributes = attributes
         self.parameters = parameters
-        self.tensors = arguments | attributes.tensors(arguments["dst"])
+        self.tensors = arguments | attributes.tensors(arguments["dst"]) | attributes.parameters(arguments)
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether arrays alone do not say what the arguments stand for."""
+        attributes, has_nibbles = self.attributes, any(tensor.bits < 8 for tensor in self.tensors.values())
+        return bool(attributes.quantization or attributes.quantize_src or has_nibbles)
 
     @property
     @abstractmethod

@@ -78,7 +78,7 @@ def each(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
 
 def data_type(text: str) -> str:
     dtype = layout.data_type(text)
-    if dtype.bits < 8 or dtype.kind == "bool":
+    if dtype.kind == "bool":
         raise InvalidArguments(f"there is no test data of type {dtype}")
     return dtype.name
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilework.cli.values import SmallIntegers, Values
+from tilework.cpu.nibbles import BYTES
 from tilework.layout import RUNTIME, MemoryDesc, data_type
 
 Array = NDArray[Any]
@@ -30,11 +31,21 @@ class Tensor:
 
     @property
     def numpy_type(self) -> np.dtype[Any]:
-        return np.dtype(data_type(self.dtype).numpy)
+        """4-bit elements take a byte each in arrays."""
+        dtype = data_type(self.dtype)
+        return np.dtype(BYTES.get(dtype, dtype).numpy)
+
+    @property
+    def bits(self) -> int:
+        return data_type(self.dtype).bits
+
+    @property
+    def is_float(self) -> bool:
+        return data_type(self.dtype).is_float
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.numpy_type.itemsize
+        return -(-math.prod(self.shape) * self.bits // 8)
 
     @property
     def mask(self) -> int:

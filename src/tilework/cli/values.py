@@ -29,10 +29,18 @@ class SmallIntegers:
 
 @dataclass(frozen=True)
 class OneOf:
-    choices: tuple[int, ...]
+    choices: tuple[float, ...]
 
     def draw(self, rng: np.random.Generator, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         return _choose(rng, count, dtype, np.array(self.choices))
+
+
+@dataclass(frozen=True)
+class WholeRange:
+    """Every value of an integer type, so that a sum which saturates on the way shows."""
+
+    def draw(self, rng: np.random.Generator, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype, endpoint=True)
 
 
 @dataclass(frozen=True)

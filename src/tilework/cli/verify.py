@@ -11,6 +11,7 @@ from tilework.cli.operand import Operand, Operands
 from tilework.cli.problem import Problem
 from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import epsilon, round_to
+from tilework.layout import data_type
 
 PIECE_ELEMENTS = 1 << 22  # over all operands: 32 MB in float64, and enough for BLAS to run at full speed
 
@@ -31,7 +32,8 @@ class Tolerance(NamedTuple):
     def strict(cls, problem: Problem) -> "Tolerance":
         """The operation's own; or, if post-ops may add to it, what benchdnn allows an eltwise one."""
         post_ops, own = problem.attributes.post_ops, cls(*problem.rounding)
-        is_exact = not post_ops or (own == (0, 0) and all(op.is_exact for op in post_ops))
+        exact = [op.is_exact for op in post_ops] + [each.is_exact for each in problem.attributes.quantization]
+        is_exact = not exact or (own == (0, 0) and all(exact))
         return own if is_exact else cls(8e-6, 2e-5)
 
     @classmethod
@@ -64,6 +66,7 @@ def verify(problem: Problem, operands: Operands, run: Callable[[], Array], toler
             got = result[where]
             parts = {name: array[_index(problem.tensors[name], piece)] for name, array in inputs.items()}
             exact = problem.reference_at(parts, where)
+            exact = exact.clip(*data_type(dst.tensor.dtype).limits) if dst.tensor.bits < 8 else exact
             wrong = _differences(got, exact, tolerance)
         if wrong.any() and not example:
             first = np.unravel_index(wrong.argmax(), wrong.shape)

@@ -59,6 +59,24 @@ def arena_end(tensors: Tensors) -> int:
     return end + -end % jit.CACHE_LINE
 
 
+def first_of(name: str, *options: Implementation) -> Implementation:
+    """Several implementations as one entry of a list."""
+
+    def choose(spec: Spec, target: jit.Target) -> tuple[Implementation, Spec]:
+        reasons = []
+        for option in options:
+            try:
+                return option, option.accept(spec, target)
+            except Unimplemented as reason:
+                reasons.append(str(reason))
+        raise Unimplemented(", or ".join(dict.fromkeys(reasons)))
+
+    def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+        return choose(spec, target)[0].schedule(spec, tensors, target)
+
+    return Implementation(name, lambda spec, target: choose(spec, target)[1], schedule)
+
+
 def staged(inner: Implementation) -> Implementation:
     """`inner`, between reorders to and from the layouts that it would choose itself."""
 

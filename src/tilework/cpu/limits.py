@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 from tilework import jit
 from tilework.cpu import contraction, sharing
 from tilework.jit import Pointer, Value, Var, loop
-from tilework.layout import RUNTIME, DataType, DataTypeLike, MemoryDesc, data_type, s32, u8
+from tilework.layout import RUNTIME, DataType, DataTypeLike, MemoryDesc, data_type, s8, s32, u8
 from tilework.runtime.calls import Call, Operand
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
@@ -124,7 +124,10 @@ def arithmetic(dtype: DataTypeLike) -> tuple[Callable[[], None], int]:
     """A call that only multiplies and adds, with the best step for `dtype`, and its operations."""
     target, threads = jit.current_target(), get_num_threads()
     kind: DataType = data_type(dtype)
-    dot, (rows, columns) = jit.choose_dot(target, kind, kind), _tile(target)
+    dot, (rows, columns) = (
+        jit.choose_dot(target, *((kind, kind) if kind.is_float else (u8, s8))),
+        _tile(target),
+    )
     run = _Arithmetic(dot).bind(threads, threads, 1024, threads * columns * jit.CACHE_LINE)
     return run, 2 * threads * _STEPS * rows * columns * target.lanes * dot.depth
 

@@ -12,6 +12,7 @@ from tilework.cpu.implementation import (
     Schedule,
     Tensors,
     dense_where_open,
+    first_of,
     require,
     require_types,
     staged,
@@ -19,13 +20,14 @@ from tilework.cpu.implementation import (
 from tilework.cpu.nibbles import in_bytes
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.jit import Dot
-from tilework.layout import MemoryDesc, bf16, f16, f32
+from tilework.layout import MemoryDesc, bf16, f8_e4m3, f8_e5m2, f16, f32
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.spec import Spec
 
 ChooseDot = Callable[[Spec, jit.Target], Dot]
 
+_FLOATS = (f32, bf16, f16, f8_e4m3, f8_e5m2)
 _LONGEST_SUM = 1 << 40  # only a broadcast is longer, and the size of its scratch memory would overflow
 _ROWS_WORTH_ROUNDING = 32  # with fewer, converting the weights takes longer than the narrow products save
 
@@ -50,7 +52,10 @@ def _packings(spec: Spec, target: jit.Target, dot: Dot) -> list[Dot]:
 
 
 def _accept(spec: Spec, packed: list[MemoryDesc]) -> Spec:
-    require_types(spec, ("src", "weights"), (f32, bf16, f16))
+    require_types(spec, ["src"], _FLOATS)
+    require_types(
+        spec, ["weights"], _FLOATS if spec["weights"].is_plain else _FLOATS[:3]
+    )  # f8 packs as codes
     require_types(spec, spec.descs, jit.CONVERTIBLE)
     require(set(spec.attr.zero_points) <= {"dst"}, "floats have no zero points")
     for name, how in spec.attr.quantization:
@@ -200,18 +205,20 @@ def _through_matmul(inner: Implementation) -> Implementation:
     return Implementation(inner.name, accept, schedule)
 
 
-def _implementations(
-    make: Callable[[str, ChooseDot], Implementation], *quantized: Implementation
-) -> tuple[Implementation, ...]:
+def _for_floats(make: Callable[[str, ChooseDot], Implementation]) -> tuple[Implementation, ...]:
     exact = make("gemm", _exact)
-    others = [adapted for each in quantized for adapted in (each, in_bytes(each))]
-    others += [adapted for each in quantized for adapted in (staged(each), in_bytes(staged(each)))]
-    return make("gemm_as_bf16", _rounded), exact, staged(exact), *others
+    return make("gemm_as_bf16", _rounded), exact, staged(exact)
 
 
 _QUANTIZED = Implementation("quantized_gemm", _accept_quantized, _schedule_quantized)
+_REORDERED = first_of(
+    "staged:quantized_gemm", in_bytes(_QUANTIZED), staged(_QUANTIZED), in_bytes(staged(_QUANTIZED))
+)
+_SCALED = _matmul("scaled_gemm", _exact), _QUANTIZED, _REORDERED
 
-MATMUL = _implementations(_matmul, _QUANTIZED)
-INNER_PRODUCT = _implementations(
-    _inner_product, _through_matmul(_matmul("scaled_gemm", _exact)), _through_matmul(_QUANTIZED)
+MATMUL = (*_for_floats(_matmul), _QUANTIZED, _REORDERED)
+INNER_PRODUCT = (
+    *_for_floats(_inner_product),
+    *map(_through_matmul, _SCALED),
+    staged(_through_matmul(first_of("scaled_gemm", *_SCALED))),
 )

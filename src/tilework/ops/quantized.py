@@ -90,7 +90,7 @@ class QuantizedWeight(Buffer):
         _check_options(operation, shape, stored, group_size, activations)
         _check_range(given["weights"], stored)
         outputs, inputs = shape
-        group_size = int(group_size) if group_size and group_size < inputs else None
+        group_size = int(group_size) if group_size and not 0 < inputs <= group_size else None
         full = outputs, -(-inputs // group_size) if group_size else 1
         given["weights_scales"] = _parameters(Scales, scales, full, stored)
         if zero_points is not None:
@@ -178,7 +178,11 @@ class QuantizedWeight(Buffer):
         return self._plain("weights_zero_points") if self._format.granularity(ZeroPoints) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {"group_size": self.group_size, "activations": self.activations, "dtype": self.dtype}
+        options: dict[str, Any] = {
+            "group_size": self.group_size,
+            "activations": self.activations,
+            "dtype": self.dtype,
+        }
         return functools.partial(QuantizedWeight, **options), (self.codes, self.scales, self.zero_points)
 
     def __repr__(self) -> str:

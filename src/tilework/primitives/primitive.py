@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tilework.errors import Unimplemented
 from tilework.layout import MemoryDesc
@@ -17,6 +17,16 @@ from tilework.specs.convolution import ConvolutionSpec
 from tilework.specs.reorder import ReorderSpec
 
 
+def _with_unit_axes(values: Operand, spans: Sequence[int | None]) -> Operand:
+    """Scales and zero points may come without the axes that they do not vary along."""
+    desc, sizes = values.desc, iter(values.desc.shape)
+    fits = desc.ndim == sum(map(bool, spans)) or (desc.size == 1 and not any(spans))
+    if not (fits and desc.is_plain) or desc.ndim == len(spans):
+        return values
+    shape = [next(sizes) if span else 1 for span in spans]
+    return values._replace(memory=Memory(desc.reshape(shape), values.memory.data))
+
+
 class _Arguments:
     """Checks a call's arguments against a plan. Gates hold this, so it must not hold them in turn."""
 
@@ -28,6 +38,9 @@ class _Arguments:
         operands = {
             name: Operand.of(spec.kind, name, array) for name, array in arrays.items() if array is not None
         }
+        for name, how in spec.attr.quantization:
+            if (values := f"{name}_{how.field}") in operands:
+                operands[values] = _with_unit_axes(operands[values], how.spans(spec[name].ndim))
         for name, operand in operands.items():
             given, wanted = operand.desc, self.descs.get(name)
             if name == SCRATCHPAD and spec.attr.scratchpad == "user":

@@ -73,12 +73,23 @@ class FormulaSpec(Spec):
         changed.is_integer = True
         return changed
 
+    def validate(self) -> None:
+        for name, how in self.attr.quantization:
+            if how.mask:
+                self.fail(f"{name} takes one scale for all its elements, got the mask {how.mask}")
+        super().validate()
+
+    def scaled(self, form: Formulation, name: str, value: Expr) -> Expr:
+        """An input's element times its scale, if it has one."""
+        scales = self.descs.get(f"{name}_scales")
+        return value if scales is None else value * form.read(f"{name}_scales", scales)
+
     def formulate(self) -> Iterator[Formulation]:
         """The operation, in parts that are independent. A layout that cannot be reindexed raises."""
         raise NotImplementedError
 
     def finish(self, form: Formulation, value: Expr, reindex: Reindex = lambda desc: desc) -> Formulation:
         """Writes `value` to dst, through the post-ops."""
-        epilogue, names = self.epilogue()
+        epilogue, names = self.epilogue(["src_scales"] * (self.scales_result and "src_scales" in self.descs))
         operands = [form.read(name, reindex(self[name].broadcast_to(self["dst"].shape))) for name in names]
         return form.write("dst", reindex(self["dst"]), expr.substitute(epilogue, [value, *operands]))

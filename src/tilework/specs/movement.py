@@ -30,6 +30,7 @@ def _copy(name: str, source: MemoryDesc, dst: MemoryDesc) -> Formulation:
 class ConcatSpec(FormulaSpec):
     kind = "concat"
     table: ClassVar[Mapping[str, Usage]] = {**dict.fromkeys(SOURCES, "input"), "dst": "output"}
+    takes_scales = frozenset(SOURCES)
 
     def __init__(self, attr: Attr | None, srcs: Sequence[MemoryDesc], axis: int, dst: MemoryDesc) -> None:
         super().__init__(attr, **name_sources(self, srcs), dst=dst)
@@ -37,7 +38,7 @@ class ConcatSpec(FormulaSpec):
 
     @property
     def sources(self) -> list[str]:
-        return [name for name in self.descs if name != "dst"]
+        return [name for name in self.descs if name in SOURCES]
 
     def validate(self) -> None:
         self.check_no_post_ops()
@@ -54,7 +55,9 @@ class ConcatSpec(FormulaSpec):
         start = 0
         for name in self.sources:
             if length := self[name].shape[self.axis]:
-                yield _copy(name, self[name], _slice(self["dst"], self.axis, start, length))
+                form = Formulation(self[name].shape)
+                value = self.scaled(form, name, form.read(name, self[name]))
+                yield form.write("dst", _slice(self["dst"], self.axis, start, length), value)
             start += length
 
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:

@@ -31,6 +31,7 @@ class NormSpec(FormulaSpec):
     }
     optional = frozenset(table) - {"src", "dst"}
     elementwise_inputs = frozenset({"src", "residual"})
+    takes_scales, scales_result = frozenset({"src", "dst"}), True
     is_centred: ClassVar[bool] = True
 
     def __init__(self, attr: Attr | None, eps: float, global_stats: bool, **descs: MemoryDesc | None) -> None:

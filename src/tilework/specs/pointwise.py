@@ -37,7 +37,8 @@ class _Pointwise(FormulaSpec):
 
     def formulate(self) -> Iterator[Formulation]:
         form = Formulation(self["dst"].shape)
-        yield self.finish(form, self.formula(*(form.read(name, self[name]) for name in self.sources)))
+        sources = [self.scaled(form, name, form.read(name, self[name])) for name in self.sources]
+        yield self.finish(form, self.formula(*sources))
 
 
 class EltwiseSpec(_Pointwise):
@@ -66,6 +67,7 @@ class BinarySpec(_Pointwise):
 
     kind = "binary"
     optional = frozenset({"src_2"})
+    takes_scales = frozenset({"src", "src_1", "dst"})
 
     def __init__(self, attr: Attr | None, algorithm: str, **descs: MemoryDesc | None) -> None:
         super().__init__(attr, **descs)

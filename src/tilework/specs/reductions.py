@@ -20,6 +20,7 @@ class SoftmaxSpec(FormulaSpec):
     kind = "softmax"
     table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
     elementwise_inputs = frozenset({"src"})
+    takes_scales, scales_result = frozenset({"src", "dst"}), True
 
     def __init__(self, attr: Attr | None, algorithm: str, axis: int, **descs: MemoryDesc) -> None:
         super().__init__(attr, **descs)

@@ -54,6 +54,7 @@ class Spec:
     elementwise_inputs: ClassVar[frozenset[str]] = frozenset()  # those that dst may overwrite in place
     takes_scales: ClassVar[frozenset[str]] = frozenset()  # the arguments that `Attr.scales` may name
     takes_zero_points: ClassVar[frozenset[str]] = frozenset()
+    scales_result: ClassVar[bool] = False  # whether src's scale multiplies the result instead of src
     quantizes_src: ClassVar[bool] = False  # whether it heeds `Attr.quantize_src`
 
     def __init__(self, attr: Attr | None = None, **descs: MemoryDesc | None) -> None:
@@ -219,11 +220,14 @@ class Spec:
         with np.errstate(all="ignore"):
             for name, how in self.attr.quantization:
                 values = f"{name}_{how.field}"
-                exact[values] = how.spread(exact[values], self[name].shape)
+                exact[values] = how.spread(
+                    exact[values], exact[name].shape if name != "dst" else self[name].shape
+                )
+            late = exact.pop("src_scales", 1.0) if self.scales_result else 1.0
             for name in {name for name, _ in self.attr.quantization} - {"dst"}:
                 offsets, scales = exact.get(f"{name}_zero_points", 0.0), exact.get(f"{name}_scales", 1.0)
                 exact[name] = (exact[name] - offsets) * scales
-            value = self.compute(exact)
+            value = self.compute(exact) * late
             if "bias" in self.descs:
                 value = value + exact["bias"]
             for op, reads in self._post_ops():

@@ -65,7 +65,7 @@ class Dnnl:
         self.stream = self.create("stream", "stream_create", self.engine, _IN_ORDER)
 
         # The library can name its own constants, which spares a copy of its headers.
-        self.types = self._constants("dt", range(1, 12))
+        self.types = self._constants("dt", range(1, 13))
         self.algorithms = self._constants("alg_kind", _ALGORITHMS)
         self.fpmath_modes = self._constants("fpmath_mode", range(5))
         spell = self._function("fmt_tag2str", c_char_p)

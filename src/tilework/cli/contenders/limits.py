@@ -26,6 +26,8 @@ class Arithmetic(Limit):
         dtype = problem.tensors[problem.leading].dtype
         if dtype == "f32" and problem.attributes.fpmath in ("bf16", "any"):
             dtype = "bf16"
+        if problem.attributes.quantize_src:
+            dtype = "s8"
         run, operations = limits.arithmetic(dtype)
         return Entry(Stopwatch([partial(run)]), scale=problem.operations / operations)
 

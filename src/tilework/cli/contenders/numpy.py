@@ -9,6 +9,7 @@ from tilework.cli.contenders.unfused import with_post_ops
 from tilework.cli.operand import Operands
 from tilework.cli.problem import Problem
 from tilework.cli.tensor import Array
+from tilework.errors import Unimplemented
 
 _POST_OPS: dict[str, Callable[..., Array]] = {
     "relu": lambda value: np.maximum(value, 0, out=value),
@@ -34,6 +35,8 @@ class NumPy(Peer):
         return np.__version__
 
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
+        if problem.is_quantized:
+            raise Unimplemented("no scales, zero points or 4-bit types")
         arrays = {name: operand.array for name, operand in operands.items()}
         run = problem.numpy(arrays)
         yield Call(with_post_ops(run, problem, _POST_OPS, arrays), lambda _: arrays["dst"], run.func.__name__)

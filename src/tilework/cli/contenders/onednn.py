@@ -5,7 +5,7 @@ from ctypes import c_float
 from pathlib import Path
 
 from tilework.cli.contenders.contender import Call, Peer
-from tilework.cli.contenders.dnnl import Dnnl, Handle, find_library
+from tilework.cli.contenders.dnnl import Dnnl, Handle, c_dims, find_library
 from tilework.cli.drivers.streaming import ManySources
 from tilework.cli.operand import Operand, Operands
 from tilework.cli.problem import Problem
@@ -14,6 +14,7 @@ from tilework.cli.tensor import Array
 # The DNNL_ARG_* constants.
 _SRC, _SRC_1, _DST, _WEIGHTS, _BIAS, _POST_OP = 1, 2, 17, 33, 41, 32768
 _MULTIPLE_SRC = 1024
+_PARAMETERS = {"scales": 4096, "zero_points": 8192}
 _OTHERS = {"src_1": _SRC_1, "src_2": 3, "mean": 49, "variance": 50, "scale": 51, "shift": 52}
 
 
@@ -98,7 +99,15 @@ class OneDnn(Peer):
                     )
         attr = dnnl.create("primitive_attr", "primitive_attr_create")
         dnnl.call("primitive_attr_set_post_ops", attr, chain)
-        dnnl.call("primitive_attr_set_fpmath_mode", attr, dnnl.fpmath_modes[problem.attributes.fpmath])
+        # It widens integer weights for floating rows only if asked to. It never quantises rows itself.
+        weights, mode = problem.tensors.get("weights"), dnnl.fpmath_modes[problem.attributes.fpmath]
+        widens = weights is not None and not weights.is_float and problem.tensors["src"].is_float
+        dnnl.call("primitive_attr_set_fpmath_mode_v2", attr, mode, int(widens))
+        indices = _indices(problem)
+        for each in problem.attributes.quantization:
+            how = each.granularity(problem.tensors[each.argument])
+            layout = how.mask, len(how.groups), c_dims(how.groups), dnnl.types[how.dtype.name]
+            dnnl.call(f"primitive_attr_set_{how.field}", attr, indices[each.argument], *layout)
         return attr
 
 
@@ -109,4 +118,6 @@ def _indices(problem: Problem) -> dict[str, int]:
     for position, (op, names) in enumerate(problem.attributes.chain(), start=1):
         first = _POST_OP * position + (_WEIGHTS if op.name == "prelu" else _SRC_1)
         indices |= {name: first + offset for offset, name in enumerate(names)}
+    for each in problem.attributes.quantization:
+        indices[each.name] = _PARAMETERS[each.kind.field] | indices[each.argument]
     return indices

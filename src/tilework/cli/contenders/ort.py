@@ -124,6 +124,8 @@ class OnnxRuntime(Peer):
         return str(ort.__version__)
 
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
+        if problem.is_quantized and not problem.handles_quantized:
+            raise Unimplemented("no scales, zero points or 4-bit types")
         if models := problem.onnx_models(operands):
             yield from models
             return

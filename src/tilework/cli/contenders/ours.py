@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 import tilework as tw
-from tilework.cli.attributes import Attributes
 from tilework.cli.contenders.contender import Call, Library
 from tilework.cli.operand import Operand, Operands
 from tilework.cli.problem import Problem
@@ -49,7 +48,7 @@ def primitive_call(problem: Problem, operands: Operands) -> Call:
 
     def read(_: object) -> Array:
         if dst.desc != operands["dst"].tensor.stored_desc():
-            tw.reorder(dst, out=operands["dst"].array)
+            tw.reorder(dst, out=tw.Memory(operands["dst"].tensor.stored_desc(), operands["dst"].bytes))
         return operands["dst"].values()
 
     return Call(partial(primitive.bind(**memories), **{problem.leading: src}, dst=dst), read, pd.impl_name)
@@ -59,10 +58,11 @@ def _memory(pd: PrimitiveDesc, primitive: Primitive, operand: Operand) -> tw.Mem
     """The operand's own storage, unless the primitive has chosen another layout."""
     stored = operand.tensor.stored_desc()
     if operand.tensor.tag == "any" and pd.arg_desc(operand.name) != stored:
-        return primitive.make_memory(operand.name, operand.array)
+        return primitive.make_memory(operand.name, tw.Memory(stored, operand.bytes))
     return tw.Memory(stored, operand.bytes)
 
 
 def _needs_primitive(problem: Problem) -> bool:
-    has_modes = problem.attributes != Attributes(problem.attributes.post_ops)
-    return has_modes or any(tensor.runtime_mask for tensor in problem.tensors.values())
+    has_modes = (problem.attributes.fpmath, problem.attributes.scratchpad) != ("strict", "library")
+    is_quantized = problem.is_quantized and not problem.handles_quantized
+    return has_modes or is_quantized or any(tensor.runtime_mask for tensor in problem.tensors.values())

@@ -9,6 +9,7 @@ from tilework.cli.contenders.unfused import with_post_ops
 from tilework.cli.operand import Operands
 from tilework.cli.problem import Problem
 from tilework.cli.tensor import Array
+from tilework.errors import Unimplemented
 
 
 class PyTorch(Peer):
@@ -23,6 +24,9 @@ class PyTorch(Peer):
 
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
         import torch
+
+        if problem.is_quantized:
+            raise Unimplemented("no scales, zero points or 4-bit types")
 
         # The two libraries share no bfloat16, so arrays cross as integers of the same width.
         def to_torch(array: Array) -> Any:

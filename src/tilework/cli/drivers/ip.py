@@ -9,6 +9,8 @@ from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, Fpmath, PostOps, Scratchpad
 from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle
 from tilework.cli.drivers.product import Factors, Product
+from tilework.cli.drivers.quantized import with_test_data
+from tilework.cli.quantization import QuantizeSrc, Scales, ZeroPoints
 from tilework.cli.syntax import Integer, OptionalType, Tag, ThreeTypes
 from tilework.cli.tensor import Tensor
 from tilework.cli.values import SmallIntegers
@@ -47,6 +49,9 @@ def parse(
     attr_post_ops: PostOps = (),
     attr_fpmath: Fpmath = "strict",
     attr_scratchpad: Scratchpad = "library",
+    attr_scales: Scales = (),
+    attr_zero_points: ZeroPoints = (),
+    attr_quantize_src: QuantizeSrc = None,
 ) -> InnerProduct:
     size = syntax.sizes(descriptor, ("mb", "ic", "id", "ih", "iw", "oc"))
     if not {"ic", "oc"} <= size.keys():
@@ -62,7 +67,9 @@ def parse(
         bia_dt = dt[2] if dt[2] in ("bf16", "f16") else "f32"
     if bia_dt:
         arguments["bias"] = Tensor((columns,), bia_dt, "a", "N")
-    return InnerProduct(arguments, Attributes(attr_post_ops, attr_fpmath, attr_scratchpad))
+    quantization = attr_scales + attr_zero_points
+    attributes = Attributes(attr_post_ops, attr_fpmath, attr_scratchpad, quantization, attr_quantize_src)
+    return InnerProduct(with_test_data(arguments, attributes), attributes)
 
 
 def image(size: dict[str, int]) -> list[int]:

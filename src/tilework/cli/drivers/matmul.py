@@ -9,6 +9,8 @@ from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, Fpmath, PostOps, Scratchpad
 from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.drivers.product import Factors, Product
+from tilework.cli.drivers.quantized import with_test_data
+from tilework.cli.quantization import QuantizeSrc, Scales, ZeroPoints
 from tilework.cli.syntax import Integer, OptionalType, Tag, ThreeTypes, TwoMasks
 from tilework.cli.tensor import Tensor, row_major
 from tilework.cli.values import SmallIntegers
@@ -39,6 +41,9 @@ def parse(
     attr_post_ops: PostOps = (),
     attr_fpmath: Fpmath = "strict",
     attr_scratchpad: Scratchpad = "library",
+    attr_scales: Scales = (),
+    attr_zero_points: ZeroPoints = (),
+    attr_quantize_src: QuantizeSrc = None,
 ) -> Matmul:
     src, weights, dst = _shapes(descriptor)
     batch = row_major(len(dst) - 2)
@@ -56,7 +61,9 @@ def parse(
     }
     if bia_dt:
         arguments["bias"] = arguments["dst"].broadcast(bia_mask, bia_dt)
-    return Matmul(arguments, Attributes(attr_post_ops, attr_fpmath, attr_scratchpad))
+    quantization = attr_scales + attr_zero_points
+    attributes = Attributes(attr_post_ops, attr_fpmath, attr_scratchpad, quantization, attr_quantize_src)
+    return Matmul(with_test_data(arguments, attributes), attributes)
 
 
 def _shapes(descriptor: str) -> list[tuple[int, ...]]:

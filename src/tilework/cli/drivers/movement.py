@@ -22,6 +22,7 @@ from tilework.cli.drivers.streaming import (
     tensor,
 )
 from tilework.cli.problem import Arrays
+from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Tag, Tags, Type
 from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import Uniform
@@ -69,13 +70,14 @@ def parse_concat(
     ddt: Type = "f32",
     stag: Tags = ("abx",),
     dtag: Tag = "",
+    attr_scales: Scales = (),
 ) -> Concat:
     given = shapes(descriptor, range(1, MAX_SOURCES + 1))
     shape = tuple(
         sum(sizes) if index == axis else sizes[0] for index, sizes in enumerate(zip(*given, strict=True))
     )
     arguments = sources(given, (sdt,), stag) | {"dst": tensor(shape, ddt, dtag or stag[0])}
-    return Concat(arguments, Attributes(), axis=axis)
+    return Concat(arguments, Attributes(quantization=attr_scales), axis=axis)
 
 
 class Shuffle(Streaming):

@@ -19,6 +19,7 @@ from tilework.cli.drivers.streaming import (
     tensor,
 )
 from tilework.cli.problem import Arrays
+from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Tags, Types
 from tilework.cli.tensor import Array, Tensor, row_major
 from tilework.cli.values import Uniform
@@ -204,13 +205,14 @@ def parse_lnorm(
     tag: Tags = ("abx",),
     flags: Flags = "",
     attr_post_ops: PostOps = (),
+    attr_scales: Scales = (),
 ) -> LayerNorm:
     shape = syntax.dims(descriptor)
     arguments = _arguments(
         shape, dt, tag, flags, -1, dict(zip(row_major(len(shape) - 1), shape, strict=False))
     )
     return (RmsNorm if "M" in flags else LayerNorm)(
-        arguments, Attributes(attr_post_ops), global_stats="G" in flags
+        arguments, Attributes(attr_post_ops, quantization=attr_scales), global_stats="G" in flags
     )
 
 
@@ -232,11 +234,13 @@ def parse_gnorm(
     tag: Tags = ("abx",),
     flags: Flags = "",
     attr_post_ops: PostOps = (),
+    attr_scales: Scales = (),
 ) -> GroupNorm:
     shape, size = _images(descriptor, mb, flags, "g")
     groups = size.get("g", 1)
     arguments = _arguments(shape, dt, tag, flags, 1, {"a": shape[0], "G": groups})
-    return GroupNorm(arguments, Attributes(attr_post_ops), groups=groups, global_stats="G" in flags)
+    attributes = Attributes(attr_post_ops, quantization=attr_scales)
+    return GroupNorm(arguments, attributes, groups=groups, global_stats="G" in flags)
 
 
 def parse_bnorm(

@@ -26,6 +26,7 @@ from tilework.cli.drivers.streaming import (
     tensor,
 )
 from tilework.cli.problem import Arrays
+from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Real, Reals, Tag, Tags, Type, Types
 from tilework.cli.tensor import Array
 from tilework.cli.values import CONDITIONS, POWERS_OF_TWO, SmallIntegers
@@ -153,13 +154,15 @@ def parse_binary(
     stag: Tags = ("abx",),
     dtag: Tag = "abx",
     attr_post_ops: PostOps = (),
+    attr_scales: Scales = (),
 ) -> Binary:
     given = shapes(descriptor, range(1, 3))
     arguments = sources([given[0], given[-1]], sdt, stag, POWERS_OF_TWO)
     shape = tuple(b if a == 1 else a for a, b in zip(given[0], given[-1], strict=True))
     if alg == "select":
         arguments["src_2"] = tensor(shape, "s8", dtag, CONDITIONS)
-    return Binary(arguments | {"dst": tensor(shape, ddt, dtag)}, Attributes(attr_post_ops), algorithm=alg)
+    attributes = Attributes(attr_post_ops, quantization=attr_scales)
+    return Binary(arguments | {"dst": tensor(shape, ddt, dtag)}, attributes, algorithm=alg)
 
 
 class Prelu(Streaming):

@@ -12,6 +12,7 @@ import numpy as np
 
 import tilework as tw
 from tilework.cli.attributes import Attributes
+from tilework.cli.drivers.quantized import Layer, onnx_integer_product
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.tensor import Array
 from tilework.errors import Unimplemented
@@ -32,6 +33,7 @@ class Factors(NamedTuple):
 
 class Product(Problem):
     streamed = "weights"
+    handles_quantized = True
 
     @abstractmethod
     def factors(self, arrays: Mapping[str, Any]) -> Factors: ...
@@ -42,19 +44,24 @@ class Product(Problem):
         depth = math.prod(size for size, axis in zip(src.shape, src.axes, strict=True) if axis == "K")
         return 2 * math.prod(dst.shape) * depth
 
+    @property
+    def rounding(self) -> tuple[float, float]:
+        return (8e-6, 2e-5) if self.attributes.quantize_src else (0, 0)
+
     def tilework(self, arrays: Arrays) -> partial[Array]:
         src, weights, bias = self.factors(arrays)
         dst = self.tensors["dst"]
         keywords: dict[str, Any] = {}
         if not dst.is_row_major:
             keywords["out"] = arrays["dst"]
-        if dst.dtype != self.tensors["src"].dtype:
+        if dst.dtype != self.tensors["src"].dtype or not dst.is_float:
             keywords["out_dtype"] = dst.dtype
+        if self.is_quantized and not self._is_quantized_layer:
+            raise Unimplemented("only a primitive takes these scales, zero points and types")
         if self._packs:
             weight, bias = _as_layer(weights, bias)
-            return partial(
-                tw.linear, src, tw.pack(weight), bias, **keywords, **fusion(self.attributes, arrays)
-            )
+            packed = Layer.of(self, arrays).tilework() if self.is_quantized else tw.pack(weight)
+            return partial(tw.linear, src, packed, bias, **keywords, **fusion(self.attributes, arrays))
         if bias is not None or self.attributes.post_ops or self.tensors["weights"].tag == "any":
             raise Unimplemented("tw.matmul takes two plain arrays and nothing else")
         return partial(tw.matmul, src, weights, **keywords)
@@ -86,13 +93,22 @@ class Product(Problem):
                 yield partial(torch.ops.mkl._mkl_linear.default, src, packed, weight, bias, rows)
 
     def onnx(self, graph: "Graph", arrays: Arrays) -> str:
-        self._require_one_type("f32", "bf16", "f16")
         src, weights, bias = self.factors(arrays)
         if self._packs:  # ONNX Runtime packs constant matrices
             weight, bias = _as_layer(weights, bias)
-            product = graph.node("MatMul", graph.input(src), graph.constant(weight.T))
+        if bias is not None and bias.dtype != arrays["dst"].dtype:
+            raise Unimplemented("no operators on mixed types")
+        if self._is_quantized_layer and self.tensors["src"].dtype == self.tensors["dst"].dtype == "f32":
+            product = Layer.of(self, arrays).onnx(graph, graph.input(src))
         else:
-            product = graph.node("MatMul", graph.input(src), graph.input(weights))
+            inputs = graph.input(src), graph.constant(weight.T) if self._packs else graph.input(weights)
+            if not self.tensors["src"].is_float:
+                product = onnx_integer_product(self, graph, arrays, *inputs)
+            elif self.is_quantized:
+                raise Unimplemented("no product with these scales")
+            else:
+                self._require_one_type("f32", "bf16", "f16")
+                product = graph.node("MatMul", *inputs)
         return product if bias is None else graph.node("Add", product, graph.constant(bias))
 
     def numpy(self, arrays: Arrays) -> partial[Any]:
@@ -111,6 +127,11 @@ class Product(Problem):
         weights = self.tensors["weights"]
         batch = [size for size, axis in zip(weights.shape, weights.axes, strict=True) if axis not in "KN"]
         return weights.tag == "any" and math.prod(batch) == 1
+
+    @property
+    def _is_quantized_layer(self) -> bool:
+        src, weights, dst = (self.tensors[name] for name in ("src", "weights", "dst"))
+        return self._packs and src.is_float and weights.bits <= 8 <= dst.bits
 
     def _require_one_type(self, *supported: str) -> None:
         types = {tensor.dtype for tensor in self.arguments.values()}

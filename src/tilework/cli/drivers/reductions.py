@@ -20,6 +20,7 @@ from tilework.cli.drivers.streaming import (
     tensor,
 )
 from tilework.cli.problem import Arrays
+from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Real, Tag, Type
 from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import OneOf, SmallIntegers
@@ -81,8 +82,10 @@ def parse_softmax(
     dtag: Tag = "",
     attr_post_ops: PostOps = (),
     attr_scratchpad: Scratchpad = "library",
+    attr_scales: Scales = (),
 ) -> Softmax:
-    shape, attributes = syntax.dims(descriptor), Attributes(attr_post_ops, scratchpad=attr_scratchpad)
+    shape = syntax.dims(descriptor)
+    attributes = Attributes(attr_post_ops, scratchpad=attr_scratchpad, quantization=attr_scales)
     arguments = {"src": tensor(shape, sdt, stag), "dst": tensor(shape, ddt, dtag or stag)}
     return Softmax(arguments, attributes, axis=axis, algorithm="accurate" if alg == "softmax" else "log")
 

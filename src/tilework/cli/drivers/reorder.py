@@ -12,6 +12,7 @@ from tilework.cli.attributes import Attributes, PostOps, Scratchpad
 from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.contenders.ort import Graph
 from tilework.cli.problem import Arrays, Problem
+from tilework.cli.quantization import Scales, ZeroPoints
 from tilework.cli.syntax import Tag, Type
 from tilework.cli.tensor import Array, Tensor, row_major
 from tilework.cli.values import Reals, SmallIntegers
@@ -25,6 +26,11 @@ class Reorder(Problem):
     @property
     def operations(self) -> int:
         return 0
+
+    @property
+    def grain(self) -> dict[str, int]:
+        rank = max((len(each.groups) for each in self.attributes.quantization), default=0)
+        return self.tensors["dst"].whole(*range(-rank, 0))
 
     def tilework(self, arrays: Arrays) -> partial[Array]:
         if self.attributes.post_ops:
@@ -53,8 +59,13 @@ def parse(
     dtag: Tag = "abx",
     attr_post_ops: PostOps = (),
     attr_scratchpad: Scratchpad = "library",
+    attr_scales: Scales = (),
+    attr_zero_points: ZeroPoints = (),
 ) -> Reorder:
     shape = syntax.dims(descriptor)
     axes, data = row_major(len(shape)), SmallIntegers() if attr_post_ops else Reals()
     arguments = {"src": Tensor(shape, sdt, stag, axes, data), "dst": Tensor(shape, ddt, dtag, axes)}
-    return Reorder(arguments, Attributes(attr_post_ops, scratchpad=attr_scratchpad))
+    return Reorder(
+        arguments,
+        Attributes(attr_post_ops, scratchpad=attr_scratchpad, quantization=attr_scales + attr_zero_points),
+    )

@@ -38,7 +38,7 @@ def panel_width(target: jit.Target, columns: int, is_grouped: bool) -> int:
 
 def panel_layout(desc: MemoryDesc, width: int, depth: int) -> MemoryDesc:
     """For [..., K, N]: panel after panel, with `depth` neighbours along K in each column."""
-    *batch, k, n = _LETTERS[: desc.ndim]
+    *batch, k, n = list(_LETTERS[: desc.ndim])
     return desc.with_layout(f"{''.join(batch)}{n.upper()}{k.upper()}{width}{n}{depth}{k}")
 
 

@@ -131,6 +131,9 @@ def _as_matrix(tensor: Tensor, rows: int | None, columns: int | None) -> Tensor:
 
 def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     spans = spans_of(spec)
+    tensors = {
+        n: t for n, t in tensors.items() if t.desc.size or n not in PARAMETERS
+    }  # if K is 0, so are groups
     by_name = dict(zip(PARAMETERS, spans, strict=True))
     factors = [name for name in PARAMETERS[::2] if name in tensors and not by_name[name]]
     formula, reads = spec.epilogue(factors)

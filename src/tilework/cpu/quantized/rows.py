@@ -54,7 +54,7 @@ def row_bytes(form: Form, k: Int) -> Int:
 class Rows(NamedTuple):
     """The arguments of the kernel."""
 
-    count: Int
+    rows: Int
     k: Int
     a: Factor
     b_zero_points: View | None
