@@ -70,27 +70,29 @@ class _Tiles:
             prefetch.Cursor(block.cursor).advance()
             yield Term(a, b, first, first + length, stride, self.ragged, unroll)
 
-    def _finish(
-        self, epilogue: Expr, views: Matrices, totals: Totals, count: Callable[[int], Int | None]
-    ) -> None:
-        lanes = totals[0][0].lanes
-        narrow = jit.convert_flushing if self.dot.a is bf16 else jit.convert  # as that dot step itself does
 
-        def finish_row(row: Int, values: Sequence[jit.Value]) -> None:
-            for j, total in enumerate(values):
-                operands = [view.at(row, j * lanes).load(lanes, count(j)) for view in views.operands]
-                result = blocks.compute(epilogue, [total, *operands], total.dtype, lanes)
-                views.c.at(row, j * lanes).store(narrow(result, views.c.dtype), count(j))
+def finish(
+    dot: Dot, epilogue: Expr, views: Matrices, totals: Totals, count: Callable[[int], Int | None]
+) -> None:
+    """Stores a tile's totals in C, through the epilogue. `count` gives the columns in a short vector."""
+    lanes = totals[0][0].lanes
+    narrow = jit.convert_flushing if dot.a is bf16 else jit.convert  # as that dot step itself does
 
-        if self.height == 1 or (jit.cost(epilogue) <= _INLINE_EPILOGUE and views.c.is_contiguous):
-            for i, values in enumerate(totals):
-                finish_row(i, values)
-            return
-        row_bytes = 4 * lanes * len(totals[0])
-        spilled = View(jit.stack(self.height * row_bytes), self.dot.total, (row_bytes, 4))
-        _store(spilled, totals)
-        for row in loop(self.height):
-            finish_row(row, [spilled.at(row, j * lanes).load(lanes) for j in range(len(totals[0]))])
+    def finish_row(row: Int, values: Sequence[jit.Value]) -> None:
+        for j, total in enumerate(values):
+            operands = [view.at(row, j * lanes).load(lanes, count(j)) for view in views.operands]
+            result = blocks.compute(epilogue, [total, *operands], total.dtype, lanes)
+            views.c.at(row, j * lanes).store(narrow(result, views.c.dtype), count(j))
+
+    if len(totals) == 1 or (jit.cost(epilogue) <= _INLINE_EPILOGUE and views.c.is_contiguous):
+        for i, values in enumerate(totals):
+            finish_row(i, values)
+        return
+    row_bytes = 4 * lanes * len(totals[0])
+    spilled = View(jit.stack(len(totals) * row_bytes), dot.total, (row_bytes, 4))
+    _store(spilled, totals)
+    for row in loop(len(totals)):
+        finish_row(row, [spilled.at(row, j * lanes).load(lanes) for j in range(len(totals[0]))])
 
 
 def within_panel(panel: View) -> View:
@@ -142,7 +144,7 @@ class OuterTiles(_Tiles):
             _store(partial, totals)
             return
         with when(block.finishes != 0):
-            self._finish(self.epilogue, views, totals, count)
+            finish(dot, self.epilogue, views, totals, count)
         with jit.otherwise():
             _store(partial, totals)
 
@@ -170,4 +172,4 @@ class InnerTiles(_Tiles):
 
         lanes = 1 << (self.width - 1).bit_length()
         totals = [[jit.extract(jit.sum_each(row), 0, lanes)] for row in parts]
-        self._finish(self.epilogue, views, totals, lambda vector: self.width)
+        finish(dot, self.epilogue, views, totals, lambda vector: self.width)
