@@ -1,5 +1,8 @@
 """Deep-learning primitives whose kernels are generated at run time."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tilework import primitives
 from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.layout import RUNTIME, DataType, MemoryDesc
@@ -38,6 +41,7 @@ from tilework.ops.elementwise import (
     weighted_sum,
     where,
 )
+from tilework.ops.grouped import grouped_linear, grouped_matmul
 from tilework.ops.kv_cache import KVCache
 from tilework.ops.movement import channel_shuffle, concat, embedding, rotary_embedding
 from tilework.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
@@ -64,6 +68,9 @@ from tilework.specs import post_ops
 from tilework.specs.attr import Attr
 from tilework.specs.quantization import Scales, ZeroPoints
 from tilework.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from tilework import ukernel
 
 __all__ = [
     "RUNTIME",
@@ -109,6 +116,8 @@ __all__ = [
     "gelu_tanh",
     "get_num_threads",
     "group_norm",
+    "grouped_linear",
+    "grouped_matmul",
     "hardsigmoid",
     "hardswish",
     "interpolate",
@@ -153,6 +162,14 @@ __all__ = [
     "sub",
     "sum",
     "tanh",
+    "ukernel",
     "weighted_sum",
     "where",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Packages that most programs never need are imported when they are first named."""
+    if name in ("ukernel",):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -96,7 +96,9 @@ def test_post_ops_and_scales_come_in_order(target, rng):
     kept, value = c.copy(), (c + products) / 32 * per_column + bias.astype(float)
     expected = np.rint((np.where(value < 0, value / 2, value) - full + 2 * old) / 0.5).clip(-128, 127)
 
-    np.testing.assert_array_equal(kernel.execute_postops(*buffers, c, padded(old, np.int8, 3)[0], params), expected)
+    np.testing.assert_array_equal(
+        kernel.execute_postops(*buffers, c, padded(old, np.int8, 3)[0], params), expected
+    )
     d, table = padded(old, np.int8, 3)[0], kernel.c_params(params)
     kernel.c_function_postops(*(array.ctypes.data for array in (*buffers, c, d)), None, table.ctypes.data)
     np.testing.assert_array_equal(d, expected)
@@ -110,6 +112,13 @@ def test_d_may_be_c_and_c_may_be_missing(rng):
     np.testing.assert_array_equal(c, (expected + 1) ** 2)
     d = Brgemm(*arguments, ldd=70, d_dtype=BF16).execute_postops(*buffers, None, np.empty((9, 70), BF16))
     assert_same_bits(d, expected.astype(BF16))
+
+
+def test_post_ops_on_integer_sums_keep_their_fractions(rng):
+    arguments, buffers, expected = problem(rng, 3, 5, 4, 1, "s8", "s8")
+    kernel = Brgemm(*arguments, post_ops=[lambda x: x / 8], ldd=5, d_dtype=F32)
+    d = kernel.execute_postops(*buffers, None, np.empty((3, 5), F32))
+    np.testing.assert_array_equal(d, expected / 8)
 
 
 def test_a_c_function_outlives_its_kernel(rng):
@@ -149,7 +158,8 @@ def test_queries_and_empty_kernels():
     ):
         with pytest.raises(tw.Unimplemented):
             make()
-        assert not (empty := make(allow_empty=True))
+        empty = make(allow_empty=True)
+        assert not empty
         with pytest.raises(tw.InvalidArguments, match="empty"):
             empty.generate()
 
@@ -163,11 +173,17 @@ def test_queries_and_empty_kernels():
         ({"ldd": 2**40}, "ldd must be"),
         ({"a_dtype": "real"}, "a_dtype: unsupported"),
         ({"a_scales": 2}, "a_scales must be the mask 0, got 2"),
-        ({"post_ops": [tw.post_ops.Binary("add", tw.MemoryDesc((3,), "f32"))]}, "Brgemm: post_op_0 .* broadcast"),
+        (
+            {"post_ops": [tw.post_ops.Binary("add", tw.MemoryDesc((3,), "f32"))]},
+            "Brgemm: post_op_0 .* broadcast",
+        ),
     ],
 )
 def test_wrong_settings_raise_even_with_allow_empty(change, message):
-    given = dict.fromkeys(("M", "N", "K", "batch_size", "lda", "ldb", "ldc"), 4) | {"a_dtype": F32, "b_dtype": F32}
+    given = dict.fromkeys(("M", "N", "K", "batch_size", "lda", "ldb", "ldc"), 4) | {
+        "a_dtype": F32,
+        "b_dtype": F32,
+    }
     with pytest.raises(tw.InvalidArguments, match=message):
         Brgemm(**given | change, allow_empty=True)
 
@@ -218,7 +234,9 @@ def test_every_address_is_checked(change, message):
 )
 def test_params_are_checked(params, message):
     with pytest.raises(tw.InvalidArguments, match=message):
-        Brgemm(4, 4, 4, 1, 8, 8, 8, F32, F32, b_scales=2).execute_postops(WIDE, WIDE, [(0, 0)], None, WIDE.copy(), params)
+        Brgemm(4, 4, 4, 1, 8, 8, 8, F32, F32, b_scales=2).execute_postops(
+            WIDE, WIDE, [(0, 0)], None, WIDE.copy(), params
+        )
 
 
 def test_a_transform_checks_its_buffers():

@@ -88,6 +88,10 @@ class Problem(ABC):
         """The call of an array function, post-ops included."""
         raise Unimplemented("no array function does this")
 
+    def micro_kernel(self, operands: Operands) -> "Call | None":
+        """In place of both the primitive and the array function, where the problem is for `tw.ukernel`."""
+        return None
+
     def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
         """The primitive descriptor."""
         raise Unimplemented("no such primitive")

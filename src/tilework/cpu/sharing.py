@@ -9,6 +9,7 @@ from tilework.layout import DataType
 _BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
 _INSTRUCTIONS_PER_CYCLE = 3
 _CYCLES_PER_THREAD = 6_000  # a few times the cost of handing work to a spinning thread
+CYCLES_FOR_TWO = 2 * _CYCLES_PER_THREAD  # less work than this stays on one
 _CYCLES_PER_TASK = 16_000  # a hundred times the cost of starting one
 _PREFETCH_REACH = 16 << 10  # past the end of a buffer, where prefetchers would take a neighbour's lines
 _TASKS_PER_THREAD = 32  # so that the last task leaves the others idle for 3% of the time at most

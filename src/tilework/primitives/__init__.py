@@ -14,7 +14,7 @@ from tilework.primitives.formula_kinds import (
     Softmax,
     Sum,
 )
-from tilework.primitives.kinds import Attention, InnerProduct, Matmul, Reorder
+from tilework.primitives.kinds import Attention, GroupedMatmul, InnerProduct, Matmul, Reorder
 from tilework.primitives.norm_kinds import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from tilework.primitives.primitive import Primitive
 from tilework.primitives.window_kinds import Lrn, Pooling, Resampling
@@ -29,6 +29,7 @@ __all__ = [
     "Eltwise",
     "Embedding",
     "GroupNorm",
+    "GroupedMatmul",
     "InnerProduct",
     "LayerNorm",
     "Lrn",

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import formulas, indexing, lines, matmul, reorder
-from tilework.cpu.attention import plan as attention
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
@@ -19,6 +18,7 @@ from tilework.runtime.lru import MAX_CAPACITY, LruCache
 from tilework.specs.attention import AttentionSpec
 from tilework.specs.convolution import ConvolutionSpec, PreparationSpec
 from tilework.specs.formulation import FormulaSpec
+from tilework.specs.grouped import GroupedMatmulSpec
 from tilework.specs.indexing import IndexingSpec, IotaSpec
 from tilework.specs.lines import LineSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
@@ -31,7 +31,8 @@ from tilework.specs.spec import Spec
 IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a name is imported on first use
     MatmulSpec: matmul.MATMUL,
     InnerProductSpec: matmul.INNER_PRODUCT,
-    AttentionSpec: attention.IMPLEMENTATIONS,
+    GroupedMatmulSpec: "tilework.cpu.grouped.plan:IMPLEMENTATIONS",
+    AttentionSpec: "tilework.cpu.attention.plan:IMPLEMENTATIONS",
     ReorderSpec: reorder.IMPLEMENTATIONS,
     EmbeddingSpec: indexing.EMBEDDING,
     IndexingSpec: indexing.IMPLEMENTATIONS,

@@ -7,6 +7,7 @@ from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.runtime.engine import Engine
 from tilework.specs.attention import AttentionSpec, Causal
 from tilework.specs.attr import Attr
+from tilework.specs.grouped import GroupedMatmulSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
 from tilework.specs.reorder import ReorderSpec
 
@@ -30,6 +31,23 @@ class Matmul(PrimitiveDesc):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(MatmulSpec(attr, src=src, weights=weights, bias=bias, dst=dst), **options)
+
+
+class GroupedMatmul(PrimitiveDesc):
+    """dst[M, N] = src[M, K] @ weights[g, K, N] + bias[g, N], where `offsets[g]` ends the rows of group g."""
+
+    def __init__(
+        self,
+        src: MemoryDesc,
+        weights: MemoryDesc,
+        offsets: MemoryDesc,
+        dst: MemoryDesc,
+        bias: MemoryDesc | None = None,
+        attr: Attr | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        spec = GroupedMatmulSpec(attr, src=src, weights=weights, offsets=offsets, bias=bias, dst=dst)
+        super().__init__(spec, **options)
 
 
 class InnerProduct(PrimitiveDesc):

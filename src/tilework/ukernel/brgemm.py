@@ -14,7 +14,20 @@ from tilework import jit
 from tilework.cpu.implementation import require, require_types
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.jit import ADDRESS, View
-from tilework.layout import DataType, DataTypeLike, MemoryDesc, bf16, f8_e4m3, f8_e5m2, f16, f32, s8, s32, s64, u8
+from tilework.layout import (
+    DataType,
+    DataTypeLike,
+    MemoryDesc,
+    bf16,
+    f8_e4m3,
+    f8_e5m2,
+    f16,
+    f32,
+    s8,
+    s32,
+    s64,
+    u8,
+)
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
@@ -89,8 +102,10 @@ class _Planner(NamedTuple):
         )
         cycles = product.batch_size * product.a.rows * product.b.rows * product.c.columns // 32
         in_place = [("d", "c")] if self.d is not None and self.d.pitch == product.c.pitch else []
-        step = Step(self.program, execution, cycles, complaint=complaint)
-        return Call(check.operation, [step], check.operands, [result], result, None, in_place, info=product.name)
+        step = Step(self.program, execution, cycles, complaint=complaint.format)
+        return Call(
+            check.operation, [step], check.operands, [result], result, None, in_place, info=product.name
+        )
 
 
 def _moving_axes(desc: MemoryDesc) -> list[tuple[int, int]]:
@@ -100,7 +115,9 @@ def _moving_axes(desc: MemoryDesc) -> list[tuple[int, int]]:
 def _pack_type(a: DataType, b: DataType) -> PackType:
     if a is f32 and b in (f32, bf16, f16):
         return PackType.NO_TRANS
-    return PackType.PACK32 if any(a in family and b in family for family in _PACKED_FAMILIES) else PackType.UNDEF
+    return (
+        PackType.PACK32 if any(a in family and b in family for family in _PACKED_FAMILIES) else PackType.UNDEF
+    )
 
 
 def _output(spec: MatmulSpec, d: Block) -> tuple[Output, dict[str, MemoryDesc]]:
@@ -159,7 +176,12 @@ class Brgemm:
         depth = pack_depth(b_type) if _pack_type(a_type, b_type) is PackType.PACK32 else 1
         a = Block(a_type, m, k, check.size("lda", lda, least=k))
         b = Block(b_type, -(-k // depth), n * depth, check.size("ldb", ldb, least=n) * depth)
-        c = Block(total if c_dtype is None else check.dtype("c_dtype", c_dtype), m, n, check.size("ldc", ldc, least=n))
+        c = Block(
+            total if c_dtype is None else check.dtype("c_dtype", c_dtype),
+            m,
+            n,
+            check.size("ldc", ldc, least=n),
+        )
         d_type = total if d_dtype is None else check.dtype("d_dtype", d_dtype)
         d = Block(d_type, m, n, c.pitch if ldd is None else check.size("ldd", ldd, least=n))
 
@@ -169,7 +191,9 @@ class Brgemm:
                 check.fail(f"{name} must be the mask 0{' or 2' * (name == 'b_scales')}, got {mask!r}")
         descs = map(MemoryDesc, ((m, k), (k, n), (m, n)), (a_type, b_type, d_type))
         try:
-            attr = Attr(post_ops, scales={_SCALES[name]: mask for name, mask in masks.items() if mask is not None})
+            attr = Attr(
+                post_ops, scales={_SCALES[name]: mask for name, mask in masks.items() if mask is not None}
+            )
             spec = MatmulSpec(attr, **dict(zip(_SCALES.values(), descs, strict=True)))
             spec.validate()
         except InvalidArguments as reason:
@@ -177,7 +201,10 @@ class Brgemm:
 
         self._planners: list[_Planner] = []  # of C, and of D
         try:
-            require(_pack_type(a_type, b_type) is not PackType.UNDEF, f"there is no product of {a_type} and {b_type}")
+            require(
+                _pack_type(a_type, b_type) is not PackType.UNDEF,
+                f"there is no product of {a_type} and {b_type}",
+            )
             require(c.dtype is total, f"products of {a_type} add up in {total}, but c_dtype is {c.dtype}")
             output, params = _output(spec, d)
         except Unimplemented as reason:
@@ -185,7 +212,9 @@ class Brgemm:
                 raise Unimplemented(f"Brgemm: {reason}") from None
             return
         for form, block, operands in ((None, None, {}), (output, d, params)):
-            self._planners.append(_Planner.of(Product(batch_size, a, b, c, depth, bool(add_c), form), block, operands))
+            self._planners.append(
+                _Planner.of(Product(batch_size, a, b, c, depth, bool(add_c), form), block, operands)
+            )
         self._into_c, self._into_d = (gated(planner.brgemm) for planner in self._planners)
         self._has_post_ops = bool(attr.post_ops or attr.scales or d_type is not total)
         self._scales = [name for name in _SCALES if name in params]
@@ -203,7 +232,9 @@ class Brgemm:
         if not self._planners:
             Checker("Brgemm").fail("the kernel is empty")
         if post_ops and not self._has_post_ops:
-            Checker("Brgemm").fail("there is no post-op form without post-ops, scales or a d_dtype of its own")
+            Checker("Brgemm").fail(
+                "there is no post-op form without post-ops, scales or a d_dtype of its own"
+            )
         return self._planners[post_ops]
 
     @property
@@ -225,11 +256,11 @@ class Brgemm:
 
     @contextmanager
     def hw_context(self) -> Iterator[Self]:
-        """Readies this thread for the kernel. Vector units have no state to set, so this only generates it."""
+        """Readies this thread for the kernel. Vector units have no state to set, so it only compiles."""
         yield self.generate()
 
     def execute(self, a: Array, b: Array, offsets: Array, c: Array) -> Array:
-        """Writes C and returns it. `offsets` [batch_size, 2] has the bytes from a and b to each A_i and B_i."""
+        """Writes C and returns it. `offsets` [batch_size, 2] has the bytes from a and b to A_i and B_i."""
         self._planner()
         return self._into_c(a, b, _as_offsets(offsets), c)
 
@@ -243,7 +274,9 @@ class Brgemm:
     def _listed(self, params: AttrParams) -> list[Array]:
         wanted = self._planner(post_ops=True).params
         if not (isinstance(params, AttrParams) and isinstance(params.post_op_args, list | tuple)):
-            Checker("Brgemm").fail(f"params must be an AttrParams with a list of post_op_args, got {params!r:.200}")
+            Checker("Brgemm").fail(
+                f"params must be an AttrParams with a list of post_op_args, got {params!r:.200}"
+            )
         scales = {name: array for name in _SCALES if (array := getattr(params, name)) is not None}
         if len(params.post_op_args) + len(scales) != len(wanted) or list(scales) != self._scales:
             given = ", ".join([f"{len(params.post_op_args)} post_op_args", *scales])

@@ -33,7 +33,7 @@ class Output(NamedTuple):
 
 
 def _even_parts(size: int, most: int) -> Iterator[tuple[int, int, int]]:
-    """Cuts `size` into as few nearly equal parts as it takes: (start, stop, step) for the long and the short."""
+    """Cuts `size` into the fewest nearly equal parts: (start, stop, step) for the long and the short."""
     parts = -(-size // most)
     short, long_parts = divmod(size, parts)
     if long_parts:
@@ -43,7 +43,7 @@ def _even_parts(size: int, most: int) -> Iterator[tuple[int, int, int]]:
 
 @dataclass(frozen=True)
 class Product:
-    """`void (a, b, offsets, c, scratchpad)`, or with an output `void (a, b, offsets, c, d, scratchpad, params)`."""
+    """The code behind `Brgemm.c_function`, or with an `output` that behind `c_function_postops`."""
 
     batch_size: int
     a: Block
@@ -70,7 +70,7 @@ class Product:
 
     @property
     def _flips_a(self) -> bool:
-        """The integer dot step takes one unsigned operand and one signed. Flipping A's top bit makes it so."""
+        """The integer dot step takes one unsigned operand and one signed. A's top bit can change."""
         return self.a.dtype is self.b.dtype and not self.a.dtype.is_float
 
     def define(self, symbol: str) -> None:
@@ -102,7 +102,10 @@ class Product:
             for row in loop(first, stop, height):
                 start, c = [initial] * height, views.c.at(row, column)
                 if self.add_c:
-                    start = [[c.at(i, j * lanes).load(lanes, count(j)) for j in range(width)] for i in range(height)]
+                    start = [
+                        [c.at(i, j * lanes).load(lanes, count(j)) for j in range(width)]
+                        for i in range(height)
+                    ]
                 if self.add_c and self._flips_a:
                     start = [[*map(Value.__add__, totals, initial)] for totals in start]
                 formula = COPY if self.output is None else self.output.formula
@@ -191,7 +194,11 @@ class CheckedProduct:
             for pair in loop(product.batch_size):
                 for side, (block, room) in enumerate(zip((product.a, product.b), call.rooms, strict=True)):
                     offset, itemsize = call.offsets.at(pair, side).load(), block.dtype.itemsize
-                    is_outside = (offset < 0) | (offset > room.last) | (offset % (block.pitch * itemsize) > room.indent)
+                    is_outside = (
+                        (offset < 0)
+                        | (offset > room.last)
+                        | (offset % (block.pitch * itemsize) > room.indent)
+                    )
                     frame.reject(is_outside | (offset % itemsize != 0), offset)
                     offsets.word(2 * pair + side).store(offset)
             if call.d is None:

@@ -15,7 +15,7 @@ from tilework.layout import DataType, DataTypeLike, bf16, f8_e4m3, f8_e5m2, f16,
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
-from tilework.runtime.steps import Address, Frame, Program, Step, program
+from tilework.runtime.steps import Frame, Program, Step, program
 from tilework.ukernel.buffers import Block, Checker
 from tilework.ukernel.native import c_function
 
@@ -74,17 +74,23 @@ class _Pack:
         depth = pack_depth(matrix.dtype)
         dot = jit.FLOAT_DOT._replace(b=matrix.dtype, depth=depth)
         load = contraction.plain_columns(dot, matrix.at(column), lambda vector: self.n - column)
-        blocks.spans(self.k, depth, lambda k, left: words.at(k // depth, 0).store(load(k, 0, left).bitcast(s32), width))
+        blocks.spans(
+            self.k, depth, lambda k, left: words.at(k // depth, 0).store(load(k, 0, left).bitcast(s32), width)
+        )
 
     def _transpose(self, matrix: View, column: Int, words: View, width: Int | None) -> None:
         """A column's neighbours along K already fill a lane, so whole lanes are transposed."""
         lanes, depth = jit.target().lanes, pack_depth(matrix.dtype)
         for k, count in jit.blocks(0, self.k, lanes * depth):
             runs = [
-                matrix.at(column + j, k).load(lanes * depth, jit.select(column + j < self.n, count, 0)).bitcast(s32)
+                matrix.at(column + j, k)
+                .load(lanes * depth, jit.select(column + j < self.n, count, 0))
+                .bitcast(s32)
                 for j in range(lanes)
             ]
-            blocks.store_block(words.at(k // depth, 0), jit.transpose(runs), jit.ceil_div(count, depth), width)
+            blocks.store_block(
+                words.at(k // depth, 0), jit.transpose(runs), jit.ceil_div(count, depth), width
+            )
 
 
 @dataclass(frozen=True)
@@ -154,7 +160,9 @@ class Transform:
             self._run = gated(self._planner.transform)
         elif not allow_empty:
             known = ", ".join(map(str, _TYPES))
-            raise Unimplemented(f"Transform: it packs {known} without converting, got {dtype} to {out_dtype or dtype}")
+            raise Unimplemented(
+                f"Transform: it packs {known} without converting, got {dtype} to {out_dtype or dtype}"
+            )
 
     def __bool__(self) -> bool:
         return self._planner is not None

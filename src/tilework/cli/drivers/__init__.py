@@ -6,6 +6,7 @@ A driver is a `Problem` and a function that makes one from a descriptor and opti
 from collections.abc import Callable
 
 from tilework.cli.drivers import (
+    brgemm,
     conv,
     ip,
     matmul,
@@ -24,6 +25,7 @@ DRIVERS: dict[str, Callable[..., Problem]] = {
     "ip": ip.parse,
     "conv": conv.parse_conv,
     "deconv": conv.parse_deconv,
+    "brgemm": brgemm.parse,
     "reorder": reorder.parse,
     "eltwise": pointwise.parse_eltwise,
     "binary": pointwise.parse_binary,

@@ -10,7 +10,7 @@ from tilework.cpu.contraction import Loader, Term, Totals
 from tilework.cpu.gemm.product import Matrices
 from tilework.expr import Expr
 from tilework.jit import Dot, Int, Pointer, Var, View, loop, when
-from tilework.layout import bf16
+from tilework.layout import bf16, f32
 
 # A wide B is read this many steps at a time, unrolled. Each load then walks along one row, which the
 # hardware's prefetcher follows. In a loop it would walk down, and fetch rows that are not yet wanted.
@@ -77,11 +77,12 @@ def finish(
     """Stores a tile's totals in C, through the epilogue. `count` gives the columns in a short vector."""
     lanes = totals[0][0].lanes
     narrow = jit.convert_flushing if dot.a is bf16 else jit.convert  # as that dot step itself does
+    computed = dot.total if epilogue is blocks.COPY else f32
 
     def finish_row(row: Int, values: Sequence[jit.Value]) -> None:
         for j, total in enumerate(values):
             operands = [view.at(row, j * lanes).load(lanes, count(j)) for view in views.operands]
-            result = blocks.compute(epilogue, [total, *operands], total.dtype, lanes)
+            result = blocks.compute(epilogue, [total, *operands], computed, lanes)
             views.c.at(row, j * lanes).store(narrow(result, views.c.dtype), count(j))
 
     if len(totals) == 1 or (jit.cost(epilogue) <= _INLINE_EPILOGUE and views.c.is_contiguous):
