@@ -55,9 +55,9 @@ def grouped_linear(
     to the result, and may be `out`: a gate's activations, or each row's routing weight.
     """
     arguments = Arguments("grouped_linear")
-    src, weights = arguments.read("src", "x", x), arguments.read("weights", "w", w)
-    ends = arguments.read("offsets", "offsets", offsets)
-    w_shape, groups = w.shape if isinstance(w, QuantizedWeight) else weights.shape, ends.size
+    src, ends = arguments.read("src", "x", x), arguments.read("offsets", "offsets", offsets)
+    weights = w if isinstance(w, QuantizedWeight) else arguments.read("weights", "w", w)
+    w_shape, groups = weights.shape, ends.size
     is_stack = len(w_shape) == 2 and groups and w_shape[0] % groups == 0
     if src.ndim != 2 or not (is_stack or len(w_shape) == 3) or src.shape[1] != w_shape[-1]:
         arguments.fail(
@@ -80,7 +80,7 @@ def grouped_linear(
         except InvalidArguments:
             arguments.fail(f"packed weights need a multiple of 64 outputs in each group, got {shape[1]}")
 
-    if isinstance(w, QuantizedWeight):
+    if isinstance(weights, QuantizedWeight):
         arguments.read_parts("w", w, w.arguments)
         parts = {name: by_group(memory.desc) for name, memory in w.arguments.items()}
         attr = _with_groups(w.spec(src, dst, None, post_ops))
