@@ -41,7 +41,7 @@ from tilework.ops.elementwise import (
     weighted_sum,
     where,
 )
-from tilework.ops.grouped import grouped_linear, grouped_matmul
+from tilework.ops.grouped import ExpertWeights, grouped_linear, grouped_matmul, pack_experts
 from tilework.ops.kv_cache import KVCache
 from tilework.ops.movement import channel_shuffle, concat, embedding, rotary_embedding
 from tilework.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
@@ -78,6 +78,7 @@ __all__ = [
     "DataType",
     "Engine",
     "Event",
+    "ExpertWeights",
     "InvalidArguments",
     "KVCache",
     "Memory",
@@ -137,6 +138,7 @@ __all__ = [
     "mish",
     "mul",
     "pack",
+    "pack_experts",
     "post_ops",
     "prelu",
     "primitive_cache",

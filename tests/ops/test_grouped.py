@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from guard import guarded
@@ -37,7 +39,8 @@ def test_thin_and_empty_products(rng, sizes, k, n):
     offsets, groups = by_group(np.array(sizes, int))
     x, w, bias = small(rng, len(groups), k), small(rng, len(sizes), n, k), small(rng, len(sizes), n)
     expected = exact(x, w.swapaxes(1, 2), groups) + bias[groups]
-    np.testing.assert_array_equal(tw.grouped_linear(x, w, offsets, bias), expected)
+    for weights in (w, tw.pack_experts(w)) if sizes else (w,):
+        np.testing.assert_array_equal(tw.grouped_linear(x, weights, offsets, bias), expected)
 
 
 def test_any_strides(rng):
@@ -64,7 +67,7 @@ def test_a_factor_that_is_overwritten_is_applied_once(rng, dtype):
     )
     gate = small(rng, len(groups), 64)
     expected = np.maximum(exact(x, w.swapaxes(1, 2), groups) + bias[groups], 0) * gate
-    for weights in (w, w.reshape(-1, 600), tw.pack(w.reshape(-1, 600))):
+    for weights in (w, pickle.loads(pickle.dumps(tw.pack_experts(w)))):
         out = guarded(gate)
         tw.grouped_linear(x, weights, offsets, bias, activation="relu", factor=out, out=out)
         np.testing.assert_array_equal(out, expected)
@@ -75,9 +78,11 @@ def test_a_factor_that_is_overwritten_is_applied_once(rng, dtype):
     [{"dtype": "int8"}, {"dtype": "int4", "group_size": 32, "symmetric": False, "activations": "int8"}],
 )
 def test_quantized_experts_give_the_bits_of_linear(rng, options):
-    (offsets, groups), w = by_group([2, 0, 9]), rng.standard_normal((3, 64, 96), F32)
+    (offsets, groups), w = by_group([2, 0, 9]), rng.standard_normal((3, 70, 96), F32)
     x, routing = rng.standard_normal((11, 96), F32), 2 ** small(rng, 11, 1)
-    result = tw.grouped_linear(x, tw.quantize(w.reshape(-1, 96), **options), offsets, factor=routing)
+    experts = tw.pack_experts([tw.quantize(each, **options) for each in w])
+    assert_same_bits(tw.dequantize(experts[-1]), tw.dequantize(tw.quantize(w[2], **options)))
+    result = tw.grouped_linear(x, experts, offsets, factor=routing)
     for group in (0, 2):
         rows = groups == group
         assert_same_bits(result[rows], tw.linear(x[rows], tw.quantize(w[group], **options)) * routing[rows])
@@ -124,8 +129,6 @@ def test_the_primitive_packs_and_scales_each_group(rng):
         ({"offsets": np.array([1, 2, 4])}, "end at the 5 rows, but have 4"),
         ({"offsets": np.array([1, 5])}, r"offsets must have the shape \(3,\)"),
         ({"w": np.ones((3, 20, 5), F32)}, r"\(5, 4\) and \(3, 20, 5\)"),
-        ({"w": np.ones((61, 4), F32)}, r"\[3 \* out, in\]"),
-        ({"w": "packed"}, "multiple of 64 outputs in each group, got 20"),
         ({"bias": np.ones(20, F32)}, r"bias must have the shape \(3, 20\)"),
     ],
 )
@@ -135,9 +138,13 @@ def test_errors_name_the_mismatch_and_write_nothing(change, message):
         "w": np.ones((3, 20, 4), F32),
         "offsets": np.array([1, 2, 5]),
     } | change
-    if isinstance(given["w"], str):
-        given["w"] = tw.pack(np.ones((60, 4), F32))
     out = nans((5, 20), F32)
     with pytest.raises(tw.InvalidArguments, match=message):
         tw.grouped_linear(**given, out=out)
     assert np.isnan(out).all()
+
+
+@pytest.mark.parametrize("shapes", [[], [(2, 3), (2, 4)], [(2, 3, 1)]])
+def test_experts_must_be_alike(shapes):
+    with pytest.raises(tw.InvalidArguments, match="pack_experts"):
+        tw.pack_experts([np.ones(shape, F32) for shape in shapes])

@@ -246,6 +246,11 @@ class MemoryDesc:
         """The same memory with its axes reordered as by `numpy.transpose` (the inverse of oneDNN's rule)."""
         return self._view(views.permute, self._geometry, integers("axes", axes))
 
+    def stacked(self, count: int, stride: int) -> "MemoryDesc":
+        """`count` such tensors, `stride` elements apart, along a new first axis."""
+        geometry = self.broadcast_to((count, *self.shape)).geometry
+        return self._of(self._dtype, geometry._replace(strides=(stride, *geometry.strides[1:])), is_any=False)
+
     def broadcast_to(self, shape: Iterable[int]) -> "MemoryDesc":
         """The same memory repeated to fill `shape`, as by `numpy.broadcast_to`."""
         return self._view(views.broadcast_to, self._geometry, dimensions(shape))

@@ -39,7 +39,9 @@ def apply(
         return Formula(formula, dtype, is_integer)(*inputs)
     outside = expr.walk(formula, stop=lambda node: node.op in expr.REDUCTIONS)
     reduces = all(node.op != "operand" for node in outside)
-    return Formula(formula, dtype, is_integer, tuple(sorted({axis_of(inputs[0], a) for a in axes})), reduces)(*inputs)
+    return Formula(formula, dtype, is_integer, tuple(sorted({axis_of(inputs[0], a) for a in axes})), reduces)(
+        *inputs
+    )
 
 
 def cast(x: Node, dtype: DataType) -> Node:
@@ -51,7 +53,11 @@ def cast(x: Node, dtype: DataType) -> Node:
 
 
 def reduce(
-    function: Callable[[Expr], Expr], x: Node, axes: Iterable[int], keep: bool = True, dtype: DataType | None = None
+    function: Callable[[Expr], Expr],
+    x: Node,
+    axes: Iterable[int],
+    keep: bool = True,
+    dtype: DataType | None = None,
 ) -> Node:
     """`function` is one of `expr.rows`, or made from them. Unless `keep`, the reduced axes are dropped."""
     axes = [*axes]
@@ -61,7 +67,9 @@ def reduce(
 
 def softmax(x: Node, axis: int, log: bool = False, zero_if_masked: bool = False) -> Node:
     """A row that is all -inf gives NaN, or with `zero_if_masked` zeros."""
-    return apply(rows.log_softmax if log else masked_softmax if zero_if_masked else rows.softmax, x, axes=[axis])
+    return apply(
+        rows.log_softmax if log else masked_softmax if zero_if_masked else rows.softmax, x, axes=[axis]
+    )
 
 
 def masked_softmax(x: Expr) -> Expr:
@@ -105,14 +113,20 @@ def _per_channel(x: Node, values: Node | None) -> Node | None:
 def group_norm(x: Node, groups: int, scale: Node | None, shift: Node | None, eps: float) -> Node:
     """`x` is [N, C, ...], with a scale and a shift for each channel."""
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
-        raise InvalidArguments(f"group_norm: the channels of {describe(x.shape)} are not {groups} equal groups")
+        raise InvalidArguments(
+            f"group_norm: the channels of {describe(x.shape)} are not {groups} equal groups"
+        )
     split = (groups, x.shape[1] // groups)
     grouped = reshape(x, (x.shape[0], *split, *x.shape[2:]))
     scale, shift = (v and reshape(v, (*split, *(1,) * (x.ndim - 2))) for v in (scale, shift))
-    return reshape(_affine(_standardised(grouped, range(2, grouped.ndim), eps), scale, shift, x.dtype), x.shape)
+    return reshape(
+        _affine(_standardised(grouped, range(2, grouped.ndim), eps), scale, shift, x.dtype), x.shape
+    )
 
 
-def batch_norm(x: Node, mean: Node, variance: Node, scale: Node | None, shift: Node | None, eps: float) -> Node:
+def batch_norm(
+    x: Node, mean: Node, variance: Node, scale: Node | None, shift: Node | None, eps: float
+) -> Node:
     """With given statistics. They fold into one multiply-add, which a convolution takes as its epilogue."""
     wide = _wide(x)
     factor = _affine(apply(lambda v: expr.apply("rsqrt", v + eps), variance, dtype=wide), scale, None, wide)

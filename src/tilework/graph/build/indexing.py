@@ -37,7 +37,9 @@ class Indexed(NamedTuple):
         values = with_rank(values, self.indices[0].ndim)
         table = Scatter(algorithm)(_view(self.part, self.axes), values, *self.indices)
         order = [axis for axis in self.axes if axis is not None]
-        part = permute(reshape(table, [self.part.shape[a] for a in order]), map(order.index, range(len(order))))
+        part = permute(
+            reshape(table, [self.part.shape[a] for a in order]), map(order.index, range(len(order)))
+        )
         return part if self.part is self.data else Update((0,) * part.ndim)(self.data, part)
 
 

@@ -29,7 +29,9 @@ def linear(x: Node, weights: Node, bias: Node | None = None) -> Node:
     return _biased(matmul(x, weights if weights.ndim == 1 else transpose(weights)), bias)
 
 
-def conv(x: Node, weights: Node, bias: Node | None, window: Window, groups: int = 1, transposed: bool = False) -> Node:
+def conv(
+    x: Node, weights: Node, bias: Node | None, window: Window, groups: int = 1, transposed: bool = False
+) -> Node:
     result = Conv(x.dtype, window, groups, transposed)(x, weights)
     return _biased(result, bias and reshape(bias, (-1, *(1,) * window.rank)))
 

@@ -94,7 +94,9 @@ def flip(x: Node, axis: int) -> Node:
 
 def split(x: Node, axis: int, lengths: Sequence[int]) -> list[Node]:
     if sum(lengths) != x.shape[axis_of(x, axis)]:
-        raise InvalidArguments(f"split: {describe(tuple(lengths))} does not add up to axis {axis} of {describe(x.shape)}")
+        raise InvalidArguments(
+            f"split: {describe(tuple(lengths))} does not add up to axis {axis} of {describe(x.shape)}"
+        )
     starts = itertools.accumulate(lengths, initial=0)
     return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
@@ -110,7 +112,9 @@ def tile(x: Node, repeats: Sequence[int]) -> Node:
         if sizes.same(size, 1):
             x = expand(x, (*before, count, *after))
         elif not sizes.same(count, 1):
-            x = reshape(expand(unsqueeze(x, axis), (*before, count, size, *after)), (*before, count * size, *after))
+            x = reshape(
+                expand(unsqueeze(x, axis), (*before, count, size, *after)), (*before, count * size, *after)
+            )
     return x
 
 
