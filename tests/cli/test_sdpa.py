@@ -111,3 +111,17 @@ def test_peers_give_right_results(name):
         for line in lines:
             for case in read_cases(["sdpa", *line.split()]):
                 assert isinstance(timing := race.run(case.problem)[name], Timing), (str(case), timing)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--dt=u8 --attr-scales=query:common:0.5+key:common+value:common+dst:common:0.0625 "
+        "--attr-zero-points=key:common:2+dst:common:128",
+        "--dt=f32:s4:s8:f32 --attr-scales=key:per_tensor:f16:8+value:7 "
+        "--attr-zero-points=key:per_tensor:s4:8",
+    ],
+)
+def test_check_passes_quantised_attention(options):
+    result = CliRunner().invoke(app, ["check", "sdpa", *options.split(), GROUPED])
+    assert result.exit_code == 0 and "1 passed" in result.output, result.output

@@ -73,7 +73,7 @@ class Parameter:
 def _argument(text: str) -> str:
     if found := re.fullmatch(r"m?src([0-9]{0,3})", text):
         return indexed("src", int(found[1] or 0))
-    return {"wei": "weights", "dst": "dst"}[syntax.one_of("wei", "dst", "src")(text)]
+    return syntax.one_of("wei", "dst", "src", "query", "key", "value")(text).replace("wei", "weights")
 
 
 def _parameter(kind: type[Granularity], text: str) -> Parameter:

@@ -34,7 +34,7 @@ class Tolerance(NamedTuple):
         post_ops, own = problem.attributes.post_ops, cls(*problem.rounding)
         exact = [op.is_exact for op in post_ops] + [each.is_exact for each in problem.attributes.quantization]
         is_exact = not exact or (own == (0, 0) and all(exact))
-        return own if is_exact else cls(8e-6, 2e-5)
+        return own if is_exact else cls(max(own.relative, 8e-6), max(own.absolute, 2e-5))
 
     @classmethod
     def lenient(cls, problem: Problem) -> "Tolerance":

@@ -4,6 +4,7 @@ To the reference and to the peers it is a matmul whose K is the whole batch's.
 """
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,14 @@ from tilework.cli.drivers import matmul
 from tilework.cli.drivers.matmul import Matmul
 from tilework.cli.operand import Operand, Operands
 from tilework.cli.problem import Arrays
+from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, ThreeTypes
 from tilework.cli.tensor import Array, Tensor
 from tilework.errors import InvalidArguments, Unimplemented
+from tilework.layout import f32
 from tilework.ukernel import AttrParams, Brgemm, PackType, Transform
+
+_SCALES = {"src": "a_scales", "weights": "b_scales", "dst": "d_scales"}
 
 
 class BatchReduce(Matmul):
@@ -31,10 +36,12 @@ class BatchReduce(Matmul):
     def micro_kernel(self, operands: Operands) -> Call:
         src, weights, dst = (operands[name].array for name in ("src", "weights", "dst"))
         (m, n), k = dst.shape, len(weights) // self.batch_size
-        post_ops = self.attributes.for_tilework(self.tensors).post_ops
-        kernel = Brgemm(
-            m, n, k, self.batch_size, k, n, n, src.dtype, weights.dtype, post_ops=post_ops, d_dtype=dst.dtype
-        )
+        attr = self.attributes.for_tilework(self.tensors)
+        if any(how.dtype is not f32 or how.groups for how in attr.scales.values()):
+            raise Unimplemented("its scales are f32, and have no groups")
+        masks: dict[str, Any] = {_SCALES[name]: how.mask for name, how in attr.scales.items()}
+        sizes = m, n, k, self.batch_size, k, n, n
+        kernel = Brgemm(*sizes, src.dtype, weights.dtype, post_ops=attr.post_ops, d_dtype=dst.dtype, **masks)
 
         a, b = self._blocks("src", m * k), weights.reshape(self.batch_size, k, n)
         a[...] = src.reshape(m, self.batch_size, k).swapaxes(0, 1).reshape(a.shape)
@@ -47,8 +54,9 @@ class BatchReduce(Matmul):
 
         run = partial(kernel.execute, a, b, offsets, dst)
         if kernel.is_execute_postops_valid:
+            arrays = [operands[name].array for _, names in self.attributes.chain() for name in names]
             params = AttrParams(
-                [operands[name].array for _, names in self.attributes.chain() for name in names]
+                arrays, **{_SCALES[name]: operands[f"{name}_scales"].array for name in attr.scales}
             )
             run = partial(kernel.execute_postops, a, b, offsets, None, dst, params)
         return Call(run, np.asarray, f"brgemm:{jit.current_target().name}")
@@ -58,7 +66,12 @@ class BatchReduce(Matmul):
 
 
 def parse(
-    descriptor: str, *, dt: ThreeTypes = ("f32", "f32", "f32"), bs: Integer = 1, attr_post_ops: PostOps = ()
+    descriptor: str,
+    *,
+    dt: ThreeTypes = ("f32", "f32", "f32"),
+    bs: Integer = 1,
+    attr_post_ops: PostOps = (),
+    attr_scales: Scales = (),
 ) -> BatchReduce:
     one = matmul.parse(descriptor).tensors
     src, weights = one["src"].shape, one["weights"].shape
@@ -67,5 +80,7 @@ def parse(
             "expected two matrices that are not empty, as in 32x64:64x64, and --bs from 1 up"
         )
     (m, k), (_, n) = src, weights
-    whole = matmul.parse(f"{m}x{bs * k}:{bs * k}x{n}", dt=dt, attr_post_ops=attr_post_ops)
+    whole = matmul.parse(
+        f"{m}x{bs * k}:{bs * k}x{n}", dt=dt, attr_post_ops=attr_post_ops, attr_scales=attr_scales
+    )
     return BatchReduce(whole.arguments, whole.attributes, bs)

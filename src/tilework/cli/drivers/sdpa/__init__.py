@@ -3,12 +3,15 @@
 from typing import Annotated
 
 from tilework.cli import syntax
+from tilework.cli.attributes import Attributes
 from tilework.cli.drivers.sdpa.masking import Masking, MaskType
 from tilework.cli.drivers.sdpa.problem import Sdpa
+from tilework.cli.quantization import Scales, ZeroPoints
 from tilework.cli.syntax import Tag, Types
 from tilework.cli.tensor import Tensor
 from tilework.cli.values import SmallIntegers, Uniform
 from tilework.errors import InvalidArguments
+from tilework.layout import data_type
 
 # Dot products are exact, and scores have a deviation of 1.7: no key dominates, nor do they average out.
 _KEYS = SmallIntegers(0.25)
@@ -27,6 +30,8 @@ def parse(
     mask_type: MaskType = "none",
     window: Annotated[int | None, syntax.integer] = None,
     softcap: Annotated[float | None, syntax.real] = None,
+    attr_scales: Scales = (),
+    attr_zero_points: ZeroPoints = (),
 ) -> Sdpa:
     query, key, value = _shapes(descriptor)
     if len(dt) not in (1, 4):
@@ -36,13 +41,13 @@ def parse(
     arguments = {
         "query": Tensor(query, dt[0], qtag, "bhqd"),
         "key": Tensor((*key[:2], key[3], key[2]), dt[1], ktag, "bgkd", _KEYS),
-        "value": Tensor(value, dt[2], vtag, "bgkv", _VALUES),
+        "value": Tensor(value, dt[2], vtag, "bgkv", _VALUES if data_type(dt[2]).is_float else _KEYS),
         "dst": Tensor((*query[:3], value[3]), dt[3], dtag, "bhqv"),
     }
     masking = Masking(mask_type, window, batch=query[0], queries=query[2], keys=key[3])
-    if mask := masking.tensor(dt[0]):
+    if mask := masking.tensor(dt[0] if data_type(dt[0]).bits > 8 else "f32"):
         arguments["mask"] = mask
-    return Sdpa(arguments, masking, softcap)
+    return Sdpa(arguments, Attributes(quantization=attr_scales + attr_zero_points), masking, softcap)
 
 
 def _shapes(descriptor: str) -> list[tuple[int, ...]]:

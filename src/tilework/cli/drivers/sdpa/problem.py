@@ -13,12 +13,12 @@ from tilework.cli.contenders.dnnl import Dnnl
 from tilework.cli.drivers.sdpa import onednn, ort
 from tilework.cli.drivers.sdpa.inputs import Inputs
 from tilework.cli.drivers.sdpa.masking import Masking
-from tilework.cli.operand import Operands
+from tilework.cli.operand import Operand, Operands
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import epsilon
 from tilework.errors import Unimplemented
-from tilework.layout import MemoryDesc
+from tilework.layout import MemoryDesc, bf16
 from tilework.specs.attention import AttentionSpec
 
 SCORES_AT_ONCE = 1 << 19  # 4 MB in float64, of which the reference holds several copies
@@ -33,10 +33,10 @@ class Sdpa(Problem):
     leading = "query"
     streamed = "key"
 
-    def __init__(self, arguments: dict[str, Tensor], masking: Masking, softcap: float | None) -> None:
-        super().__init__(
-            arguments, Attributes(), causal=masking.causal, window=masking.window, softcap=softcap
-        )
+    def __init__(
+        self, arguments: dict[str, Tensor], attributes: Attributes, masking: Masking, softcap: float | None
+    ) -> None:
+        super().__init__(arguments, attributes, causal=masking.causal, window=masking.window, softcap=softcap)
         self.masking, self.softcap = masking, softcap
 
     @property
@@ -46,8 +46,43 @@ class Sdpa(Problem):
 
     @property
     def rounding(self) -> tuple[float, float]:
-        """Weights may be rounded to the values' type before the second product."""
-        return 0, _F32_ERROR + epsilon(self.tensors["value"].numpy_type) / 2
+        """Weights may be rounded to the values' type before the second product, or to bf16 for codes."""
+        value, dst = self.tensors["value"], self.tensors["dst"]
+        if value.is_float and value.bits > 8 and not self.is_quantized:
+            return 0, _F32_ERROR + epsilon(value.numpy_type) / 2
+        is_narrow = dst.dtype not in ("f32", "f16") or self.tensors["query"].dtype == "bf16"
+        return 0, self._largest_result * (_F32_ERROR + is_narrow * epsilon(bf16.numpy) / 2)
+
+    @property
+    def _largest_result(self) -> float:
+        """Of a mean of the values, in the units that dst is stored in."""
+        drawn = {
+            name: Operand(name, tensor).fill().values()
+            for name, tensor in self.tensors.items()
+            if name.startswith(("value", "dst_"))
+        }
+        return float(
+            abs(self._real("value", drawn)).max(initial=0) / np.min(abs(drawn.get("dst_scales", np.ones(1))))
+        )
+
+    def _real(self, name: str, arrays: Arrays) -> Array:
+        """What an input stands for."""
+        if not any(each.argument == name for each in self.attributes.quantization):
+            return arrays[name]
+        scales, zero_points = self._parameters(name, arrays, arrays[name].shape)
+        real: Array = (arrays[name].astype(np.float64) - zero_points) * scales
+        return real
+
+    def _parameters(self, name: str, arrays: Arrays, shape: tuple[int, ...]) -> tuple[Any, Any]:
+        """An argument's scales and zero points, to broadcast against it."""
+        found = {
+            each.kind: each.granularity(self.tensors[name]).spread(
+                arrays[each.name].astype(np.float64), shape
+            )
+            for each in self.attributes.quantization
+            if each.argument == name
+        }
+        return found.get(tw.Scales, 1), found.get(tw.ZeroPoints, 0)
 
     @property
     def grain(self) -> dict[str, int]:
@@ -65,7 +100,8 @@ class Sdpa(Problem):
         spec = AttentionSpec(
             None, False, None, None, self.softcap, **descs | {"mask": MemoryDesc((1,), "f32")}
         )
-        query, value, mask = arrays["query"], arrays["value"], arrays.get("mask")
+        query, key, value = (self._real(name, arrays) for name in ("query", "key", "value"))
+        mask = arrays.get("mask")
         group = self.tensors["query"].shape[1] // value.shape[1]
         first_head, first_row = (span.start or 0 for span in where[1:3])
         result = np.empty((*query.shape[:3], value.shape[3]))
@@ -77,12 +113,14 @@ class Sdpa(Problem):
                 shared = (first_head + head) // group
                 one = {
                     "query": query[batch, head, rows],
-                    "key": arrays["key"][batch, shared],
+                    "key": key[batch, shared],
                     "value": value[batch, shared],
                     "mask": bias[batch % len(bias), 0],
                 }
                 result[batch, head, rows] = spec.reference({name: a[None, None] for name, a in one.items()})
-        return result
+        scales, zero_points = self._parameters("dst", arrays, result.shape)
+        stored: Array = result / scales + zero_points
+        return stored
 
     def tilework(self, arrays: Arrays) -> partial[Array]:
         query, dst = self.tensors["query"], self.tensors["dst"]
@@ -133,3 +171,5 @@ class Sdpa(Problem):
     def _require_one_type(self) -> None:
         if len({tensor.dtype for name, tensor in self.arguments.items() if name != "mask"}) > 1:
             raise Unimplemented("no attention on mixed types")
+        if self.is_quantized or self.tensors["query"].bits <= 8:
+            raise Unimplemented("quantised attention is not asked of it")
