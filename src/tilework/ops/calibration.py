@@ -50,10 +50,12 @@ def _improved(w: Expr, codes: DataType, stretch: Expr, best: list[Expr]) -> list
 
 
 @gated
-def _try_grid(codes: DataType, w: NDArray[Any], stretch: NDArray[Any], *best: NDArray[Any]) -> Call:
+def _try_grid(codes: DataType, w: NDArray[Any], stretch: NDArray[Any], *arrays: NDArray[Any]) -> Call:
+    """`arrays` are the best so far, and then room for the new best."""
+    best, better = arrays[:3], arrays[3:]
     arguments = Arguments("quantize")
     inputs = [arguments.read(f"in{i}", "weight", array) for i, array in enumerate((w, stretch, *best))]
-    outputs = [arguments.read(f"out{i}", "scales", array) for i, array in enumerate(best)]
+    outputs = [arguments.read(f"out{i}", "scales", array) for i, array in enumerate(better)]
     weight, factor, *old = map(expr.operand, range(len(inputs)))
     formulas = _improved(weight, codes, factor, old) if codes.bits == 4 else _grid(weight, codes, factor)
     return arguments.call(FusedSpec(formulas, inputs, outputs[: len(formulas)], row_axes=[2]))
@@ -69,8 +71,9 @@ def calibrate(weight: NDArray[Any], codes: DataType, group: int, scale_type: Dat
         stretches = _NEAR + _FAR * (group >= _LONG_GROUP)
     found = []
     for part in parts[: 1 + bool(tail)]:
-        best = np.full((3, *part.shape[:2], 1), np.inf, np.float32)
+        best, better = np.full((2, 3, *part.shape[:2], 1), np.inf, np.float32)
         for stretch in stretches:
-            _try_grid(codes, part, np.full((1, 1, 1), stretch, np.float32), *best)
+            _try_grid(codes, part, np.full((1, 1, 1), stretch, np.float32), *best, *better)
+            best, better = better, best
         found.append(best[:2, :, :, 0])
     return np.concatenate(found, axis=2)
