@@ -14,6 +14,7 @@ import numpy as np
 
 from tilework.jit.builder import body, target
 from tilework.jit.control import Var, rarely, when
+from tilework.jit.floats import ROUNDER
 from tilework.jit.values import Value, constant, elementwise, intrinsic, ir_type, maximum, minimum, select
 from tilework.jit.vectors import any_lane, join, pieces
 from tilework.layout import DataType, bf16, boolean, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s16, s32, u8
@@ -71,6 +72,10 @@ def _saturate(value: Value, dtype: DataType) -> Value:
         value = value.cast(s32) if s32.holds(value.dtype) else value
         least, most = value.dtype.limits
         return minimum(maximum(value, max(low, least)), min(high, most)).cast(dtype)
+    if value.dtype is f32 and dtype.bits <= 16:
+        # NaN fails the comparison, and the addition leaves the rounded number in the low bits.
+        number = select(value == value, value, 0) if low else value
+        return (minimum(select(number > low, number, low), high) + ROUNDER).bitcast(s32).cast(dtype)
     dropped = max(high.bit_length() - np.finfo(value.dtype.numpy).nmant - 1, 0)
     largest = high >> dropped << dropped  # the last float within the range
     inside = minimum(maximum(select(value == value, value, 0), low), largest)

@@ -45,7 +45,7 @@ def has_tables() -> bool:
 def maximum_or_nan(a: Value, b: Number) -> Value:
     """NaN if either is. With a constant `b` it costs no more than `maximum`."""
     a, b = unify(a, b)
-    return select(b != b, b, maximum(a, b))
+    return select(b == b, maximum(a, b), b)
 
 
 def minimum_or_nan(a: Value, b: Number) -> Value:

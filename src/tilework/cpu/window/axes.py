@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -12,20 +13,21 @@ from tilework.specs.window import Slide
 SAME = Slide()  # each output reads the input at its own position
 
 
-class Bins(NamedTuple):
+@dataclass(frozen=True)
+class Bins:
     """The outputs share out the inputs, as in adaptive pooling."""
 
 
-class Repeat(NamedTuple):
+@dataclass(frozen=True)
+class Repeat:
     """So many outputs in a row read one input, as with a channel multiplier."""
 
     times: int
 
 
-class Sampling(NamedTuple):
-    """Outputs lie between inputs, as in resampling."""
-
-    scale: float | None
+@dataclass(frozen=True)
+class Sampling:
+    """Outputs lie between inputs, where a table says."""
 
 
 Rule = Slide | Bins | Repeat | Sampling
@@ -64,12 +66,12 @@ class Axis(NamedTuple):
         return self.rule == SAME
 
     def is_interior(self, first: Int, count: int) -> jit.Truth:
-        """Whether so many outputs exist, and whole strides under all their taps lie inside the input."""
+        """Whether so many outputs exist, and the whole vectors under their taps lie inside the input."""
         rule, exist = self.rule, first + count <= self.outputs
         if not isinstance(rule, Slide):
             return exist
         start = first * rule.stride - rule.before
-        return exist & (start >= 0) & (start + count * rule.stride + rule.extent - 1 <= self.inputs)
+        return exist & (start >= 0) & (start + count * (rule.stride + 1) + rule.extent <= self.inputs)
 
     def span(self, output: Int) -> Span:
         rule = self.rule

@@ -79,7 +79,9 @@ class _Filter:
 
         reading = Reading(self.total, zero_point=src_offsets[0] if src_offsets else None)
         for row, totals in windows.fold(tile, reading, add, tile.width):
-            row.finish(totals)
+            row.finish(
+                totals, jit.convert_flushing if weights.dtype is bf16 else jit.convert
+            )  # as products do
 
     def _add_product(self, total: Value, a: Value, b: Value) -> Value:
         return jit.multiply_add(a, b, total) if self.total is f32 else total + a * b

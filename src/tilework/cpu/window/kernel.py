@@ -28,12 +28,19 @@ class _Share(NamedTuple):
 _ANY_SHARE = _Share(*[(RUNTIME, RUNTIME)] * 3)
 
 
+def footprint(nest: Nest) -> Int:
+    """The bytes of src and dst."""
+    inputs, outputs = (
+        product([axis.inputs for axis in nest.axes]),
+        product([axis.outputs for axis in nest.axes]),
+    )
+    return inputs * nest.src.dtype.itemsize + outputs * nest.dst.dtype.itemsize
+
+
 def cycles(nest: Nest, formula: Expr, lanes: int) -> Int:
     *outer, inner = (axis.outputs for axis in nest.axes)
-    moved = product([axis.inputs for axis in nest.axes]) * nest.src.dtype.itemsize
-    moved += product([*outer, inner]) * nest.dst.dtype.itemsize
     arithmetic = (product([axis.taps for axis in nest.axes]) + jit.cost(formula) + 2) // 2
-    return product([*outer, jit.ceil_div(inner, lanes)]) * arithmetic + moved // _BYTES_PER_CYCLE
+    return product([*outer, jit.ceil_div(inner, lanes)]) * arithmetic + footprint(nest) // _BYTES_PER_CYCLE
 
 
 class _Cut(NamedTuple):

@@ -10,7 +10,7 @@ from tilework.cpu.implementation import Implementation, Schedule, Tensors, requi
 from tilework.cpu.mapping import padding_steps
 from tilework.cpu.tensors import Tensor
 from tilework.cpu.window.axes import SAME, Axis, Bins, Repeat, Rule
-from tilework.cpu.window.kernel import WindowKernel, cycles
+from tilework.cpu.window.kernel import WindowKernel, cycles, footprint
 from tilework.cpu.window.tiles import Nest, Operator, Shape
 from tilework.expr import Expr
 from tilework.jit import View
@@ -110,15 +110,13 @@ def accept_layouts(spec: Spec, rules: Callable[[], Rules], target: jit.Target) -
 
 
 def implementations(
-    name: str, rules: Callable[[Spec], Rules], work: Callable[[Spec, Tensors, jit.Target], Work]
+    name: str, rules: Callable[[Spec], Rules], schedule: Callable[[Spec, Tensors, jit.Target], Schedule]
 ) -> tuple[Implementation, ...]:
-    def accept(spec: Spec, target: jit.Target) -> Spec:
-        return accept_layouts(spec, lambda: rules(spec), target)
-
-    def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
-        return Schedule(window_steps(work(spec, tensors, target), target) if spec["dst"].size else [])
-
-    direct = Implementation(name, accept, schedule)
+    direct = Implementation(
+        name,
+        lambda spec, target: accept_layouts(spec, lambda: rules(spec), target),
+        lambda spec, tensors, target: schedule(spec, tensors, target) if spec["dst"].size else Schedule([]),
+    )
     return direct, staged(direct)
 
 
@@ -186,15 +184,17 @@ def _step(
         [_template(view, by_channels) for view in views],
         [RUNTIME] * len(axes),
     )
-    widest, lanes, rows = work.operator.shape(template, target)
+    widest, lanes, rows, _ = work.operator.shape(template, target)
     outputs = axes[-1].outputs
     while by_channels and type(outputs) is int and lanes > 4 and 2 * outputs <= lanes:
         lanes //= 2
     whole = by_channels and outputs % lanes == 0
-    kernel = WindowKernel(work.operator, work.formula, template, Shape(widest, lanes, rows), whole)
+    streams = rows > 1 and footprint(nest) > jit.cache_sizes().l3 * 3 // 4
+    shape = Shape(widest, lanes, rows // 2 if streams else rows, prefetches=streams)
+    kernel = WindowKernel(work.operator, work.formula, template, shape, whole)
 
     def explain(threads: int) -> str:
-        rolling = f", rolling down up to {rows} rows" * (rows > 1)
+        rolling = f", rolling down up to {shape.rows} rows" * (rows > 1)
         return (
             f"tiles of up to {widest} vectors of {lanes} {'channels' if by_channels else 'pixels'}{rolling}"
         )

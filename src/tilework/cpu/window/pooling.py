@@ -59,25 +59,31 @@ def _fold(
     """For each row, combines `term` of each input of each window. `reading.padding` must be neutral."""
     rule = unrolled(tile.nest.axes[-2])
     shared = rule.kernel if rule and rule.stride == rule.dilation == 1 and not windows.rolls else 1
+    neutral = jit.constant(reading.padding, reading.dtype, tile.lanes)
 
-    def add_by_input(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
+    def add(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
         """Overlapping windows share a total for each column of inputs, and combine those at the end."""
         for read in reads:
-            total = sums[0].totals[read.offset]
-            total.value = combine(total.value, _evaluate(term, read.value))
+            value = _evaluate(term, read.value)
+            for slot in [read.offset] if shared > 1 else [column for column, _ in read.uses]:
+                total = sums[0].totals[slot]
+                total.value = value if total.value.name == neutral.name else combine(total.value, value)
 
-    def add_by_output(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
+    def add_rolling(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
+        """Each column's part of the strip is combined once, for all the rows that it belongs to."""
         terms: list[list[Value]] = [[] for _ in range(tile.width)]
         for read in reads:
             for column, _ in read.uses:
                 terms[column].append(_evaluate(term, read.value))
-        for column, strip in enumerate(_tree(each, combine) for each in terms):
-            for totals, first_taps in sums:
-                is_first = all(jit.is_constant(tap, 0) for tap in first_taps)
-                totals[column].value = strip if is_first else combine(totals[column].value, strip)
+                if rule and len(terms[column]) == rule.kernel:
+                    part = _tree(terms[column], combine)
+                    for totals, first_taps in sums:
+                        is_first = jit.is_constant(first_taps[-3], 0)
+                        totals[column].value = part if is_first else combine(totals[column].value, part)
 
-    add = add_by_input if shared > 1 else add_by_output
-    for row, totals in windows.fold(tile, reading, add, tile.width + shared - 1):
+    for row, totals in windows.fold(
+        tile, reading, add_rolling if windows.rolls else add, tile.width + shared - 1
+    ):
         yield row, [_tree(totals[column : column + shared], combine) for column in range(tile.width)]
 
 
@@ -114,15 +120,18 @@ class _Maximum:
 
     def _find(self, windows: Windows, tile: Tile, reading: Reading, maxima: Sequence[Value]) -> list[Value]:
         """A second pass takes the least index that fits, so the order of the taps does not matter."""
-        nest, rule = tile.nest, tile.nest.axes[-1].rule
-        ramp = lane_numbers(tile.lanes, rule.stride if isinstance(rule, Slide) else 1) * narrow(
-            nest.pitches[-1]
-        )
+        nest, along = tile.nest, tile.nest.axes[-1]
+        stride = along.rule.stride if isinstance(along.rule, Slide) else 1
+        ramp = lane_numbers(tile.lanes, stride) * narrow(nest.pitches[-1])
         found = [Var(jit.constant(LIMIT, s32, tile.lanes)) for _ in maxima]
         for _, reads in windows.strips(tile, reading):
-            for value, inside, position, _, uses in reads:
+            for value, exists, position, _, uses in reads:
                 index = ramp + narrow(sum(map(operator.mul, position, nest.pitches)))
-                index = index if inside is None else jit.select(inside, index, LIMIT)
+                index = index if exists is None else jit.select(exists, index, LIMIT)
+                if not along.is_plain:
+                    index = jit.select(
+                        taps.inside_lanes(along, position[-1], tile.lanes, stride), index, LIMIT
+                    )
                 for column, _ in uses:
                     fits, least = (value == maxima[column]) | (value != value), found[column]
                     least.value = jit.select(fits, jit.minimum(least.value, index), least.value)
@@ -198,8 +207,7 @@ def _pooling_rules(spec: Spec) -> Rules:
     return dict(enumerate(spec.window.axes if spec.window else map(_bins, *sizes), start=2))
 
 
-def _pooling_work(spec: Spec, tensors: Tensors, target: jit.Target) -> Work:
-    assert isinstance(spec, PoolingSpec)
+def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
     epilogue, names = spec.epilogue()
     work = Work(
         _Maximum(),
@@ -221,12 +229,17 @@ def _pooling_work(spec: Spec, tensors: Tensors, target: jit.Target) -> Work:
     return work._replace(operator=total, formula=_then(finish, 0, epilogue, len(names)))
 
 
+def _schedule_pooling(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+    assert isinstance(spec, PoolingSpec)
+    return Schedule(plan.window_steps(_pooling_work(spec, tensors), target))
+
+
 def _lrn_rules(spec: Spec) -> Rules:
     assert isinstance(spec, LrnSpec)
     return dict.fromkeys(spec.axes, spec.slide)
 
 
-def _lrn_work(spec: Spec, tensors: Tensors, target: jit.Target) -> Work:
+def _schedule_lrn(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, LrnSpec)
     (epilogue, names), src = spec.epilogue(), expr.operand(1)
     base = _VALUE * (spec.alpha / spec.slide.kernel ** len(spec.axes)) + spec.k
@@ -235,7 +248,7 @@ def _lrn_work(spec: Spec, tensors: Tensors, target: jit.Target) -> Work:
         normalised = src / (root * expr.apply("sqrt", root))
     else:
         normalised = src * power(base, -spec.beta)
-    return Work(
+    work = Work(
         _Sum("lrn", _VALUE * _VALUE),
         _lrn_rules(spec),
         tensors["src"],
@@ -243,6 +256,7 @@ def _lrn_work(spec: Spec, tensors: Tensors, target: jit.Target) -> Work:
         _then(normalised, 1, epilogue, len(names)),
         [tensors[name] for name in ("src", *names)],
     )
+    return Schedule(plan.window_steps(work, target))
 
 
 def _accept_global(spec: Spec, target: jit.Target) -> Spec:
@@ -285,6 +299,6 @@ def _schedule_global(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedu
 
 POOLING = (
     Implementation("rows", _accept_global, _schedule_global),
-    *plan.implementations("window", _pooling_rules, _pooling_work),
+    *plan.implementations("window", _pooling_rules, _schedule_pooling),
 )
-LRN = plan.implementations("window", _lrn_rules, _lrn_work)
+LRN = plan.implementations("window", _lrn_rules, _schedule_lrn)

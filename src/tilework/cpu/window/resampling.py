@@ -1,4 +1,4 @@
-"""Resampling on the window skeleton. Positions and weights are computed in the kernel, from any sizes."""
+"""Resampling on the window skeleton."""
 
 from __future__ import annotations
 
@@ -6,43 +6,25 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu.implementation import Tensors
-from tilework.cpu.window import plan
-from tilework.cpu.window.axes import Axis, Sampling, lane_numbers, narrow
+from tilework.cpu.implementation import Schedule, Tensors, arena_end
+from tilework.cpu.tensors import Tensor
+from tilework.cpu.window import plan, samples
+from tilework.cpu.window.axes import Sampling
 from tilework.cpu.window.plan import Rules, Work
+from tilework.cpu.window.samples import Sample, Table, TableKernel
+from tilework.cpu.window.shapes import whole_vectors
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.jit import Int, Value, View
-from tilework.layout import DataType, f32, s32, s64
+from tilework.layout import DataType, MemoryDesc, f32, s32, s64
+from tilework.runtime.calls import ARENA
+from tilework.runtime.steps import Address, Step, program
 from tilework.specs.resampling import TAPS, ResamplingSpec
 from tilework.specs.spec import Spec
 
 _MOST_VECTORS = 6  # that the inputs of one vector of outputs are picked from; beyond that a gather is faster
 _EXACT_POSITIONS = 1 << 22  # up to here, f32 positions err by less than one input
-
-
-class _Sample(NamedTuple):
-    input: Int
-    weight: Value | None = None
-
-
-def _floor(x: Value) -> Value:
-    whole = x.cast(s32)
-    return jit.select(whole.cast(f32) > x, whole - 1, whole)
-
-
-def _ceil(x: Value) -> Value:
-    return -_floor(-x)
-
-
-_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "floor": _floor,
-    "ceil": _ceil,
-    "round_prefer_ceil": lambda x: jit.select(x - _floor(x).cast(f32) >= 0.5, _floor(x) + 1, _floor(x)),
-    "round_prefer_floor": lambda x: jit.select(x - _floor(x).cast(f32) > 0.5, _floor(x) + 1, _floor(x)),
-}
 
 
 def _blend(terms: Sequence[tuple[Value, Value | None]]) -> Value:
@@ -56,10 +38,9 @@ def _blend(terms: Sequence[tuple[Value, Value | None]]) -> Value:
 
 @dataclass(frozen=True)
 class _Interpolation:
+    """Its views are the tables of samples, for the axes that have them."""
+
     algorithm: str
-    coordinates: str
-    rounding: str
-    cubic_a: float
     reach: int  # how many vectors hold all that a vector of outputs reads, or 0 if they are too many
 
     @property
@@ -69,65 +50,38 @@ class _Interpolation:
     def shape(self, template: Nest, target: jit.Target) -> Shape:
         if not template.axes[-1].is_plain:
             return Shape(4, target.lanes)  # the columns share the positions of the lanes
-        copies = self.algorithm == "nearest"
-        return Shape(1, target.lanes * 4 // template.src.dtype.itemsize if copies else target.lanes)
+        lanes = target.lanes * (4 // template.src.dtype.itemsize if self.algorithm == "nearest" else 1)
+        if 0 <= jit.known(template.src.strides[-2]) <= 2 * lanes * template.src.dtype.itemsize:
+            return Shape(4, 2 * lanes)  # few channels leave too little work for a loop
+        return Shape(2, lanes * whole_vectors(template, lanes))
 
-    def _position(self, axis: Axis, output: Value) -> Value:
-        assert isinstance(axis.rule, Sampling)
-        o, inputs, outputs = (jit.as_value(n).cast(f32) for n in (output, axis.inputs, axis.outputs))
-        if self.coordinates == "align_corners":
-            return o * ((inputs - 1) / jit.maximum(outputs - 1, 1))
-        step = inputs / outputs if axis.rule.scale is None else jit.constant(1 / axis.rule.scale, f32)
-        if self.coordinates == "asymmetric":
-            return o * step
-        is_centred = self.coordinates == "half_pixel_symmetric" and axis.rule.scale is not None
-        position = (o + 0.5) * step + ((inputs - outputs * step) * 0.5 - 0.5 if is_centred else -0.5)
-        if self.coordinates == "pytorch_half_pixel":
-            return position * jit.minimum(outputs - 1, 1)
-        return position
-
-    def _weights(self, t: Value) -> list[Value]:
-        if self.algorithm == "linear":
-            return [1 - t, t]
-        a = self.cubic_a
-        near = [(d * (a + 2) - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-        far = [d * a * (1 - d) * (1 - d) for d in (t, 1 - t)]
-        return [far[0], *near, far[1]]
-
-    def _samples(self, axis: Axis, output: Int) -> list[_Sample]:
-        """For one output, or for a vector of 32-bit ones."""
-        if axis.is_plain:
-            return [_Sample(output)]
-        output, last = jit.as_value(output), narrow(axis.inputs - 1)
-        lowest = 0.0 if self.algorithm != "cubic" else -2.0
-        x = jit.minimum(jit.maximum(self._position(axis, output), lowest), last.cast(f32) + 2)
-
-        def existing(index: Value) -> Value:
-            return jit.minimum(jit.maximum(index, 0), last).cast(output.dtype)
-
-        if self.algorithm == "nearest":
-            return [_Sample(existing(_ROUNDINGS[self.rounding](x)))]
-        whole = _floor(x) if lowest else x.cast(s32)
-        weights = enumerate(self._weights(x - whole.cast(f32)), start=1 - TAPS[self.algorithm] // 2)
-        return [_Sample(existing(whole + tap), weight) for tap, weight in weights]
+    def _samples(self, nest: Nest, axis: int, output: Int, lanes: int = 1) -> list[Sample]:
+        if nest.axes[axis].is_plain:
+            return [Sample(jit.as_value(output))]
+        table = nest.own[sum(not earlier.is_plain for earlier in nest.axes[:axis])]
+        return samples.read(
+            table.base + output * s32.itemsize, nest.pitches[axis], TAPS[self.algorithm], lanes
+        )
 
     def compute(self, band: Band) -> None:
-        *outer, across, along = band.nest.axes
-        rows = [self._samples(axis, output) for axis, output in zip(outer, band.row, strict=True)]
-        columns = []
+        nest, columns = band.nest, []
+        rows = [self._samples(nest, axis, output) for axis, output in enumerate(band.row)]
         for column in range(band.shape.columns):
             lines = []
-            for corner in itertools.product(*rows, self._samples(across, band.column + column)):
-                weights = [sample.weight for sample in corner if sample.weight is not None]
-                line = band.nest.src.at(*(sample.input for sample in corner), 0)
+            for corner in itertools.product(*rows, self._samples(nest, -2, band.column + column)):
+                weights = [jit.splat(s.weight, band.shape.lanes) for s in corner if s.weight is not None]
+                line = nest.src.at(*(sample.input.cast(s64) for sample in corner), 0)
                 lines.append((line, math.prod(weights[1:], start=weights[0]) if weights else None))
             columns.append(lines)
         for tile in band.tiles():
+            along = self._samples(nest, -1, tile.lane, tile.lanes)
             tile.finish([self._along_lanes(tile, along, lines) for lines in columns])
 
-    def _along_lanes(self, tile: Tile, axis: Axis, lines: Sequence[tuple[View, Value | None]]) -> Value:
+    def _along_lanes(
+        self, tile: Tile, along: Sequence[Sample], lines: Sequence[tuple[View, Value | None]]
+    ) -> Value:
         """Blends the lines first, while they are whole vectors, and then picks each lane's inputs."""
-        lanes, dtype = tile.lanes, tile.nest.src.dtype
+        axis, lanes, dtype = tile.nest.axes[-1], tile.lanes, tile.nest.src.dtype
 
         def blended(load: Callable[[View], Value]) -> Value:
             if self.algorithm == "nearest":
@@ -136,8 +90,7 @@ class _Interpolation:
 
         if axis.is_plain:
             return blended(lambda line: line.at(tile.lane).load(lanes, tile.count))
-        samples = self._samples(axis, lane_numbers(lanes) + narrow(tile.lane))
-        inputs = [jit.as_value(sample.input) for sample in samples]
+        inputs = [sample.input for sample in along]
         if self.reach:
             first = jit.extract(inputs[0], 0)
             starts = [first.cast(s64) + vector * lanes for vector in range(self.reach)]
@@ -147,7 +100,7 @@ class _Interpolation:
             every = jit.first_lanes(lanes, lanes)
             offsets = [each.cast(s64) * tile.nest.src.strides[-1] for each in inputs]
             picked = [blended(lambda line: line.base.gather(dtype, o, every)) for o in offsets]  # noqa: B023
-        return _blend([(value, sample.weight) for value, sample in zip(picked, samples, strict=True)])
+        return _blend([(value, sample.weight) for value, sample in zip(picked, along, strict=True)])
 
 
 def _pick(vectors: Sequence[Value], indices: Value) -> Value:
@@ -178,15 +131,27 @@ def _reach(spec: ResamplingSpec, lanes: int) -> int:
 
 def _rules(spec: Spec) -> Rules:
     assert isinstance(spec, ResamplingSpec)
-    return {axis: Sampling(spec.scale(axis)) for axis in spec.axes}
+    return {axis: Sampling() for axis in spec.axes}
 
 
-def _work(spec: Spec, tensors: Tensors, target: jit.Target) -> Work:
+def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, ResamplingSpec)
-    (epilogue, names), reach = spec.epilogue(), _reach(spec, target.lanes)
-    interpolation = _Interpolation(spec.algorithm, spec.coordinates, spec.rounding, spec.cubic_a, reach)
+    src, dst, (epilogue, names) = spec["src"], spec["dst"], spec.epilogue()
+    steps, tables, pitches, arena = [], [], [0] * src.ndim, arena_end(tensors)
+    for axis in spec.axes:
+        outputs = dst.shape[axis]
+        pitches[axis] = jit.known(jit.round_up(outputs * s32.itemsize, jit.CACHE_LINE))
+        kernel = TableKernel(spec.algorithm, spec.coordinates, spec.rounding, spec.cubic_a, spec.scale(axis))
+        table = Table(src.shape[axis], outputs, Address(ARENA, arena), pitches[axis])
+        steps.append(Step(program(kernel, target), table, outputs))
+        tables.append(Tensor(ARENA, MemoryDesc((outputs, *[1] * (src.ndim - 1 - axis)), s32), arena))
+        arena += 2 * TAPS[spec.algorithm] * pitches[axis]
+    interpolation = _Interpolation(spec.algorithm, _reach(spec, target.lanes))
     operands = [tensors[name] for name in names]
-    return Work(interpolation, _rules(spec), tensors["src"], tensors["dst"], epilogue, operands)
+    work = Work(
+        interpolation, _rules(spec), tensors["src"], tensors["dst"], epilogue, operands, tables, pitches
+    )
+    return Schedule(steps + plan.window_steps(work, target), arena)
 
 
-RESAMPLING = plan.implementations("window", _rules, _work)
+RESAMPLING = plan.implementations("window", _rules, _schedule)

@@ -10,8 +10,7 @@ from tilework.specs.window import Slide
 
 _LONGEST_UNROLLED = 32  # taps along the columns: the code of more would take long to compile
 _MOST_VECTORS = 4  # side by side in one column: enough to hide the latency of a sum
-_SPARE_REGISTERS = 6  # for inputs and weights on their way
-_BAND_ROWS = 16  # so that the rows which two bands both read are few
+_BAND_ROWS = 32  # so that the rows which two bands both read are few
 _CROWDED = 1024  # pixels a multiple of this apart share four sets of a first-level cache, or fewer
 
 
@@ -34,22 +33,29 @@ def _rolling(template: Nest, tallest: int) -> Slide | None:
     return rule if is_flat and overlaps and isinstance(rule, Slide) else None
 
 
+def whole_vectors(template: Nest, lanes: int, most: int = _MOST_VECTORS) -> int:
+    """How many vectors can lie side by side and still divide the channels."""
+    pixel, vector = jit.known(template.src.strides[-2]), lanes * template.src.dtype.itemsize
+    divides = template.axes[-1].is_plain and pixel not in (0, RUNTIME) and pixel % vector == 0
+    return math.gcd(most, pixel // vector) if divides else 1
+
+
 def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tallest: int) -> Shape:
     """For an operator that suits so many lanes and columns, and gains from rolling kernels so tall."""
     across, is_plain = unrolled(template.axes[-2]), template.axes[-1].is_plain
     if not across:
         return Shape(1, lanes * _MOST_VECTORS if is_plain else lanes)
-    pixel, vector = template.src.strides[-2], lanes * template.src.dtype.itemsize
-    if pixel == RUNTIME or not is_plain:
-        pixel = vector
-    is_crowded = pixel % _CROWDED == 0
+    pixel = jit.known(template.src.strides[-2])
+    is_crowded = pixel != RUNTIME and pixel % _CROWDED == 0
     if down := _rolling(template, tallest):
-        columns = min((target.registers - _SPARE_REGISTERS) // rows_under_way(down), widest)
-        if is_crowded and columns > 4:  # two vectors side by side use twice as many sets
+        spare = target.registers // 4 + 1  # for inputs and weights on their way
+        columns = min((target.registers - spare) // rows_under_way(down), widest)
+        # Two vectors side by side use twice as many sets, and half as many strides for the same bytes.
+        if columns >= 4 and (is_crowded or down.stride > 1) and whole_vectors(template, lanes, 2) == 2:
             return Shape(4, 2 * lanes, _BAND_ROWS)
         if columns >= 3:
             return Shape(columns, lanes, _BAND_ROWS)
     # Columns that share no inputs gain nothing from a wide tile, and a deep one reads memory in order.
     deepest = _MOST_VECTORS if across.extent <= across.stride else 2 if is_crowded else 1
-    vectors = math.gcd(deepest, pixel // vector) if pixel and pixel % vector == 0 else 1
+    vectors = whole_vectors(template, lanes, deepest)
     return Shape(min(widest, target.registers // 2 // vectors), lanes * vectors)

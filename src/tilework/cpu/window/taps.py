@@ -20,6 +20,8 @@ from tilework.jit import Int, Value, Var, View
 from tilework.layout import DataType, f32
 from tilework.specs.window import Slide
 
+_MOST_SHIFTS = 5  # taps along the lanes that are shifted out of the same vectors, and not loaded anew
+
 
 class Reading(NamedTuple):
     """How inputs become numbers."""
@@ -33,7 +35,7 @@ class Read(NamedTuple):
     """One vector of inputs."""
 
     value: Value
-    inside: Value | None  # the lanes that are not padding, unless all are
+    exists: Value | None  # false in all lanes if its column is padding
     position: tuple[Int, ...]  # of the first lane, along each axis
     offset: int  # along the columns, from the tile's first tap
     uses: list[tuple[int, tuple[int, int]]]  # each column, and its tap along the last two axes in the strip
@@ -82,14 +84,14 @@ def _lane_groups(axis: Axis) -> Iterator[tuple[Int, int]]:
     if not isinstance(rule, Slide):
         yield 0, 1
         return
-    together = rule.stride if rule.dilation == 1 else 1
+    together = 1 if rule.dilation > 1 else rule.kernel if rule.kernel <= _MOST_SHIFTS else rule.stride
     for group in _turns(rule.kernel // together):
         yield group * together, together
     if rest := rule.kernel % together:
         yield rule.kernel - rest, rest
 
 
-def spread(tile: Tile, line: View, rule: Repeat) -> Value:
+def _spread(tile: Tile, line: View, rule: Repeat) -> Value:
     """In f32, the input of each lane where several lanes share one."""
     first, lanes = tile.lane // rule.times, tile.lanes
     loaded = line.at(first).load(lanes, tile.nest.axes[-1].inputs - first)
@@ -98,23 +100,35 @@ def spread(tile: Tile, line: View, rule: Repeat) -> Value:
     return jit.permute(jit.convert(loaded, f32), (lane_numbers(lanes) + (times - ahead)) // times)
 
 
-def _load(tile: Tile, line: View, start: Int, taps: int) -> list[tuple[Value, Value | None]]:
-    """A vector for each of a group of taps along the lanes, with the mask of those that are not padding."""
+def _load(
+    tile: Tile, reading: Reading, line: View, start: Int, taps: int, exists: Value | None
+) -> list[Value]:
+    """A vector for each of a group of taps along the lanes. `exists` is false if the whole line is padding."""
     axis, lanes = tile.nest.axes[-1], tile.lanes
     rule = axis.rule
+
+    def prepared(loaded: Value, mask: Value | None = None) -> Value:
+        value = jit.convert(loaded, reading.dtype)
+        if reading.zero_point is not None:
+            value -= reading.zero_point
+        is_zero_filled = exists is None and reading.padding == 0 and reading.zero_point is None
+        inside = _both(exists, mask)
+        return value if inside is None or is_zero_filled else jit.select(inside, value, reading.padding)
+
     if axis.is_plain:
-        return [(line.at(start).load(lanes, tile.count), None)]
+        return [prepared(line.at(start).load(lanes, tile.count))]
     if isinstance(rule, Repeat):
-        return [(spread(tile, line, rule), None)]
+        return [prepared(_spread(tile, line, rule))]
     assert isinstance(rule, Slide)
+    vectors = []
+    for offset in range(0, (lanes - 1) * rule.stride + taps, lanes):
+        mask = None if tile.is_interior else inside_lanes(axis, start + offset, lanes)
+        vectors.append(prepared(line.at(start + offset).base.load(line.dtype, lanes, mask), mask))
+    return [jit.pick(vectors, range(tap, tap + lanes * rule.stride, rule.stride)) for tap in range(taps)]
 
-    def mask(first: Int, step: int = 1) -> Value | None:
-        return None if tile.is_interior else inside_lanes(axis, first, lanes, step)
 
-    starts = [start + vector * lanes for vector in range(rule.stride)]
-    phases = jit.unweave([line.at(first).base.load(line.dtype, lanes, mask(first)) for first in starts])
-    is_padded = rule.before > 0 or axis.overhang > 0
-    return [(phases[tap], mask(start + tap, rule.stride) if is_padded else None) for tap in range(taps)]
+def _both(a: Value | None, b: Value | None) -> Value | None:
+    return b if a is None else a if b is None else a & b
 
 
 class _Column(NamedTuple):
@@ -194,6 +208,8 @@ class Windows:
                     for totals, tap in zip(rows, taps, strict=False)
                 ]
                 with jit.when((y >= first_input) & (y < down.inputs)):
+                    if self._band.shape.prefetches:
+                        self._prefetch_beside(tile, (*outer, y))
                     add(self._reads(tile, reading, (*outer, y, self._spans[-1].first), tile.lane, 1), sums)
             with jit.when(row >= top):
                 yield tile._replace(row=(*outer, row)), [total.value for total in rows[0]]
@@ -201,18 +217,22 @@ class Windows:
                 for column, total in enumerate(totals):
                     total.value = below[column].value if below else neutral
 
+    def _prefetch_beside(self, tile: Tile, row: Sequence[Int]) -> None:
+        """Asks for the next band's inputs: no hardware prefetcher follows a walk down so many rows."""
+        src, columns = tile.nest.src, [column.offset for column in self._columns]
+        across = unrolled(tile.nest.axes[-2])
+        assert across
+        advance = tile.width * across.stride
+        beside = src.at(*row, self._spans[-1].first + advance, tile.lane)
+        for offset in (offset for offset in columns if offset + advance not in columns):
+            for line in range(0, tile.lanes * src.dtype.itemsize, jit.CACHE_LINE):
+                (beside.at(offset, 0).base + line).prefetch(level=2)
+
     def _reads(
         self, tile: Tile, reading: Reading, inputs: Sequence[Int], start: Int, taps: int
     ) -> Iterator[Read]:
         for offset, uses, safe_offset, exists in self._columns:
             line = tile.nest.src.at(*inputs, 0).at(safe_offset, 0)
-            for tap, (loaded, in_row) in enumerate(_load(tile, line, start, taps)):
-                value = jit.convert(loaded, reading.dtype)
-                inside = exists if in_row is None else in_row if exists is None else exists & in_row
-                if reading.zero_point is not None:
-                    value -= reading.zero_point
-                is_zero_filled = exists is None and reading.padding == 0 and reading.zero_point is None
-                if inside is not None and not is_zero_filled:
-                    value = jit.select(inside, value, reading.padding)
+            for tap, value in enumerate(_load(tile, reading, line, start, taps, exists)):
                 position = *inputs[:-1], inputs[-1] + offset, start + tap
-                yield Read(value, inside, position, offset, [(column, (k, tap)) for column, k in uses])
+                yield Read(value, exists, position, offset, [(column, (k, tap)) for column, k in uses])

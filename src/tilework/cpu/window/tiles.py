@@ -7,7 +7,7 @@ channels-last (columns along the width) and channels-first (columns down the hei
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from tilework import jit
@@ -15,6 +15,9 @@ from tilework.cpu import blocks
 from tilework.cpu.window.axes import Axis
 from tilework.expr import Expr
 from tilework.jit import Int, Value, View
+from tilework.layout import DataType
+
+Convert = Callable[[Value, DataType], Value]
 
 
 class Nest(NamedTuple):
@@ -32,6 +35,7 @@ class Shape(NamedTuple):
     columns: int
     lanes: int
     rows: int = 1
+    prefetches: bool = False
 
 
 class Band(NamedTuple):
@@ -48,7 +52,7 @@ class Band(NamedTuple):
 
     def tiles(self) -> Iterator[Tile]:
         """Loops over the vectors of the first row."""
-        axis, (width, lanes, _) = self.nest.axes[-1], self.shape
+        axis, (width, lanes, *_) = self.nest.axes[-1], self.shape
         for lane in jit.loop(*self.lanes, lanes):
             tile = Tile(self.nest, self.formula, self.row, self.column, width, lane, lanes)
             edge = tile if self.is_whole else tile._replace(count=axis.outputs - lane)
@@ -81,7 +85,7 @@ class Tile(NamedTuple):
             return [self.at(view).load(self.lanes, self.count)] * self.width
         return [self.at(view, column).load(self.lanes, self.count) for column in range(self.width)]
 
-    def finish(self, results: Sequence[Value]) -> None:
+    def finish(self, results: Sequence[Value], convert: Convert = jit.convert) -> None:
         """Applies the epilogue to a vector for each column, and stores them."""
         dst = self.nest.dst
         is_copy = self.formula is blocks.COPY and results[0].dtype is dst.dtype
@@ -92,7 +96,9 @@ class Tile(NamedTuple):
             operands = [part.load(view) for view in self.nest.operands]
             for column, result in enumerate(results):
                 values = [jit.extract(result, start, lanes), *(each[column] for each in operands)]
-                part.at(dst, column).store(blocks.compute(self.formula, values, dst.dtype, lanes), count)
+                if self.formula is not blocks.COPY:
+                    values[0] = jit.evaluate(self.formula, blocks.leaves(values), lanes)
+                part.at(dst, column).store(convert(values[0], dst.dtype), count)
 
 
 class Operator(Protocol):
