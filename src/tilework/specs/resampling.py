@@ -82,7 +82,7 @@ class ResamplingSpec(ImageSpec):
         inputs, outputs = np.float32(self["src"].shape[axis]), np.float32(self["dst"].shape[axis])
         o, scale = np.arange(self["dst"].shape[axis], dtype=np.float32), self.scale(axis)
         if self.coordinates == "align_corners":
-            return np.asarray(o * ((inputs - 1) / max(outputs - 1, 1)))
+            return np.asarray(o * ((inputs - 1) / np.maximum(outputs - 1, np.float32(1))))
         step = inputs / outputs if scale is None else np.float32(1 / scale)
         if self.coordinates == "asymmetric" or (self.coordinates == "pytorch_half_pixel" and outputs == 1):
             return o * step

@@ -37,7 +37,7 @@ class Span(NamedTuple):
     """The taps of one output that fall on the input, and not on padding."""
 
     first: Int  # the input under the first of them
-    count: Int
+    length: Int
     tap: Int = 0  # its number in the window
     step: int = 1
 
@@ -90,7 +90,7 @@ class Axis(NamedTuple):
         """The taps that a mean divides by."""
         rule = self.rule
         if not (isinstance(rule, Slide) and with_padding):
-            return self.span(output).count
+            return self.span(output).length
         start = output * rule.stride - rule.before
         return self._taps_below(self.inputs + rule.after, start) if self.ceil_mode else rule.kernel
 

@@ -58,7 +58,7 @@ class _Filter:
         def load(column: int, *tap: Int) -> Value:
             first = tile.at(weights, column)
             place = first._replace(strides=nest.pitches).at(*tap).base
-            value = jit.convert(first._replace(base=place).load(tile.lanes, tile.count), self.total)
+            value = jit.convert(first._replace(base=place).load(tile.lanes, tile.left), self.total)
             return value - weights_offsets[column] if weights_offsets else value
 
         held = {}  # by row, column and tap in the strip

@@ -15,6 +15,7 @@ from tilework.cpu.window.tiles import Nest, Operator, Shape
 from tilework.expr import Expr
 from tilework.jit import View
 from tilework.layout import RUNTIME, MemoryDesc
+from tilework.layout.sizes import example
 from tilework.runtime.steps import Address, Step, program
 from tilework.specs.spec import Spec
 from tilework.specs.window import Slide
@@ -185,11 +186,11 @@ def _step(
         [RUNTIME] * len(axes),
     )
     widest, lanes, rows, _ = work.operator.shape(template, target)
-    outputs = axes[-1].outputs
+    outputs = jit.known(axes[-1].outputs)
     while by_channels and type(outputs) is int and lanes > 4 and 2 * outputs <= lanes:
         lanes //= 2
     whole = by_channels and outputs % lanes == 0
-    streams = rows > 1 and footprint(nest) > jit.cache_sizes().l3 * 3 // 4
+    streams = rows > 1 and example(jit.known(footprint(nest))) > jit.cache_sizes().l3 * 3 // 4
     shape = Shape(widest, lanes, rows // 2 if streams else rows, prefetches=streams)
     kernel = WindowKernel(work.operator, work.formula, template, shape, whole)
 
@@ -233,7 +234,7 @@ def _blocked_steps(
     pairs = [
         (s, 1) if t.desc.blocks else (s * block, s) for t, s in zip(tensors, channels.strides, strict=True)
     ]
-    (outer, inner), (whole, rest) = zip(*pairs, strict=True), divmod(channels.axis.outputs, block)
+    (outer, inner), (whole, rest) = zip(*pairs, strict=True), divmod(jit.known(channels.axis.outputs), block)
     steps = []
     for first, count, size in ((0, whole, block), (whole, 1, rest)):
         if count and size:

@@ -115,7 +115,7 @@ class _Maximum:
             for row, maxima in _fold(windows, tile, reading, larger):
                 for view in band.nest.own:
                     for column, index in enumerate(self._find(windows, row, reading, maxima)):
-                        row.at(view, column).store(index.cast(view.dtype), row.count)
+                        row.at(view, column).store(index.cast(view.dtype), row.left)
                 row.finish(maxima)
 
     def _find(self, windows: Windows, tile: Tile, reading: Reading, maxima: Sequence[Value]) -> list[Value]:

@@ -89,7 +89,7 @@ class _Interpolation:
             return _blend([(jit.convert(load(line), f32), weight) for line, weight in lines])
 
         if axis.is_plain:
-            return blended(lambda line: line.at(tile.lane).load(lanes, tile.count))
+            return blended(lambda line: line.at(tile.lane).load(lanes, tile.left))
         inputs = [sample.input for sample in along]
         if self.reach:
             first = jit.extract(inputs[0], 0)

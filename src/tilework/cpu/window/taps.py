@@ -103,7 +103,7 @@ def _spread(tile: Tile, line: View, rule: Repeat) -> Value:
 def _load(
     tile: Tile, reading: Reading, line: View, start: Int, taps: int, exists: Value | None
 ) -> list[Value]:
-    """A vector for each of a group of taps along the lanes. `exists` is false if the whole line is padding."""
+    """A vector for each of a group of taps along the lanes. `exists` is false if the line is padding."""
     axis, lanes = tile.nest.axes[-1], tile.lanes
     rule = axis.rule
 
@@ -116,7 +116,7 @@ def _load(
         return value if inside is None or is_zero_filled else jit.select(inside, value, reading.padding)
 
     if axis.is_plain:
-        return [prepared(line.at(start).load(lanes, tile.count))]
+        return [prepared(line.at(start).load(lanes, tile.left))]
     if isinstance(rule, Repeat):
         return [prepared(_spread(tile, line, rule))]
     assert isinstance(rule, Slide)

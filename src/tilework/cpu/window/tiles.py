@@ -55,7 +55,7 @@ class Band(NamedTuple):
         axis, (width, lanes, *_) = self.nest.axes[-1], self.shape
         for lane in jit.loop(*self.lanes, lanes):
             tile = Tile(self.nest, self.formula, self.row, self.column, width, lane, lanes)
-            edge = tile if self.is_whole else tile._replace(count=axis.outputs - lane)
+            edge = tile if self.is_whole else tile._replace(left=axis.outputs - lane)
             if jit.target().has("avx512bw") or (self.is_whole and axis.is_plain):  # masks cost nothing
                 yield edge
                 continue
@@ -73,7 +73,7 @@ class Tile(NamedTuple):
     width: int
     lane: Int  # where its vectors start
     lanes: int
-    count: Int | None = None  # of outputs from there on, if they may be too few to fill the lanes
+    left: Int | None = None  # outputs from there on, if they may be too few to fill the lanes
     is_interior: bool = False  # no lane reads padding
 
     def at(self, view: View, column: int = 0) -> View:
@@ -82,8 +82,8 @@ class Tile(NamedTuple):
     def load(self, view: View) -> list[Value]:
         """A vector for each column."""
         if jit.is_constant(view.strides[-2], 0):
-            return [self.at(view).load(self.lanes, self.count)] * self.width
-        return [self.at(view, column).load(self.lanes, self.count) for column in range(self.width)]
+            return [self.at(view).load(self.lanes, self.left)] * self.width
+        return [self.at(view, column).load(self.lanes, self.left) for column in range(self.width)]
 
     def finish(self, results: Sequence[Value], convert: Convert = jit.convert) -> None:
         """Applies the epilogue to a vector for each column, and stores them."""
@@ -91,8 +91,8 @@ class Tile(NamedTuple):
         is_copy = self.formula is blocks.COPY and results[0].dtype is dst.dtype
         lanes = self.lanes if is_copy else min(self.lanes, jit.target().lanes)
         for start in range(0, self.lanes, lanes):
-            count = None if self.count is None else self.count - start
-            part = self._replace(lane=self.lane + start, lanes=lanes, count=count)
+            count = None if self.left is None else self.left - start
+            part = self._replace(lane=self.lane + start, lanes=lanes, left=count)
             operands = [part.load(view) for view in self.nest.operands]
             for column, result in enumerate(results):
                 values = [jit.extract(result, start, lanes), *(each[column] for each in operands)]
