@@ -62,6 +62,8 @@ def around(*sizes):
 def problems_on(route, rng, dtype, count):
     """Random sizes and layouts of weights that take the route."""
     sizes = (1, 2, 7, 15, 16, 17, 31, 32, 48, 63, 65, 130), (5, 64, 301, 1024, 2501), (1, 3, 17, 64, 131, 520)
+    if route is Route.WOVEN:
+        sizes = (*sizes[:2], (2, 3, 4, 5, 8))
     candidates = ((*map(rng.choice, sizes), rng.choice(list(WEIGHTS))) for _ in range(2000))
     on_route = (c for c in candidates if explained(plan(*c, dtype), r"(\w+) route") == route.name.lower())
     found = list(itertools.islice(on_route, count))

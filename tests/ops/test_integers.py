@@ -89,3 +89,15 @@ def test_a_4_bit_reorder_saturates_and_leaves_its_neighbour_alone():
     data = guarded(np.uint8([0xAA, 0xAA]))
     memory = tw.reorder(np.float32([-100, 2.5, 100]), tw.Memory(tw.MemoryDesc((3,), "s4"), data))
     assert data.tolist() == [0x28, 0xA7] and tw.reorder(memory, out_dtype="f32").tolist() == [-8, 2, 7]
+
+
+@pytest.mark.parametrize(("a_type", "b_type"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")])
+def test_few_rows_take_bytes_of_any_sign_where_they_lie(rng, target, a_type, b_type):
+    a, b = guarded(full_range(rng, a_type, 1, 259)), guarded(full_range(rng, b_type, 259, 9))
+    np.testing.assert_array_equal(tw.matmul(a, b), a.astype(int) @ b)
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (13, 3), (40, 3), (13, 70)], ids=str)
+def test_narrow_and_wide_products_agree(rng, shape):
+    a, b = guarded(full_range(rng, np.int8, shape[0], 259)), guarded(full_range(rng, np.int8, 259, shape[1]))
+    np.testing.assert_array_equal(tw.matmul(a, b), a.astype(int) @ b)

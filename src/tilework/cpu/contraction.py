@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol, Self
 
 from tilework import jit
+from tilework.cpu import blocks
 from tilework.jit import Dot, Int, Value, Var, View
 from tilework.layout import DataType, f32, s32
 
@@ -133,6 +134,19 @@ def plain_columns(dot: Dot, b: Readable, width: Callable[[int], Int | None] = la
             values = jit.convert(b.at(row, vector * lanes).load(lanes, width(vector)), dot.b)
             rows.append(values if count is None else jit.select(jit.as_value(count) > offset, values, 0))
         return jit.interleave(rows)
+
+    return load
+
+
+def woven_columns(dot: Dot, b: View, width: int) -> Loader:
+    """As `runs_along_k`, for the columns of a dense row-major matrix that has only `width` of them."""
+    elements, itemsize = jit.target().lanes * dot.depth, b.dtype.itemsize
+    columns, loaded = b._replace(strides=(itemsize, width * itemsize)), list[Value]()
+
+    def load(k: Int, column: int, count: Int | None) -> Value:
+        if column == 0:  # which every step asks for first
+            loaded[:] = blocks.load_block(columns.at(k), width, elements, None, count)
+        return jit.convert(loaded[column], dot.b)
 
     return load
 

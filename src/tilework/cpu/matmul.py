@@ -6,6 +6,7 @@ from typing import Any
 
 from tilework import jit
 from tilework.cpu.gemm.plan import gemm_step
+from tilework.cpu.gemm.routes import is_narrow
 from tilework.cpu.gemm.weights import packed_layout
 from tilework.cpu.implementation import (
     Implementation,
@@ -20,7 +21,7 @@ from tilework.cpu.implementation import (
 from tilework.cpu.nibbles import in_bytes
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.jit import Dot
-from tilework.layout import MemoryDesc, bf16, f8_e4m3, f8_e5m2, f16, f32
+from tilework.layout import MemoryDesc, bf16, f8_e4m3, f8_e5m2, f16, f32, s8, u8
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.spec import Spec
@@ -29,11 +30,27 @@ ChooseDot = Callable[[Spec, jit.Target], Dot]
 
 _FLOATS = (f32, bf16, f16, f8_e4m3, f8_e5m2)
 _LONGEST_SUM = 1 << 40  # only a broadcast is longer, and the size of its scratch memory would overflow
+_ROWS_IN_PLACE = (4, 10)  # against bytes that each tile must interleave, and against those that run along K
 _ROWS_WORTH_ROUNDING = 32  # with fewer, converting the weights takes longer than the narrow products save
 
 
 def _exact(spec: Spec, target: jit.Target) -> Dot:
+    require_types(spec, ["src"], _FLOATS)
+    require_types(spec, ["weights"], _FLOATS)
+    require(spec["weights"].is_plain or spec["weights"].dtype.bits > 8, "8-bit weights are packed as codes")
     return jit.choose_dot(target, spec["src"].dtype, spec["weights"].dtype)
+
+
+def _in_place(spec: Spec, target: jit.Target) -> Dot:
+    """Bytes where they lie, for products that would not repay packing them."""
+    require_types(spec, ["src", "weights"], (s8, u8))
+    require(spec["weights"].is_plain and not spec.is_runtime, "the weights are packed, or sizes are open")
+    (*batch, rows, depth), (*items, _, columns) = spec["src"].shape, spec["weights"].shape
+    dot = jit.byte_dot(target, spec["src"].dtype, spec["weights"].dtype)
+    rows *= math.prod(batch) if math.prod(items) == 1 else 1
+    most = _ROWS_IN_PLACE[spec["weights"].strides[-2] == 1]
+    require(rows <= most or is_narrow(target, dot, columns, depth), "packing is faster")
+    return dot
 
 
 def _rounded(spec: Spec, target: jit.Target) -> Dot:
@@ -52,12 +69,8 @@ def _packings(spec: Spec, target: jit.Target, dot: Dot) -> list[Dot]:
 
 
 def _accept(spec: Spec, packed: list[MemoryDesc]) -> Spec:
-    require_types(spec, ["src"], _FLOATS)
-    require_types(
-        spec, ["weights"], _FLOATS if spec["weights"].is_plain else _FLOATS[:3]
-    )  # f8 packs as codes
     require_types(spec, spec.descs, jit.CONVERTIBLE)
-    require(set(spec.attr.zero_points) <= {"dst"}, "floats have no zero points")
+    require(set(spec.attr.zero_points) <= {"dst"}, "it takes no zero points on its inputs")
     for name, how in spec.attr.quantization:
         spans = how.spans(spec[name].ndim)
         require(all(span in (None, 1) for span in spans), f"{name} is not quantised, but has groups")
@@ -216,7 +229,7 @@ _REORDERED = first_of(
 )
 _SCALED = _matmul("scaled_gemm", _exact), _QUANTIZED, _REORDERED
 
-MATMUL = (*_for_floats(_matmul), _QUANTIZED, _REORDERED)
+MATMUL = (*_for_floats(_matmul), _matmul("integer_gemm", _in_place), _QUANTIZED, _REORDERED)
 INNER_PRODUCT = (
     *_for_floats(_inner_product),
     *map(_through_matmul, _SCALED),

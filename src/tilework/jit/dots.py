@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tilework.jit.targets import Target
-from tilework.jit.values import Value, intrinsic, multiply_add
+from tilework.jit.values import Value, constant, intrinsic, multiply_add
 from tilework.layout import DataType, bf16, f32, s8, s16, s32, u8
 
 DotStep = Callable[[Value, Value, Value], Value]
@@ -72,3 +73,19 @@ def choose_dot(target: Target, a: DataType, b: DataType) -> Dot:
     """The step for operands of these types. Where there is none, loaders widen them to f32."""
     fitting = (dot for dot in DOTS if (dot.a, dot.b) == (a, b) and (not dot.needs or target.has(dot.needs)))
     return next(fitting, FLOAT_DOT)
+
+
+@functools.cache
+def byte_dot(target: Target, a: DataType, b: DataType) -> Dot:
+    """An exact step for bytes of any signs. Like signs cost a second step, which an operand's users share."""
+    native = choose_dot(target, u8, s8)
+
+    def step(total: Value, x: Value, y: Value) -> Value:
+        if a is not b:
+            return native.step(total, *((x, y) if a is u8 else (y, x)))
+        # Flipping x's top bit moves it by 128 into the other type. That bit alone is as large there.
+        moved, top = x.bitcast(u8) ^ 0x80, constant(0x80, u8, 4 * total.lanes)
+        pairs = [(part, y) if a is s8 else (y, part) for part in (moved, top)]
+        return native.step(total, *pairs[0]) - native.step(constant(0, s32, total.lanes), *pairs[1])
+
+    return native._replace(name=f"{native.name}_{a}_{b}", a=a, b=b, step=step)

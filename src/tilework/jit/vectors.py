@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tilework.jit.builder import body, target
 from tilework.jit.values import Int, Value, constant, constants, intrinsic, minimum
-from tilework.layout import boolean, s32
+from tilework.layout import boolean, f32, s32
 
 Combine = Callable[[Value, Value], Value]
 
@@ -73,7 +73,19 @@ def interleave(vectors: Sequence[Value]) -> Value:
     if len(vectors) == 1:
         return vectors[0]
     lanes = vectors[0].lanes
+    if len(vectors) == 4 and vectors[0].dtype.bits == 8 and lanes == target().lanes and target().has("avx2"):
+        return _interleave_bytes(vectors)
     return pick(vectors, [row * lanes + lane for lane in range(lanes) for row in range(len(vectors))])
+
+
+def _interleave_bytes(rows: Sequence[Value]) -> Value:
+    """Bytes move cheaply only within 128 bits, so groups of four are first brought together as words."""
+    count, (a, b, c, d) = rows[0].lanes, (row.bitcast(s32) for row in rows)
+    halves = shuffle(a, b, range(count // 2)), shuffle(c, d, range(count // 2))
+    order = constants([at % 4 * (count // 4) + at // 4 for at in range(count)])
+    # As a `shuffle`, LLVM would merge this with the next one into twice as many instructions.
+    words = permute(shuffle(*halves, range(count)).bitcast(f32), order).bitcast(rows[0].dtype)
+    return shuffle(words, words, (at & -16 | at % 4 * 4 + at // 4 % 4 for at in range(4 * count)))
 
 
 def _riffle(a: Value, b: Value, run: int, group: int) -> tuple[Value, Value]:

@@ -17,6 +17,7 @@ _ANY_DEPTH = 4  # values of k that every dot step and packed layout divides
 _REPACK_EVERY = 384  # rows or columns over which packing the other operand costs about 2%
 _MOST_ROWS = 512  # of C in progress: each is another page to keep in the TLB
 _WIDE_ROWS = 64  # of a wide B in one panel: with more, a stride of a power of two overflows its sets in L2
+_ONE_STREAM = 4 * jit.CACHE_LINE  # rows that are no further apart look like one to a prefetcher
 _BYTES_PER_CYCLE = 32
 
 
@@ -52,12 +53,13 @@ def cycles(target: jit.Target, dot: jit.Dot, p: Product) -> Int:
 
 def _is_wide(p: Product) -> Truth:
     """Whether the rows of a plain B lie so far apart that it streams well only a few rows at a time."""
-    return jit.magnitude(p.views.b.strides[-2]) * p.k > jit.cache_sizes().l2 // 2
+    stride = jit.magnitude(p.views.b.strides[-2])
+    return (stride > _ONE_STREAM) & (stride * p.k > jit.cache_sizes().l2 // 2)
 
 
 def _kc(method: Method, p: Product) -> Int:
     """A quarter of L2 holds the panel in use, and a quarter the next one as it is prefetched."""
-    if method.route is Route.DOTS:
+    if method.along_k:
         return maximum(p.k, 1)
     itemsize = (method.dot.b if method.packs_b else p.views.b.dtype).itemsize
     most: Int = jit.cache_sizes().l2 // 4 // (method.nr * itemsize)

@@ -45,8 +45,9 @@ class Kernels:
         self, epilogue: Expr, height: int, width: int, masked: bool, ragged: bool
     ) -> InnerTiles | OuterTiles:
         method = self.method
-        if method.route is Route.DOTS:
-            return InnerTiles(method.dot, epilogue, self.block, height, width, masked, ragged)
+        if method.along_k:
+            woven = method.route is Route.WOVEN
+            return InnerTiles(method.dot, epilogue, self.block, height, width, masked, ragged, woven)
         depth = (method.panels or method.dot).depth if method.in_panels else None
         fused = None if method.unpacks_c else epilogue
         return OuterTiles(method.dot, fused, self.block, height, width, masked, ragged, depth)

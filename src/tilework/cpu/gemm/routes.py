@@ -17,6 +17,7 @@ class Route(IntEnum):
     DIRECT = 1  # outer products over B where it lies: for few rows, or a small B
     DOTS = 2  # dot products along K: for few columns, or few rows against a transposed B
     SWAPPED = 3  # PANELS on the transposed product, so that A and C are transposed instead of a large B
+    WOVEN = 4  # DOTS for few rows, with the columns of a dense, narrow B taken apart in registers
 
 
 def panel_vectors(target: jit.Target) -> int:
@@ -46,13 +47,18 @@ class Method(NamedTuple):
         return self.orient(self.given)
 
     @property
+    def along_k(self) -> bool:
+        """Whether vectors run along K."""
+        return self.route in (Route.DOTS, Route.WOVEN)
+
+    @property
     def unit(self) -> int:
         """The columns of C in one register."""
-        return 1 if self.route is Route.DOTS else self.target.lanes
+        return 1 if self.along_k else self.target.lanes
 
     @property
     def nr(self) -> int:
-        if self.route is Route.DOTS:
+        if self.along_k:
             return min(2 * panel_vectors(self.target), self.target.lanes)
         return self.panels.width if self.panels else panel_vectors(self.target) * self.unit
 
@@ -72,7 +78,7 @@ class Method(NamedTuple):
     @property
     def packs_a(self) -> bool:
         a = self.template.views.a
-        return not a.is_contiguous or (a.dtype is not self.dot.a and self.route is not Route.DOTS)
+        return not a.is_contiguous or (a.dtype is not self.dot.a and not self.along_k)
 
     @property
     def packs_b(self) -> bool:
@@ -102,6 +108,14 @@ def _for_plain_b(target: jit.Target, dot: Dot, p: Product) -> Int:
     return select(in_place, int(Route.DIRECT), int(Route.PANELS))
 
 
+def _for_narrow_b(target: jit.Target, p: Product) -> Int:
+    """Dot products need B transposed, which few rows do not repay."""
+    b = p.views.b
+    is_dense = (b.strides[-2] == p.n * b.dtype.itemsize) & (p.n <= 2 * panel_vectors(target))
+    in_place = select(is_dense, int(Route.WOVEN), int(Route.DIRECT))
+    return select(p.m <= 6 * tile_height(target, panel_vectors(target)), in_place, int(Route.DOTS))
+
+
 def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
     """Compares what the routes cost, in rows of plain multiplying."""
     steps = jit.ceil_div(p.k, dot.depth)
@@ -122,10 +136,11 @@ def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
 def choose(target: jit.Target, dot: Dot, template: Product, panels: Panels | None, p: Product) -> Int:
     """The route for these sizes. With packed weights it depends on N and K alone."""
     route: Int = int(Route.PANELS)
+    narrow: Int = int(Route.DOTS)
     if panels:
         return route
     if template.views.b.is_contiguous:
-        route = _for_plain_b(target, dot, p)
+        route, narrow = _for_plain_b(target, dot, p), _for_narrow_b(target, p)
     elif blocks.is_transposed(template.views.b):
         route = _for_transposed_b(target, dot, p)
-    return select(is_narrow(target, dot, p.n, p.k), int(Route.DOTS), route)
+    return select(is_narrow(target, dot, p.n, p.k), narrow, route)

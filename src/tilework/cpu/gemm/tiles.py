@@ -155,10 +155,12 @@ class InnerTiles(_Tiles):
     """Each register holds the parts of one element of C: vectors of A and B both run along K."""
 
     epilogue: Expr
+    is_woven: bool  # whether B is dense and as wide as the tile, and not contiguous along K
 
     @property
     def name(self) -> str:
-        return f"gemm_dots_{self.template.views.b.dtype}_{self.height}x{self.width}"
+        kind = "woven" if self.is_woven else "dots"
+        return f"gemm_{kind}_{self.template.views.b.dtype}_{self.height}x{self.width}"
 
     @property
     def _columns(self) -> int:
@@ -168,6 +170,8 @@ class InnerTiles(_Tiles):
         dot, views = self.dot, block.views
         a = contraction.runs_along_k(dot, views.a, dot.a)
         b = contraction.runs_along_k(dot, views.b.transposed, dot.b)
+        if self.is_woven:
+            b = contraction.woven_columns(dot, views.b, self.width)
         turns = self._turns(block, a, b, jit.target().lanes * dot.depth)
         parts = contraction.contract(dot, contraction.zeros(dot, self.height, self.width), turns)
 
