@@ -1,5 +1,7 @@
+import functools
 import gc
 import math
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -248,3 +250,28 @@ def test_a_symbol_s_name_stays_text():
     name = "n): import os #\n"
     (found,) = Model(lambda x: g.apply(lambda x, n: x / n, x, x.size), (name,)).check(np.ones(4, np.float32))
     assert math.isclose(found.sum(), 1)
+
+
+def test_a_signal_stops_a_long_run_between_steps():
+    def power(steps):
+        model = Model(lambda x: functools.reduce(g.matmul, [x] * (steps + 1)), (2048, 2048))
+        return model.function.plan({}).run
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    identity, result = np.eye(2048, dtype=np.float32), np.zeros((2048, 2048), np.float32)
+    addresses, short, long = [identity.ctypes.data, result.ctypes.data], power(2), power(300)
+    short(addresses)  # so that no kernel is left for Python to load
+    result[...] = 0
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        with pytest.raises(KeyboardInterrupt):
+            long(addresses)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert not result.any()  # the last step was never reached
+    short(addresses)
+    np.testing.assert_array_equal(result, identity)

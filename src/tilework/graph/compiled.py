@@ -18,7 +18,7 @@ from tilework.layout import MemoryDesc, sizes
 from tilework.runtime import allocator
 
 Build = Callable[[Mapping[str, int]], Graph]
-Strides = Sequence[int] | None  # in elements; None is row-major
+Strides = Sequence[int] | MemoryDesc | None  # in elements; or a blocked layout; or None for row-major
 
 _MAX_VARIANTS = 64  # translations of one function, and lowerings of one translation
 
@@ -84,10 +84,14 @@ class Translation:
         return sizes.replaced(self._shapes, dict(zip(self._varying, found, strict=True)).__getitem__)
 
     def run(self, values: Mapping[str, int], strides: Sequence[Strides]) -> Run:
-        classes = tuple(tuple(_stride_class(stride) for stride in given or ()) for given in strides)
+        plain = [() if isinstance(given, MemoryDesc | None) else given for given in strides]
+        classes = tuple(
+            given if isinstance(given, MemoryDesc) else tuple(map(_stride_class, given or ()))
+            for given in strides
+        )
         key = jit.current_target(), classes
         numbers = [values[name] for name in self.symbols]
-        numbers += [stride for given in strides for stride in given or () if _stride_class(stride) is None]
+        numbers += [stride for given in plain for stride in given if _stride_class(stride) is None]
         for lowered in self.lowerings:
             if lowered.key == key and (found := lowered.prologue(*numbers)) is not None:
                 break
@@ -104,7 +108,11 @@ class Translation:
         symbols, unused = [*self.symbols.values(), *stride_symbols], iter(stride_symbols)
         with sizes.assuming(dict(zip(symbols, numbers, strict=True))) as assumptions:
             inputs = [
-                MemoryDesc(*node.type, [next(unused) if s is None else s for s in given] if given else None)
+                given
+                if isinstance(given, MemoryDesc)
+                else MemoryDesc(
+                    *node.type, [next(unused) if s is None else s for s in given] if given else None
+                )
                 for node, given in zip(self.graph.inputs, classes, strict=True)
             ]
             outputs = [dense(node.type) for node in self.graph.outputs]

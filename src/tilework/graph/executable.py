@@ -20,13 +20,16 @@ from tilework.graph.lowering import NUMBERS, Callback, Lowering, Native, Tempora
 from tilework.graph.nodes import Node, Values
 from tilework.layout import MemoryDesc, sizes
 from tilework.runtime import allocator, gate, steps, threads
+from tilework.runtime.calls import ARENA
 from tilework.runtime.memory import Memory
 from tilework.runtime.steps import Address, Frame, Word
 
 # From a number of bytes to an object that owns them, and their `address`, aligned to a cache line.
 Allocate = Callable[[int], Any]
 
-_STEP, _REQUEST, _THREADS, _FOR_EACH = map(Frame.index, ("step", "request", "threads", "for_each"))
+_STEP, _REQUEST, _THREADS, _FOR_EACH, _CLOCK = map(
+    Frame.index, ("step", "request", "threads", "for_each", "clock")
+)
 _FRAME_WORDS = len(Frame.words())
 
 
@@ -62,14 +65,14 @@ class Executable:
         self._offsets, arena_size = arena.plan([*map(self._temporaries, range(len(self.work)))])
         self.wanted = [arena_size, *lowering.numbers]  # the sizes that a call needs
         self._size_slots: dict[int, int] = {}
-        self._rows = {
+        self.rows = {
             index: (item.step.program, [self._word(leaf, item) for leaf in self._leaves(index)])
             for index, item in enumerate(self.work)
             if isinstance(item, Native)
         }
         del self._leaves
         self.segments: list[Segment | Callback] = []
-        for is_native, run in itertools.groupby(range(len(self.work)), self._rows.__contains__):
+        for is_native, run in itertools.groupby(range(len(self.work)), self.rows.__contains__):
             indices = [*run]
             self.segments += [self._segment(indices)] if is_native else map(self._single, indices)
 
@@ -103,7 +106,7 @@ class Executable:
         return Word(constant, (*slots, self._size_slots[varying]))
 
     def _segment(self, indices: Sequence[int]) -> Segment:
-        table = steps.table([self._rows[index] for index in indices])
+        table = steps.table([self.rows[index] for index in indices])
         return Segment(array("q", table), [self.work[index] for index in indices])  # type: ignore[misc]
 
     def sized(self, numbers: Sequence[int], symbols: Mapping[int, int] = {}) -> Run:
@@ -165,6 +168,30 @@ class Run(NamedTuple):
             kernel = item.step.program.kernel.name if isinstance(item, Native) else ""
             timings.append(Timing(item.node, kernel, start, time.perf_counter() - start))
 
+    def as_steps(self, places: Sequence[Address | int]) -> list[steps.Step]:
+        """For the call gate, given where each input and output lies. There must be no callbacks."""
+        executable, value = self.executable, sizes.Assumptions(self.symbols).value
+        numbers = self.tail.buffer_info()[0] + self.tail.itemsize
+        slots = [*places, Address(ARENA), numbers, *self.tail]
+
+        def leaf(word: Word) -> Address | int:
+            parts = [slots[slot] for slot in word.slots]
+            base = parts.pop(0) if parts else 0
+            offset: int = sum(parts, word.number)  # type: ignore[arg-type]  # only the first is an address
+            return Address(base.name, base.offset + offset) if isinstance(base, Address) else base + offset
+
+        def complain(step: steps.Step, number: int) -> str:
+            with sizes.assuming(self.symbols):
+                return step.complaint(number)
+
+        found = []
+        for item, (program, words) in zip(executable.work, executable.rows.values(), strict=True):
+            assert isinstance(item, Native)
+            leaves = steps.Leaves(map(leaf, words))
+            leaves.owner, complaint = self, functools.partial(complain, item.step)
+            found.append(steps.Step(program, leaves, value(item.step.cycles), complaint=complaint))
+        return found
+
     def _run(self, segment: Segment | Callback, slots: array[int]) -> None:
         if isinstance(segment, Callback):
             value = sizes.Assumptions(self.symbols).value
@@ -174,9 +201,9 @@ class Run(NamedTuple):
             )
             segment.function(inputs, outputs, value)
             return
-        entry, for_each = gate.table_runner()
+        entry, for_each, clock = gate.table_runner()
         start, frame = slots.buffer_info()[0], len(slots) - _FRAME_WORDS
-        slots[frame + _STEP], slots[frame + _FOR_EACH] = 0, for_each
+        slots[frame + _STEP], slots[frame + _FOR_EACH], slots[frame + _CLOCK] = 0, for_each, clock
         slots[frame + _THREADS] = threads.get_num_threads()
         run, table = _run_table(entry), segment.table.buffer_info()[0]
         while status := run(table, start, start + frame * slots.itemsize):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,11 @@ class NewArray(NamedTuple):
     desc: MemoryDesc
     like: Array
 
+    def convert(self, array: Array) -> Array:
+        """A NumPy array's elements in that library."""
+        library = interop.library_of(self.like)
+        return library.from_dlpack(Memory.from_array(array)) if library else array
+
 
 class Call(NamedTuple):
     operation: str
@@ -66,6 +71,20 @@ class Call(NamedTuple):
     in_place: Collection[tuple[str, str]] = ()  # (output, input) pairs that may be the very same elements
     arena: int = 0  # bytes, in whole cache lines
     info: object = ""  # for the log
+    several: Mapping[str, NewArray] | None = None  # in place of `result`: new outputs, returned as a tuple
+
+    @property
+    def new_arrays(self) -> Mapping[str, NewArray]:
+        return {self.result: self.new} if self.result and self.new else self.several or {}
+
+
+class Interceptor:
+    """An argument that stands for an array. The gate hands it any call that it is given to."""
+
+    __slots__ = ()
+
+    def intercept(self, plan: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
 
 
 class Hazard(NamedTuple):
@@ -121,3 +140,12 @@ def check(call: Call) -> None:
             continue
         if hazard.low < distance < hazard.high and _share_bytes(output.memory, other.memory):
             raise InvalidArguments(f"{call.operation}: {output.label} overlaps {other.label} in memory")
+
+
+def finish(call: Call) -> None:
+    """After a run: outputs that were copies go back to the caller, and autograd learns of the change."""
+    for output in (operand for name, operand in call.operands.items() if name in call.outputs):
+        if output.original is not None:
+            output.original[...] = output.memory.bits().view(output.original.dtype)
+        if interop.is_tensor(output.source):
+            interop.loaded_torch().autograd.graph.increment_version(output.source)

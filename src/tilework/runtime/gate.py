@@ -24,7 +24,7 @@ from tilework.errors import Unimplemented
 from tilework.expr import Expr
 from tilework.layout import DataType
 from tilework.runtime import abi, allocator, calls, gate_code, interop, log, steps, threads
-from tilework.runtime.calls import Call
+from tilework.runtime.calls import Call, Interceptor, NewArray
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
 from tilework.runtime.service import Service, c_functions
@@ -48,7 +48,11 @@ class _Recipe(np.ndarray[Any, Any]):
         steps.supply(self.steps[step], self.operation, status, request)
 
 
-def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int], as_tensor: bool) -> _Recipe:
+def _is_tensor_like(new: NewArray) -> bool:
+    return type(new.like) in _native.tensor_types
+
+
+def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]) -> _Recipe:
     fields = {
         "is_brief": int(sum(step.cycles for step in call.steps) < _BRIEF_CYCLES),
         "arena_size": call.arena,
@@ -71,20 +75,27 @@ def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]
         )
     if call.result is not None:
         fields.update(result=gate_code.ARGUMENT, result_slot=slots[call.result])
-    if call.new is not None:
-        desc = call.new.desc
-        parts.update(shape=desc.shape, strides=desc.strides if as_tensor else desc.byte_strides)
-        fields.update(result_size=desc.nbytes, ndim=desc.ndim)
-        if as_tensor:
-            code, bits = desc.dtype.dlpack
-            fields.update(result=gate_code.NEW_TENSOR, dlpack_dtype=code | bits << 8 | 1 << 16)
-        else:
-            fields.update(result=gate_code.NEW_ARRAY, numpy_dtype=id(desc.dtype.numpy))
-
     tail: list[int] = []
-    for name, words in parts.items():
-        fields[name] = gate_code.Recipe.nbytes // 8 + len(tail)
-        tail += words
+
+    def place(words: Sequence[int]) -> int:
+        tail.extend(words)
+        return gate_code.Recipe.nbytes // 8 + len(tail) - len(words)
+
+    outputs: list[int] = []
+    for new in call.new_arrays.values():
+        desc, as_tensor, (code, bits) = new.desc, _is_tensor_like(new), new.desc.dtype.dlpack
+        outputs += gate_code.New.words(
+            size=desc.nbytes,
+            ndim=desc.ndim,
+            shape=place(desc.shape),
+            strides=place(desc.strides if as_tensor else desc.byte_strides),
+            numpy_dtype=0 if as_tensor else id(desc.dtype.numpy),
+            dlpack_dtype=code | bits << 8 | 1 << 16,
+        )
+    if call.new is not None or call.several is not None:
+        kind = gate_code.NEW if call.several is None else gate_code.NEW_TUPLE
+        fields.update(result=kind, new=place(outputs), new_count=len(call.new_arrays))
+    fields |= {name: place(words) for name, words in parts.items()}
     head = gate_code.Recipe.words(**fields, signature_length=len(signature), hazard_count=len(hazards))
     recipe = np.array(head + tail, np.int64).view(_Recipe)
     recipe.steps, recipe.operation = call.steps, call.operation
@@ -107,6 +118,9 @@ class _Gate(ModuleType):
         """The slow path: plan, check, run and, if the native side could repeat it, remember."""
         _native.meet_torch()
         given = [*args, *keywords.values(), *self._kept]
+        for item in given:
+            if isinstance(item, Interceptor):
+                return item.intercept(self._plan, args, keywords)
         repeatable = len(given) < gate_code.MAX_ARGUMENTS and all(map(_native.can_read, given))
         # Operands are traced back to arguments by identity, so each must be an object of its own.
         arguments = [
@@ -167,25 +181,24 @@ def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tupl
     buffers: list[Memory | None] = [None] * (max(slots.values(), default=-1) + 1)
     for name, operand in call.operands.items():
         buffers[slots[name]] = operand.memory
-    library = call.new and interop.library_of(call.new.like)
-    as_tensor = call.new is not None and type(call.new.like) in _native.tensor_types
-    if call.new is not None and call.result is not None:
-        slots[call.result] = gate_code.NEW_SLOT
-    recipe = _write_recipe(call, slots, signature, as_tensor)
+    slots |= {name: gate_code.NEW_SLOT + index for index, name in enumerate(call.new_arrays)}
+    recipe = _write_recipe(call, slots, signature)
 
     started = time.perf_counter()
     result = _native.launch(*buffers, recipe)
     if "exec" in log.topics:
         log.write("exec", call.info, seconds=time.perf_counter() - started)
 
-    for output in (operand for name, operand in call.operands.items() if name in call.outputs):
-        if output.original is not None:
-            output.original[...] = output.memory.bits().view(output.original.dtype)
-        if interop.is_tensor(output.source):
-            interop.loaded_torch().autograd.graph.increment_version(output.source)
+    calls.finish(call)
+    if call.several is not None:
+        return tuple(map(_in_library, result, call.several.values())), recipe
     if call.new is None:
         return (call.operands[call.result].source if call.result else None), recipe
-    return (library.from_dlpack(Memory.from_array(result)) if library and not as_tensor else result), recipe
+    return _in_library(result, call.new), recipe
+
+
+def _in_library(made: Array, new: NewArray) -> Array:
+    return made if _is_tensor_like(new) else new.convert(made)
 
 
 class _Definition(ctypes.Structure):
@@ -301,7 +314,7 @@ def _immortal(**objects: object) -> dict[str, int]:
     return {name: id(item) for name, item in objects.items()}
 
 
-(_VECTORCALL,) = c_functions("PyObject_Vectorcall").values()
+_VECTORCALL, _CLOCK = c_functions("PyObject_Vectorcall", "clock_gettime").values()
 _gates: WeakSet[_Gate] = WeakSet()
 _native = _Native()
 
@@ -324,7 +337,7 @@ def forget_recipes() -> None:
         gate._recipes.clear()
 
 
-def table_runner() -> tuple[int, int]:
-    """The addresses of `run_table(table, buffers, frame)` and of the thread pool, for a graph's executor."""
+def table_runner() -> tuple[int, int, int]:
+    """The addresses of `run_table(table, buffers, frame)`, the thread pool and the clock, for a graph."""
     _native.meet_torch()
-    return _native.service.address("run_table"), threads.service.address()
+    return _native.service.address("run_table"), threads.service.address(), _CLOCK

@@ -16,8 +16,9 @@ from tilework.layout import s32, s64
 from tilework.runtime import abi, allocator, steps
 
 MAX_ARGUMENTS = 128
-NEW_SLOT, ARENA_SLOT = MAX_ARGUMENTS, MAX_ARGUMENTS + 1  # buffers that the gate itself allocates
-NONE, ARGUMENT, NEW_ARRAY, NEW_TENSOR = range(4)  # what a call returns
+MAX_RESULTS = 32
+ARENA_SLOT, NEW_SLOT = MAX_ARGUMENTS, MAX_ARGUMENTS + 1  # buffers that the gate itself allocates
+NONE, ARGUMENT, NEW, NEW_TUPLE = range(4)  # what a call returns
 
 MAX_RANK = 12
 _STACK_SCRATCH = 32 << 10  # small problems pack into this, and never visit the pool
@@ -39,7 +40,10 @@ class PythonApi(jit.Record):
     PyObject_GetAttr = PointerField()
     PyObject_Vectorcall = PointerField()
     PyObject_VectorcallMethod = PointerField()
+    PyTuple_New = PointerField()
+    PyTuple_SetItem = PointerField()
     PyType_IsSubtype = PointerField()
+    clock_gettime = PointerField()
 
 
 class Links(PythonApi):
@@ -87,7 +91,14 @@ class Recipe(jit.Record):
     scratchpad_size = IntField()
     result = IntField()
     result_slot = IntField()
-    result_size = IntField()
+    new = IntField()
+    new_count = IntField()
+
+
+class New(jit.Record):
+    """An output that the gate allocates: a NumPy array, or a tensor if it has no `numpy_dtype`."""
+
+    size = IntField()
     ndim = IntField()
     shape = IntField()
     strides = IntField()
@@ -214,7 +225,7 @@ class _Reading(jit.Record):
     signature_length = IntField()
     objects = jit.Words(MAX_ARGUMENTS)
     held = jit.Words(MAX_ARGUMENTS)
-    buffers = jit.Words(ARENA_SLOT + 1)
+    buffers = jit.Words(NEW_SLOT + MAX_RESULTS)
     hash = IntField()
     signature = jit.Words(MAX_ARGUMENTS * (6 + 2 * MAX_RANK))
 
@@ -277,6 +288,7 @@ def _run(links: Links, entry: Pointer, recipe: Recipe, buffers: Pointer, run_tab
     """Runs the recipe's steps to their end. Gives 0 if an exception is set."""
     frame = steps.Frame(jit.stack(steps.Frame.nbytes))
     frame.step, frame.threads, frame.for_each = 0, links.thread_count.load(), links.for_each
+    frame.clock = links.clock_gettime.if_else(recipe.is_brief == 0, jit.NULL)
     frame.scratch, frame.scratch_size = jit.stack(_STACK_SCRATCH), _STACK_SCRATCH
     with when(recipe.scratchpad_size > 0):
         start = buffers.word(recipe.scratchpad_slot).load_pointer() + recipe.scratchpad_offset
@@ -306,13 +318,13 @@ def _run(links: Links, entry: Pointer, recipe: Recipe, buffers: Pointer, run_tab
     return (status.value == steps.DONE).cast(s64)
 
 
-def _new_array(links: Links, recipe: Recipe, block: Pointer, release: Pointer) -> Pointer:
+def _new_array(links: Links, recipe: Pointer, new: New, block: Pointer, release: Pointer) -> Pointer:
     owner = call_for_pointer(links.PyCapsule_New, block, jit.NULL, release)
-    call(links.Py_IncRef, recipe.numpy_dtype)
-    geometry = recipe.ndim, recipe.pointer.word(recipe.shape), recipe.pointer.word(recipe.strides)
+    call(links.Py_IncRef, new.numpy_dtype)
+    geometry = new.ndim, recipe.word(new.shape), recipe.word(new.strides)
     array = call_for_pointer(
         links.PyArray_NewFromDescr,
-        *(links.ndarray_type, recipe.numpy_dtype, *geometry),
+        *(links.ndarray_type, new.numpy_dtype, *geometry),
         *(block + allocator.HEADER, abi.NPY_WRITEABLE, jit.NULL),
     )
     with when(array.is_null | owner.is_null):
@@ -323,14 +335,14 @@ def _new_array(links: Links, recipe: Recipe, block: Pointer, release: Pointer) -
     return array
 
 
-def _new_tensor(links: Links, recipe: Recipe, block: Pointer) -> Pointer:
+def _new_tensor(links: Links, recipe: Pointer, new: New, block: Pointer) -> Pointer:
     """The DLPack record starts the block, so its deleter is the pool's own."""
     managed = abi.DLManagedTensorVersioned(block)
     managed.version, managed.context, managed.deleter, managed.flags = 1, jit.NULL, links.give_back, 0
     view = abi.DLTensor(block + managed.nbytes)
     view.data, view.byte_offset, view.device = block + allocator.HEADER, 0, abi.DLPACK_CPU
-    view.ndim, view.dtype = recipe.ndim, recipe.dlpack_dtype
-    view.shape, view.strides = recipe.pointer.word(recipe.shape), recipe.pointer.word(recipe.strides)
+    view.ndim, view.dtype = new.ndim, new.dlpack_dtype
+    view.shape, view.strides = recipe.word(new.shape), recipe.word(new.strides)
     tensor = jit.stash(jit.ADDRESS, jit.NULL)
     call(links.tensor_from_dlpack, block, tensor)
     return tensor.load_pointer()
@@ -353,21 +365,37 @@ def trace(symbol: str, links: Links) -> None:
     def read(reading: Pointer, arguments: Pointer, positional: Value, names: Pointer, kept: Pointer) -> None:
         _read(links, _Reading(reading), arguments, positional, names, kept)
 
+    @jit.function("allocate_output", Pointer, s64, Pointer, returns=Pointer)
+    def allocate(entry: Pointer, index: Value, buffers: Pointer) -> Pointer:
+        recipe = abi.NdArray(entry).data
+        new = New.at(recipe.word(Recipe(recipe).new), index)
+        block = _take(links, entry, new.size, buffers.word(NEW_SLOT + index))
+        with when(block.is_null):
+            jit.return_(jit.NULL)
+        with when(new.numpy_dtype.is_null):
+            jit.return_(_new_tensor(links, recipe, new, block))
+        return _new_array(links, recipe, new, block, release_capsule)
+
     @jit.function("follow_recipe", Pointer, Pointer, returns=Pointer)
     def follow(entry: Pointer, place: Pointer) -> Pointer:
-        recipe, reading, block = Recipe(abi.NdArray(entry).data), _Reading(place), Var(jit.NULL)
-        with when(recipe.result >= NEW_ARRAY):
-            block.value = _take(links, entry, recipe.result_size, reading.buffers.word(NEW_SLOT))
-            with when(block.value.is_null):
-                jit.return_(jit.NULL)
-        with when(call(run, entry, reading.buffers) == 0):
-            with when(~block.value.is_null):
-                call(links.give_back, block.value)
+        recipe, reading, made = Recipe(abi.NdArray(entry).data), _Reading(place), Var(jit.NULL)
+        with when(recipe.result == NEW):
+            made.value = call_for_pointer(allocate, entry, 0, reading.buffers)
+        with when(recipe.result == NEW_TUPLE):
+            made.value = call_for_pointer(links.PyTuple_New, recipe.new_count)
+            for index in loop(jit.select(made.value.is_null, 0, recipe.new_count)):
+                item = call_for_pointer(allocate, entry, index, reading.buffers)
+                with when(item.is_null):
+                    call(links.Py_DecRef, made.value)
+                    jit.return_(jit.NULL)
+                call(links.PyTuple_SetItem, made.value, index, item)
+        with when((recipe.result >= NEW) & made.value.is_null):
             jit.return_(jit.NULL)
-        with when(recipe.result == NEW_ARRAY):
-            jit.return_(_new_array(links, recipe, block.value, release_capsule))
-        with when(recipe.result == NEW_TENSOR):
-            jit.return_(_new_tensor(links, recipe, block.value))
+        with when(call(run, entry, reading.buffers) == 0):
+            call(links.Py_DecRef, made.value)
+            jit.return_(jit.NULL)
+        with when(recipe.result >= NEW):
+            jit.return_(made.value)
         result = (
             reading.objects.word(recipe.result_slot)
             .load_pointer()

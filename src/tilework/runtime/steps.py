@@ -7,6 +7,7 @@ a status, and is run again once that is there.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -22,7 +23,11 @@ from tilework.runtime.lru import LruCache
 
 T = TypeVar("T")
 
-DONE, NEEDS_KERNEL, NEEDS_SCRATCH, REJECTED = range(4)
+DONE, NEEDS_KERNEL, NEEDS_SCRATCH, REJECTED, PAUSED = range(5)
+
+# Python sees a signal only while it runs, so a long table returns to it this often. That is soon enough for
+# Ctrl-C, and rare beside the 5 ms that it may take to win the GIL back from a busy thread.
+_PAUSE_NANOSECONDS = 250_000_000
 
 
 class Frame(jit.Record):
@@ -35,6 +40,7 @@ class Frame(jit.Record):
     scratch_size = IntField()
     step = IntField()
     request = IntField()
+    clock = PointerField()  # `clock_gettime`, or null for work that is too brief to pause
 
     def kernel(self, index: Int, needed: jit.Truth = True) -> Pointer:
         """One of the program's variants. The step returns here if it is needed and not yet loaded."""
@@ -139,6 +145,12 @@ class Step(NamedTuple):
     complaint: Callable[[int], str] = str  # about the number that `Frame.reject` was given
 
 
+class Leaves(list[Any]):
+    """A step's parameters, as `leaves` gives them."""
+
+    owner: object = None  # keeps alive the memory whose addresses are among them
+
+
 class _Row(jit.Record):
     """A step in a table. Its parameters follow, then a (word, slot) pair for each slot that they add."""
 
@@ -162,6 +174,8 @@ class Word(NamedTuple):
 
 def leaves(step: Step) -> list[Any]:
     """The ints and addresses that travel to the kernel."""
+    if isinstance(step.parameters, Leaves):
+        return step.parameters
     return list(jit.runtime_leaves(step.program.kernel.template, step.parameters))
 
 
@@ -191,6 +205,8 @@ def encode(steps: Sequence[Step], slots: Mapping[str, int]) -> list[int]:
 
 def supply(step: Step, operation: str, status: int, request: int) -> None:
     """Loads the kernel that a step has stopped for, or raises the error that it has met."""
+    if status == PAUSED:  # any signal's handler has run by now
+        return
     if status == REJECTED:
         raise InvalidArguments(f"{operation}: {step.complaint(request)}")
     if status != NEEDS_KERNEL:
@@ -198,11 +214,21 @@ def supply(step: Step, operation: str, status: int, request: int) -> None:
     step.program.load(request)
 
 
+def _is_due(frame: Frame, deadline: Var[Value]) -> Value:
+    """Whether it is time to pause. The first look at the clock sets the deadline."""
+    moment = jit.stack(2 * jit.WORD)
+    jit.call(frame.clock, time.CLOCK_MONOTONIC, moment)
+    now = moment.load() * 10**9 + moment.word(1).load()
+    deadline.value = jit.select(deadline.value == 0, now + _PAUSE_NANOSECONDS, deadline.value)
+    return now > deadline.value
+
+
 def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, give_back: Pointer) -> Value:
     """Traces the loop over a table, from `frame.step` on. A status other than DONE is that step's."""
     parameters = jit.stack(_Table(table).longest * jit.WORD)
     given, given_size = frame.scratch, frame.scratch_size
     place, status, borrowed = Var(table + _Table.nbytes), Var(DONE), Var(jit.NULL)
+    deadline = Var(0)
 
     def return_borrowed() -> None:
         with when(~borrowed.value.is_null):
@@ -221,6 +247,9 @@ def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, giv
                 total = parameters.word(word)
                 total.store(buffers.word(slot).load_pointer() + total.load())
             frame.step, frame.kernels = step, row.kernels
+            with when(~frame.clock.is_null & (_Table(table).steps > 1)):
+                status.value = jit.select(_is_due(frame, deadline), PAUSED, DONE)
+            jit.break_if(status.value == PAUSED)
             with jit.repeat():
                 status.value = jit.call(row.entry, parameters, frame.pointer)
                 jit.break_if(status.value != NEEDS_SCRATCH)

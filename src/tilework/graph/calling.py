@@ -1,0 +1,91 @@
+"""A plan as a call of the gate, which then checks, allocates and runs with no Python at all."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from tilework.graph.compiled import Plan, Strides
+from tilework.graph.executable import Allocate, Timing
+from tilework.graph.lowering import Native
+from tilework.graph.nodes import Values
+from tilework.layout import MemoryDesc
+from tilework.runtime import allocator, calls
+from tilework.runtime.calls import Call, NewArray, Operand
+from tilework.runtime.gate_code import MAX_ARGUMENTS, MAX_RESULTS
+from tilework.runtime.interop import Array
+from tilework.runtime.memory import Memory
+from tilework.runtime.steps import Address, Leaves
+
+# Where an input or an output lies. A `Memory` belongs to the call, and serves each time that it is repeated.
+Place = Operand | NewArray | Memory
+
+
+def layout(desc: MemoryDesc) -> Strides:
+    """As `Compiled.plan` takes it. The offset is part of the address."""
+    desc = desc.with_offset(0)
+    return desc if not desc.is_plain else None if desc == desc.with_layout(None) else desc.strides
+
+
+def _offset(place: Place) -> int:
+    return place.desc.offset * place.desc.dtype.bits // 8
+
+
+class Binding:
+    """A plan, with a place for each input and then for each output.
+
+    Its result is its new arrays: as a tuple, or if `is_single` the only one. In each pair of `in_place` the
+    first, which is written, may be the very elements of the second.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        places: Sequence[Place],
+        is_single: bool = False,
+        in_place: Collection[tuple[int, int]] = (),
+    ) -> None:
+        self._plan, self._is_single = plan, is_single
+        self._places = {str(index): place for index, place in enumerate(places)}
+        self._new: Mapping[str, NewArray] = {n: p for n, p in self._places.items() if isinstance(p, NewArray)}
+        targets = {target for target, _ in plan.graph.updates}
+        self._call = Call(
+            plan.run.executable.operation,
+            steps=(),
+            operands={name: place for name, place in self._places.items() if isinstance(place, Operand)},
+            outputs={str(i) for i, x in enumerate(plan.graph.inputs) if x in targets} - self._new.keys(),
+            in_place=[(str(output), str(other)) for output, other in in_place],
+            arena=plan.run.tail[0],
+            info=f"cpu,graph,{plan.run.executable.operation},{len(plan.run.executable.work)} steps",
+        )
+
+    def for_gate(self) -> Call | Array:
+        """What a gated function returns: the call, or the result of one that the gate cannot make."""
+        call, run = self._call, self._plan.run
+        is_native = all(isinstance(item, Native) for item in run.executable.work)
+        if not is_native or len(call.operands) >= MAX_ARGUMENTS or len(self._new) > MAX_RESULTS:
+            return self.run()
+        steps = run.as_steps(
+            [p.address if isinstance(p, Memory) else Address(n, _offset(p)) for n, p in self._places.items()]
+        )
+        for step in steps[:1]:
+            assert isinstance(step.parameters, Leaves)
+            step.parameters.owner = run, [p for p in self._places.values() if isinstance(p, Memory)]
+        if not self._is_single:
+            return call._replace(steps=steps, several=self._new)
+        ((name, new),) = self._new.items()
+        return call._replace(steps=steps, result=name, new=new)
+
+    def run(self, allocate: Allocate = allocator.Block, timings: list[Timing] | None = None) -> Array:
+        """From Python, with the arena from `allocate`."""
+        calls.check(self._call)
+        made = {name: Memory(new.desc) for name, new in self._new.items()}
+        addresses = [
+            (p.memory if isinstance(p, Operand) else p if isinstance(p, Memory) else made[name]).address
+            + _offset(p)
+            for name, p in self._places.items()
+        ]
+        self._plan.run(addresses, allocate, timings)
+        calls.finish(self._call)
+        arrays: list[Values] = [np.asarray(memory) for memory in made.values()]
+        results = tuple(map(NewArray.convert, self._new.values(), arrays))
+        return results[0] if self._is_single else results
