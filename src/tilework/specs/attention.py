@@ -15,6 +15,7 @@ from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
 Causal = bool | Literal["top_left", "bottom_right"]
 
 MAX_DEPTH = 2048  # depths are compiled in, and loops over them are partly unrolled
+GROUP_UNIT = 16  # elements on the widest target, so that every target accepts the same groups
 LARGEST = 1e30  # of a scale or a cap: both it and its inverse are well within f32
 
 

@@ -35,10 +35,8 @@ from tilework.layout import (
     u8,
 )
 from tilework.runtime.steps import Address, Step, program
-from tilework.specs.attention import MAX_DEPTH, AttentionSpec
+from tilework.specs.attention import GROUP_UNIT, MAX_DEPTH, AttentionSpec
 from tilework.specs.spec import Spec
-
-_VECTOR = 16  # elements on the widest target, so that every target accepts the same groups
 
 _FLOATS = (f32, bf16, f16)
 _WHOLE_BYTES = (*_FLOATS, f8_e4m3, f8_e5m2, s8, u8)
@@ -64,12 +62,12 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
             set(leading) <= {None, 1},
             f"the {how.field} of {name} have groups along another axis than the depth",
         )
-        span = span if span and span < spec[name].shape[-1] else _VECTOR
+        span = span if span and span < spec[name].shape[-1] else GROUP_UNIT
         require(
-            span % _VECTOR == 0 or _VECTOR % span == 0,
-            f"groups of {span} neither divide {_VECTOR} nor are a multiple",
+            span % GROUP_UNIT == 0 or GROUP_UNIT % span == 0,
+            f"groups of {span} neither divide {GROUP_UNIT} nor are a multiple",
         )
-        if span < _VECTOR:
+        if span < GROUP_UNIT:
             _require_rows(spec, f"{name}_{how.field}")
     for name in spec.attr.zero_points.keys() - {"dst"}:
         require(not spec[name].dtype.is_float, f"{name} has zero points, but is {spec[name].dtype}")

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilework.graph.nodes import Node, Order, Type, broadcast_shape, describe
 from tilework.graph.ops.primitive import Primitive
-from tilework.layout import DataType
+from tilework.layout import DataType, sizes
 from tilework.specs.attention import AttentionSpec, Causal
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.movement import RotarySpec
 from tilework.specs.post_ops import PostOp
+from tilework.specs.quantization import Scales, ZeroPoints
 from tilework.specs.spec import Spec
 
 
@@ -43,7 +45,10 @@ class MatMul(Primitive):
 
 @dataclass(frozen=True)
 class Attention(Primitive):
-    """`AttentionSpec` on query, key and value, and then the inputs that `extras` names."""
+    """`AttentionSpec` on query, key and value, and then the inputs that `extras` names.
+
+    Scales and zero points broadcast to their tensor, except that along the depth they may serve equal groups.
+    """
 
     dtype: DataType
     scale: float | None = None
@@ -60,10 +65,24 @@ class Attention(Primitive):
     def arguments(self, node: Node) -> Sequence[str]:
         return "query", "key", "value", *self.extras, "dst"
 
+    def named(self, node: Node) -> dict[str, Node]:
+        return dict(zip(self.arguments(node), node.inputs, strict=False))
+
+    def of(self, named: Mapping[str, Node]) -> Node:
+        """The same operation on other inputs, the first three of which are query, key and value."""
+        return replace(self, extras=tuple(named)[3:])(*named.values())
+
     def spec(self, **descs: Any) -> Spec:
-        attr = Attr(scales={"query": 0} if descs.pop("query_scales", None) else {})
+        fields: dict[str, Any] = {"scales": {}, "zero_points": {}}
+        parameters = {}
+        for name, kind in itertools.product(("query", "key", "value"), (Scales, ZeroPoints)):
+            if given := descs.pop(f"{name}_{kind.field}", None):
+                mask = sum(1 << axis for axis, size in enumerate(given.shape) if not sizes.same(size, 1))
+                groups = [descs[name].shape[-1] // given.shape[-1]] if mask >> 3 else []
+                fields[kind.field][name] = kind(mask, groups, given.dtype)
+                parameters[f"{name}_{kind.field}"] = given
         options = self.causal, self.scale, self.window, self.softcap, self.zero_if_masked
-        return AttentionSpec(attr, *options, **descs)
+        return AttentionSpec(Attr(**fields), *options, **descs).replace(**parameters)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterator
 from tilework.graph.nodes import Graph
 from tilework.graph.passes import (
     attention,
+    attention_inputs,
     batches,
     broadcasts,
     chains,
     epilogues,
     hoisting,
+    masks,
+    positions,
     recompose,
+    rotary,
     scalars,
     siblings,
 )
@@ -18,8 +22,12 @@ from tilework.graph.passes import (
 PASSES: dict[str, Callable[[Graph], Graph]] = {
     "scalars": scalars.inline,
     "broadcasts": broadcasts.delay,
+    "positions": positions.fold,
     "batches": batches.unflatten,
     "attention": attention.fuse,
+    "masks": masks.simplify,
+    "attention_inputs": attention_inputs.simplify,
+    "rotary": rotary.recompose,
     "hoisting": hoisting.hoist,
     "siblings": siblings.merge,
     "chains": chains.fuse_elementwise,

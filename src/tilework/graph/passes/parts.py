@@ -7,7 +7,8 @@ from tilework.expr import Expr
 from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.graph.ops.formula import IDENTITY, Formula
-from tilework.layout import DataType, bf16, f16, f32
+from tilework.graph.ops.views import Expand
+from tilework.layout import DataType, bf16, boolean, f16, f32, f64, s32, s64
 
 FLOATS = (f32, bf16, f16)
 TRUTHS = ("lt", "le", "eq", "ne", "and", "or", "xor", "not", "isnan", "isinf")
@@ -21,6 +22,31 @@ def computed(formula: Expr, inputs: Sequence[Node], dtype: DataType, is_integer:
         return Formula(formula, dtype, is_integer)(source)
     leaves = {expr.operand(old): expr.operand(new) for new, old in enumerate(used)}
     return Formula(expr.rewrite(formula, leaves), dtype, is_integer)(*(inputs[index] for index in used))
+
+
+def operation(node: Node) -> tuple[str, list[Node]]:
+    """The last step of an elementwise formula, and its arguments. A cast is "operand"; other nodes are ""."""
+    op = node.op
+    if not isinstance(op, Formula) or op.axes is not None or op.formula.op == "constant":
+        return "", []
+    types = {node.dtype, *(x.dtype for x in node.inputs)}
+    is_one_step = not any(part.args for part in op.formula.args)
+    if f64 in types or (op.is_integer and not is_one_step and not types <= {s32, s64, boolean}):
+        return "", []
+    number = (s64 if s64 in types else s32) if op.is_integer else f32
+
+    def argument(part: Expr) -> Node:
+        if part.op == "operand":
+            return node.inputs[int(part.value)]
+        if part.op == "constant" and (not op.is_integer or abs(part.value) < 2**31):
+            return build.with_rank(build.scalar(part.value, number), node.ndim)
+        return computed(part, node.inputs, boolean if part.op in TRUTHS else number, op.is_integer)
+
+    return op.formula.op, [*map(argument, op.formula.args or [op.formula])]
+
+
+def unexpanded(x: Node) -> Node:
+    return x.inputs[0] if isinstance(x.op, Expand) else x
 
 
 def is_float_cast(node: Node) -> bool:
