@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cpu.memories import describe, run_spec
-from guard import LAYOUTS, guarded
+from guard import LAYOUTS, SIDES, guarded, strided
 
 from tilework import expr
 from tilework.errors import InvalidArguments
@@ -81,3 +81,20 @@ def test_mismatches_are_named(formula, shapes, row_axes, message):
     *inputs, output = (describe(nans(*shape)) for shape in shapes)
     with pytest.raises(InvalidArguments, match=message):
         dispatch.plan(FusedSpec([formula], inputs, [output], row_axes))
+
+
+@pytest.mark.parametrize("spacing", [-1, 2, 3, 4, 5])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_spaced_elements_leave_their_neighbours_alone(target, rng, spacing, dtype):
+    for side in SIDES:
+        x = strided(rng.integers(0, 9, 83).astype(dtype), [spacing * np.dtype(dtype).itemsize], side)
+        whole = guarded(np.zeros(82 * abs(spacing) + 1, dtype), side)
+        check([X + 1], [x], [whole[::spacing]])
+        assert np.count_nonzero(whole) == 83
+
+
+@pytest.mark.parametrize("few", [2, 3, 4])
+def test_rows_of_a_few_elements(target, rng, few):
+    x, y, z = (guarded(rng.standard_normal(shape, np.float32)) for shape in [(77, few), (77, 1), (1, few)])
+    check([X * Y + Z], [x, y, z], [nans(77, few)])
+    check([rows.softmax(X * Y + Z), rows.total(X)], [x, y, z], [x, nans(77, 1)], row_axes=[1])

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tilework import expr, jit
 from tilework.cpu import blocks, sharing
-from tilework.cpu.stacks import Nest, Part, share_matrices
+from tilework.cpu.stacks import Nest, Part, layout_class, share_matrices
 from tilework.cpu.tensors import BITS, Tensor, product, views_of
 from tilework.expr import Expr
 from tilework.jit import Int, Pointer, View
@@ -70,16 +70,27 @@ def _is_few(size: int, lanes: int) -> bool:
 
 def _arrange(axes: Sequence[Axis], lanes: int) -> tuple[list[Axis], bool]:
     """The loops in the order to run them, and whether the last but one is a few woven rows."""
-    unit = Axis(1, (1,) * len(axes[0].strides))
-    *outer, columns = merge_axes(axes) or [unit]
+    unit = Axis(1, (0,) * len(axes[0].strides))
+    *outer, columns = merge_axes(axes) or [Axis(1, (1,) * len(unit.strides))]
     strided = [index for index, stride in enumerate(columns.strides) if stride not in (0, 1)]
     across = [axis for axis in reversed(outer) for index in strided if axis.strides[index] == 1]
     rows = across[0] if across else outer[-1] if outer else unit
     outer = [axis for axis in outer if axis is not rows] or [unit]
 
+    def fills_few_lanes(few: Axis, many: Axis) -> bool:
+        """As a pixel's colours do. Every operand must then move by whole vectors along the other axis."""
+        return (
+            few is columns
+            and few.size <= lanes // 4
+            and all(
+                same(along, 0) or same(along, 1) or same((step, along), (1, few.size))
+                for step, along in zip(few.strides, many.strides, strict=True)
+            )
+        )
+
     def woven(few: Axis, many: Axis) -> bool:
         dense = (same(strides, (1, few.size)) for strides in zip(few.strides, many.strides, strict=True))
-        return bool(across) and _is_few(few.size, lanes) and any(dense)
+        return _is_few(few.size, lanes) and any(dense) and (bool(across) or fills_few_lanes(few, many))
 
     if woven(columns, rows) and rows.size >= columns.size:
         return [*outer, columns, rows], True
@@ -120,7 +131,7 @@ def _step(
     nest = Nest(tuple(outer_sizes), rows, columns, views)
 
     def classify(view: View) -> View:
-        template, dense = view.template(), (view.dtype.itemsize, rows * view.dtype.itemsize)
+        template, dense = layout_class(view), (view.dtype.itemsize, rows * view.dtype.itemsize)
         is_woven = woven and same(view.strides[-2:], dense)
         return template._replace(strides=(*template.strides[:-2], *dense)) if is_woven else template
 

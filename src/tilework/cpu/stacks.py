@@ -15,6 +15,14 @@ from tilework.runtime.steps import Frame
 Units = tuple[int | None, int | None, int | None]  # what the stack, rows and columns are cut in, if at all
 
 
+def layout_class(view: View) -> View:
+    """The view's template, with a small spacing of its columns compiled in too."""
+    template = view.template()
+    if view.spacing and not view.transposed.is_contiguous:
+        return template._replace(strides=(*template.strides[:-1], view.strides[-1]))
+    return template
+
+
 class Nest(NamedTuple):
     """The views have the outer axes, then the rows and the columns. The first is an output."""
 
@@ -34,7 +42,7 @@ class Nest(NamedTuple):
 
     def template(self, extras: Any = ()) -> Nest:
         return Nest(
-            (RUNTIME,) * len(self.outer), RUNTIME, RUNTIME, tuple(map(View.template, self.views)), extras
+            (RUNTIME,) * len(self.outer), RUNTIME, RUNTIME, tuple(map(layout_class, self.views)), extras
         )
 
 

@@ -11,8 +11,10 @@ from typing import NamedTuple
 from tilework.jit.pointers import Pointer
 from tilework.jit.templates import ADDRESS
 from tilework.jit.values import Int, Value, as_value, constants, minimum, splat
-from tilework.jit.vectors import first_lanes, interleave, shuffle
+from tilework.jit.vectors import first_lanes, pick, shuffle
 from tilework.layout import RUNTIME, DataType, s32, s64
+
+SPACINGS = (-1, 2, 3, 4)
 
 
 def is_constant(number: Int, value: int) -> bool:
@@ -58,9 +60,9 @@ class View(NamedTuple):
         return is_constant(self.strides[-1], 0)
 
     @property
-    def is_every_other(self) -> bool:
-        """Whether the elements are one half of interleaved pairs, which masks move faster than a gather."""
-        return is_constant(self.strides[-1], 2 * self.dtype.itemsize)
+    def spacing(self) -> int | None:
+        """The stride in elements, if it is one that masks and shuffles move faster than a gather."""
+        return next((n for n in SPACINGS if is_constant(self.strides[-1], n * self.dtype.itemsize)), None)
 
     def load(self, lanes: int = 1, count: Int | None = None) -> Value:
         """A vector along the last axis. With `count`, only that many elements are read."""
@@ -68,9 +70,11 @@ class View(NamedTuple):
             return splat(self.base.load(self.dtype), lanes)
         if self.is_contiguous:
             return self.base.load(self.dtype, lanes, _mask(count, lanes))
-        if self.is_every_other:
-            pairs = self.base.load(self.dtype, 2 * lanes, _even_lanes(count, lanes))
-            return shuffle(pairs, pairs, range(0, 2 * lanes, 2))
+        if self.spacing:
+            covers = self._covers(lanes, count)
+            held = [element for _, elements, _ in covers for element in elements]
+            vectors = [place.load(self.dtype, mask.lanes, mask) for place, _, mask in covers]
+            return pick(vectors, [held.index(element) for element in range(lanes)])
         return self.base.gather(self.dtype, *self._lanes(lanes, count))
 
     def store(self, value: Value, count: Int | None = None) -> None:
@@ -79,10 +83,21 @@ class View(NamedTuple):
             raise TypeError(f"a view of {self.dtype} cannot store {value.dtype}")
         if value.lanes == 1 or self.is_contiguous:
             self.base.store(value, _mask(count, value.lanes))
-        elif self.is_every_other:
-            self.base.store(interleave([value, value]), _even_lanes(count, value.lanes))
+        elif self.spacing:
+            for place, elements, mask in self._covers(value.lanes, count):
+                place.store(shuffle(value, value, elements), mask)
         else:
             self.base.scatter(value, *self._lanes(value.lanes, count))
+
+    def _covers(self, lanes: int, count: Int | None) -> list[tuple[Pointer, list[int], Value]]:
+        """The vectors that hold a spaced one: where each is, its elements (`lanes` for none), its mask."""
+        spacing, size = self.spacing or 1, self.dtype.itemsize
+        limit = lanes if count is None else as_value(minimum(count, lanes)).cast(s32)
+        width, covers = lanes if spacing % 2 else 2 * lanes, []
+        for first in range(0, spacing * lanes, width) if spacing > 0 else [1 - lanes]:
+            elements = [lanes if i % spacing else i // spacing for i in range(first, first + width)]
+            covers.append((self.base + first * size, elements, constants(elements) < limit))
+        return covers
 
     def _lanes(self, lanes: int, count: Int | None) -> tuple[Value, Value]:
         offsets = constants(list(range(lanes)), s64) * self.strides[-1]
@@ -101,9 +116,3 @@ class View(NamedTuple):
 def _mask(count: Int | None, lanes: int) -> Value | None:
     whole = count is None or lanes == 1 or (isinstance(count, int) and count >= lanes)
     return None if whole or count is None else first_lanes(count, lanes)
-
-
-def _even_lanes(count: Int | None, lanes: int) -> Value:
-    """In twice as many lanes, the mask of the first `count` even ones."""
-    positions = constants([lanes if lane % 2 else lane // 2 for lane in range(2 * lanes)])
-    return positions < (lanes if count is None else as_value(minimum(count, lanes)).cast(s32))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import formulas, indexing, lines, matmul, reorder
+from tilework.cpu import formulas, matmul, reorder
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
@@ -34,10 +34,10 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     GroupedMatmulSpec: "tilework.cpu.grouped.plan:IMPLEMENTATIONS",
     AttentionSpec: "tilework.cpu.attention.plan:IMPLEMENTATIONS",
     ReorderSpec: reorder.IMPLEMENTATIONS,
-    EmbeddingSpec: indexing.EMBEDDING,
-    IndexingSpec: indexing.IMPLEMENTATIONS,
-    LineSpec: lines.IMPLEMENTATIONS,
-    IotaSpec: lines.IOTA,
+    EmbeddingSpec: "tilework.cpu.indexing:EMBEDDING",
+    IndexingSpec: "tilework.cpu.indexing:IMPLEMENTATIONS",
+    LineSpec: "tilework.cpu.lines:IMPLEMENTATIONS",
+    IotaSpec: "tilework.cpu.lines:IOTA",
     PoolingSpec: "tilework.cpu.window.pooling:POOLING",
     LrnSpec: "tilework.cpu.window.pooling:LRN",
     ResamplingSpec: "tilework.cpu.window.resampling:RESAMPLING",

@@ -13,6 +13,7 @@ from tilework.cpu.rows.passes import as_sums, nodes
 from tilework.cpu.rows.sweeps import Row
 from tilework.expr import Expr, rewrite
 from tilework.jit import View
+from tilework.jit.views import SPACINGS
 from tilework.layout import RUNTIME, Axis, DataType, merge_axes
 from tilework.layout.sizes import same
 from tilework.runtime.steps import Address, Step
@@ -74,9 +75,10 @@ class Work(NamedTuple):
 
     @property
     def flight(self) -> type[Flight]:
-        """The lanes go along whichever axis is nearest to contiguous."""
+        """The lanes go along whichever axis is nearest to contiguous, unless rows would hardly fill any."""
         kept, reduced = (min(map(self.pitch, axes), default=math.inf) for axes in (self.kept, self.reduced))
-        return Across if kept < reduced else Along
+        is_packed = any(same(kept, n * self.places[self.main].dtype.itemsize) for n in SPACINGS)
+        return Across if kept < reduced or is_packed else Along
 
     @property
     def reduces(self) -> bool:
@@ -135,8 +137,9 @@ def step_for(work: Work, target: jit.Target) -> Step:
         """Only the strides that change the instructions are compiled in."""
         size = view.dtype.itemsize
         known = [stride if same(stride, 0) or same(stride, size) else RUNTIME for stride in view.strides[-3:]]
-        if work.flight is Along and view.is_every_other:
-            known[-1] = 2 * size
+        in_lanes = -1 if work.flight is Along else -3
+        if View(view.base, view.dtype, (view.strides[in_lanes],)).spacing:
+            known[in_lanes] = view.strides[in_lanes]
         return View(jit.ADDRESS, view.dtype, (*[RUNTIME] * len(outer), *known))
 
     row = row._replace(runs=1 if runs is unit else RUNTIME, columns=RUNTIME)
