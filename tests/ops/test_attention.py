@@ -82,6 +82,13 @@ def test_grouped_heads_with_a_causal_mask(target, heads, kv_heads):
         assert_matches(*inputs(rng, 2, heads, kv_heads, queries, 130, 16), causal="bottom_right")
 
 
+def test_a_short_last_panel_finds_its_kernel(target):
+    """Each has a depth of its own, so that it cannot lean on a variant that another has loaded."""
+    rng = np.random.default_rng(20)
+    for depth, rows in enumerate([target.lanes * 3 // 2, target.lanes * 2 + 1], start=2):
+        assert_matches(*inputs(rng, 1, 1, 1, rows, rows, depth), causal=True)
+
+
 @pytest.mark.parametrize("queries", [2, 70, 250])
 @pytest.mark.parametrize("causal", [False, "top_left", "bottom_right"])
 def test_every_combination_of_options(queries, causal):

@@ -111,9 +111,8 @@ class Attention:
             return TaskKernel(self.shape, Few, index + 1, self._task)
         return TaskKernel(self.shape, Wide, index - self.shape.few + 1, self._task)
 
-    def _variant_for(self, rows: Int) -> Int:
-        few = self.shape.few
-        return select(rows <= few, rows, few + ceil_div(rows, self.shape.target.lanes)) - 1
+    def _variant_for(self, rows: Int, is_few: jit.Truth) -> Int:
+        return select(is_few, rows, self.shape.few + ceil_div(rows, self.shape.target.lanes)) - 1
 
     def _rows(self, job: _Job, number: Int) -> Rows:
         """Late queries come first: under a causal mask theirs are the long tasks."""
@@ -150,8 +149,9 @@ class Attention:
     def _prepare(self, p: Problem, frame: Frame) -> _Job:
         lanes, division = self.shape.target.lanes, cut(self.shape, p, _longest(p, frame), frame.threads)
         vectors, wide = ceil_div(p.rows - division.few_rows, lanes), jit.maximum(division.wide_panels, 1)
-        for rows in (division.few_rows, vectors // wide * lanes, ceil_div(vectors, wide) * lanes):
-            frame.kernel(self._variant_for(jit.maximum(rows, 1)), needed=rows > 0)
+        frame.kernel(self._variant_for(jit.maximum(division.few_rows, 1), True), needed=division.few_rows > 0)
+        for width in (vectors // wide, ceil_div(vectors, wide)):
+            frame.kernel(self._variant_for(width * lanes, False), needed=width > 0)
         sizes = scratch(self.shape, p, division)
         workspaces = frame.book(sum(sizes.values()))
         sums = workspaces + sizes["workspaces"]
@@ -167,7 +167,8 @@ class Attention:
         sums = job.sums + select(parts > 1, number, thread) * job.cut.sums_bytes(self.shape)
         summaries = job.summaries.word((rows.batch * panels + number // parts % panels) * per_panel)
         task = Task(rows, number % parts, parts, workspace, sums, summaries.if_else(per_panel > 0, jit.NULL))
-        kernel = job.kernels.word(self._variant_for(rows.size)).load_pointer()
+        is_few = rows.top == job.problem.rows - job.cut.few_rows
+        kernel = job.kernels.word(self._variant_for(rows.size, is_few)).load_pointer()
         jit.call(kernel, jit.stash(self._task, task))
 
     def _join(self, job: _Job, number: Value) -> None:
