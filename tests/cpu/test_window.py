@@ -121,7 +121,7 @@ def test_the_residual_may_be_the_output(lay_out):
 
 
 @both_layouts
-@pytest.mark.parametrize(("dtype", "kernel"), [(np.uint8, 3), (np.int8, 3), (np.uint8, 17)])
+@pytest.mark.parametrize(("dtype", "kernel"), [(np.uint8, 3), (np.int8, 3), (np.int8, 1), (np.uint8, 17)])
 def test_zero_points_are_exact_at_the_borders(rng, lay_out, dtype, kernel):
     x = lay_out(rng.integers(0, 256, (1, 19, 18, 18), np.uint8).view(dtype))
     w = guarded(rng.integers(-128, 128, (19, 1, kernel, kernel), np.int8))

@@ -256,8 +256,11 @@ class _Native:
             item, (Buffer, *_CONSTANTS)
         ):
             return True
-        if type(item) is tuple:  # of axes, say
-            return len(item) <= gate_code.MAX_RANK and all(type(element) is int for element in item)
+        if type(item) is tuple:  # of axes, say, or of pairs of padding
+            return len(item) <= gate_code.MAX_RANK and all(
+                type(element) is int or (type(element) is tuple and self.can_read(element))
+                for element in item
+            )
         return self._torch is not None and isinstance(item, self._torch.dtype)
 
     def _links(self) -> dict[str, int]:

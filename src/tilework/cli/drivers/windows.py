@@ -72,8 +72,6 @@ class Pooling(_OnImages):
         return 0 if self._is_max else 1e-7, 0
 
     def array_function(self, arrays: Arrays) -> partial[Array]:
-        if not isinstance(self.parameters["padding"][0], int):
-            raise Unimplemented("the array function plans uneven padding anew in each call")
         call = (
             partial(tw.max_pool)
             if self._is_max

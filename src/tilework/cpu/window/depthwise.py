@@ -77,7 +77,7 @@ class _Filter:
                         loaded[key] = load(key[1], *outer, across + x, along + lane)
                     totals[column].value = self._add_product(totals[column].value, read.value, loaded[key])
 
-        reading = Reading(self.total, zero_point=src_offsets[0] if src_offsets else None)
+        reading = Reading(self.total, zero_points=src_offsets or ())
         for row, totals in windows.fold(tile, reading, add, tile.width):
             row.finish(
                 totals, jit.convert_flushing if weights.dtype is bf16 else jit.convert
@@ -99,8 +99,6 @@ def _check_quantization(spec: ConvolutionSpec) -> None:
     is_multiplied = CHANNELS in _rules(spec)
     for name, how in spec.attr.quantization:
         axes = {"src": 0 if is_multiplied else 1 << CHANNELS, "weights": 1, "dst": -1}[name]
-        if name == "src" and spec.window.rank == 1 and how.field == "zero_points":
-            axes = 0  # channels may be a tile's columns, which share their zero point
         is_simple = not how.mask & ~axes and all(size == 1 for size in how.groups)
         require(is_simple, f"the {how.field} of {name} vary within an output channel")
 

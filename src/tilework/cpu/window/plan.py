@@ -103,7 +103,8 @@ def accept_layouts(spec: Spec, rules: Callable[[], Rules], target: jit.Target) -
         require(is_simple and CHANNELS not in rule, "windows cross the blocks of the layout")
         require(src.blocks or is_contiguous(src, CHANNELS), "src is strided along its channels")
     along = rule.get(axis, SAME)
-    if axis != CHANNELS and along != SAME and dst.shape[CHANNELS] > 1 and not is_free:
+    is_flat = all(rule.get(spatial, SAME) == SAME for spatial in range(2, dst.ndim))
+    if axis != CHANNELS and not is_flat and dst.shape[CHANNELS] > 1 and not is_free:
         require(_slides_along_lanes(along), "the windows along the contiguous axis lie too far apart")
         few_channels = 2 * dst.shape[CHANNELS] <= target.lanes
         require(few_channels or 2 * dst.shape[axis] > target.lanes, "rows would leave most lanes empty")

@@ -17,6 +17,7 @@ from tilework.cpu.implementation import (
     require,
     require_types,
 )
+from tilework.cpu.mapping import padding_steps
 from tilework.cpu.rows import row_schedule
 from tilework.cpu.window import plan, taps
 from tilework.cpu.window.axes import Axis, Bins, lane_numbers, narrow
@@ -231,7 +232,8 @@ def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
 
 def _schedule_pooling(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, PoolingSpec)
-    return Schedule(plan.window_steps(_pooling_work(spec, tensors), target))
+    padding = padding_steps(tensors["indices"], target) if "indices" in tensors else []
+    return Schedule(plan.window_steps(_pooling_work(spec, tensors), target) + padding)
 
 
 def _lrn_rules(spec: Spec) -> Rules:

@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
     dtype: DataType = f32
     padding: float = 0
-    zero_point: Value | None = None  # is subtracted
+    zero_points: Sequence[Value] = ()  # are subtracted: one for each column of outputs
 
 
 class Read(NamedTuple):
@@ -100,18 +100,25 @@ def _spread(tile: Tile, line: View, rule: Repeat) -> Value:
     return jit.permute(jit.convert(loaded, f32), (lane_numbers(lanes) + (times - ahead)) // times)
 
 
-def _load(
-    tile: Tile, reading: Reading, line: View, start: Int, taps: int, exists: Value | None
-) -> list[Value]:
-    """A vector for each of a group of taps along the lanes. `exists` is false if the line is padding."""
+class _Column(NamedTuple):
+    """An input along the columns, and the (column, tap) pairs that read it."""
+
+    offset: int
+    uses: list[tuple[int, int]]
+    safe_offset: Int  # that of the nearest input, if this is padding
+    exists: Value | None  # unless that is certain
+
+
+def _load(tile: Tile, reading: Reading, line: View, start: Int, taps: int, column: _Column) -> list[Value]:
+    """A vector for each of a group of taps along the lanes."""
     axis, lanes = tile.nest.axes[-1], tile.lanes
-    rule = axis.rule
+    rule, exists = axis.rule, column.exists
 
     def prepared(loaded: Value, mask: Value | None = None) -> Value:
         value = jit.convert(loaded, reading.dtype)
-        if reading.zero_point is not None:
-            value -= reading.zero_point
-        is_zero_filled = exists is None and reading.padding == 0 and reading.zero_point is None
+        if reading.zero_points:
+            value -= reading.zero_points[column.uses[0][0]]
+        is_zero_filled = exists is None and reading.padding == 0 and not reading.zero_points
         inside = _both(exists, mask)
         return value if inside is None or is_zero_filled else jit.select(inside, value, reading.padding)
 
@@ -129,15 +136,6 @@ def _load(
 
 def _both(a: Value | None, b: Value | None) -> Value | None:
     return b if a is None else a if b is None else a & b
-
-
-class _Column(NamedTuple):
-    """An input along the columns, and the (column, tap) pairs that read it."""
-
-    offset: int
-    uses: list[tuple[int, int]]
-    safe_offset: Int  # that of the nearest input, if this is padding
-    inside: Value | None
 
 
 def _columns(shape: Shape, axis: Axis, rule: Slide, start: Int) -> list[_Column]:
@@ -231,8 +229,9 @@ class Windows:
     def _reads(
         self, tile: Tile, reading: Reading, inputs: Sequence[Int], start: Int, taps: int
     ) -> Iterator[Read]:
-        for offset, uses, safe_offset, exists in self._columns:
+        for column in self._columns:
+            offset, uses, safe_offset, exists = column
             line = tile.nest.src.at(*inputs, 0).at(safe_offset, 0)
-            for tap, value in enumerate(_load(tile, reading, line, start, taps, exists)):
+            for tap, value in enumerate(_load(tile, reading, line, start, taps, column)):
                 position = *inputs[:-1], inputs[-1] + offset, start + tap
-                yield Read(value, exists, position, offset, [(column, (k, tap)) for column, k in uses])
+                yield Read(value, exists, position, offset, [(user, (k, tap)) for user, k in uses])
