@@ -93,7 +93,7 @@ def _run(
     )
     flat = tuple(itertools.chain(*padding)) if in_pairs else padding  # type: ignore[misc]
     geometry = (tuple(option) if type(option) is list else option for option in (flat, *options[:3]))
-    plan = _plan if is_readable else _gated_plan
+    plan: Callable[..., Any] = _plan if is_readable else _gated_plan
     return plan(
         kind is DeconvolutionSpec,
         x,

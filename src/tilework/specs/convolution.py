@@ -17,7 +17,9 @@ from tilework.specs.window import Window
 
 ALGORITHMS = ("auto", "direct", "winograd", "winograd_2", "winograd_3", "winograd_4")
 
-Index = tuple[slice, ...]
+Index = tuple[slice | int, ...]
+
+_LEADING = (slice(None),) * 2
 
 
 class WeightsForm(Protocol):
@@ -125,7 +127,7 @@ class ConvolutionSpec(Spec):
         src, weights = arrays["src"], arrays["weights"]
         dst = np.zeros((len(src), len(weights), *self._image(src.shape[2:])))
         for tap, in_dst, in_src in self._overlaps(dst.shape[2:], src.shape[2:]):
-            dst[in_dst] += self._mix(self._by_group(weights[..., *tap]), src[in_src])
+            dst[in_dst] += self._mix(self._by_group(weights[tap]), src[in_src])
         return dst
 
     def _by_group(self, matrix: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -139,16 +141,16 @@ class ConvolutionSpec(Spec):
 
     def _overlaps(
         self, windows: tuple[int, ...], image: tuple[int, ...]
-    ) -> Iterator[tuple[tuple[int, ...], Index, Index]]:
+    ) -> Iterator[tuple[Index, Index, Index]]:
         """Each tap, the windows in which it falls on the image and not on padding, and where it falls."""
         for tap, positions in self.window.positions(windows):
-            in_windows, in_image = [slice(None)] * 2, [slice(None)] * 2
+            in_windows, in_image = [*_LEADING], [*_LEADING]
             for axis, along, size in zip(self.window.axes, map(np.ravel, positions), image, strict=True):
                 if len(inside := np.flatnonzero((along >= 0) & (along < size))):
                     in_windows.append(slice(inside[0], inside[-1] + 1))
                     in_image.append(slice(along[inside[0]], along[inside[-1]] + 1, axis.stride))
             if len(in_image) == len(image) + 2:
-                yield tap, tuple(in_windows), tuple(in_image)
+                yield (*_LEADING, *tap), tuple(in_windows), tuple(in_image)
 
 
 class DeconvolutionSpec(ConvolutionSpec):
@@ -170,7 +172,7 @@ class DeconvolutionSpec(ConvolutionSpec):
         src, weights = arrays["src"], arrays["weights"]
         dst = np.zeros((len(src), self.groups * weights.shape[1], *self._image(src.shape[2:])))
         for tap, in_src, in_dst in self._overlaps(src.shape[2:], dst.shape[2:]):
-            dst[in_dst] += self._mix(self._by_group(weights[..., *tap]).transpose(0, 2, 1), src[in_src])
+            dst[in_dst] += self._mix(self._by_group(weights[tap]).transpose(0, 2, 1), src[in_src])
         return dst
 
 

@@ -3,10 +3,12 @@
 from tilework import jit
 from tilework.cpu.conv.problem import Problem
 from tilework.jit import Int, Pointer, View
-from tilework.layout import s32
+from tilework.layout import s32, s64
 from tilework.runtime.steps import Frame
 
-COMPLAINT = "a zero point of src is {}, which its type cannot hold"
+
+def complaint(zero_point: int) -> str:
+    return f"a zero point of src is {zero_point}, which its type cannot hold"
 
 
 def nbytes(p: Problem) -> Int:
@@ -25,5 +27,5 @@ def fill(pixel: Pointer, p: Problem, frame: Frame) -> None:
         zero_points = p.src_zero_points.at(first).load(lanes, count).cast(s32)
         strays = jit.select(zero_points.cast(dtype).cast(s32) != zero_points, zero_points, 0)
         stray = jit.reduce_lanes(strays, lambda a, b: jit.select(a != 0, a, b))
-        frame.reject(stray != 0, stray)
+        frame.reject(stray != 0, stray.cast(s64))
         channels.at(first).store(zero_points.cast(dtype))

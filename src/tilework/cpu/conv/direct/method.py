@@ -120,7 +120,7 @@ class Direct:
             )
 
         cycles = jit.known(driver.cycles(p))
-        return Step(program(driver, self.target), p, cycles, scratch, explain, padding.COMPLAINT)
+        return Step(program(driver, self.target), p, cycles, scratch, explain, padding.complaint)
 
 
 def _widest(layer: Layer, target: jit.Target) -> int:
