@@ -1,6 +1,6 @@
-"""Fetching the next block of weights while this one is multiplied.
+"""Fetching the next block of an operand while this one is multiplied.
 
-Prepared weights lie in the order of their use, so the next block is simply what follows. A request or
+Operands lie in the order of their use, so the next block is one run of bytes. A request or
 two goes out with every step of the product, which spreads them as evenly as can be.
 """
 
@@ -17,10 +17,19 @@ class Lookahead(NamedTuple):
     pace: Int  # bytes from one request to the next
 
     @classmethod
+    def spread(cls, place: Pointer, nbytes: Int, steps: Int, vectors: int) -> "Lookahead":
+        """Covers `nbytes`, as far as it can, in `steps` steps of tiles that are `vectors` wide."""
+        return cls(place, jit.minimum(jit.ceil_div(nbytes, steps * _requests(vectors)), jit.CACHE_LINE))
+
+    @classmethod
     def over(cls, place: Pointer, vectors: int, tiles: Int) -> "Lookahead":
-        """Covers as many bytes as `tiles` tiles read together, each of them `vectors` wide."""
-        step_bytes = vectors * jit.target().lanes * 4
-        return cls(place, jit.minimum(jit.ceil_div(step_bytes, tiles * _requests(vectors)), jit.CACHE_LINE))
+        """Covers as many weights as the block has that `tiles` tiles share."""
+        return cls.spread(place, vectors * jit.target().lanes * 4, tiles, vectors)
+
+    def if_else(self, condition: jit.Truth, other: "Lookahead") -> "Lookahead":
+        return Lookahead(
+            self.place.if_else(condition, other.place), jit.select(condition, self.pace, other.pace)
+        )
 
     def after(self, steps: Int, vectors: int) -> "Lookahead":
         return self._replace(place=self.place + steps * _requests(vectors) * self.pace)

@@ -11,7 +11,7 @@ from tilework.layout import DataType, MemoryDesc
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Step
 
-STREAMED_BYTES_PER_CYCLE = 8  # of weights that one core gets from memory, where a model's weights are
+STREAMED_BYTES_PER_CYCLE = 5  # a busy core's share of memory, which is where a model's weights are
 PREPARED_BYTES_PER_CYCLE = 12
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.jit import ADDRESS, Int, Pointer, View
-from tilework.layout import RUNTIME
+from tilework.layout import RUNTIME, u64
 
 
 class Sweep(NamedTuple):
@@ -28,8 +28,7 @@ class Sweep(NamedTuple):
 
     def holds(self, position: Int) -> jit.Value:
         """Whether `position` lies in the image, and not in the padding."""
-        at = jit.as_value(position)
-        return (at >= 0) & (at < self.inputs)
+        return jit.as_value(position).cast(u64) < jit.as_value(self.inputs).cast(u64)
 
 
 class Problem(NamedTuple):

@@ -58,6 +58,7 @@ class Driver:
     panels: Panels
     tallest: int
     ragged: bool
+    skips_padding: bool
     epilogue: Expr
     template: Problem
 
@@ -79,6 +80,11 @@ class Driver:
         return self.lanes.stride(self.target, self.dot)
 
     @property
+    def _step_bytes(self) -> int:
+        """Of weights."""
+        return self._stride * self.panels.columns * self.dot.b.itemsize
+
+    @property
     def _has_baseline(self) -> bool:
         """Whether the padding is not zero to the dot step."""
         return self.template.src_zero_points is not None or self.template.src.dtype is s8
@@ -96,6 +102,7 @@ class Driver:
             RUNTIME,
             RUNTIME,
             View(ADDRESS, s64, (RUNTIME, WORD)),
+            RUNTIME if self.skips_padding and not self._has_baseline else None,
             p.src.last(1),
             View(ADDRESS, self.dot.b, (RUNTIME, self.panels.columns * itemsize, itemsize)),
             ANY_LOOKAHEAD,
@@ -112,7 +119,7 @@ class Driver:
         return p.inputs // self.lanes.groups_per_vector
 
     def _tap_bytes(self, p: Problem) -> Int:
-        return jit.round_up(self._run(p), self._stride) * self.panels.columns * self.dot.b.itemsize
+        return ceil_div(self._run(p), self._stride) * self._step_bytes
 
     def _pixel_cycles(self, p: Problem) -> Int:
         vectors = p.groups * ceil_div(p.outputs, self.panels.per_vector)
@@ -189,13 +196,14 @@ class Driver:
                 line.store(job.scratch.address - p.src.base.address)
 
         panels, tap_bytes = self.panels.number(p.outputs), self._tap_bytes(p)
-        partial = form.partial.filled(mine + sizes[0])
+        partial, src = form.partial.filled(mine + sizes[0]), self._next_pixels(job, lines, rows)
         for unit in jit.loop(*sharing.share(p.groups * panels, 1, task % cut.column_parts, cut.column_parts)):
             group, panel = unit // panels, unit % panels
             channel = group * p.outputs + panel * self.panels.columns
             block = form._replace(
                 columns=jit.minimum(p.outputs - panel * self.panels.columns, self.panels.columns),
                 table=lines,
+                to_padding=form.to_padding and job.scratch.address - p.src.base.address,
                 src=p.src.last(1).at(group * p.inputs),
                 weights=form.weights.filled(p.weights + unit * p.taps * tap_bytes, tap_bytes),
                 partial=partial.at(1, 0),
@@ -203,10 +211,26 @@ class Driver:
                 baseline=form.baseline and partial,
                 weights_zero_points=p.weights_zero_points and p.weights_zero_points.at(channel),
             )
-            self._run_panel(job, block, rows, self.panels.is_whole(p.outputs, panel))
+            self._run_panel(job, block, rows, self.panels.is_whole(p.outputs, panel), src)
 
-    def _run_panel(self, job: _Job, block: Block, rows: RowBlock, is_whole: jit.Truth) -> None:
-        p, cut, run = job.problem, job.cut, self._run(job.problem)
+    def _next_pixels(self, job: _Job, lines: View, rows: RowBlock) -> Lookahead:
+        """Where the weights stay in the cache and src does not, it is src that the next block waits for.
+
+        Its new pixels follow the last that this block reads. The pace is 0 if they are not to be fetched.
+        """
+        p, l2, row = job.problem, jit.cache_sizes().l2, job.problem.axes[-1]
+        weights = p.groups * self.panels.number(p.outputs) * p.taps * self._tap_bytes(p)
+        pitch, read = row.stride * p.src.strides[3], row.kernel * p.groups * p.inputs * p.src.dtype.itemsize
+        last = p.src.base + lines.at(table.result_lines(p.results) + p.taps - 1, rows.rows - 1).load()
+        helps = (weights <= l2 // 2) & (p.pixels * pitch > 2 * l2) & (pitch <= read)
+        nbytes = select(helps & (last.address != job.scratch.address), rows.rows * pitch, 0)
+        steps = jit.maximum(rows.tiles * weights // self._step_bytes, 1)
+        return Lookahead.spread(last, nbytes, steps, self.panels.whole.vectors)
+
+    def _run_panel(
+        self, job: _Job, block: Block, rows: RowBlock, is_whole: jit.Truth, src: Lookahead
+    ) -> None:
+        p, cut, run, vectors = job.problem, job.cut, self._run(job.problem), self.panels.whole.vectors
         kernels = _Kernels(
             *(a.if_else(is_whole, b) for a, b in zip(job.whole_panels, job.last_panel, strict=True))
         )
@@ -214,12 +238,15 @@ class Driver:
             for k in jit.loop(0, jit.maximum(run, 1), cut.channels):
                 last_tap, last_k = jit.minimum(tap + cut.taps, p.taps), jit.minimum(k + cut.channels, run)
                 following = block.weights.at(last_tap - 1, last_k, 0).base
+                # Tiles that skip taps ask for less, so the others ask for a little more.
+                weights = Lookahead.over(following, vectors, rows.tiles - rows.tiles // 8)
+                done = (block.weights.at(tap, k, 0).base.address - p.weights.address) // self._step_bytes
                 part = block._replace(
                     taps=(tap, last_tap),
                     channels=(k, last_k),
                     resumes=tap + k,
                     finishes=select((last_tap == p.taps) & (last_k == run), 1, 0),
-                    lookahead=Lookahead.over(following, self.panels.whole.vectors, rows.tiles),
+                    lookahead=src.after(done * rows.tiles, vectors).if_else(src.pace > 0, weights),
                 )
                 steps = (last_tap - tap) * ceil_div(last_k - k, self._stride)
                 self._run_tiles(kernels, part, rows, job.rows.height, steps)

@@ -102,9 +102,12 @@ class Direct:
     def step(self, p: Problem, epilogue: Expr) -> Step:
         joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
         p = p._replace(groups=p.groups // joined, inputs=p.inputs * joined, outputs=p.outputs * joined)
+        # A tap must be long enough to repay the test, and a branch that is hard to predict.
+        is_long = jit.known(p.inputs) >= _FEW_CHANNELS * self.dot.depth * joined
+        skips = is_long and any(jit.known(axis.before) > 0 for axis in p.axes)
         tallest = self._tallest(p.weights_zero_points is not None)
         driver = Driver(
-            self.target, self.dot, self.lanes, self.panels, tallest, ragged, epilogue, p.template()
+            self.target, self.dot, self.lanes, self.panels, tallest, ragged, skips, epilogue, p.template()
         )
 
         def scratch(threads: int) -> dict[str, int]:

@@ -32,6 +32,7 @@ class Block(NamedTuple):
     resumes: Int  # whether earlier blocks of K left their totals in `partial`
     finishes: Int  # whether to apply the epilogue, or else to leave the totals there
     table: View
+    to_padding: Int | None  # its entry for padding, if tiles should skip the taps that are all padding
     src: View
     weights: View  # by tap, channel and element
     lookahead: Lookahead
@@ -88,18 +89,23 @@ class Tiles:
             _store(block.partial, totals)
 
     def _taps(self, block: Block, prefetcher: Prefetcher) -> Iterator[Term]:
-        dot, src, lines = self.dot, block.src, block.table.at(table.result_lines(block.results), 0)
-        ones = jit.constant(1, dot.b, jit.target().lanes * dot.depth)
+        lines = block.table.at(table.result_lines(block.results), 0)
         for tap in loop(*block.taps):
-            pixels = [src._replace(base=src.base + lines.at(tap, i).load()) for i in range(self.height)]
-            weights = prefetcher.attached(
-                contraction.packed_columns(dot, block.weights.at(tap, 0, 0), dot.depth)
-            )
+            line, skipped = lines.at(tap, 0), block.to_padding
+            with when(True if skipped is None else table.reaches_image(line, self.height, skipped)):
+                yield from self._tap(block, line, block.weights.at(tap, 0, 0), prefetcher)
 
-            def b(k: Int, vector: int, count: Int | None) -> Value:
-                return weights(k, vector, count) if vector < self.width.vectors else ones  # noqa: B023
+    def _tap(self, block: Block, line: View, panel: View, prefetcher: Prefetcher) -> list[Term]:
+        dot, src = self.dot, block.src
+        pixels = [src._replace(base=src.base + line.at(i).load()) for i in range(self.height)]
+        weights = prefetcher.attached(contraction.packed_columns(dot, panel, dot.depth))
 
-            yield from self.lanes.terms(dot, pixels, b, *block.channels, self.ragged)
+        def b(k: Int, vector: int, count: Int | None) -> Value:
+            if vector == self.width.vectors:
+                return jit.constant(1, dot.b, jit.target().lanes * dot.depth)
+            return weights(k, vector, count)
+
+        return self.lanes.terms(dot, pixels, b, *block.channels, self.ragged)
 
     def _prefetch_results(self, block: Block) -> None:
         """The lines that the epilogue will touch arrive while the tile multiplies."""

@@ -12,6 +12,7 @@ from tilework.cpu.conv import padding
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.rows import ANY_ROWS, Rows
+from tilework.cpu.conv.winograd import errands
 from tilework.cpu.conv.winograd.kernels import Block, Multiply, TransformInputs, TransformTotals
 from tilework.cpu.conv.winograd.patches import Grid
 from tilework.expr import Expr
@@ -44,6 +45,7 @@ class _Workspace(NamedTuple):
     row_bytes: Int
     point_bytes: Int
     totals: Int  # where they start
+    errands: Int
     nbytes: Int
 
 
@@ -94,7 +96,18 @@ class Driver:
         totals = View(ADDRESS, f32, (_odd_lines(self.grid.points * panel_row), panel_row, 4))
         inputs = View(ADDRESS, f32, (RUNTIME, RUNTIME, 4))
         return Block(
-            p, RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, ADDRESS, inputs, weights, weights, totals
+            p,
+            RUNTIME,
+            RUNTIME,
+            RUNTIME,
+            RUNTIME,
+            RUNTIME,
+            ADDRESS,
+            (ADDRESS, RUNTIME),
+            inputs,
+            weights,
+            weights,
+            totals,
         )
 
     # Blocking, which runs in the kernel and on plain ints
@@ -114,7 +127,7 @@ class Driver:
         """The farther away the weights are, the more tiles must share each pass over them."""
         caches, patches = jit.cache_sizes(), self.grid.patches(p.batch, p.axes)
         threads = sharing.threads_for(self.cycles(p), available)
-        weights = self.grid.points * self._units(p) * self._panel_bytes(p)
+        weights = self.grid.weights * self._units(p) * self._panel_bytes(p)
         tiles = jit.select(weights <= caches.l2 * 2 // 3, 2, jit.select(weights <= caches.l3 // 4, 4, 10))
         least = jit.select(self._units(p) < threads, jit.ceil_div(patches, threads), patches)
         return Rows.cut(patches, self._tallest, jit.minimum(tiles * self._tallest, least), threads), threads
@@ -123,9 +136,9 @@ class Driver:
         row_bytes = _odd_lines(p.axes[0].kernel * p.inputs * 4)
         point_bytes = _odd_lines(rows.most_rows * row_bytes)
         totals = CACHE_LINE + self.grid.points * point_bytes
-        return _Workspace(
-            row_bytes, point_bytes, totals, totals + rows.most_rows * self._block(p).totals.strides[0]
-        )
+        listed = totals + rows.most_rows * self._block(p).totals.strides[0]
+        end = listed + errands.nbytes(self.grid, self.template, rows.most_rows)
+        return _Workspace(row_bytes, point_bytes, totals, listed, end)
 
     def scratch(self, p: Problem, rows: Rows, threads: Int) -> Mapping[str, Int]:
         each = sharing.apart(self._workspace(p, rows).nbytes, threads)
@@ -172,17 +185,24 @@ class Driver:
         unit, panel, panel_bytes = task % units, task % panels, self._panel_bytes(p)
         first, group = panel * self.panels.columns, unit // panels
         taps, tap_bytes = (
-            p.weights + units * self.grid.points * panel_bytes,
+            p.weights + units * self.grid.weights * panel_bytes,
             p.inputs * self.panels.columns * 4,
         )
         results = tuple(view.at(group * p.outputs + first) for view in p.results)
-        block = Block(
+        here, rows = (
             p._replace(src=p.src.at(group * p.inputs), results=results),
-            *job.rows.block(task // units),
+            job.rows.block(task // units),
+        )
+        # Each panel's task fetches as many channels of src as it has columns.
+        count = errands.write(own + space.errands, self.grid, here, rows.top, rows.rows, first % p.inputs)
+        block = Block(
+            here,
+            *rows,
             columns=jit.minimum(p.outputs - first, self.panels.columns),
             padding=job.scratch,
+            errands=(own + space.errands, count),
             inputs=form.inputs.filled(own + CACHE_LINE, space.point_bytes, space.row_bytes),
-            weights=form.weights.filled(p.weights + unit * self.grid.points * panel_bytes, panel_bytes),
+            weights=form.weights.filled(p.weights + unit * self.grid.weights * panel_bytes, panel_bytes),
             taps=form.taps.filled(taps + unit * p.taps * tap_bytes, tap_bytes),
             totals=form.totals.filled(own + space.totals),
         )

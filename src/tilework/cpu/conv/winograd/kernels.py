@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
 from tilework.cpu.conv.panels import Width
 from tilework.cpu.conv.problem import Problem, distance
 from tilework.cpu.conv.winograd import schemes
+from tilework.cpu.conv.winograd.errands import Runner
 from tilework.cpu.conv.winograd.patches import Grid, Patch
 from tilework.expr import Expr
 from tilework.jit import FLOAT_DOT, WORD, Int, Pointer, Value, Var, View, loop, when
-from tilework.layout import f32, s64
+from tilework.layout import f32, s64, u8
 
 # Channels that are summed by themselves before they join the total, which keeps long sums accurate.
 _KC = 128
@@ -35,6 +37,7 @@ class Block(NamedTuple):
     tall_rows: Int
     columns: Int
     padding: Pointer
+    errands: tuple[Pointer, Int]  # the list and its length
     inputs: View  # transformed, by point, patch and channel
     weights: View  # transformed, by point, channel and column
     taps: View  # the weights as they were given, likewise
@@ -108,22 +111,35 @@ class Multiply(_Stage):
         return f"winograd_multiply_{self.height}x{self.vectors}v"
 
     def run(self, block: Block) -> None:
-        p = block.problem
-        depth = p.axes[0].kernel * p.inputs
-        kc = jit.ceil_div(depth, jit.ceil_div(depth, _KC))
-        for point in loop(self.grid.points):
-            for k, length in jit.blocks(0, depth, kc):
-                weights = block.weights.at(point, k, 0)
-                vectors = jit.known(weights.strides[1]) // (4 * jit.target().lanes)
-                prefetcher = Prefetcher(
-                    Lookahead.over(weights.at(length, 0).base, vectors, block.tiles), vectors
+        depth, products = block.problem.axes[0].kernel * block.problem.inputs, self.grid.products()
+        order = View(jit.stack(2 * len(products) + 2), u8, (2, 1))
+        order.store(jit.constants([*itertools.chain(*products, products[0])], u8))
+        parts, vector_bytes = jit.ceil_div(depth, _KC), 4 * jit.target().lanes
+        errands = Runner(*block.errands, len(products) * parts * block.tiles, self.vectors * vector_bytes)
+        panel = jit.known(block.weights.strides[1]) // vector_bytes  # in vectors
+        for product in loop(len(products)):
+            matrix, point, following = (order.at(product, i).load().cast(s64) for i in (0, 1, 3))
+            inputs, point_bytes = block.inputs.at(following, 0, 0).base, block.inputs.strides[0]
+            next_inputs = Prefetcher(Lookahead.spread(inputs, point_bytes, block.tiles * depth, 1), 1)
+            for k, length in jit.blocks(0, depth, jit.ceil_div(depth, parts)):
+                weights = block.weights.at(matrix, k, 0)
+                next_weights = Prefetcher(
+                    Lookahead.over(weights.at(length, 0).base, panel, block.tiles), panel
                 )
-                b = prefetcher.attached(contraction.packed_columns(FLOAT_DOT, weights, 1))
-                spans = (self.height, 0, block.tall_rows), (self.height - 1, block.tall_rows, block.rows)
-                for height, top, bottom in spans[: self.height]:
-                    for row in loop(top, bottom, height):
-                        a = contraction.broadcast_rows(FLOAT_DOT, block.inputs.at(point, row, k))
-                        self._tile(height, Term(a, b, 0, length, 1), block.totals.at(row, point, 0), k != 0)
+                b = next_weights.attached(contraction.packed_columns(FLOAT_DOT, weights, 1))
+                for row, height in self._tiles(block):
+                    errands.turn()
+                    a = next_inputs.attached(
+                        contraction.broadcast_rows(FLOAT_DOT, block.inputs.at(point, row, k))
+                    )
+                    self._tile(height, Term(a, b, 0, length, 1), block.totals.at(row, point, 0), k != 0)
+
+    def _tiles(self, block: Block) -> Iterator[tuple[Value, int]]:
+        for row in loop(0, block.tall_rows, self.height):
+            yield row, self.height
+        if self.height > 1:
+            for row in loop(block.tall_rows, block.rows, self.height - 1):
+                yield row, self.height - 1
 
     def _tile(self, height: int, term: Term, totals: View, adds: Value) -> None:
         lanes = jit.target().lanes

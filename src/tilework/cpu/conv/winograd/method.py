@@ -56,7 +56,7 @@ class Winograd:
         return Grid(*(Scheme(self.size if taps > 1 else 1, taps, stride) for taps, stride in along))
 
     def _transformed(self, filter: Filter, kernel: tuple[int, ...]) -> int:
-        return self._plain.elements(filter, (kernel[0], self._grid(kernel).points, 1))
+        return self._plain.elements(filter, (kernel[0], self._grid(kernel).weights, 1))
 
     def elements(self, filter: Filter, kernel: tuple[int, ...]) -> int:
         return self._transformed(filter, kernel) + self._plain.elements(filter, kernel)
@@ -65,7 +65,7 @@ class Winograd:
         groups, outputs, inputs, depth, *_ = weights.desc.shape
         kernel = TransformWeights(self._grid(weights.desc.shape[3:]))
         panels, slab = groups * jit.known(self.panels.number(outputs)), inputs * self.panels.columns
-        plain = out._replace(start=out.start + panels * kernel.grid.points * depth * slab * 4)
+        plain = out._replace(start=out.start + panels * kernel.grid.weights * depth * slab * 4)
         slabs = Slabs(panels, depth, slab, Address(plain.buffer, plain.start), Address(out.buffer, out.start))
         step = Step(program(kernel, self.target), slabs, jit.known(kernel.cycles(slabs, self.target.lanes)))
         return [*self._plain.prepare(weights, plain, arena), step]

@@ -5,6 +5,7 @@ With a dilation, a patch takes outputs that lie as far apart as the taps, and ne
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,6 +32,16 @@ class Grid(NamedTuple):
     @property
     def points(self) -> int:
         return self.height.points * self.width.points
+
+    @property
+    def weights(self) -> int:
+        """The matrices that the points are multiplied with."""
+        return len(self.height.weights) * len(self.width.weights)
+
+    def products(self) -> list[tuple[int, int]]:
+        """Each matrix in turn with each of its points."""
+        pairs = itertools.product(self.height.weight_of_point, self.width.weight_of_point)
+        return sorted((y * len(self.width.weights) + x, point) for point, (y, x) in enumerate(pairs))
 
     def sizes(self, batch: Int, axes: tuple[Sweep, ...]) -> tuple[Int, ...]:
         along = zip(self, axes[1:], strict=True)

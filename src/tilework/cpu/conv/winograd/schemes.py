@@ -50,6 +50,15 @@ class Scheme(NamedTuple):
         return self.kernel + min(self.stride, self.kernel) * (self.outputs - 1)
 
     @property
+    def weights(self) -> Matrix:
+        """The distinct rows of G. The points of a class with a single tap all share one."""
+        return list(dict.fromkeys(map(tuple, self.transforms.g)))
+
+    @property
+    def weight_of_point(self) -> list[int]:
+        return [self.weights.index(tuple(row)) for row in self.transforms.g]
+
+    @property
     def transforms(self) -> Transforms:
         return _strided(self)
 

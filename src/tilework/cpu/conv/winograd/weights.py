@@ -34,7 +34,7 @@ class TransformWeights(PlainKernel):
     name = "winograd_weights"
 
     def cycles(self, slabs: Slabs, lanes: int) -> Int:
-        return slabs.panels * slabs.depth * slabs.elements // lanes * self.grid.points * _CYCLES_PER_VECTOR
+        return slabs.panels * slabs.depth * slabs.elements // lanes * self.grid.weights * _CYCLES_PER_VECTOR
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer, Pointer)
@@ -53,7 +53,7 @@ class TransformWeights(PlainKernel):
         taps = View(
             slabs.taps + plane * height.kernel * width.kernel * slab, f32, (width.kernel * slab, slab, 4)
         )
-        panel = slabs.points + plane // slabs.depth * self.grid.points * slabs.depth * slab
+        panel = slabs.points + plane // slabs.depth * self.grid.weights * slabs.depth * slab
         points = View(panel + plane % slabs.depth * slab, f32, (slabs.depth * slab, 4))
         for element in jit.loop(first, jit.minimum(first + _ELEMENTS_PER_TASK, slabs.elements), lanes):
             place = points.at(element)
@@ -61,7 +61,7 @@ class TransformWeights(PlainKernel):
             def load(y: int, x: int) -> Value:
                 return taps.at(y, x, element).load(lanes)  # noqa: B023
 
-            for values in schemes.transform(height.transforms.g, width.transforms.g, load):
+            for values in schemes.transform(height.weights, width.weights, load):
                 for value in values:
                     place.store(value)
                     place = place.at(1, 0)
