@@ -1,0 +1,37 @@
+"""Translations of ATen's operators into graph nodes, and the decompositions that reduce others to them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from tilework.torch.aten import elementwise, indexing, layers, reductions, shapes  # noqa: F401 (they register)
+from tilework.torch.aten.table import TRANSLATIONS, Call
+
+__all__ = ["Call", "decompositions", "translation"]
+
+_ALSO_DECOMPOSED = (
+    *("_adaptive_avg_pool2d_backward", "_log_softmax_backward_data", "_softmax_backward_data", "addcmul"),
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm_backward"),
+    *("native_layer_norm_backward", "native_group_norm_backward", "nll_loss_forward", "nll_loss_backward"),
+    *("linalg_vector_norm", "logsumexp", "std", "std_mean", "_weight_norm_interface", "_fused_rms_norm"),
+)
+
+
+def translation(operator: Any) -> Callable[..., Any] | None:
+    space, _, name = str(operator).partition(".")
+    return TRANSLATIONS.get(name) or TRANSLATIONS.get(name.partition(".")[0]) if space in ("aten", "prims") else None
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's, for the operators that have no translation."""
+    extra = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
+    table = {**core_aten_decompositions(), **extra}
+    return {
+        operator: decompose
+        for operator, decompose in table.items()
+        if not translation(operator) and "scaled_dot_product" not in str(operator) and not operator._schema.is_mutable
+    }

@@ -1,0 +1,134 @@
+"""Elementwise operators and conversions."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilework import expr
+from tilework.expr import ACTIVATIONS, ELTWISE, Expr
+from tilework.graph import build
+from tilework.graph.build import Operand
+from tilework.graph.nodes import Node
+from tilework.layout import DataType, boolean, f64, sizes
+from tilework.torch.aten.table import TRANSLATIONS, Call, require, translates
+
+_SAME_NAME = (
+    *("abs", "neg", "sign", "floor", "ceil", "trunc", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("mul", "pow", "fmod", "isnan", "isinf"),
+)
+_RENAMED = {
+    "round.default": "round",
+    "sgn": "sign",
+    "sigmoid": "logistic",
+    "maximum": "max",
+    "minimum": "min",
+    "clamp_min": "max",
+    "clamp_max": "min",
+    "remainder": "mod",
+    "floor_divide": "floor_div",
+    "logical_and": "and",
+    "logical_or": "or",
+    "logical_xor": "xor",
+    "logical_not": "not",
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), "shift_left"),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "shift_right"),
+}
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    **{name: partial(expr.apply, op) for name, op in (dict(zip(_SAME_NAME, _SAME_NAME, strict=True)) | _RENAMED).items()},
+    **{
+        name: lambda x, formula=ACTIVATIONS[name]: expr.substitute(formula, [x])
+        for name in ("relu", "silu", "mish", "hardsigmoid", "hardswish")
+    },
+    "reciprocal": lambda x: 1 / x,
+    "log2": lambda x: expr.apply("log", x) * (1 / math.log(2)),
+    "log10": lambda x: expr.apply("log", x) * (1 / math.log(10)),
+    "exp2": lambda x: expr.apply("pow", 2, x),
+    "where.self": expr.where,
+    "masked_fill": lambda x, mask, fill: expr.where(mask, fill, x),
+    "hardtanh": lambda x, low, high: expr.apply("min", expr.apply("max", x, low), high),
+    "leaky_relu": expr.prelu,
+    "_prelu_kernel": expr.prelu,
+    "softplus": lambda x, beta, threshold: expr.where(x * beta > threshold, x, expr.apply("softplus", x * beta) / beta),
+}
+
+
+def _within(dtype: DataType, x: Any) -> Operand:
+    """A number, or a float64 tensor with no axes, takes the type of the result."""
+    if isinstance(x, Node):
+        return build.cast(x, dtype) if x.dtype is f64 and x.ndim == 0 and dtype is not boolean else x
+    require(not isinstance(x, complex), "there are no complex numbers")
+    is_whole = isinstance(x, bool) or (isinstance(x, float) and dtype.kind in ("int", "uint"))
+    number: float = int(x) if is_whole else x
+    return number
+
+
+def formula(call: Call, function: Callable[..., Expr], *operands: Any) -> Node:
+    given = [_within(call.dtype, x) for x in operands]
+    require(call.dtype is not f64, "there is no kernel for f64")
+    if not any(isinstance(x, Node) for x in given):
+        given[0] = build.scalar(given[0], call.dtype)
+    return build.apply(function, *given, dtype=call.dtype)
+
+
+def _elementwise(function: Callable[..., Expr], call: Call, *operands: Any) -> Node:
+    return formula(call, function, *operands)
+
+
+def _comparison(name: str, call: Call, x: Node, other: Any) -> Node:
+    if not isinstance(other, Node) and x.dtype.is_float and not sizes.is_symbolic(other):
+        with np.errstate(over="ignore"):  # PyTorch compares in the tensor's type
+            other = float(np.array(other).astype(x.dtype.numpy))
+    return formula(call, expr.BINARY[name], x, other)
+
+
+def _bitwise(name: str, call: Call, *operands: Any) -> Node:
+    return formula(call, partial(expr.apply, name if call.dtype is boolean else f"bit_{name}"), *operands)
+
+
+TRANSLATIONS.update({name: partial(_elementwise, function) for name, function in _FORMULAS.items()})
+TRANSLATIONS.update({name: partial(_comparison, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")})
+TRANSLATIONS.update({f"bitwise_{name}": partial(_bitwise, name) for name in ("and", "or", "xor", "not")})
+
+
+def _scaled_sum(call: Call, op: str, a: Any, b: Any, alpha: float) -> Node:
+    if alpha == 1:
+        return formula(call, partial(expr.apply, op), a, b)
+    return formula(call, lambda a, b, alpha: expr.apply(op, a, b * alpha), a, b, alpha)
+
+
+TRANSLATIONS["add"] = lambda call, a, b, alpha=1: _scaled_sum(call, "add", a, b, alpha)
+TRANSLATIONS["sub"] = lambda call, a, b, alpha=1: _scaled_sum(call, "sub", a, b, alpha)
+TRANSLATIONS["rsub"] = lambda call, a, b, alpha=1: _scaled_sum(call, "sub", b, a, alpha)
+
+
+@translates("div")
+def divide(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "trunc":
+        return formula(call, lambda a, b: expr.apply("trunc", a / b), a, b)
+    return formula(call, partial(expr.apply, "floor_div" if rounding_mode else "div"), a, b)
+
+
+@translates("clamp")
+def clamp(call: Call, x: Node, low: Any, high: Any) -> Node:
+    for op, bound in (("max", low), ("min", high)):
+        x = x if bound is None else formula(call, partial(expr.apply, op), x, bound)
+    return x
+
+
+@translates("gelu")
+def gelu(call: Call, x: Node, approximate: str) -> Node:
+    return formula(call, lambda x: ELTWISE["gelu_erf" if approximate == "none" else "gelu_tanh"](x, 0, 0), x)
+
+
+@translates("elu")
+def elu(call: Call, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
+    return formula(call, lambda x: expr.where(x > 0, x, expr.apply("expm1", x * input_scale) * alpha) * scale, x)
+
+
+@translates("_to_copy", "convert_element_type")
+def convert(call: Call, x: Node, *options: Any, **more: Any) -> Node:
+    return build.cast(x, call.dtype)

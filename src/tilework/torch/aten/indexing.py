@@ -1,0 +1,100 @@
+"""Operators that take or give indices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilework import expr
+from tilework.graph import build
+from tilework.graph.nodes import Node
+from tilework.graph.ops.indexing import ArgExtreme, Cumulative, TopK
+from tilework.graph.ops.leaves import Pick
+from tilework.layout import s32, s64
+from tilework.torch.aten.table import TRANSLATIONS, Call, require, translates
+
+
+def _require_integers(indices: Sequence[Node | None]) -> None:
+    require(all(i is None or i.dtype in (s32, s64) for i in indices), "a mask is used as an index")
+
+
+@translates("embedding")
+def embedding(call: Call, table: Node, indices: Node, *options: Any) -> Node:
+    return build.index(table, [indices]).gather(wraps=False)
+
+
+@translates("index_select")
+def index_select(call: Call, x: Node, axis: int, indices: Node) -> Node:
+    require(x.ndim, "the tensor has no axes")
+    return build.index(x, [*[None] * build.axis_of(x, axis), build.reshape(indices, [indices.size])]).gather(wraps=False)
+
+
+@translates("index.Tensor", "_unsafe_index")
+def index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+    _require_integers(indices)
+    return build.index(x, indices).gather()
+
+
+@translates("gather")
+def gather(call: Call, x: Node, axis: int, indices: Node, sparse_grad: bool) -> Node:
+    require(x.ndim == indices.ndim > 0, "the ranks differ, or there are no axes")
+    return build.along(x, indices, axis).gather(wraps=False)
+
+
+@translates("index_put", "_unsafe_index_put")
+def index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:
+    values = build.cast(values, x.dtype)
+    if len(indices) == 1 and (mask := indices[0]) and mask.dtype.kind == "bool" and values.size == 1:
+        mask, value = build.reshape(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim))), build.reshape(values, ())
+        return build.apply(lambda x, m, v: expr.where(m, x + v if accumulate else v, x), x, mask, value, dtype=x.dtype)
+    _require_integers(indices)
+    chosen = build.index(x, indices)
+    require(values.ndim <= chosen.indices[0].ndim, "the values have more axes than the positions")
+    return chosen.scatter(values, "add" if accumulate else "replace")
+
+
+def _scatter(x: Node, axis: int, indices: Node, values: Any, algorithm: str) -> Node:
+    require(x.ndim == indices.ndim > 0, "the ranks differ, or there are no axes")
+    if not isinstance(values, Node):
+        return build.along(x, indices, axis).scatter(build.scalar(values, x.dtype), algorithm)
+    for other, length in enumerate(indices.shape):
+        values = build.narrow(values, other, 0, length)
+    return build.along(x, indices, axis).scatter(values, algorithm)
+
+
+TRANSLATIONS["scatter.src"] = TRANSLATIONS["scatter.value"] = lambda call, *given: _scatter(*given, "replace")
+TRANSLATIONS["scatter_add"] = lambda call, *given: _scatter(*given, "add")
+
+
+def _arg_extreme(algorithm: str, call: Call, x: Node, axis: int | None, keep: bool) -> Node:
+    x, axis = (build.reshape(x, [x.size]), 0) if axis is None or not x.ndim else (x, axis)
+    return build.reshape(ArgExtreme(build.axis_of(x, axis), algorithm)(x), call.shape)
+
+
+def _extreme(algorithm: str, call: Call, x: Node, axis: int, keep: bool) -> tuple[Node, Node]:
+    values = build.reduce(lambda x: expr.apply(f"row_{algorithm}", x), x, [axis] if x.ndim else [], keep)
+    return values, _arg_extreme(algorithm, call, x, axis, keep)
+
+
+for _name in ("max", "min"):
+    TRANSLATIONS[f"arg{_name}"] = lambda *given, name=_name: _arg_extreme(name, *given)
+    TRANSLATIONS[f"{_name}.dim"] = lambda *given, name=_name: _extreme(name, *given)
+
+
+@translates("topk")
+def top_k(call: Call, x: Node, k: int, axis: int, largest: bool, is_sorted: bool = True) -> tuple[Node, Node]:
+    require(x.ndim, "the tensor has no axes")
+    best = TopK(build.axis_of(x, axis), k, largest)(x)
+    return best, Pick(1)(best)
+
+
+@translates("sort")
+def sort(call: Call, x: Node, dim: int, descending: bool, stable: bool | None = None) -> tuple[Node, Node]:
+    return top_k(call, x, x.shape[dim] if x.ndim else 1, dim, descending)
+
+
+def _cumulative(algorithm: str, call: Call, x: Node, axis: int) -> Node:
+    x = build.cast(x, call.dtype)
+    return Cumulative(build.axis_of(x, axis), call.dtype, algorithm)(x) if x.ndim else x
+
+
+TRANSLATIONS["cumsum"] = lambda call, x, axis, dtype: _cumulative("add", call, x, axis)
+TRANSLATIONS["cumprod"] = lambda call, x, axis, dtype: _cumulative("mul", call, x, axis)

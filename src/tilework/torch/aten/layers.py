@@ -1,0 +1,100 @@
+"""Products, attention, convolution, pooling and resampling."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tilework.graph import build
+from tilework.graph.nodes import Node
+from tilework.graph.ops.images import Pool, Resample
+from tilework.graph.ops.leaves import Pick
+from tilework.layout import sizes
+from tilework.specs.window import Window
+from tilework.torch.aten.table import TRANSLATIONS, Call, require, require_floats, translates
+
+
+@translates("mm.default", "bmm.default", "mv", "dot")
+def matmul(call: Call, a: Node, b: Node) -> Node:
+    require_floats(a, b)
+    return build.matmul(a, b)
+
+
+@translates("addmm.default", "baddbmm.default", "addmv")
+def add_matmul(call: Call, bias: Node, a: Node, b: Node, beta: float, alpha: float) -> Node:
+    product = matmul(call, a, b)
+    product = product if alpha == 1 else build.apply(lambda x, alpha: x * alpha, product, alpha)
+    if beta == 0:  # not even a NaN is added
+        return product
+    return build.apply(lambda x, bias: x + (bias if beta == 1 else bias * beta), product, bias)
+
+
+@translates("_scaled_dot_product_flash_attention_for_cpu")
+def attention(
+    call: Call, q: Node, k: Node, v: Node, dropout: float, is_causal: bool, attn_mask: Node | None, scale: float | None
+) -> list[Node | None]:
+    require_floats(q, k, v)
+    require(1 not in call.used, "its log-sum-exp is read")
+    return [build.attention(q, k, v, attn_mask, scale=scale, causal="top_left" if is_causal else False), None]
+
+
+@translates("convolution")
+def convolution(call: Call, x: Node, weights: Node, bias: Node | None, *geometry: Any) -> Node:
+    require_floats(x, weights)
+    stride, padding, dilation, transposed, output_padding, groups = geometry
+    window = Window.of("convolution", x.shape[2:], [*map(int, weights.shape[2:])], stride, padding, dilation)
+    if transposed:
+        extra = [*output_padding] * (window.rank // len(output_padding))
+        window = Window(tuple(a._replace(after=a.after - n) for a, n in zip(window.axes, extra, strict=True)))
+    return build.conv(x, weights, bias, window, groups, transposed)
+
+
+def _image(x: Node, rank: int) -> Node:
+    require_floats(x)
+    return build.with_rank(x, rank + 2)
+
+
+def _max_pool(rank: int, call: Call, x: Node, kernel: Sequence[int], stride: Sequence[int], *more: Any) -> list[Node]:
+    window = Window.of("max_pool", x.shape[-rank:], kernel, stride or kernel, *more)
+    pooled = Pool("max", window, numbering="image" if 1 in call.used else None)(_image(x, rank))
+    return [build.reshape(Pick(index)(pooled), call.shape) for index in range(len(pooled.types))]
+
+
+def _avg_pool(rank: int, call: Call, x: Node, kernel: Sequence[int], stride: Sequence[int], *more: Any) -> Node:
+    padding, ceil_mode, counts_padding, divisor = more
+    window = Window.of("avg_pool", x.shape[-rank:], kernel, stride or kernel, padding, 1, ceil_mode)
+    algorithm = "avg_include_padding" if counts_padding else "avg_exclude_padding"
+    return build.reshape(Pool(algorithm, window, divisor=divisor)(_image(x, rank)), call.shape)
+
+
+def _adaptive_avg_pool(rank: int, call: Call, x: Node, size: Sequence[int]) -> Node:
+    return build.reshape(Pool("avg_exclude_padding", None, call.shape[-rank:])(_image(x, rank)), call.shape)
+
+
+for _rank in (2, 3):
+    TRANSLATIONS[f"max_pool{_rank}d_with_indices"] = partial(_max_pool, _rank)
+    TRANSLATIONS[f"avg_pool{_rank}d"] = partial(_avg_pool, _rank)
+    TRANSLATIONS[f"_adaptive_avg_pool{_rank}d"] = partial(_adaptive_avg_pool, _rank)
+
+
+def _resample(call: Call, x: Node, scales: Sequence[float | None], *rules: str) -> Node:
+    require_floats(x)
+    require(all(scales) or not any(scales), "only some of its axes have a scale")
+    require(not sizes.mentions_symbols(tuple(scales)), "its scales vary")
+    algorithm, coordinates, rounding = rules
+    given = tuple(scale for scale in scales if scale) or None
+    return Resample(call.shape[2:], algorithm, coordinates, rounding, given)(x)
+
+
+def _nearest(coordinates: str, rounding: str, call: Call, x: Node, size: Any, *scales: float | None) -> Node:
+    return _resample(call, x, scales, "nearest", coordinates, rounding)
+
+
+def _smooth(algorithm: str, call: Call, x: Node, size: Any, align_corners: bool, *scales: float | None) -> Node:
+    return _resample(call, x, scales, algorithm, "align_corners" if align_corners else "half_pixel", "floor")
+
+
+for _name in ("1d", "2d", "3d"):
+    TRANSLATIONS[f"upsample_nearest{_name}.default"] = partial(_nearest, "asymmetric", "floor")
+    TRANSLATIONS[f"_upsample_nearest_exact{_name}.default"] = partial(_nearest, "half_pixel", "round_prefer_ceil")
+for _name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d"):
+    TRANSLATIONS[f"upsample_{_name}.default"] = partial(_smooth, "cubic" if "cubic" in _name else "linear")

@@ -1,0 +1,95 @@
+"""Reductions, softmax and the norms."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tilework import expr
+from tilework.expr import Expr, rows
+from tilework.graph import build
+from tilework.graph.nodes import Node
+from tilework.layout import boolean, f32
+from tilework.torch.aten.table import TRANSLATIONS, Call, require, require_floats, translates
+
+Axes = Sequence[int] | int | None
+
+_REDUCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    "sum": rows.total,
+    "mean": rows.mean,
+    "prod": partial(expr.apply, "row_product"),
+    **dict.fromkeys(("amax", "max.default"), partial(expr.apply, "row_max")),
+    **dict.fromkeys(("amin", "min.default"), partial(expr.apply, "row_min")),
+    "any": lambda x: rows.total(x) > 0,
+    "all": lambda x: expr.apply("eq", rows.total(expr.apply("not", x)), 0),
+}
+
+
+def _reduce(function: Callable[[Expr], Expr], call: Call, x: Node, axes: Axes = None, *more: Any, **options: Any) -> Node:
+    """No axes stand for all of them."""
+    axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
+    if not (x.dtype.is_float and call.dtype.is_float):
+        x = build.cast(x, call.dtype) if x.dtype is not boolean else x
+    return build.reshape(build.reduce(function, x, axes if x.ndim else [], dtype=call.dtype), call.shape)
+
+
+TRANSLATIONS.update({name: partial(_reduce, function) for name, function in _REDUCTIONS.items()})
+
+
+@translates("var.correction")
+def variance(call: Call, x: Node, axes: Axes, correction: float | None, keepdim: bool) -> Node:
+    require_floats(x)
+    lost = 1 if correction is None else correction
+
+    def formula(x: Expr) -> Expr:
+        return rows.variance(x) * (rows.LENGTH / expr.apply("max", rows.LENGTH - lost, 0)) if lost else rows.variance(x)
+
+    return _reduce(formula, call, x, axes)
+
+
+@translates("var_mean.correction")
+def variance_and_mean(call: Call, x: Node, axes: Axes, correction: float | None, keepdim: bool) -> tuple[Node, Node]:
+    return variance(call, x, axes, correction, keepdim), _reduce(rows.mean, call, x, axes)
+
+
+def _softmax(call: Call, x: Node, axis: int, *more: Any, **kind: bool) -> Node:
+    require_floats(x)
+    require(x.ndim, "the tensor has no axes")
+    return build.softmax(build.cast(x, call.dtype), axis, **kind)
+
+
+TRANSLATIONS["_softmax"] = _softmax
+TRANSLATIONS["_log_softmax"] = partial(_softmax, log=True)
+TRANSLATIONS["_safe_softmax"] = partial(_softmax, zero_if_masked=True)
+
+
+def _statistics(call: Call, x: Node, axes: Sequence[int], eps: float) -> list[Node]:
+    """The mean and the inverse deviation, which a backward pass reads."""
+    formulas = rows.mean, lambda x: expr.apply("rsqrt", rows.variance(x) + eps)
+    return [
+        build.reshape(build.reduce(formula, x, axes, dtype=type.dtype if type else f32), type.shape if type else ())
+        for formula, type in zip(formulas, call.types[1:], strict=True)
+    ]
+
+
+@translates("native_layer_norm")
+def layer_norm(call: Call, x: Node, shape: Sequence[int], scale: Node | None, shift: Node | None, eps: float) -> list[Node]:
+    require_floats(x)
+    axes = range(x.ndim - len(shape), x.ndim)
+    return [build.layer_norm(x, axes, scale, shift, eps), *_statistics(call, x, axes, eps)]
+
+
+@translates("native_group_norm")
+def group_norm(call: Call, x: Node, scale: Node | None, shift: Node | None, *more: Any) -> list[Node]:
+    require_floats(x)
+    batch, channels, pixels, groups, eps = more
+    grouped = build.reshape(x, (batch, groups, channels // groups * pixels))
+    return [build.group_norm(x, groups, scale, shift, eps), *_statistics(call, grouped, [2], eps)]
+
+
+@translates("_native_batch_norm_legit_no_training")
+def batch_norm(
+    call: Call, x: Node, scale: Node | None, shift: Node | None, mean: Node, variance: Node, momentum: float, eps: float
+) -> list[Node]:
+    require_floats(x)
+    unused = [build.full(type.shape, 0, type.dtype) for type in call.types[1:] if type]
+    return [build.batch_norm(x, mean, variance, scale, shift, eps), *unused]

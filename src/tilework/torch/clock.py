@@ -1,0 +1,15 @@
+"""Where this thread's time has gone, for `report`."""
+
+import threading
+
+
+class _Clock(threading.local):
+    segments = 0.0  # seconds in graphs, their fallbacks included
+    fallbacks = 0.0
+
+    @property
+    def native(self) -> float:
+        return self.segments - self.fallbacks
+
+
+current = _Clock()

@@ -1,0 +1,160 @@
+"""An ATen graph as a function of tensors, which makes one native call."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph as FxGraph
+from torch.fx import GraphModule
+
+from tilework import jit
+from tilework.graph import build
+from tilework.graph.compiled import Compiled, Plan, Strides
+from tilework.graph.layouts import dense
+from tilework.graph.nodes import Graph, Node, Order, Type
+from tilework.layout import MemoryDesc
+from tilework.runtime.lru import LruCache
+from tilework.torch import clock, symbols
+from tilework.torch.symbols import Symbols
+from tilework.torch.tensors import Allocation, Tensor
+from tilework.torch.translation import FxNode, Translation, type_of
+
+_MAX_PLANS = 512
+
+
+def _is_view(node: FxNode) -> bool:
+    source = node.args[0] if node.target is operator.getitem else node
+    return bool(getattr(source.target, "is_view", False)) and "lift_fresh" not in str(source.target)
+
+
+def _order(example: Tensor) -> Order:
+    """The axes of a traced tensor by falling stride."""
+    strides = [*map(symbols.hint, example.stride())]
+    return tuple(sorted(range(example.ndim), key=lambda axis: (-strides[axis], symbols.hint(example.shape[axis]) == 1)))
+
+
+class Results:
+    """The results of a graph: new tensors that it computes, and views of those and of its inputs.
+
+    PyTorch takes the views itself, so that results alias each other and have the strides that it expects.
+    """
+
+    def __init__(self, results: Sequence[Any], arguments: Sequence[FxNode], known: Sequence[Any]) -> None:
+        self.computed: list[FxNode] = []
+        self._sizes: list[Any] = []
+        views = FxGraph()
+        given, computed, numbers = map(views.placeholder, ("given", "computed", "numbers"))
+        copies: dict[FxNode, FxNode] = {}
+
+        def item(source: FxNode, items: list[Any], new: Any) -> FxNode:
+            items.append(new)
+            return views.call_function(operator.getitem, (source, len(items) - 1))
+
+        def copy(node: FxNode) -> FxNode:
+            if node not in copies:
+                if node in arguments:
+                    copies[node] = views.call_function(operator.getitem, (given, arguments.index(node)))
+                elif not isinstance(example := node.meta["val"], torch.Tensor | list | tuple):
+                    copies[node] = item(numbers, self._sizes, example)
+                else:
+                    copies[node] = views.node_copy(node, copy) if _is_view(node) else item(computed, self.computed, node)
+            return copies[node]
+
+        views.output([torch.fx.node.map_arg(result, copy) for result in results])
+        self.assemble: Callable[..., list[Any]] = GraphModule({}, views).forward
+        self.orders = [_order(node.meta["val"]) for node in self.computed]
+
+    def nodes(self, values: Mapping[FxNode, Node]) -> list[Node]:
+        """Permuted so that row-major is the layout that PyTorch has traced."""
+        return [build.permute(values[node], order) for node, order in zip(self.computed, self.orders, strict=True)]
+
+    def allocations(self, types: Sequence[Type]) -> list[Allocation]:
+        found = []
+        for type, order in zip(types, self.orders, strict=False):
+            desc = dense(type).permute(map(order.index, range(len(order))))
+            found.append(Allocation(Type(desc.shape, desc.dtype), desc.strides))
+        return found
+
+    def numbers(self, sizes: Symbols) -> list[Any]:
+        return [*map(sizes, self._sizes)]
+
+
+class Prepared(NamedTuple):
+    """All that a call with these sizes and strides needs."""
+
+    plan: Plan
+    allocations: Sequence[Allocation]
+    numbers: Sequence[Any]
+
+
+class Program:
+    """The graph's placeholders are `fixed` nodes, and otherwise the arguments: tensors and sizes."""
+
+    def __init__(self, module: Any, fixed: Mapping[FxNode, Node] = {}, results: Sequence[Any] | None = None) -> None:
+        self.module, self._fixed = module, fixed
+        self.placeholders = [node for node in module.graph.find_nodes(op="placeholder") if node not in fixed]
+        self.examples = [node.meta.get("val") for node in self.placeholders]
+        self.sources = symbols.sources(self.examples)
+        self._is_tensor = [isinstance(example, torch.Tensor) for example in self.examples]
+        self.results = Results(module.graph.output_node().args[0] if results is None else results, self.placeholders, ())
+        self.compiled = Compiled("tilework.torch", self.build)
+        self.last: Prepared | None = None
+        self._prepared: LruCache[Prepared] = LruCache(_MAX_PLANS)
+
+    def symbols(self, values: Mapping[str, int]) -> Symbols:
+        return Symbols({size: values[name] for name, size in self.names.items()})
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return {str(size): size for size in self.sources}
+
+    def translate(self, values: Mapping[str, int]) -> tuple[list[Node], Translation]:
+        sizes = self.symbols(values)
+        given = {
+            node: build.input(node.name, *type_of(example, sizes)) if is_tensor else sizes(example)
+            for node, example, is_tensor in zip(self.placeholders, self.examples, self._is_tensor, strict=True)
+        }
+        inputs = [value for value in given.values() if isinstance(value, Node)]
+        return inputs, Translation(self.module, {**self._fixed, **given}, sizes)
+
+    def build(self, values: Mapping[str, int]) -> Graph:
+        inputs, translation = self.translate(values)
+        return Graph(inputs, [*self.results.nodes(translation.values), *translation.effects], translation.updates)
+
+    def prepare(self, values: Mapping[str, int], strides: Sequence[Strides]) -> Prepared:
+        plan = self.compiled.plan(values, strides)
+        return Prepared(plan, self.results.allocations(plan.outputs), self.results.numbers(self.symbols(values)))
+
+    def run(self, prepared: Prepared, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
+        self.last = prepared
+        outputs = [allocate() for allocate in prepared.allocations]
+        addresses += [output.data_ptr() for output in outputs]
+        addresses += [0] * (len(prepared.plan.outputs) - len(outputs))  # effects are empty
+        started = time.perf_counter()
+        prepared.plan.run(addresses)
+        clock.current.segments += time.perf_counter() - started
+        return self.results.assemble(arguments, outputs, prepared.numbers)
+
+    def prepared_for(self, arguments: Sequence[Any]) -> Prepared:
+        """The arguments must have the types that were traced, and sizes that pass the trace's guards."""
+        pairs = zip(arguments, self._is_tensor, strict=True)
+        key = jit.current_target(), *[(x.shape, x.stride()) if is_tensor else x for x, is_tensor in pairs]
+        if (prepared := self._prepared.get(key)) is None:
+            values = {
+                str(size): arguments[index] if axis is None else arguments[index].shape[axis]
+                for size, (index, axis) in self.sources.items()
+            }
+            tensors = [x for x, is_tensor in zip(arguments, self._is_tensor, strict=True) if is_tensor]
+            prepared = self.prepare(values, [strides_of(tensor) for tensor in tensors])
+            for tensor, type in zip(tensors, prepared.plan.inputs, strict=True):
+                MemoryDesc(type.shape, type.dtype)
+            self._prepared.put(key, prepared)
+        return prepared
+
+
+def strides_of(tensor: Tensor) -> Strides:
+    return None if tensor.is_contiguous() else tensor.stride()
