@@ -185,7 +185,7 @@ def _walk_step(spec: IndexingSpec, tensors: Tensors, target: jit.Target) -> Step
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, IndexingSpec)
     steps = [
-        _check_step(tensors[name], _Bounds(-size, size), "an axis of length {}", target)
+        _check_step(tensors[name], _Bounds(-size if spec.wraps else 0, size), "an axis of length {}", target)
         for name, size in zip(spec.indices, spec[spec.indexed].shape, strict=False)
         if spec[name].size
     ]

@@ -13,7 +13,7 @@ from tilework.graph import constants, passes, prologue
 from tilework.graph.executable import Executable, Run
 from tilework.graph.layouts import dense
 from tilework.graph.lowering import Lowering
-from tilework.graph.nodes import Graph, Type, Values
+from tilework.graph.nodes import Graph, Node, Type, Values
 from tilework.layout import MemoryDesc, sizes
 from tilework.runtime import allocator
 
@@ -27,7 +27,6 @@ class Plan(NamedTuple):
     """All that a call with these sizes needs: `run([*input addresses, *output addresses])`."""
 
     run: Run
-    inputs: Sequence[Type]
     outputs: Sequence[Type]
     graph: Graph
 
@@ -68,25 +67,28 @@ class Translation:
             self.graph = passes.optimise(self.source)
         self._fixed = {name: value for name, value in values.items() if value <= 0}
         self._guards = assumptions.guards
-        self._shapes = tuple(node.type for node in (*self.graph.inputs, *self.graph.outputs))
-        self._varying = [
-            *{size: None for type in self._shapes for size in type.shape if sizes.is_symbolic(size)}
-        ]
+        nodes = (*self.graph.inputs, *self.graph.outputs)
+        self._varying = [*{size: None for node in nodes for size in node.shape if sizes.is_symbolic(size)}]
         self._prologue = prologue.generate([*self.symbols.values()], self._guards.values(), self._varying)
         self.lowerings: list[_Lowered] = []
 
-    def types(self, values: Mapping[str, int]) -> Sequence[Type] | None:
-        """Those of the inputs and outputs, if this translation serves the values."""
+    def _sizes(self, values: Mapping[str, int]) -> tuple[int, ...] | None:
         if {name: value for name, value in values.items() if value <= 0} != self._fixed:
             return None
-        if (found := self._prologue(*(values[name] for name in self.symbols))) is None:
-            return None
-        return sizes.replaced(self._shapes, dict(zip(self._varying, found, strict=True)).__getitem__)
+        return self._prologue(*[values[name] for name in self.symbols])
+
+    def serves(self, values: Mapping[str, int]) -> bool:
+        return self._sizes(values) is not None
+
+    def types(self, values: Mapping[str, int], nodes: Sequence[Node]) -> list[Type]:
+        """Those of some inputs or outputs, for values that it serves."""
+        known = dict(zip(self._varying, self._sizes(values) or (), strict=True))
+        return [Type(tuple([known.get(size, size) for size in node.shape]), node.dtype) for node in nodes]
 
     def run(self, values: Mapping[str, int], strides: Sequence[Strides]) -> Run:
         plain = [() if isinstance(given, MemoryDesc | None) else given for given in strides]
         classes = tuple(
-            given if isinstance(given, MemoryDesc) else tuple(map(_stride_class, given or ()))
+            given if isinstance(given, MemoryDesc) else tuple(map(_stride_class, given)) if given else ()
             for given in strides
         )
         key = jit.current_target(), classes
@@ -136,7 +138,7 @@ class Compiled:
 
     def translation(self, values: Mapping[str, int]) -> Translation:
         for translation in self.translations:
-            if translation.types(values) is not None:
+            if translation.serves(values):
                 return translation
         translation = Translation(self.operation, self._build, values)
         self.translations = [translation, *self.translations[: _MAX_VARIANTS - 1]]
@@ -144,6 +146,6 @@ class Compiled:
 
     def plan(self, values: Mapping[str, int], strides: Sequence[Strides] | None = None) -> Plan:
         translation = self.translation(values)
-        graph, types = translation.graph, translation.types(values) or ()
+        graph = translation.graph
         run = translation.run(values, strides or [None] * len(graph.inputs))
-        return Plan(run, types[: len(graph.inputs)], types[len(graph.inputs) :], graph)
+        return Plan(run, translation.types(values, graph.outputs), graph)

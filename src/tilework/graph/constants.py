@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +14,7 @@ from tilework.graph import reference
 from tilework.graph.executable import Executable
 from tilework.graph.layouts import dense, order_of
 from tilework.graph.lowering import Lowering
-from tilework.graph.nodes import Graph, Node, Values, ancestry
+from tilework.graph.nodes import Graph, Node, Op, Values, ancestry
 from tilework.graph.ops.assembly import Concat
 from tilework.graph.ops.leaves import Constant, Stored
 from tilework.graph.ops.views import Rearrangement, Slice, View
@@ -58,10 +58,16 @@ def memory(node: Node, preparation: Spec | None = None) -> Memory:
     if (found := node.forms.get(preparation)) is None:
         found = node.forms[preparation] = _prepared(node, preparation)
         if isinstance(preparation, ReorderSpec) and found.desc.dtype is node.dtype:
-            for constant, restore in _originals(node, functools.partial(reorder, found)):
-                constant.release(restore)
+            release(node, functools.partial(reorder, found))
     result: Memory = found
     return result
+
+
+def release(node: Node, restore: Callable[[], Values], keep: Container[Op] = ()) -> None:
+    """Frees the weights that the node is made of, since `restore` gives its values."""
+    for constant, restore_part in _originals(node, restore):
+        if constant not in keep:
+            constant.release(restore_part)
 
 
 def _prepared(node: Node, preparation: Spec | None) -> Memory:

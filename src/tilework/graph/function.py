@@ -76,7 +76,9 @@ class Function(Compiled):
         if len(descs) != len(graph.inputs):
             self._fail(f"expected {len(graph.inputs)} inputs, got {len(descs)}")
         updated = {target for target, _ in graph.updates}
-        for node, type, operand in zip(graph.inputs, translation.types(values) or (), operands, strict=False):
+        for node, type, operand in zip(
+            graph.inputs, translation.types(values, graph.inputs), operands, strict=False
+        ):
             if (found := Type(operand.desc.shape, operand.desc.dtype)) != type:
                 self._fail(f"{node.op.name} must be {type}, got {found}")
             if node in updated and (operand.desc.may_overlap_itself or operand.original is not None):

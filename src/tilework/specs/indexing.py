@@ -104,6 +104,7 @@ class IndexingSpec(Spec):
     table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
     indexed: ClassVar[str]  # which of src and dst is the table
     walked: ClassVar[str]  # the other, which has an element for each position
+    wraps = True  # whether a negative index counts from the end, or is an error
 
     def __init__(self, src: MemoryDesc, indices: Sequence[MemoryDesc], dst: MemoryDesc) -> None:
         super().__init__(None, src=src, **{f"index{i}": desc for i, desc in enumerate(indices)}, dst=dst)
@@ -149,6 +150,12 @@ class GatherSpec(IndexingSpec):
 
     kind = "gather"
     indexed, walked = "src", "dst"
+
+    def __init__(
+        self, src: MemoryDesc, indices: Sequence[MemoryDesc], dst: MemoryDesc, wraps: bool = True
+    ) -> None:
+        super().__init__(src, indices, dst)
+        self.wraps = wraps
 
     def validate(self) -> None:
         super().validate()

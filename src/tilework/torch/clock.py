@@ -6,6 +6,7 @@ import threading
 class _Clock(threading.local):
     segments = 0.0  # seconds in graphs, their fallbacks included
     fallbacks = 0.0
+    depth = 0  # of calls of optimised modules within each other
 
     @property
     def native(self) -> float:

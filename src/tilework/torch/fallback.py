@@ -15,7 +15,9 @@ from tilework.torch import clock
 from tilework.torch.tensors import as_tensor
 
 
-def in_pytorch(operator: Any, args: Any, keywords: Any, types: Sequence[Type | None], reason: str) -> list[Node | None]:
+def in_pytorch(
+    operator: Any, args: Any, keywords: Any, types: Sequence[Type | None], reason: str
+) -> list[Node | None]:
     """The nodes of the results. An operator that gives nothing, such as an assertion, gets one to keep it."""
     leaves, structure = pytree.tree_flatten((args, keywords))
     inputs = [leaf for leaf in leaves if isinstance(leaf, Node)]
@@ -26,7 +28,11 @@ def in_pytorch(operator: Any, args: Any, keywords: Any, types: Sequence[Type | N
         filled = [next(tensors) if x is Node else value(x) if sizes.is_symbolic(x) else x for x in others]
         args, keywords = pytree.tree_unflatten(filled, structure)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = [r for r, type in zip(pytree.tree_leaves(operator(*args, **keywords)), types, strict=False) if type]
+            results = [
+                r
+                for r, type in zip(pytree.tree_leaves(operator(*args, **keywords)), types, strict=False)
+                if type
+            ]
             for output, result in zip(outputs, results, strict=False):
                 as_tensor(output).copy_(result)
         clock.current.fallbacks += time.perf_counter() - started

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,18 +13,19 @@ from torch.fx import Graph as FxGraph
 from torch.fx import GraphModule
 
 from tilework import jit
+from tilework.errors import Unimplemented
 from tilework.graph import build
 from tilework.graph.compiled import Compiled, Plan, Strides
 from tilework.graph.layouts import dense
 from tilework.graph.nodes import Graph, Node, Order, Type
-from tilework.layout import MemoryDesc
+from tilework.layout import data_type
 from tilework.runtime.lru import LruCache
 from tilework.torch import clock, symbols
 from tilework.torch.symbols import Symbols
 from tilework.torch.tensors import Allocation, Tensor
 from tilework.torch.translation import FxNode, Translation, type_of
 
-_MAX_PLANS = 512
+MAX_PLANS = 512
 
 
 def _is_view(node: FxNode) -> bool:
@@ -34,7 +36,9 @@ def _is_view(node: FxNode) -> bool:
 def _order(example: Tensor) -> Order:
     """The axes of a traced tensor by falling stride."""
     strides = [*map(symbols.hint, example.stride())]
-    return tuple(sorted(range(example.ndim), key=lambda axis: (-strides[axis], symbols.hint(example.shape[axis]) == 1)))
+    return tuple(
+        sorted(range(example.ndim), key=lambda axis: (-strides[axis], symbols.hint(example.shape[axis]) == 1))
+    )
 
 
 class Results:
@@ -43,7 +47,7 @@ class Results:
     PyTorch takes the views itself, so that results alias each other and have the strides that it expects.
     """
 
-    def __init__(self, results: Sequence[Any], arguments: Sequence[FxNode], known: Sequence[Any]) -> None:
+    def __init__(self, results: Sequence[Any], arguments: Sequence[FxNode]) -> None:
         self.computed: list[FxNode] = []
         self._sizes: list[Any] = []
         views = FxGraph()
@@ -61,7 +65,9 @@ class Results:
                 elif not isinstance(example := node.meta["val"], torch.Tensor | list | tuple):
                     copies[node] = item(numbers, self._sizes, example)
                 else:
-                    copies[node] = views.node_copy(node, copy) if _is_view(node) else item(computed, self.computed, node)
+                    copies[node] = (
+                        views.node_copy(node, copy) if _is_view(node) else item(computed, self.computed, node)
+                    )
             return copies[node]
 
         views.output([torch.fx.node.map_arg(result, copy) for result in results])
@@ -70,7 +76,9 @@ class Results:
 
     def nodes(self, values: Mapping[FxNode, Node]) -> list[Node]:
         """Permuted so that row-major is the layout that PyTorch has traced."""
-        return [build.permute(values[node], order) for node, order in zip(self.computed, self.orders, strict=True)]
+        return [
+            build.permute(values[node], order) for node, order in zip(self.computed, self.orders, strict=True)
+        ]
 
     def allocations(self, types: Sequence[Type]) -> list[Allocation]:
         found = []
@@ -94,40 +102,49 @@ class Prepared(NamedTuple):
 class Program:
     """The graph's placeholders are `fixed` nodes, and otherwise the arguments: tensors and sizes."""
 
-    def __init__(self, module: Any, fixed: Mapping[FxNode, Node] = {}, results: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, module: Any, fixed: Mapping[FxNode, Node] = {}, results: Sequence[Any] | None = None
+    ) -> None:
         self.module, self._fixed = module, fixed
         self.placeholders = [node for node in module.graph.find_nodes(op="placeholder") if node not in fixed]
         self.examples = [node.meta.get("val") for node in self.placeholders]
         self.sources = symbols.sources(self.examples)
+        self.names = {str(size): size for size in self.sources}
         self._is_tensor = [isinstance(example, torch.Tensor) for example in self.examples]
-        self.results = Results(module.graph.output_node().args[0] if results is None else results, self.placeholders, ())
+        self.results = Results(
+            module.graph.output_node().args[0] if results is None else results, self.placeholders
+        )
         self.compiled = Compiled("tilework.torch", self.build)
         self.last: Prepared | None = None
-        self._prepared: LruCache[Prepared] = LruCache(_MAX_PLANS)
+        self._prepared: LruCache[Prepared] = LruCache(MAX_PLANS)
 
     def symbols(self, values: Mapping[str, int]) -> Symbols:
         return Symbols({size: values[name] for name, size in self.names.items()})
-
-    @property
-    def names(self) -> dict[str, Any]:
-        return {str(size): size for size in self.sources}
 
     def translate(self, values: Mapping[str, int]) -> tuple[list[Node], Translation]:
         sizes = self.symbols(values)
         given = {
             node: build.input(node.name, *type_of(example, sizes)) if is_tensor else sizes(example)
-            for node, example, is_tensor in zip(self.placeholders, self.examples, self._is_tensor, strict=True)
+            for node, example, is_tensor in zip(
+                self.placeholders, self.examples, self._is_tensor, strict=True
+            )
         }
         inputs = [value for value in given.values() if isinstance(value, Node)]
         return inputs, Translation(self.module, {**self._fixed, **given}, sizes)
 
     def build(self, values: Mapping[str, int]) -> Graph:
-        inputs, translation = self.translate(values)
-        return Graph(inputs, [*self.results.nodes(translation.values), *translation.effects], translation.updates)
+        return self.graph(values, *self.translate(values))
+
+    def graph(self, values: Mapping[str, int], inputs: list[Node], translation: Translation) -> Graph:
+        return Graph(
+            inputs, [*self.results.nodes(translation.values), *translation.effects], translation.updates
+        )
 
     def prepare(self, values: Mapping[str, int], strides: Sequence[Strides]) -> Prepared:
         plan = self.compiled.plan(values, strides)
-        return Prepared(plan, self.results.allocations(plan.outputs), self.results.numbers(self.symbols(values)))
+        return Prepared(
+            plan, self.results.allocations(plan.outputs), self.results.numbers(self.symbols(values))
+        )
 
     def run(self, prepared: Prepared, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
         self.last = prepared
@@ -139,19 +156,30 @@ class Program:
         clock.current.segments += time.perf_counter() - started
         return self.results.assemble(arguments, outputs, prepared.numbers)
 
+    def tensors(self, arguments: Sequence[Any]) -> list[Tensor]:
+        return [*itertools.compress(arguments, self._is_tensor)]
+
     def prepared_for(self, arguments: Sequence[Any]) -> Prepared:
-        """The arguments must have the types that were traced, and sizes that pass the trace's guards."""
         pairs = zip(arguments, self._is_tensor, strict=True)
-        key = jit.current_target(), *[(x.shape, x.stride()) if is_tensor else x for x, is_tensor in pairs]
+        key = (
+            jit.current_target(),
+            *[(x.shape, x.stride(), x.dtype) if is_tensor else x for x, is_tensor in pairs],
+        )
         if (prepared := self._prepared.get(key)) is None:
             values = {
                 str(size): arguments[index] if axis is None else arguments[index].shape[axis]
                 for size, (index, axis) in self.sources.items()
             }
-            tensors = [x for x, is_tensor in zip(arguments, self._is_tensor, strict=True) if is_tensor]
+            tensors = self.tensors(arguments)
             prepared = self.prepare(values, [strides_of(tensor) for tensor in tensors])
-            for tensor, type in zip(tensors, prepared.plan.inputs, strict=True):
-                MemoryDesc(type.shape, type.dtype)
+            translation = self.compiled.translation(values)
+            for tensor, type in zip(
+                tensors, translation.types(values, translation.graph.inputs), strict=True
+            ):
+                if (tensor.shape, data_type(tensor.dtype)) != type:
+                    raise Unimplemented(
+                        f"a graph for {type} was called with {tensor.dtype} {tuple(tensor.shape)}"
+                    )
             self._prepared.put(key, prepared)
         return prepared
 

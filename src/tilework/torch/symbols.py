@@ -42,11 +42,15 @@ def sources(examples: Sequence[Any]) -> dict[Any, tuple[int, int | None]]:
     places = [
         (expression(size), (index, axis))
         for index, example in enumerate(examples)
-        for axis, size in (enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)])
+        for axis, size in (
+            enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
+        )
         if isinstance(size, torch.SymInt) and expression(size).free_symbols
     ]
     found = dict(reversed([(size, place) for size, place in places if size.is_Symbol]))
-    return dict(reversed([(size, place) for size, place in places if size.free_symbols - found.keys()])) | found
+    return (
+        dict(reversed([(size, place) for size, place in places if size.free_symbols - found.keys()])) | found
+    )
 
 
 class Symbols:

@@ -34,7 +34,9 @@ def type_of(example: Any, symbols: Symbols) -> Type:
         raise Unimplemented(f"a tensor is of {example.dtype}") from None
 
 
-def _with_defaults(schema: Any, args: Sequence[Any], given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def _with_defaults(
+    schema: Any, args: Sequence[Any], given: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
     rest = {a: given.get(a.name, a.default_value) for a in schema.arguments[len(args) :]}
     positional = [*args, *(value for a, value in rest.items() if not a.kwarg_only)]
     return positional, {a.name: value for a, value in rest.items() if a.kwarg_only}
@@ -74,7 +76,9 @@ class Translation:
             raise Unimplemented(f"{name} writes in place")
 
         is_several = isinstance(example, tuple | list)
-        types = [x if x is None else type_of(x, self._symbols) for x in (example if is_several else [example])]
+        types = [
+            x if x is None else type_of(x, self._symbols) for x in (example if is_several else [example])
+        ]
         try:
             return self._translate(node, args, keywords, types)
         except Unimplemented as reason:
@@ -85,7 +89,9 @@ class Translation:
     def _translate(self, node: FxNode, args: Any, keywords: Any, types: Sequence[Type | None]) -> Any:
         if (translate := aten.translation(node.target)) is None:
             raise Unimplemented("it has no translation")
-        used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem and user.users)
+        used = frozenset(
+            user.args[1] for user in node.users if user.target is operator.getitem and user.users
+        )
         args, keywords = _with_defaults(node.target._schema, args, keywords)
         result = translate(aten.Call(types, used), *args, **keywords)
         for found, type in zip([result] if isinstance(result, Node) else result, types, strict=False):

@@ -29,8 +29,9 @@ class Indexed(NamedTuple):
     axes: Sequence[int | None]
     indices: Sequence[Node]
 
-    def gather(self) -> Node:
-        return Gather()(_view(self.part, self.axes), *self.indices)
+    def gather(self, wraps: bool = True) -> Node:
+        """Unless it `wraps`, a negative index is an error."""
+        return Gather(wraps)(_view(self.part, self.axes), *self.indices)
 
     def scatter(self, values: Node, algorithm: str = "replace") -> Node:
         """`data` with those elements replaced by the broadcast `values`, or combined by `algorithm`."""

@@ -28,6 +28,8 @@ def _index_names(count: int) -> list[str]:
 class Gather(Primitive):
     """`GatherSpec` on a table and its indices."""
 
+    wraps: bool = True
+
     def infer(self, *inputs: Node) -> Sequence[Type]:
         table, *indices = inputs
         shapes = [table.shape[len(indices) :], *(index.shape for index in indices)]
@@ -38,7 +40,7 @@ class Gather(Primitive):
 
     def spec(self, **descs: Any) -> Spec:
         src, *indices, dst = descs.values()
-        return GatherSpec(src, indices, dst)
+        return GatherSpec(src, indices, dst, self.wraps)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilework.graph.nodes import Node, Type, describe
@@ -21,6 +21,7 @@ class QuantizedLinear(Primitive):
 
     weight: QuantizedWeight
     dtype: DataType
+    origin: Node | None = field(default=None, compare=False)  # kept, so that other graphs find its `forms`
 
     takes_epilogue = True
 

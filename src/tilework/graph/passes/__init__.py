@@ -17,6 +17,7 @@ from tilework.graph.passes import (
     rotary,
     scalars,
     siblings,
+    weights,
 )
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
@@ -30,6 +31,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "rotary": rotary.recompose,
     "hoisting": hoisting.hoist,
     "siblings": siblings.merge,
+    "weights": weights.quantise,
     "chains": chains.fuse_elementwise,
     "epilogues": epilogues.fuse,
     "rows": chains.fuse_rows,

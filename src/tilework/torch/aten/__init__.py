@@ -22,7 +22,11 @@ _ALSO_DECOMPOSED = (
 
 def translation(operator: Any) -> Callable[..., Any] | None:
     space, _, name = str(operator).partition(".")
-    return TRANSLATIONS.get(name) or TRANSLATIONS.get(name.partition(".")[0]) if space in ("aten", "prims") else None
+    return (
+        TRANSLATIONS.get(name) or TRANSLATIONS.get(name.partition(".")[0])
+        if space in ("aten", "prims")
+        else None
+    )
 
 
 @functools.cache
@@ -33,5 +37,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         operator: decompose
         for operator, decompose in table.items()
-        if not translation(operator) and "scaled_dot_product" not in str(operator) and not operator._schema.is_mutable
+        if not translation(operator)
+        and "scaled_dot_product" not in str(operator)
+        and not operator._schema.is_mutable
     }

@@ -17,7 +17,21 @@ from tilework.torch.aten.table import TRANSLATIONS, Call, require, translates
 
 _SAME_NAME = (
     *("abs", "neg", "sign", "floor", "ceil", "trunc", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+    ),
     *("mul", "pow", "fmod", "isnan", "isinf"),
 )
 _RENAMED = {
@@ -38,7 +52,10 @@ _RENAMED = {
     **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "shift_right"),
 }
 _FORMULAS: dict[str, Callable[..., Expr]] = {
-    **{name: partial(expr.apply, op) for name, op in (dict(zip(_SAME_NAME, _SAME_NAME, strict=True)) | _RENAMED).items()},
+    **{
+        name: partial(expr.apply, op)
+        for name, op in (dict(zip(_SAME_NAME, _SAME_NAME, strict=True)) | _RENAMED).items()
+    },
     **{
         name: lambda x, formula=ACTIVATIONS[name]: expr.substitute(formula, [x])
         for name in ("relu", "silu", "mish", "hardsigmoid", "hardswish")
@@ -52,7 +69,9 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "hardtanh": lambda x, low, high: expr.apply("min", expr.apply("max", x, low), high),
     "leaky_relu": expr.prelu,
     "_prelu_kernel": expr.prelu,
-    "softplus": lambda x, beta, threshold: expr.where(x * beta > threshold, x, expr.apply("softplus", x * beta) / beta),
+    "softplus": lambda x, beta, threshold: expr.where(
+        x * beta > threshold, x, expr.apply("softplus", x * beta) / beta
+    ),
 }
 
 
@@ -126,7 +145,9 @@ def gelu(call: Call, x: Node, approximate: str) -> Node:
 
 @translates("elu")
 def elu(call: Call, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
-    return formula(call, lambda x: expr.where(x > 0, x, expr.apply("expm1", x * input_scale) * alpha) * scale, x)
+    return formula(
+        call, lambda x: expr.where(x > 0, x, expr.apply("expm1", x * input_scale) * alpha) * scale, x
+    )
 
 
 @translates("_to_copy", "convert_element_type")

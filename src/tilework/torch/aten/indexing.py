@@ -24,7 +24,9 @@ def embedding(call: Call, table: Node, indices: Node, *options: Any) -> Node:
 @translates("index_select")
 def index_select(call: Call, x: Node, axis: int, indices: Node) -> Node:
     require(x.ndim, "the tensor has no axes")
-    return build.index(x, [*[None] * build.axis_of(x, axis), build.reshape(indices, [indices.size])]).gather(wraps=False)
+    return build.index(x, [*[None] * build.axis_of(x, axis), build.reshape(indices, [indices.size])]).gather(
+        wraps=False
+    )
 
 
 @translates("index.Tensor", "_unsafe_index")
@@ -43,8 +45,13 @@ def gather(call: Call, x: Node, axis: int, indices: Node, sparse_grad: bool) -> 
 def index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:
     values = build.cast(values, x.dtype)
     if len(indices) == 1 and (mask := indices[0]) and mask.dtype.kind == "bool" and values.size == 1:
-        mask, value = build.reshape(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim))), build.reshape(values, ())
-        return build.apply(lambda x, m, v: expr.where(m, x + v if accumulate else v, x), x, mask, value, dtype=x.dtype)
+        mask, value = (
+            build.reshape(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim))),
+            build.reshape(values, ()),
+        )
+        return build.apply(
+            lambda x, m, v: expr.where(m, x + v if accumulate else v, x), x, mask, value, dtype=x.dtype
+        )
     _require_integers(indices)
     chosen = build.index(x, indices)
     require(values.ndim <= chosen.indices[0].ndim, "the values have more axes than the positions")

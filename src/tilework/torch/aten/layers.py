@@ -30,7 +30,14 @@ def add_matmul(call: Call, bias: Node, a: Node, b: Node, beta: float, alpha: flo
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
-    call: Call, q: Node, k: Node, v: Node, dropout: float, is_causal: bool, attn_mask: Node | None, scale: float | None
+    call: Call,
+    q: Node,
+    k: Node,
+    v: Node,
+    dropout: float,
+    is_causal: bool,
+    attn_mask: Node | None,
+    scale: float | None,
 ) -> list[Node | None]:
     require_floats(q, k, v)
     require(1 not in call.used, "its log-sum-exp is read")
@@ -53,13 +60,17 @@ def _image(x: Node, rank: int) -> Node:
     return build.with_rank(x, rank + 2)
 
 
-def _max_pool(rank: int, call: Call, x: Node, kernel: Sequence[int], stride: Sequence[int], *more: Any) -> list[Node]:
+def _max_pool(
+    rank: int, call: Call, x: Node, kernel: Sequence[int], stride: Sequence[int], *more: Any
+) -> list[Node]:
     window = Window.of("max_pool", x.shape[-rank:], kernel, stride or kernel, *more)
     pooled = Pool("max", window, numbering="image" if 1 in call.used else None)(_image(x, rank))
     return [build.reshape(Pick(index)(pooled), call.shape) for index in range(len(pooled.types))]
 
 
-def _avg_pool(rank: int, call: Call, x: Node, kernel: Sequence[int], stride: Sequence[int], *more: Any) -> Node:
+def _avg_pool(
+    rank: int, call: Call, x: Node, kernel: Sequence[int], stride: Sequence[int], *more: Any
+) -> Node:
     padding, ceil_mode, counts_padding, divisor = more
     window = Window.of("avg_pool", x.shape[-rank:], kernel, stride or kernel, padding, 1, ceil_mode)
     algorithm = "avg_include_padding" if counts_padding else "avg_exclude_padding"
@@ -89,12 +100,16 @@ def _nearest(coordinates: str, rounding: str, call: Call, x: Node, size: Any, *s
     return _resample(call, x, scales, "nearest", coordinates, rounding)
 
 
-def _smooth(algorithm: str, call: Call, x: Node, size: Any, align_corners: bool, *scales: float | None) -> Node:
+def _smooth(
+    algorithm: str, call: Call, x: Node, size: Any, align_corners: bool, *scales: float | None
+) -> Node:
     return _resample(call, x, scales, algorithm, "align_corners" if align_corners else "half_pixel", "floor")
 
 
 for _name in ("1d", "2d", "3d"):
     TRANSLATIONS[f"upsample_nearest{_name}.default"] = partial(_nearest, "asymmetric", "floor")
-    TRANSLATIONS[f"_upsample_nearest_exact{_name}.default"] = partial(_nearest, "half_pixel", "round_prefer_ceil")
+    TRANSLATIONS[f"_upsample_nearest_exact{_name}.default"] = partial(
+        _nearest, "half_pixel", "round_prefer_ceil"
+    )
 for _name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d"):
     TRANSLATIONS[f"upsample_{_name}.default"] = partial(_smooth, "cubic" if "cubic" in _name else "linear")

@@ -24,7 +24,9 @@ _REDUCTIONS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
-def _reduce(function: Callable[[Expr], Expr], call: Call, x: Node, axes: Axes = None, *more: Any, **options: Any) -> Node:
+def _reduce(
+    function: Callable[[Expr], Expr], call: Call, x: Node, axes: Axes = None, *more: Any, **options: Any
+) -> Node:
     """No axes stand for all of them."""
     axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
     if not (x.dtype.is_float and call.dtype.is_float):
@@ -41,13 +43,19 @@ def variance(call: Call, x: Node, axes: Axes, correction: float | None, keepdim:
     lost = 1 if correction is None else correction
 
     def formula(x: Expr) -> Expr:
-        return rows.variance(x) * (rows.LENGTH / expr.apply("max", rows.LENGTH - lost, 0)) if lost else rows.variance(x)
+        return (
+            rows.variance(x) * (rows.LENGTH / expr.apply("max", rows.LENGTH - lost, 0))
+            if lost
+            else rows.variance(x)
+        )
 
     return _reduce(formula, call, x, axes)
 
 
 @translates("var_mean.correction")
-def variance_and_mean(call: Call, x: Node, axes: Axes, correction: float | None, keepdim: bool) -> tuple[Node, Node]:
+def variance_and_mean(
+    call: Call, x: Node, axes: Axes, correction: float | None, keepdim: bool
+) -> tuple[Node, Node]:
     return variance(call, x, axes, correction, keepdim), _reduce(rows.mean, call, x, axes)
 
 
@@ -66,13 +74,17 @@ def _statistics(call: Call, x: Node, axes: Sequence[int], eps: float) -> list[No
     """The mean and the inverse deviation, which a backward pass reads."""
     formulas = rows.mean, lambda x: expr.apply("rsqrt", rows.variance(x) + eps)
     return [
-        build.reshape(build.reduce(formula, x, axes, dtype=type.dtype if type else f32), type.shape if type else ())
+        build.reshape(
+            build.reduce(formula, x, axes, dtype=type.dtype if type else f32), type.shape if type else ()
+        )
         for formula, type in zip(formulas, call.types[1:], strict=True)
     ]
 
 
 @translates("native_layer_norm")
-def layer_norm(call: Call, x: Node, shape: Sequence[int], scale: Node | None, shift: Node | None, eps: float) -> list[Node]:
+def layer_norm(
+    call: Call, x: Node, shape: Sequence[int], scale: Node | None, shift: Node | None, eps: float
+) -> list[Node]:
     require_floats(x)
     axes = range(x.ndim - len(shape), x.ndim)
     return [build.layer_norm(x, axes, scale, shift, eps), *_statistics(call, x, axes, eps)]
@@ -88,7 +100,14 @@ def group_norm(call: Call, x: Node, scale: Node | None, shift: Node | None, *mor
 
 @translates("_native_batch_norm_legit_no_training")
 def batch_norm(
-    call: Call, x: Node, scale: Node | None, shift: Node | None, mean: Node, variance: Node, momentum: float, eps: float
+    call: Call,
+    x: Node,
+    scale: Node | None,
+    shift: Node | None,
+    mean: Node,
+    variance: Node,
+    momentum: float,
+    eps: float,
 ) -> list[Node]:
     require_floats(x)
     unused = [build.full(type.shape, 0, type.dtype) for type in call.types[1:] if type]

@@ -64,7 +64,9 @@ def flip(call: Call, x: Node, axes: Sequence[int]) -> Node:
 
 @translates("cat")
 def concat(call: Call, xs: Sequence[Node], axis: int) -> Node:
-    parts = [build.cast(x, call.dtype) for x in xs if x.ndim == len(call.shape)]  # an empty vector joins anything
+    parts = [
+        build.cast(x, call.dtype) for x in xs if x.ndim == len(call.shape)
+    ]  # an empty vector joins anything
     return build.concat(parts, axis)
 
 
@@ -74,7 +76,9 @@ def _update(x: Node, part: Node, axis: int, start: int) -> Node:
 
 
 @translates("slice_scatter")
-def slice_scatter(call: Call, x: Node, part: Node, axis: int, start: int | None, stop: Any, step: int) -> Node:
+def slice_scatter(
+    call: Call, x: Node, part: Node, axis: int, start: int | None, stop: Any, step: int
+) -> Node:
     first = _start(x, axis, start)
     if step == 1:
         return _update(x, part, axis, first)

@@ -1,0 +1,59 @@
+"""The back end of `torch.compile`. Weights are inputs like any other, so each call reads them live."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from tilework.errors import Unimplemented
+from tilework.torch import aten, clock
+from tilework.torch.program import Program
+
+graphs: WeakSet["CompiledGraph"] = WeakSet()
+_numbers = itertools.count()
+
+
+class CompiledGraph:
+    """One forward or backward graph. If it cannot be translated at all, PyTorch runs it."""
+
+    _boxed_call = True  # AOTAutograd passes the arguments as one list
+
+    def __init__(self, module: Any, examples: Sequence[Any]) -> None:
+        self.module, self.program = module, Program(module)
+        self.number, self.refusal = next(_numbers), ""
+        # Of the last call. `report` knows a model's graphs by the addresses of its weights.
+        self.addresses: list[int] = []
+        self.seconds = self.native_seconds = 0.0
+        graphs.add(self)
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        started, native = time.perf_counter(), clock.current.native
+        results = self._run(arguments)
+        self.seconds, self.native_seconds = time.perf_counter() - started, clock.current.native - native
+        return results
+
+    def _run(self, arguments: list[Any]) -> Any:
+        if not self.refusal:
+            try:
+                prepared = self.program.prepared_for(arguments)
+            except Unimplemented as reason:
+                self.refusal = str(reason)
+            else:
+                self.addresses = addresses = [x.data_ptr() for x in self.program.tensors(arguments)]
+                return self.program.run(prepared, arguments, [*addresses])
+        self.addresses = [x.data_ptr() for x in arguments if isinstance(x, torch.nn.Parameter)]
+        return self.module(*arguments)
+
+
+def compile_graph(module: Any, examples: Sequence[Any]) -> Any:
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(
+        fw_compiler=CompiledGraph,
+        bw_compiler=CompiledGraph,
+        decompositions=aten.decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, examples)

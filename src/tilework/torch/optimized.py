@@ -1,0 +1,173 @@
+"""`optimize`: a copy of a model in which every module's forward runs as a graph over packed weights.
+
+Whichever module is called from outside is captured whole. If it cannot be, its Python code runs, and the
+modules that it calls are captured instead. So `generate()`, which calls an encoder and then a decoder, and
+wrappers that take strings or branch on values, all need no knowledge of them here.
+"""
+
+from __future__ import annotations
+
+import inspect
+import time
+import types
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilework.errors import InvalidArguments, Unimplemented
+from tilework.torch import clock, snapshot, tracing
+from tilework.torch.capture import Call, Capture
+
+_MAX_STRUCTURES = 256  # only an argument such as a step number or a string, new in each call, reaches this
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass
+class Settings:
+    """Shared by the modules of one model."""
+
+    casts: dict[Any, Any]  # for the arguments of a call from outside
+    skip_padding: bool
+    seconds: float = 0  # of the last call from outside
+    native_seconds: float = 0
+
+
+class Forward:
+    """Stands in a module's `__dict__` for its method, whose signature it has."""
+
+    def __init__(self, module: Any, settings: Settings) -> None:
+        self.module, self.settings = module, settings
+        own = vars(module).get("forward")
+        self._own = own._own if isinstance(own, Forward) else own
+        self._forget()
+
+    def _forget(self) -> None:
+        self.captures: dict[Hashable, list[Capture]] = {}
+        self.refusals: dict[Hashable, str] = {}
+        self._seen: tuple[Any, ...] = ()
+        self._slot: tuple[dict[str, Any], str] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "settings": self.settings, "_own": self._own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._own or types.MethodType(type(self.module).forward, self.module)
+
+    def _state(self) -> tuple[Any, ...]:
+        """What users change on a model: its configuration, or all its weights at once, as `to` does."""
+        self._slot = self._slot or next(snapshot.slots(self.module), ({}, ""))
+        holder, name = self._slot
+        return id(holder.get(name)), *getattr(vars(self.module).get("config"), "__dict__", {}).values()
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if tracing.thread.is_tracing:
+            return self.__wrapped__(*args, **keywords)
+        started, native, now = time.perf_counter(), clock.current.native, clock.current
+        now.depth += 1
+        try:
+            return self._call(args, keywords, is_outermost=now.depth == 1)
+        finally:
+            now.depth -= 1
+            self.settings.seconds, self.settings.native_seconds = (
+                time.perf_counter() - started,
+                now.native - native,
+            )
+
+    def _call(self, args: Any, keywords: dict[str, Any], is_outermost: bool) -> Any:
+        key: Hashable = None
+        try:
+            call = Call(args, keywords)
+            autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+            key = call.key, self.module.training, autocast, is_outermost
+            run = self._bind(key, call) or self._capture(key, call, args, keywords, is_outermost)
+        except Unimplemented as reason:
+            refusal = str(reason)
+        else:
+            return run()
+        with tracing.lock, torch.no_grad():
+            result = self.__wrapped__(*args, **keywords)
+        if (
+            len(self.refusals) < _MAX_STRUCTURES
+        ):  # only now: the arguments, not forward, may have been at fault
+            self.refusals[key] = refusal
+        return result
+
+    def _bind(self, key: Hashable, call: Call) -> Callable[[], Any] | None:
+        if self._state() != self._seen:
+            with tracing.lock:  # another thread's trace may have put stand-ins there
+                if (state := self._state()) != self._seen:
+                    self._forget()
+                    self._seen = state
+        for capture in self.captures.get(key, ()):
+            if run := capture.bind(call):
+                return run
+        return None
+
+    def _capture(
+        self, key: Hashable, call: Call, args: Any, keywords: dict[str, Any], is_outermost: bool
+    ) -> Callable[[], Any]:
+        with tracing.lock:
+            if run := self._bind(key, call):
+                return run
+            if key in self.refusals or len(self.captures) + len(self.refusals) >= _MAX_STRUCTURES:
+                raise Unimplemented(self.refusals.get(key, "its arguments keep changing"))
+            mask = self._padding_mask(call, args, keywords) if self.settings.skip_padding else None
+            try:
+                with torch.inference_mode(False), torch.no_grad():
+                    capture = Capture(
+                        self.module, self.__wrapped__, call, self.settings.casts if is_outermost else {}, mask
+                    )
+            except Exception as error:  # forward is the user's code, and may do anything
+                raise Unimplemented(
+                    f"tracing failed: {type(error).__name__}: {error}".splitlines()[0]
+                ) from error
+            self._seen = self._state()
+            if not (run := capture.bind(call)):
+                raise Unimplemented("its trace does not hold for its own arguments")
+            self.captures[key] = [capture, *self.captures.get(key, ())[: _MAX_STRUCTURES - 1]]
+            return run
+
+    def _padding_mask(self, call: Call, args: Any, keywords: dict[str, Any]) -> int | None:
+        named = dict(zip(inspect.signature(self).parameters, args, strict=False)) | keywords
+        holders = [named, *(value for value in named.values() if isinstance(value, dict))]
+        masks = [holder["attention_mask"] for holder in holders if "attention_mask" in holder]
+        found = (
+            i
+            for i, x in enumerate(call.tensors)
+            for mask in masks
+            if x is mask and x.ndim == 2 and x.shape[1] > 1
+        )
+        return next(found, None)
+
+
+def optimize(
+    model: Any, dtype: Any = None, weights: snapshot.Weights = None, *, skip_padding: bool = False
+) -> Any:
+    """A copy of `model` for inference, of the same class, that runs on a packed snapshot of its weights.
+
+    `dtype` converts the weights and the floating arguments. `weights` quantises the linear layers: "int8",
+    "int4", or a dictionary from patterns of module names to those, to None, or to arguments of
+    `tw.quantize`. With `skip_padding`, tokens whose `attention_mask` is 0 are left out, and give zeros.
+    """
+    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InvalidArguments(f"optimize: expected a torch.nn.Module, got a {type(model).__name__}")
+    dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype is not None and dtype not in _FLOATS:
+        raise InvalidArguments(
+            f"optimize: dtype must be one of {', '.join(map(str, _FLOATS))}, got {dtype!r}"
+        )
+    fast = snapshot.frozen_copy(getattr(model, "_orig_mod", model), dtype, weights)
+    settings = Settings(dict.fromkeys(_FLOATS, dtype) if dtype else {}, skip_padding)
+    for module in fast.modules():
+        if type(module).forward is not torch.nn.Module.forward and not isinstance(
+            module, torch.nn.Identity | torch.nn.Dropout
+        ):
+            vars(module)["forward"] = Forward(module, settings)
+    return fast

@@ -1,0 +1,122 @@
+"""A model's weights as graph constants, and the tensors that stand for them in its copy."""
+
+from __future__ import annotations
+
+import copy
+import fnmatch
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from tilework.errors import InvalidArguments
+from tilework.graph import build, constants
+from tilework.graph.passes.weights import Scheme
+from tilework.ops.quantized import quantize
+from tilework.torch.tensors import Tensor, as_array, as_tensor
+
+Choice = str | Mapping[str, Any] | None
+Weights = str | Mapping[str, Choice] | None
+
+_SCHEMES: dict[str, Mapping[str, Any]] = {
+    "int8": {"dtype": "int8", "activations": "int8"},
+    "int4": {"dtype": "int4", "group_size": 32, "activations": "int8"},
+}
+
+
+class Frozen(torch.Tensor):  # type: ignore[misc]
+    """A read-only tensor whose elements belong to a constant, which may hold them only in packed form."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: Any, values: Tensor, scheme: Scheme = ()) -> Any:
+        self = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device="cpu")
+        self.node = (
+            values.node
+            if isinstance(values, Frozen)
+            else build.constant(np.array(as_array(values), order="C"))
+        )
+        self.scheme = scheme
+        return self
+
+    def thawed(self) -> Tensor:
+        return as_tensor(np.array(constants.value(self.node)))
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return Frozen(args[0], args[0].scheme)
+        if operator._schema.is_mutable and isinstance(args[0], Frozen):
+            raise InvalidArguments(
+                "the weights of an optimised model are a snapshot: change the original, and optimize again"
+            )
+        args, keywords = pytree.tree_map_only(Frozen, Frozen.thawed, (args, keywords or {}))
+        return operator(*args, **keywords)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return frozen, (self.thawed(), self.scheme, isinstance(self, torch.nn.Parameter))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return frozen(self, self.scheme, isinstance(self, torch.nn.Parameter))
+
+    def __repr__(self) -> str:
+        return repr(self.thawed())
+
+
+def frozen(values: Tensor, scheme: Scheme, is_parameter: bool) -> Any:
+    tensor = Frozen(values, scheme)
+    return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+def slots(module: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """The dictionary and the key of each parameter and buffer in a module and its children."""
+    for part in module.modules():
+        for holder in (part._parameters, part._buffers):
+            yield from ((holder, name) for name, tensor in holder.items() if tensor is not None)
+
+
+def _scheme(choice: Choice) -> Scheme:
+    if isinstance(choice, str) and choice not in _SCHEMES:
+        raise InvalidArguments(f"optimize: unknown weights {choice!r}: choose from {', '.join(_SCHEMES)}")
+    options = _SCHEMES[choice] if isinstance(choice, str) else choice
+    if options is None:
+        return ()
+    try:
+        quantize(np.ones((0, 1 << 20), np.float32), **options)
+    except TypeError as reason:
+        raise InvalidArguments(f"optimize: weights {choice!r}: {reason}") from None
+    return tuple(sorted(options.items()))
+
+
+def _schemes(model: Any, weights: Weights) -> dict[int, Scheme]:
+    """By the identity of each parameter. Of the patterns that match its module's name, the last counts."""
+    if not isinstance(weights, str | Mapping | None):
+        raise InvalidArguments(f"optimize: weights must be a name or a dictionary, got {weights!r}")
+    modules, found = dict(model.named_modules(remove_duplicate=False)), {}
+    for pattern, choice in (weights if isinstance(weights, Mapping) else {"*": weights}).items():
+        if not (names := fnmatch.filter(modules, pattern)):
+            raise InvalidArguments(f"optimize: the pattern {pattern!r} in weights matches no module's name")
+        scheme = _scheme(choice)
+        found |= {id(parameter): scheme for name in names for parameter in modules[name].parameters()}
+    return found
+
+
+def frozen_copy(model: Any, dtype: Any, weights: Weights) -> Any:
+    """`dtype` goes to the floating tensors that are saved with the model, as when it is loaded so."""
+    schemes, saved = _schemes(model, weights), {*map(id, model.state_dict(keep_vars=True).values())}
+    memo: dict[int, Any] = {}
+    for holder, name in slots(model):
+        if id(tensor := holder[name]) not in memo:
+            if not tensor.is_cpu:
+                raise InvalidArguments(
+                    f"optimize: the model must be on the CPU, but {name} is on {tensor.device}"
+                )
+            is_cast = dtype is not None and tensor.is_floating_point() and id(tensor) in saved
+            values = tensor.detach().to(dtype) if is_cast else tensor
+            memo[id(tensor)] = frozen(
+                values, schemes.get(id(tensor), ()), isinstance(tensor, torch.nn.Parameter)
+            )
+    return copy.deepcopy(model, memo).eval()

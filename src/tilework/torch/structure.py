@@ -1,0 +1,92 @@
+"""Nested arguments and results as a hashable template, and the tensors and caches in them."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import sys
+from collections.abc import Iterator, Sequence
+from types import NoneType
+from typing import Any
+
+import torch
+
+from tilework.errors import Unimplemented
+from tilework.torch.symbols import SYMBOLIC
+from tilework.torch.tensors import Tensor
+
+Template = tuple[Any, ...]  # a method of `Filling`, and its arguments
+
+_PLAIN = (NoneType, bool, int, float, str, torch.dtype, torch.device, enum.Enum)
+
+
+class Parts:
+    """What `flatten` has met, in order."""
+
+    def __init__(self) -> None:
+        self.leaves: list[Tensor] = []
+        self.caches: list[Any] = []
+        self.pairs: list[Any] = []  # of an encoder-decoder's two caches
+
+    def flatten(self, item: Any) -> Template:
+        kind = type(item)
+        if isinstance(item, (torch.Tensor, *SYMBOLIC)):
+            self.leaves.append(item)
+            return (Filling.leaf,)
+        if isinstance(item, _PLAIN):
+            return Filling.plain, item, kind
+        if isinstance(item, tuple | list):
+            return Filling.sequence, kind, *map(self.flatten, item)
+        if isinstance(item, dict):
+            return Filling.mapping, kind, *[(key, self.flatten(value)) for key, value in item.items()]
+        if caches := sys.modules.get("transformers.cache_utils"):
+            if kind is caches.DynamicCache and not item.offloading:
+                return Filling.cache, _number(self.caches, item)
+            if kind is caches.EncoderDecoderCache:
+                halves = map(self.flatten, (item.self_attention_cache, item.cross_attention_cache))
+                return Filling.pair, _number(self.pairs, item), kind, tuple(item.is_updated.items()), *halves
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            fields = [field.name for field in dataclasses.fields(item) if field.init]
+            return Filling.mapping, kind, *[(name, self.flatten(getattr(item, name))) for name in fields]
+        raise Unimplemented(f"a {kind.__name__} cannot pass into or out of a graph")
+
+
+def _number(items: list[Any], item: Any) -> int:
+    for index, earlier in enumerate(items):
+        if earlier is item:
+            return index
+    items.append(item)
+    return len(items) - 1
+
+
+class Filling:
+    """Makes a template's structure around new leaves. Pairs that are given are brought up to date."""
+
+    def __init__(self, leaves: Sequence[Any], caches: Sequence[Any], pairs: Sequence[Any] = ()) -> None:
+        self._leaves: Iterator[Any] = iter(leaves)
+        self._caches, self.pairs = caches, [*pairs]
+
+    def __call__(self, template: Template) -> Any:
+        return template[0](self, *template[1:])
+
+    def leaf(self) -> Any:
+        return next(self._leaves)
+
+    def plain(self, item: Any, kind: type) -> Any:
+        return item
+
+    def sequence(self, kind: Any, *items: Template) -> Any:
+        return kind(*map(self, items)) if hasattr(kind, "_fields") else kind([*map(self, items)])
+
+    def mapping(self, kind: Any, *items: tuple[Any, Template]) -> Any:
+        filled = {key: self(value) for key, value in items}
+        return filled if kind is dict else kind(**filled)
+
+    def cache(self, number: int) -> Any:
+        return self._caches[number]
+
+    def pair(self, number: int, kind: Any, is_updated: Any, *halves: Template) -> Any:
+        if number == len(self.pairs):
+            self.pairs.append(kind(*map(self, halves)))
+        self.pairs[number].is_updated = dict(is_updated)
+        return self.pairs[number]
