@@ -5,6 +5,7 @@ Where no index changes along the innermost loop, whole rows move by plain vector
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,19 +54,20 @@ class _Check(PlainKernel):
 
     def _visit(self, part: Part) -> None:
         """Leaves the culprit a mark, and one of the indices that are wrong."""
-        (view,), ((least, size), culprit), lanes = part.views, part.extras, jit.target().lanes // 2
+        (view,), culprit, lanes = part.views, part.extras[1], jit.target().lanes // 2
+        least, size = _Bounds(*part.extras[0])
 
         def is_wrong(index: Value) -> Value:
             return (index.cast(s64) - least).cast(u64) >= jit.as_value(size - least).cast(u64)
 
+        def look(line: View, first: Int, width: Int | None) -> None:
+            seen.value |= is_wrong(line.at(first).load(lanes, width))
+
+        seen = Var(jit.constant(False, boolean, lanes))
         for row in jit.loop(part.rows):
-            seen = Var(jit.constant(False, boolean, lanes))
-
-            def look(first: Int, width: Int | None, row: Int = row, seen: Var[Value] = seen) -> None:
-                seen.value |= is_wrong(view.at(row, first).load(lanes, width))
-
-            blocks.spans(part.columns, lanes, look)
-            with jit.when(jit.rarely(jit.any_lane(seen.value))):
+            blocks.spans(part.columns, lanes, functools.partial(look, view.at(row, 0)))
+        with jit.when(jit.rarely(jit.any_lane(seen.value))):
+            for row in jit.loop(part.rows):
                 for column in jit.loop(part.columns):
                     index = view.at(row, column).load().cast(s64)
                     with jit.when(is_wrong(index)):
@@ -87,9 +89,8 @@ class _Walk(PlainKernel):
 
     @property
     def name(self) -> str:
-        return (
-            f"index_{self.algorithm}_{self.template.views[1].dtype}_{'rows' if self._by_rows else 'elements'}"
-        )
+        unit = "rows" if self._by_rows else "elements"
+        return f"index_{self.algorithm}_{self.template.views[1].dtype}_{unit}"
 
     @property
     def _by_rows(self) -> bool:
@@ -194,19 +195,13 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
 
 def _schedule_embedding(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     """A gather in which no index counts from the end."""
-    view, rows = select(spec["weights"], [spec["src"]]), spec["weights"].shape[0]
-    steps = (
-        [_check_step(tensors["src"], _Bounds(0, rows), "a table of {} rows", target)]
-        if spec["src"].size
-        else []
-    )
-    if spec["dst"].size:
-        table, index = (
-            tensors["weights"]._replace(desc=view.table),
-            tensors["src"]._replace(desc=view.indices[0]),
-        )
-        renamed = {"src": table, "index0": index, "dst": tensors["dst"]}
-        steps.append(_walk_step(GatherSpec(view.table, view.indices, spec["dst"]), renamed, target))
+    src, weights, dst = tensors["src"], tensors["weights"], tensors["dst"]
+    (table, indices, _), steps = select(weights.desc, [src.desc]), []
+    if src.desc.size:
+        steps.append(_check_step(src, _Bounds(0, table.shape[0]), "a table of {} rows", target))
+    if dst.desc.size:
+        renamed = {"src": weights._replace(desc=table), "index0": src._replace(desc=indices[0]), "dst": dst}
+        steps.append(_walk_step(GatherSpec(table, indices, dst.desc), renamed, target))
     return Schedule(steps)
 
 

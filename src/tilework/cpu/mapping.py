@@ -68,6 +68,15 @@ def _is_few(size: int, lanes: int) -> bool:
     return not is_symbolic(size) and size < lanes and size // (size & -size) <= 7
 
 
+def _is_like_pixels(few: Axis, many: Axis, lanes: int) -> bool:
+    """Whether rows would fill few lanes, and every operand can move by whole vectors down the columns."""
+    pairs = zip(few.strides, many.strides, strict=True)
+    is_tiny = not is_symbolic(few.size) and few.size <= lanes // 4
+    return is_tiny and all(
+        same(down, 0) or same(down, 1) or same((step, down), (1, few.size)) for step, down in pairs
+    )
+
+
 def _arrange(axes: Sequence[Axis], lanes: int) -> tuple[list[Axis], bool]:
     """The loops in the order to run them, and whether the last but one is a few woven rows."""
     unit = Axis(1, (0,) * len(axes[0].strides))
@@ -77,20 +86,10 @@ def _arrange(axes: Sequence[Axis], lanes: int) -> tuple[list[Axis], bool]:
     rows = across[0] if across else outer[-1] if outer else unit
     outer = [axis for axis in outer if axis is not rows] or [unit]
 
-    def fills_few_lanes(few: Axis, many: Axis) -> bool:
-        """As a pixel's colours do. Every operand must then move by whole vectors along the other axis."""
-        return (
-            few is columns
-            and few.size <= lanes // 4
-            and all(
-                same(along, 0) or same(along, 1) or same((step, along), (1, few.size))
-                for step, along in zip(few.strides, many.strides, strict=True)
-            )
-        )
-
     def woven(few: Axis, many: Axis) -> bool:
         dense = (same(strides, (1, few.size)) for strides in zip(few.strides, many.strides, strict=True))
-        return _is_few(few.size, lanes) and any(dense) and (bool(across) or fills_few_lanes(few, many))
+        is_worth = bool(across) or (few is columns and _is_like_pixels(few, many, lanes))
+        return _is_few(few.size, lanes) and any(dense) and is_worth
 
     if woven(columns, rows) and rows.size >= columns.size:
         return [*outer, columns, rows], True

@@ -172,6 +172,7 @@ _INTEGER_NODES: dict[str, Callable[..., Any]] = {
     "shift_right": np.right_shift,
 }
 
+_MOMENTS: dict[str, Callable[..., Any]] = {"row_centre": np.mean, "row_variance": np.var}
 _REDUCTIONS: dict[str, tuple[np.ufunc, float]] = {
     "row_sum": (np.add, 0),
     "row_product": (np.multiply, 1),
@@ -207,7 +208,7 @@ def evaluate_over(
             return number(node.value)
         if node.op == "row_length":
             return number(math.prod(shape[axis] for axis in axes))
-        if moment := {"row_centre": np.mean, "row_variance": np.var}.get(node.op):
+        if moment := _MOMENTS.get(node.op):
             return np.asarray(moment(np.broadcast_to(args[0], shape), axes, keepdims=True))
         if node.op in REDUCTIONS:
             (ufunc, identity), whole = _REDUCTIONS[node.op], np.broadcast_to(args[0], shape)
