@@ -14,6 +14,7 @@ from tilework.cli.drivers import conv
         "conv --alg=wino ic20oc20_ih9kh3ph4",
         "conv --stag=abx ic17oc20_iw9ow4kw1sw2",
         "deconv ic17oc20_ih5kh3sh2ph1dh1",
+        "deconv --dt=u8:s8:f32 --attr-scales=wei:per_oc --attr-zero-points=src:per_oc g2ic34oc40_ih3kh3sh2",
         "deconv g2ic34oc40_ih5oh12kh2sh3ph1",
     ],
 )

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilework.cli.attributes import Attributes
 from tilework.cli.operand import Operand, Operands
+from tilework.cli.quantization import Parameter
 from tilework.cli.tensor import Array, Tensor
 from tilework.errors import Unimplemented
 from tilework.primitives import PrimitiveDesc
+from tilework.specs.quantization import Granularity
 
 if TYPE_CHECKING:
     from tilework.cli.contenders.contender import Call
@@ -99,6 +101,9 @@ class Problem(ABC):
     def as_onednn(self, name: str, array: Array) -> Array:
         """A view of an argument with the axes that oneDNN gives it."""
         return array
+
+    def onednn_granularity(self, parameter: Parameter) -> Granularity:
+        return parameter.granularity(self.tensors[parameter.argument])
 
     def onednn_graphs(self, dnnl: "Dnnl", operands: Operands) -> list["Call"]:
         """In place of `onednn`, where it has no primitive: each graph that might be the fastest."""

@@ -1,6 +1,5 @@
 """`tw.conv` and `tw.conv_transpose`."""
 
-import itertools
 import numbers
 from collections.abc import Callable
 from typing import Any, cast
@@ -44,8 +43,8 @@ def conv(
     "valid", or for each axis a number or a pair (before, after). The result keeps the layout of `x`, and
     channels-last is the faster. `algorithm` is "auto", "direct" or "winograd". `out` may be `residual`.
     """
-    options = stride, 0, dilation, groups, algorithm, activation, residual, out, out_dtype
-    return _run(ConvolutionSpec, x, w, bias, padding, options, epilogue)
+    options = stride, padding, 0, dilation, groups, algorithm, activation, out_dtype
+    return _run(ConvolutionSpec, epilogue, x, w, bias, residual, out, *options)
 
 
 @gated
@@ -70,45 +69,23 @@ def conv_transpose(
 
     `padding` crops the result, and `output_padding` lengthens it at the end. The rest is as in `conv`.
     """
-    options = stride, output_padding, dilation, groups, algorithm, activation, residual, out, out_dtype
-    return _run(DeconvolutionSpec, x, w, bias, padding, options, epilogue)
+    options = stride, padding, output_padding, dilation, groups, algorithm, activation, out_dtype
+    return _run(DeconvolutionSpec, epilogue, x, w, bias, residual, out, *options)
 
 
-def _run(
-    kind: type[ConvolutionSpec],
-    x: Array,
-    w: Array,
-    bias: Array | None,
-    padding: Padding,
-    options: tuple[Any, ...],
-    epilogue: Callable[[Any], Any] | None,
-) -> Call | Array:
-    """The call, or else its result by way of a second gate, for arguments that the first cannot read."""
+def _run(kind: type[ConvolutionSpec], epilogue: Callable[[Any], Any] | None, *arguments: Any) -> Call | Array:
+    """The call; or its result by way of a second gate, since the first can read no function or list."""
     if not (epilogue is None or callable(epilogue)):
         Arguments(_NAMES[kind]).fail(f"epilogue must be a function, got {epilogue!r}")
     formula, captured = (expr.operand(0), ()) if epilogue is None else expr.capture(epilogue)
-    in_pairs = isinstance(padding, tuple | list) and all(map(_is_pair, padding))
-    is_readable = not (
-        epilogue or in_pairs or any(type(option) is list for option in (padding, *options[:3]))
-    )
-    flat = tuple(itertools.chain(*padding)) if in_pairs else padding  # type: ignore[misc]
-    geometry = (tuple(option) if type(option) is list else option for option in (flat, *options[:3]))
-    plan: Callable[..., Any] = _plan if is_readable else _gated_plan
-    return plan(
-        kind is DeconvolutionSpec,
-        x,
-        w,
-        bias,
-        in_pairs,
-        *geometry,
-        *options[3:],
-        formula,
-        *map(as_array, captured),
-    )
+    has_lists = any(type(argument) is list for argument in arguments)
+    plan: Callable[..., Any] = _gated_plan if epilogue or has_lists else _plan
+    x, w, bias, residual, out, *options = arguments
+    return plan(kind, x, w, bias, residual, out, *map(_in_tuples, options), formula, *map(as_array, captured))
 
 
-def _is_pair(item: object) -> bool:
-    return isinstance(item, tuple | list) and len(item) == 2
+def _in_tuples(option: object) -> object:
+    return tuple(map(_in_tuples, option)) if type(option) is list else option
 
 
 def _layout_like(src: MemoryDesc) -> str | None:
@@ -118,29 +95,26 @@ def _layout_like(src: MemoryDesc) -> str | None:
 
 
 def _plan(
-    transposed: bool,
+    kind: type[ConvolutionSpec],
     x: Array,
     w: Array,
     bias: Array | None,
-    in_pairs: bool,
-    padding: Any,
+    residual: Array | None,
+    out: Array | None,
     stride: PerAxis,
+    padding: Padding,
     output_padding: PerAxis,
     dilation: PerAxis,
     groups: int,
     algorithm: str,
     activation: str | None,
-    residual: Array | None,
-    out: Array | None,
     out_dtype: DataTypeLike | None,
     epilogue: Expr,
     *captured: Array,
 ) -> Call:
-    kind = DeconvolutionSpec if transposed else ConvolutionSpec
-    arguments = Arguments(name := _NAMES[kind])
+    arguments, transposed = Arguments(name := _NAMES[kind]), kind is DeconvolutionSpec
     src, weights = arguments.read("src", "x", x), arguments.read("weights", "w", w)
     channels = _output_channels(arguments, transposed, src.shape, weights.shape, groups)
-    padding = list(zip(padding[::2], padding[1::2], strict=True)) if in_pairs else padding
     if transposed and isinstance(padding, str):
         arguments.fail(f"the padding must be given in numbers, got {padding!r}")
     window = Window.of(name, src.shape[2:], weights.shape[2:], stride, padding, dilation)

@@ -105,7 +105,7 @@ class OneDnn(Peer):
         dnnl.call("primitive_attr_set_fpmath_mode_v2", attr, mode, int(widens))
         indices = _indices(problem)
         for each in problem.attributes.quantization:
-            how = each.granularity(problem.tensors[each.argument])
+            how = problem.onednn_granularity(each)
             layout = how.mask, len(how.groups), c_dims(how.groups), dnnl.types[how.dtype.name]
             dnnl.call(f"primitive_attr_set_{how.field}", attr, indices[each.argument], *layout)
         return attr

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
@@ -13,13 +14,16 @@ from tilework.cli.contenders.ort import Graph
 from tilework.cli.drivers.images import Geometry, spatial_keys
 from tilework.cli.drivers.ip import Direction
 from tilework.cli.drivers.product import fusion
+from tilework.cli.drivers.quantized import with_test_data
 from tilework.cli.problem import Arrays, Problem
+from tilework.cli.quantization import Parameter, Scales, ZeroPoints
 from tilework.cli.syntax import Integer, OptionalType, Tag, ThreeTypes
 from tilework.cli.tensor import Array, Tensor
-from tilework.cli.values import SmallIntegers
+from tilework.cli.values import OneOf, SmallIntegers
 from tilework.cli.verify import PIECE_ELEMENTS
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.specs.convolution import ALGORITHMS, ConvolutionSpec
+from tilework.specs.quantization import Granularity
 from tilework.specs.window import Slide, Window
 
 Algorithm = Annotated[str, syntax.one_of_any_case(*ALGORITHMS, "wino")]
@@ -103,6 +107,11 @@ class Convolution(Problem):
         grouped = grouped.swapaxes(1, 2) if self.transposed else grouped
         return grouped if self._groups > 1 else grouped[0]
 
+    def onednn_granularity(self, parameter: Parameter) -> Granularity:
+        how = super().onednn_granularity(parameter)
+        by_output = parameter.argument == "weights" and how.mask
+        return type(how)(0b11 if self._groups > 1 else 0b1, dtype=how.dtype) if by_output else how
+
     def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
         kind = "deconvolution" if self.transposed else "convolution"
         _, stride, dilation, before, after = zip(*self.geometry.slides, strict=True)
@@ -168,6 +177,13 @@ class Deconvolution(Convolution):
         return even.keywords | {"output_padding": tuple(slide.before - slide.after for slide in slides)}
 
 
+def _transposed(parameter: Parameter, inputs: int, rank: int) -> Parameter:
+    """An output channel of weights [in, out / groups, ...] is a column of its group's rows."""
+    if (parameter.argument, parameter.policy) != ("weights", "per_oc"):
+        return parameter
+    return replace(parameter, policy="per_dim_01", groups=(inputs, 1, *(1,) * rank))
+
+
 def _parser(kind: type[Convolution]) -> Any:
     def parse(
         descriptor: str,
@@ -183,6 +199,8 @@ def _parser(kind: type[Convolution]) -> Any:
         attr_post_ops: PostOps = (),
         attr_fpmath: Fpmath = "strict",
         attr_scratchpad: Scratchpad = "library",
+        attr_scales: Scales = (),
+        attr_zero_points: ZeroPoints = (),
     ) -> Convolution:
         size = syntax.sizes(descriptor, _KEYS)
         if not ({"ic", "oc"} <= size.keys() and size.get("g", 1)):
@@ -201,10 +219,18 @@ def _parser(kind: type[Convolution]) -> Any:
             bia_dt = dt[2] if dt[2] in ("bf16", "f16") else "f32"
         if bia_dt:
             arguments["bias"] = Tensor((outputs,), bia_dt, "a", "C")
-        attributes = Attributes(attr_post_ops, attr_fpmath, attr_scratchpad)
+        quantization = attr_scales + attr_zero_points
+        if kind.transposed:
+            quantization = tuple(_transposed(each, inputs // groups, rank) for each in quantization)
+        attributes = Attributes(attr_post_ops, attr_fpmath, attr_scratchpad, quantization)
+        arguments = with_test_data(arguments, attributes)
         algorithm = "winograd" if alg == "wino" else alg
         problem = kind(arguments, attributes, **geometry.keywords, groups=groups, algorithm=algorithm)
         problem.geometry = geometry
+        if (offsets := problem.tensors.get("src_zero_points")) and offsets.values == SmallIntegers():
+            problem.tensors["src_zero_points"] = replace(
+                offsets, values=OneOf((0, 1, 2, 3))
+            )  # src can hold these
         return problem
 
     return parse

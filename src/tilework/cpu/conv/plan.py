@@ -25,14 +25,27 @@ def _check_types(spec: ConvolutionSpec) -> None:
         dtype in ((f32, bf16, f16) if is_float else (s8, u8)),
         f"weights of {dtype} do not suit {spec['src'].dtype}",
     )
-    by_output = 2 * (spec.groups == 1) if isinstance(spec, DeconvolutionSpec) else 1
+
+
+def _check_quantization(spec: ConvolutionSpec) -> None:
+    """Scales must be the same throughout a sum. Zero points may also vary with the channels of src."""
+    image, is_transposed = (1,) * spec.window.rank, isinstance(spec, DeconvolutionSpec)
+    by_output = (
+        *((spec.groups, spec.weights_shape[1]) if is_transposed else (spec.weights_shape[0], 1)),
+        *image,
+    )
     for name, how in spec.attr.quantization:
-        is_offset = how.field == "zero_points"
-        masks = {"src": (0, 2) if is_offset else (0,), "weights": (0, by_output), "dst": (how.mask,)}[name]
-        require(how.mask in masks and not how.groups, f"{name} cannot have the {how.field} {how}")
-        require(
-            name == "dst" or not (is_offset and is_float), f"{name} has zero points, but is not an integer"
-        )
+        is_offset, values = how.field == "zero_points", spec[f"{name}_{how.field}"]
+        spans = [span or 1 for span in how.spans(values.ndim)]
+        if (
+            name == "weights" and is_transposed and how.mask & 1
+        ):  # its rows must be grouped as the channels are
+            spans[0] = int(spans[0] * spec.groups == spec.weights_shape[0])
+        shapes = {"src": (1, spec["src"].shape[1] if is_offset else 1, *image), "weights": by_output}
+        fits = values.shape == shapes.get(name, values.shape) and set(spans) == {1}
+        require(values.size == 1 or fits, f"{name} cannot have the {how.field} {how}")
+        is_integer = name == "dst" or not spec["src"].dtype.is_float
+        require(is_integer or not is_offset, f"{name} has zero points, but is not an integer")
 
 
 def _with_images_chosen(spec: ConvolutionSpec) -> ConvolutionSpec:
@@ -50,6 +63,7 @@ def _implementation(family: str) -> Implementation:
     def accept(given: Spec, target: jit.Target) -> Spec:
         spec = cast(ConvolutionSpec, given)
         _check_types(spec)
+        _check_quantization(spec)
         form, weights = choice.choose(family, spec, Layer.of(spec, target), target), spec["weights"]
         if weights.is_any:
             layout = form.as_layout(weights)
