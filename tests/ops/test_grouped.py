@@ -39,7 +39,8 @@ def test_thin_and_empty_products(rng, sizes, k, n):
     offsets, groups = by_group(np.array(sizes, int))
     x, w, bias = small(rng, len(groups), k), small(rng, len(sizes), n, k), small(rng, len(sizes), n)
     expected = exact(x, w.swapaxes(1, 2), groups) + bias[groups]
-    for weights in (w, tw.pack_experts(w)) if sizes else (w,):
+    codes = [tw.QuantizedWeight(each.astype(np.int8), 1.0) for each in w]
+    for weights in (w, tw.pack_experts(w), tw.pack_experts(codes)) if sizes else (w,):
         np.testing.assert_array_equal(tw.grouped_linear(x, weights, offsets, bias), expected)
 
 

@@ -82,7 +82,7 @@ def accept(spec: Spec, target: jit.Target) -> Spec:
         in_tiles = name == "weights" or (name.startswith("weights") and (spans[name] or "zero" in name))
         if not desc.is_plain:
             wanted = in_tiles and in_panels(name)
-            is_packed = wanted and (desc.blocks, desc.strides) == (wanted.blocks, wanted.strides)
+            is_packed = wanted and desc == wanted.with_offset(desc.offset)
             require(is_packed and desc.offset * desc.dtype.bits % 8 == 0, f"{name} is blocked as {desc}")
         elif name == "weights":
             require(desc.dtype in (s8, u8), f"weights of {desc.dtype} must be packed")
