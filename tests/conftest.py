@@ -16,13 +16,28 @@ def private_kernel_cache(tmp_path_factory):
     )
 
 
-@pytest.fixture(params=jit.host_targets(), ids=lambda target: target.name)
-def target(request):
-    """Runs a test on each instruction set that this machine can execute."""
+def _capped(request):
     before = jit.current_target()
     tw.set_max_isa(request.param.name)
     yield request.param
     tw.set_max_isa(before.name)
+
+
+_FLOAT_TARGETS = [
+    t for t in jit.host_targets() if not t.name.endswith("_vnni") or t is jit.host_targets()[-1]
+]
+
+
+@pytest.fixture(params=_FLOAT_TARGETS, ids=lambda target: target.name)
+def target(request):
+    """Runs a test on each instruction set that this machine can execute, less those that only add VNNI."""
+    yield from _capped(request)
+
+
+@pytest.fixture(params=jit.host_targets(), ids=lambda target: target.name)
+def integer_target(request):
+    """The same, with none left out."""
+    yield from _capped(request)
 
 
 @pytest.fixture

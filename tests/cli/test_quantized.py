@@ -16,7 +16,7 @@ from tilework.cli.words import BadInput
 GROUPED = "--attr-scales=wei:per_ocic:f16:32x1 --attr-zero-points=wei:per_ocic:u4:32x1"
 LINES = [
     "matmul --dt=u8:s8:u8 --bia-dt=f32 --attr-scales=src:common:0.5+wei:per_oc+dst:common:2"
-    " --attr-zero-points=src:common:3+dst:common:100 --attr-post-ops=relu+sum 7x35:35x19",
+    " --attr-zero-points=src:common:3+dst:common:100 --attr-post-ops=relu+sum:0.5:2 7x35:35x19",
     "matmul --dt=u8:s4:f32 --attr-scales=src:3:f32:1x16+wei:3:bf16:32x1"
     " --attr-zero-points=src:3:s32:1x8+wei:per_oc 6x75:75x17",
     "matmul --dt=s8:s8:s32 --wtag=abc,acb --attr-zero-points=src:3+wei:5 3x5x35:3x35x16",
@@ -60,7 +60,7 @@ def test_primitives_and_array_functions_agree_with_the_reference(line):
 
 
 @pytest.mark.parametrize("types", ["u8:s8", "s8:s8", "u8:u8", "s8:u4"])
-def test_integers_are_exact_over_their_whole_range_on_every_instruction_set(target, types):
+def test_integers_are_exact_over_their_whole_range_on_every_instruction_set(integer_target, types):
     check(f"matmul --dt={types}:s32 --attr-zero-points=src:per_dim_0+wei:per_oc 2x1027:1027x7")
 
 

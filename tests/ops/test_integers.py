@@ -15,7 +15,7 @@ def full_range(rng, dtype, *shape):
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
-def test_the_largest_bytes_do_not_saturate(target):
+def test_the_largest_bytes_do_not_saturate(integer_target):
     got = tw.matmul(guarded(np.uint8([255, 255])), guarded(np.int8([127, 127])))
     assert got.dtype == np.int32 and got == 64770
 
@@ -101,3 +101,14 @@ def test_few_rows_take_bytes_of_any_sign_where_they_lie(rng, target, a_type, b_t
 def test_narrow_and_wide_products_agree(rng, shape):
     a, b = guarded(full_range(rng, np.int8, shape[0], 259)), guarded(full_range(rng, np.int8, 259, shape[1]))
     np.testing.assert_array_equal(tw.matmul(a, b), a.astype(int) @ b)
+
+
+@pytest.mark.parametrize("group_size", [None, 32])
+def test_the_largest_nibbles_do_not_overflow(integer_target, group_size):
+    w = tw.QuantizedWeight(
+        np.full((3, 200), 15, np.uint8),
+        np.ones((3, 7 if group_size else 1), "f4"),
+        group_size=group_size,
+        dtype="uint4",
+    )
+    assert (tw.linear(np.full(200, -128, np.int8), w) == -128 * 15 * 200).all()

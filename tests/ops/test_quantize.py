@@ -8,6 +8,9 @@ import torch
 from guard import guarded
 
 import tilework as tw
+from tilework import jit
+from tilework.layout import sizes
+from tilework.primitives import dispatch
 from tilework.specs.quantization import as_quantized
 
 FORMATS = [
@@ -198,3 +201,15 @@ ONES, BYTES = np.ones((4, 16), np.float32), np.ones((4, 16), np.int8)
 def test_mistakes_are_named(call, message):
     with pytest.raises(tw.InvalidArguments, match=message):
         call()
+
+
+@pytest.mark.parametrize("form", FORMATS[:2], ids=str)
+def test_one_plan_serves_any_number_of_rows(rng, form):
+    w, batch, length = quantized(rng, (70, 107), *form), sizes.symbol("batch"), sizes.symbol("length")
+    with sizes.assuming({batch: 3, length: 128}) as assumptions:
+        src, dst = (tw.MemoryDesc((batch, length, size), "f32") for size in (107, 70))
+        assert dispatch.walk(w.spec(src, dst), jit.current_target(), 0).schedule.steps
+    other = sizes.Assumptions({batch: 40, length: 2})
+    for guard in assumptions.guards.values():
+        difference = other.value(guard.difference)
+        assert {"==": difference == 0, "!=": difference != 0, ">=": difference >= 0}[guard.relation], guard

@@ -39,7 +39,7 @@ class Broadcast:
 class PostOp:
     name: str
     alpha: float = 0.0  # a sum's scale
-    beta: float = 0.0
+    beta: float = 0.0  # and its zero point
     operands: tuple[Broadcast, ...] = ()
 
     @property
@@ -104,7 +104,7 @@ def _translate(op: PostOp, operands: list[Tensor]) -> tw.post_ops.PostOp:
     descs = [operand.desc() for operand in operands]
     match op.name:
         case "sum":
-            return tw.post_ops.Sum(op.alpha)
+            return tw.post_ops.Sum(op.alpha, int(op.beta))
         case "prelu":
             return tw.post_ops.Prelu(operands[0].mask)
         case "select":
@@ -120,9 +120,9 @@ def _post_op(text: str) -> PostOp:
     match name:
         case "sum":
             scale, zero_point, dtype = syntax.fields(rest, 3)
-            if zero_point not in ("", "0") or dtype:
-                raise InvalidArguments("a sum takes only a scale")
-            return PostOp(name, syntax.real(scale or "1"))
+            if dtype or not (zero_point or "0").removeprefix("-").isdecimal():
+                raise InvalidArguments("a sum takes only a scale and a whole zero point")
+            return PostOp(name, syntax.real(scale or "1"), int(zero_point or 0))
         case "prelu":
             return PostOp(name, operands=(_operand("f32", rest, "", values.POWERS_OF_TWO),))
         case "select":

@@ -5,7 +5,7 @@ from tilework.jit.builder import Module, target, tracing
 from tilework.jit.compiler import HOST_TRIPLE, LLVM_VERSION, Library, assembly, machine_code
 from tilework.jit.control import Var, blocks, break_if, loop, otherwise, rarely, repeat, return_, when
 from tilework.jit.conversions import CONVERTIBLE, convert, convert_flushing, convert_wrapping
-from tilework.jit.dots import FLOAT_DOT, Dot, byte_dot, choose_dot
+from tilework.jit.dots import FLOAT_DOT, NARROW_STEPS, Dot, byte_dot, choose_dot, nibble_dot
 from tilework.jit.evaluate import can_evaluate, cost, evaluate
 from tilework.jit.floats import has_tables, maximum_or_nan, minimum_or_nan, nearest_integer
 from tilework.jit.functions import call, call_for_pointer, function, spin_hint
@@ -69,6 +69,7 @@ __all__ = [
     "GENERIC",
     "HOST_TRIPLE",
     "LLVM_VERSION",
+    "NARROW_STEPS",
     "NULL",
     "TARGETS",
     "WORD",
@@ -131,6 +132,7 @@ __all__ = [
     "minimum_or_nan",
     "multiply_add",
     "nearest_integer",
+    "nibble_dot",
     "otherwise",
     "permute",
     "pick",

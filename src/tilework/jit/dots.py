@@ -12,6 +12,8 @@ from tilework.layout import DataType, bf16, f32, s8, s16, s32, u8
 
 DotStep = Callable[[Value, Value, Value], Value]
 
+NARROW_STEPS = 8  # of two products of 15 and -128: as many as an s16 holds
+
 
 class Dot(NamedTuple):
     """`step(total, a, b)` adds `depth` neighbouring products of `a` and `b` into each lane."""
@@ -23,6 +25,8 @@ class Dot(NamedTuple):
     depth: int
     step: DotStep
     needs: str = ""
+    # If set, a total holds narrow sums, which this must turn into a plain one after `NARROW_STEPS` at most.
+    collect: Callable[[Value], Value] | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -63,6 +67,7 @@ FLOAT_DOT = Dot("fma", f32, f32, f32, depth=1, step=_multiply_add)
 DOTS = (  # the first that fits wins
     Dot("dpbf16", bf16, bf16, f32, depth=2, step=_x86("avx512bf16.dpbf16ps"), needs="avx512bf16"),
     Dot("vnni", u8, s8, s32, depth=4, step=_x86("avx512.vpdpbusd"), needs="avx512vnni"),
+    Dot("vnni256", u8, s8, s32, depth=4, step=_x86("avx512.vpdpbusd"), needs="avxvnni"),
     Dot("pairs512", u8, s8, s32, depth=4, step=_pair_bytes("avx512.pmaddw.d.512"), needs="avx512bw"),
     Dot("pairs256", u8, s8, s32, depth=4, step=_pair_bytes("avx2.pmadd.wd"), needs="avx2"),
     Dot("widen8", u8, s8, s32, depth=4, step=_widen_bytes),
@@ -73,6 +78,26 @@ def choose_dot(target: Target, a: DataType, b: DataType) -> Dot:
     """The step for operands of these types. Where there is none, loaders widen them to f32."""
     fitting = (dot for dot in DOTS if (dot.a, dot.b) == (a, b) and (not dot.needs or target.has(dot.needs)))
     return next(fitting, FLOAT_DOT)
+
+
+@functools.cache
+def nibble_dot(target: Target) -> Dot:
+    """The step for u8 below 16, by s8. Without VNNI, such small products can be added in 16 bits."""
+    exact = choose_dot(target, u8, s8)
+    if not exact.name.startswith("pairs"):
+        return exact
+    is_wide = target.has("avx512bw")
+    pairs = "x86.avx512.pmaddubs.w.512" if is_wide else "x86.avx2.pmadd.ub.sw"
+    halves = "x86.avx512.pmaddw.d.512" if is_wide else "x86.avx2.pmadd.wd"
+
+    def step(total: Value, a: Value, b: Value) -> Value:
+        products = intrinsic(pairs, s16, 2 * total.lanes, a.bitcast(u8), b.bitcast(s8))
+        return (total.bitcast(s16) + products).bitcast(s32)
+
+    def collect(total: Value) -> Value:
+        return intrinsic(halves, s32, total.lanes, total.bitcast(s16), constant(1, s16, 2 * total.lanes))
+
+    return exact._replace(name="nibbles", step=step, collect=collect)
 
 
 @functools.cache

@@ -36,7 +36,9 @@ TARGETS = (  # each is better than those before it
     GENERIC,
     Target("neon", "aarch64", ("neon",), lanes=4, registers=32),
     Target("avx2", "x86_64", _AVX2, lanes=8, registers=16),
+    Target("avx2_vnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8, registers=16),
     Target("avx512", "x86_64", _AVX512, lanes=16, registers=32),
+    Target("avx512_vnni", "x86_64", (*_AVX512, "avx512vnni"), lanes=16, registers=32),
     Target("avx512_bf16", "x86_64", (*_AVX512, "avx512vnni", "avx512bf16"), lanes=16, registers=32),
 )
 

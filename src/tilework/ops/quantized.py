@@ -96,7 +96,8 @@ class QuantizedWeight(Buffer):
         if zero_points is not None:
             given["weights_zero_points"] = _parameters(ZeroPoints, zero_points, full, stored)
 
-        parts, end, width = {}, 0, layouts.panel_width(jit.current_target(), outputs, bool(group_size))
+        width = layouts.panel_width(jit.current_target(), outputs, bool(group_size), bool(activations))
+        parts, end = {}, 0
         for name, memory in given.items():
             desc = MemoryDesc(memory.desc.shape[::-1], stored if name == "weights" else memory.desc.dtype)
             if name == "weights" or min(desc.shape) > 1:

@@ -65,15 +65,18 @@ class Eltwise(PostOp):
 
 @dataclass(frozen=True)
 class Sum(PostOp):
-    """Adds `scale` times what the destination held before."""
+    """Adds `scale` times what the destination held before, less `zero_point`."""
 
     scale: float = 1.0
+    zero_point: int = 0
 
     def __post_init__(self) -> None:
         _check_types(self, numbers.Real, self.scale)
+        _check_types(self, numbers.Integral, self.zero_point)
 
     def apply(self, value: Expr, *operands: Expr) -> Expr:
-        return value + (operands[0] if self.scale == 1 else operands[0] * self.scale)
+        old = operands[0] - self.zero_point if self.zero_point else operands[0]
+        return value + (old if self.scale == 1 else old * self.scale)
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class OneDnn(Peer):
             operands = [descs[name] for name in names]
             match op.name:
                 case "sum":
-                    dnnl.call("post_ops_append_sum", chain, c_float(op.alpha), 0, 0)
+                    dnnl.call("post_ops_append_sum", chain, c_float(op.alpha), int(op.beta), 0)
                 case "prelu":
                     dnnl.call("post_ops_append_prelu", chain, problem.tensors[names[0]].mask)
                 case "select":

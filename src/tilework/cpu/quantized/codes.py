@@ -9,12 +9,12 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tilework import jit
-from tilework.cpu.gemm.routes import panel_vectors
 from tilework.cpu.quantized.form import Form
 from tilework.jit import Dot, Int, Value
 from tilework.layout import DataType, MemoryDesc, bf16, f8_e4m3, f8_e5m2, f32, s4, s8, s16, s32, u4, u8
 
 CODES = (s8, u8, s4, u4, f8_e4m3, f8_e5m2)
+MOST_VECTORS = 4  # in a panel
 _LETTERS = "abcdefghijkl"
 _LONG_ROW = 64  # vectors of columns, beside which one narrow panel does not matter
 
@@ -26,13 +26,16 @@ def per_word(codes: DataType) -> int:
     return 2 if codes.is_float else 32 // codes.bits
 
 
-def panel_width(target: jit.Target, columns: int, is_grouped: bool) -> int:
-    """Narrower panels make taller tiles, which read and decode each word for more rows."""
-    needed, widest = max(-(-columns // target.lanes), 1), panel_vectors(target)
-    if is_grouped:
-        widest = 2
-    elif widest == 4 and (needed % 3 == 0 or needed > _LONG_ROW):
-        widest = 3
+def panel_width(target: jit.Target, columns: int, is_grouped: bool, is_integer: bool) -> int:
+    """Narrow panels make tall tiles, which read and decode each word for more rows.
+
+    But a lone row has only a sum for each vector to hide the dot step's latency with.
+    """
+    needed = max(-(-columns // target.lanes), 1)
+    if target.registers < 32:
+        widest = 2 if is_integer else 3
+    else:
+        widest = 2 if is_grouped else 3 if needed % 3 == 0 or needed > _LONG_ROW else MOST_VECTORS
     return min(needed, widest) * target.lanes
 
 

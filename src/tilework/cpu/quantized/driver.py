@@ -28,7 +28,7 @@ from tilework.runtime.steps import Frame
 # each height, and again for reading an expanded panel.
 _PACK_ROWS, _PACK_PANEL, _SUM_COLUMNS, _EXPAND, _TILES = range(5)
 _HEIGHTS = 12
-_KINDS = (_TILES + 2 * _HEIGHTS, 4, 2)
+_KINDS = (_TILES + 2 * _HEIGHTS, codes.MOST_VECTORS, 2)
 
 _STREAM_AHEAD = 3072  # bytes: what one core has to have under way to read memory at full speed
 

@@ -71,8 +71,12 @@ class Form(NamedTuple):
 
     @property
     def mr(self) -> int:
-        """With groups, each element of a tile takes two registers: the group's sum, and the total."""
-        return tile_height(self.target, self.nr // self.target.lanes * (2 if self.group else 1))
+        """With groups, an element of a tile takes two registers: the group's sum, and the total.
+
+        Where that would leave too few sums to keep the multipliers busy, totals are left to be spilled.
+        """
+        keeps_totals = self.group and self.target.registers >= 32
+        return tile_height(self.target, self.nr // self.target.lanes * (2 if keeps_totals else 1))
 
     @property
     def is_integer(self) -> bool:

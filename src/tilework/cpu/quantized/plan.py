@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.gemm.plan import merged_batch
-from tilework.cpu.gemm.routes import panel_vectors
 from tilework.cpu.implementation import Schedule, Tensors, dense_where_open, require, require_types
 from tilework.cpu.quantized import blocking, codes
 from tilework.cpu.quantized.driver import QuantizedGemm
@@ -20,10 +19,14 @@ from tilework.specs.spec import Spec
 PARAMETERS = ("src_scales", "src_zero_points", "weights_scales", "weights_zero_points")  # as in `Spans`
 
 
+def _is_integer(spec: Spec) -> bool:
+    return not spec["src"].dtype.is_float or bool(spec.attr.quantize_src)
+
+
 def _dot(spec: Spec, target: jit.Target) -> Dot:
     src, weights, zero_points = spec["src"].dtype, spec["weights"].dtype, spec.attr.zero_points.get("weights")
-    if not src.is_float or spec.attr.quantize_src:
-        return jit.choose_dot(target, u8, s8)
+    if _is_integer(spec):
+        return jit.nibble_dot(target) if weights.bits == 4 else jit.choose_dot(target, u8, s8)
     # bf16 holds every f8, and every whole number up to 256.
     is_small = zero_points is None or (zero_points.dtype.kind == weights.kind and zero_points.dtype.bits <= 8)
     is_narrow = src is bf16 or src.bits == 8 or spec.attr.fpmath in ("bf16", "any")
@@ -49,9 +52,9 @@ def _check_types(spec: Spec) -> None:
     require_types(spec, ["weights"], codes.CODES)
     require_types(spec, ["src"], (f32, bf16, f16, f8_e4m3, f8_e5m2, s8, u8))
     require_types(spec, set(spec.descs) - {"weights"}, jit.CONVERTIBLE)
-    src, weights, spans = spec["src"].dtype, spec["weights"].dtype, spans_of(spec)
-    is_integer, word = not src.is_float or spec.attr.quantize_src, codes.per_word(weights)
-    require(not (is_integer and weights.is_float), f"integer rows cannot be multiplied by {weights} weights")
+    weights, spans = spec["weights"].dtype, spans_of(spec)
+    word = codes.per_word(weights)
+    require(not (_is_integer(spec) and weights.is_float), f"integer rows do not suit {weights} weights")
     for name in {"src", "weights"} & set(spec.attr.zero_points):
         require(not spec[name].dtype.is_float, f"{name} is {spec[name].dtype}, which has no zero points")
     require(math.gcd(*spans) % word == 0, f"groups of {weights} weights must be multiples of {word}")
@@ -63,9 +66,9 @@ def _width(spec: Spec, target: jit.Target) -> int:
     """That of the panels that the weights are in, if tiles can be so wide. Otherwise the best."""
     weights = spec["weights"]
     given = dict(weights.blocks).get(weights.ndim - 1)
-    if given and given % target.lanes == 0 and given <= panel_vectors(target) * target.lanes:
+    if given and given % target.lanes == 0 and given <= codes.MOST_VECTORS * target.lanes:
         return given
-    return codes.panel_width(target, weights.shape[-1], is_grouped=any(spans_of(spec)))
+    return codes.panel_width(target, weights.shape[-1], any(spans_of(spec)), _is_integer(spec))
 
 
 def accept(spec: Spec, target: jit.Target) -> Spec:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -118,6 +119,22 @@ class _PanelKernel:
             return dot._replace(step=lambda total, a, b: dot.step(total, b, a))
         return dot
 
+    def _contract(
+        self, initial: Totals, first: Int, stop: Int, steps: Callable[[Int, Int], Iterator[Term]]
+    ) -> Totals:
+        """`initial` plus the steps of a group. Narrow sums are collected before they can overflow."""
+        dot, longest = self._dot, jit.NARROW_STEPS * self._dot.depth
+        if dot.collect is None:
+            return contraction.contract(dot, initial, steps(first, stop))
+        totals = [[Var(total) for total in row] for row in initial]
+        is_short = 0 < self.form.group <= longest
+        for start, length in [(first, stop - first)] if is_short else jit.blocks(first, stop, longest):
+            zeros = contraction.zeros(dot, len(initial), self.width)
+            sums = contraction.contract(dot, zeros, steps(start, start + length))
+            for total, narrow in zip(itertools.chain(*totals), itertools.chain(*sums), strict=True):
+                total.value += dot.collect(narrow)
+        return [[total.value for total in row] for row in totals]
+
 
 def _one_step(a: Loader, b: Callable[[int], Value]) -> Term:
     return Term(a, lambda k, vector, count: b(vector), 0, 1, 1)
@@ -149,9 +166,12 @@ class SumColumns(_PanelKernel):
     def _run(self, block: Block) -> None:
         form, lanes = self.form, self.form.target.lanes
         ones = jit.constant(0x0101_0101, s32, lanes)
+
+        def steps(first: Int, stop: Int) -> Iterator[Term]:
+            return (_one_step(lambda *_: ones, b) for _, _, b in self._decoded(block, first, stop))
+
         for first, stop in self._groups(block):
-            steps = (_one_step(lambda *_: ones, b) for _, _, b in self._decoded(block, first, stop))
-            (sums,) = contraction.contract(self._dot, contraction.zeros(form.dot, 1, self.width), steps)
+            (sums,) = self._contract(contraction.zeros(form.dot, 1, self.width), first, stop, steps)
             length = jit.as_value(stop - first).cast(s32)
             padding = -length & codes.per_word(form.codes) - 1  # zeros, which were shifted like any code
             for j, total in enumerate(sums):
@@ -199,14 +219,16 @@ class Tiles(_PanelKernel):
         starts = [a.at(i, 0) for i in range(self.height)]
         lines = jit.ceil_div(codes.nbytes(form.codes, word * form.nr), CACHE_LINE)
 
-        def expanded() -> Iterator[tuple[Int, int, Callable[[int], Value]]]:
+        def expanded(first: Int, stop: Int) -> Iterator[tuple[Int, int, Callable[[int], Value]]]:
             for k in loop(first, stop, word):
                 for phase in range(codes.phases(dot, form.codes)):
                     at = k + phase * dot.depth
                     yield k, phase, lambda j: self._expanded(tile, at, j).load(dot.total, form.target.lanes)  # noqa: B023
 
-        def steps() -> Iterator[Term]:
-            for k, phase, b in expanded() if self.is_expanded else self._decoded(tile, first, stop):
+        def steps(first: Int, stop: Int) -> Iterator[Term]:
+            for k, phase, b in (
+                expanded(first, stop) if self.is_expanded else self._decoded(tile, first, stop)
+            ):
                 if phase == 0:
                     for line in range(1 if self.is_expanded else jit.known(lines)):
                         (ahead.value + line * CACHE_LINE).prefetch(level=2)
@@ -217,7 +239,7 @@ class Tiles(_PanelKernel):
 
                 yield _one_step(broadcast, b)
 
-        return contraction.contract(self._dot, initial, steps())
+        return self._contract(initial, first, stop, steps)
 
     def _initial(self, tile: Block, k: Int) -> Totals:
         """Zeros, or else the correction for B's one zero point, which is then free."""
