@@ -8,7 +8,7 @@ from spelling import add, div, mul, spelled_softmax, unary, where
 from tilework import expr
 from tilework.graph import build as g
 from tilework.graph.ops.products import Attention, MatMul
-from tilework.layout import bf16, f32
+from tilework.layout import bf16, f32, s8
 
 LOWEST = float(np.finfo(np.float32).min)
 QKV = ("batch", 3, "queries", 16), ("batch", 3, "keys", 16), ("batch", 3, "keys", 24)
@@ -27,6 +27,10 @@ def keep(queries=21, keys=37):
 
 def attend(q, k, v, shape=lambda scores: scores, softmax=lambda x: g.softmax(x, -1)):
     return g.matmul(softmax(shape(g.matmul(q, g.transpose(k)))), v)
+
+
+def names(model):
+    return [node.op.name for node in model.operations]
 
 
 def fused(model):
@@ -79,7 +83,7 @@ def test_steps_may_come_in_any_order(order, fill):
 
     model = Model(function, *QKV, MASK, (3, 1, "keys"), dtypes=["f32"] * 3 + ["boolean", "f32"])
     model.check(*qkv(), ~keep(), random(3, 1, 37))
-    assert fill == -2 or fused(model)
+    assert "per_item" in names(model) if fill == -2 else fused(model)
 
 
 @pytest.mark.parametrize("cap", [5.0, -5.0, 0.0])
@@ -170,6 +174,25 @@ def test_weights_that_others_read_or_other_axes_are_left_alone():
     model = Model(function, *QKV)
     model.check(*qkv())
     assert "attention" not in model.kernels
+
+
+def test_requantised_weights_run_a_head_at_a_time(set_threads):
+    def function(q, k, v, bias):
+        def coded(scores):
+            step = g.scalar(1 / 64, f32)
+            return g.dequantize(g.quantize(div(scores, g.reduce(peak, scores, [-1])), step, None, s8), step)
+
+        return g.transpose(attend(q, k, v, lambda s: add(s, bias), coded), 1, 2)
+
+    def peak(x):
+        return expr.apply("max", expr.apply("row_max", abs(x)), 1024)
+
+    model, results = Model(function, *QKV, (3, 1, "keys")), []
+    for threads, sizes in [(1, (1, 5)), (1, (70, 300)), (3, (70, 300))]:
+        set_threads(threads)
+        results += model.check(*(np.rint(4 * x) for x in (*qkv(*sizes), random(3, 1, sizes[1]))))
+    np.testing.assert_array_equal(*results[1:])
+    assert model.kernels == ["nested"]
 
 
 def test_no_keys_give_zeros():

@@ -132,7 +132,11 @@ class Lowering:
     def run(self, plan: Plan, tensors: Mapping[str, Tensor]) -> None:
         steps, arena = plan.schedule
         tensors = {**tensors, ARENA: Tensor(Temporary(arena), MemoryDesc((), u8))}
-        self.work += [Native(self._node, step, tensors) for step in steps]
+        for step in steps:
+            self.add(step, tensors)
+
+    def add(self, step: Step, tensors: Mapping[str, Tensor]) -> None:
+        self.work.append(Native(self._node, step, tensors))
 
     def copy(self, source: Tensor, destination: Tensor) -> None:
         if source.buffer == destination.buffer:

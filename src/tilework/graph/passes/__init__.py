@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from tilework.graph.nodes import Graph
+from tilework.graph.nodes import Graph, Node
+from tilework.graph.ops.items import PerItem
 from tilework.graph.passes import (
     attention,
     attention_inputs,
@@ -20,6 +21,11 @@ from tilework.graph.passes import (
     weights,
 )
 
+
+def _optimise_body(old: Node, node: Node) -> Node | None:
+    return PerItem(optimise(node.op.body))(*node.inputs) if isinstance(node.op, PerItem) else None
+
+
 PASSES: dict[str, Callable[[Graph], Graph]] = {
     "scalars": scalars.inline,
     "broadcasts": broadcasts.delay,
@@ -36,6 +42,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "epilogues": epilogues.fuse,
     "rows": chains.fuse_rows,
     "recompose": recompose.recompose,
+    "bodies": lambda graph: graph.mapped(_optimise_body),
 }
 
 

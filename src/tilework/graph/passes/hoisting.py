@@ -51,7 +51,12 @@ def hoist(graph: Graph) -> Graph:
     }
 
     def replace(old: Node, node: Node) -> Node | None:
-        if not isinstance(node.op, Formula) or node.op.axes is not None or node.is_constant:
+        if (
+            not isinstance(node.op, Formula)
+            or node.op != old.op
+            or node.op.axes is not None
+            or node.is_constant
+        ):
             return None
         options: list[tuple[bool, int, int, Node]] = []
         for before, view in zip(old.inputs, node.inputs, strict=True):
