@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch.nn.functional as F
-from agreement import assert_agrees, channels_last, normal
+from agreement import assert_agrees, channels_last, exact, normal
 from cpu.memories import buffer_of, describe, laid_out, memory_holding, memory_of_nans
 from guard import guarded
 from hypothesis import given, settings
@@ -136,6 +136,20 @@ def test_zero_points_are_exact_at_the_borders(rng, lay_out, dtype, kernel):
     pd.create().execute(src=x, weights=w, dst=y, **values)
     assert "depthwise" in pd.impl_name
     np.testing.assert_array_equal(y, pd.spec.reference({"src": x, "weights": w, **values}))
+
+
+@pytest.mark.parametrize(("channels", "kernel", "stride"), [(3, 3, 1), (64, 3, 2), (19, 7, 1)])
+def test_bytes_are_multiplied_exactly(target, rng, channels, kernel, stride):
+    x = channels_last(rng.integers(0, 256, (1, channels, 5, 3), np.uint8))
+    w = guarded(rng.integers(-128, 128, (channels, 1, kernel, kernel), np.int8))
+    problem = x, w, None, stride, kernel // 2, 1, channels
+    np.testing.assert_array_equal(tw.conv(*problem), F.conv2d(*map(exact, problem)))
+
+
+def test_an_infinity_reaches_only_the_windows_that_hold_it():
+    x, w = np.ones((1, 3, 5, 9), ml_dtypes.bfloat16), np.ones((3, 1, 3, 3), ml_dtypes.bfloat16)
+    x[:, :, 2, 4] = np.inf
+    assert_agrees(tw.conv(channels_last(x), w, padding=1, groups=3), F.conv2d, x, w, None, 1, 1, 1, 3)
 
 
 def test_scales_requantise(rng):

@@ -2,42 +2,68 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from tilework import jit
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types, staged
 from tilework.cpu.tensors import Tensor
 from tilework.cpu.window import plan
-from tilework.cpu.window.axes import Repeat
+from tilework.cpu.window.axes import SAME, Repeat
 from tilework.cpu.window.plan import CHANNELS, Rules, Work
 from tilework.cpu.window.shapes import tile_shape, unrolled
 from tilework.cpu.window.taps import Read, Reading, Sums, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
-from tilework.jit import Int, Value
-from tilework.layout import DataType, MemoryDesc, bf16, f16, f32, s8, s32, u8
+from tilework.jit import Dot, Int, Value
+from tilework.layout import MemoryDesc, bf16, f16, f32, s8, s32, u8
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
 from tilework.specs.spec import Spec
+from tilework.specs.window import Slide
 
 _EXACT_IN_F32 = 2**24 // 255**2  # so many products of bytes add up without rounding
 _WIDEST = 14  # columns: more share few more loads
-_HELD_WEIGHTS = 12  # a kernel with more is bound by arithmetic, and gains nothing from rolling
+_HELD_WEIGHTS = 15  # vectors: a kernel with more is bound by arithmetic, and gains nothing from rolling
 _ZERO_POINTS = "src_zero_points", "weights_zero_points"
+
+
+def _pack(taps: Sequence[Value]) -> Value:
+    """Neighbouring taps side by side in each lane, as a dot step takes them."""
+    if taps[0].dtype.bits == 32:
+        return taps[0]
+    first, *rest = (tap.bitcast(u8).cast(s32) if tap.dtype is s8 else tap.cast(s32) for tap in taps)
+    for place, tap in enumerate(rest, start=1):
+        first |= tap << place * taps[0].dtype.bits
+    return first
+
+
+def _add_products(dot: Dot, total: Value, a: Value, b: Value) -> Value:
+    """The dot step, on as many registers as the vectors fill."""
+    if total.lanes <= jit.target().lanes or dot.depth == 1:
+        return dot.step(total, a, b)
+    half = total.lanes // 2
+    low, high = (
+        _add_products(dot, *(jit.extract(v, first, half) for v in (total, a, b))) for first in (0, half)
+    )
+    return jit.pick([low, high], range(total.lanes))
+
+
+_INTEGER_DOT = Dot("mul", s32, s32, s32, depth=1, step=lambda total, a, b: total + a * b)
 
 
 @dataclass(frozen=True)
 class _Filter:
     """Its views are the weights at the first tap, and then the zero points that it names."""
 
-    total: DataType
+    dot: Dot  # one that is deeper than 1 takes so many taps along the columns at once
     zero_points: tuple[str, ...]
     name = "depthwise"
 
     def shape(self, template: Nest, target: jit.Target) -> Shape:
         """The registers hold a total for each column, a row of the kernel, and a few inputs."""
         rule = unrolled(template.axes[-2])
-        weights = min(rule.kernel if rule else 1, target.registers // 2)
+        weights = min(math.ceil((rule.kernel if rule else 1) / self.dot.depth), target.registers // 2)
         widest, tallest = min(target.registers - weights - 4, _WIDEST), _HELD_WEIGHTS // weights
         return tile_shape(template, target, target.lanes, widest, tallest)
 
@@ -47,44 +73,59 @@ class _Filter:
             self._filter(windows, tile)
 
     def _filter(self, windows: Windows, tile: Tile) -> None:
-        nest, (weights, *others) = tile.nest, tile.nest.own
+        nest, dot, (weights, *others) = tile.nest, self.dot, tile.nest.own
         offsets = {
-            name: [jit.convert(value, self.total) for value in tile.load(view)]
+            name: [jit.convert(value, dot.total) for value in tile.load(view)]
             for name, view in zip(self.zero_points, others, strict=True)
         }
-        src_offsets, weights_offsets = map(offsets.get, _ZERO_POINTS)
-        by_column = not jit.is_constant(weights.strides[-2], 0)
+        src_offsets, weights_offsets = (offsets.get(name, []) for name in _ZERO_POINTS)
+        by_column, kernel = (
+            not jit.is_constant(weights.strides[-2], 0),
+            (unrolled(nest.axes[-2]) or SAME).kernel,
+        )
 
-        def load(column: int, *tap: Int) -> Value:
-            first = tile.at(weights, column)
-            place = first._replace(strides=nest.pitches).at(*tap).base
-            value = jit.convert(first._replace(base=place).load(tile.lanes, tile.left), self.total)
-            return value - weights_offsets[column] if weights_offsets else value
+        def group(first: int) -> range:
+            return range(first, min(first + dot.depth, kernel))
 
-        held = {}  # by row, column and tap in the strip
+        def load(column: int, rows: Sequence[Int], across: Int, x: int, along: Int) -> Value:
+            """The weights of the group of taps from `x` on."""
+            origin, taps = tile.at(weights, column), []
+            for tap in group(x):
+                place = origin._replace(strides=nest.pitches).at(*rows, across + tap, along).base
+                value = jit.convert(origin._replace(base=place).load(tile.lanes, tile.left), dot.b)
+                taps.append(value - weights_offsets[column] if weights_offsets else value)
+            return _pack(taps)
+
+        held = {}  # by row, column, and first tap along the last two axes
         if windows.rolls:
-            down, across = (range(axis.rule.kernel) for axis in nest.axes[-3:-1])  # type: ignore[union-attr]
-            held = {(y, 0, x, 0): load(0, y, x, 0) for y in down for x in across}
+            down = range(cast(Slide, nest.axes[-3].rule).kernel)
+            held = {(y, 0, x, 0): load(0, [y], 0, x, 0) for y in down for x in range(0, kernel, dot.depth)}
 
-        def add(reads: Iterator[Read], rows: Sequence[Sums]) -> None:
-            loaded = dict(held)
+        def add(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
+            loaded, inputs = dict(held), {}
             for read in reads:
-                for (totals, (*outer, across, along)), (column, (x, lane)) in itertools.product(
-                    rows, read.uses
-                ):
-                    key = jit.known(outer[-1]) if windows.rolls else 0, column * by_column, x, lane
-                    if key not in loaded:
-                        loaded[key] = load(key[1], *outer, across + x, along + lane)
-                    totals[column].value = self._add_product(totals[column].value, read.value, loaded[key])
+                for column, (tap, lane) in read.uses:
+                    inputs[column, tap], x = read.value, tap - tap % dot.depth
+                    for totals, (*rows, across, along) in sums if tap == group(x)[-1] else ():
+                        key = jit.known(rows[-1]) if windows.rolls else 0, column * by_column, x, lane
+                        if key not in loaded:
+                            loaded[key] = load(key[1], rows, across, x, along + lane)
+                        packed = _pack([inputs[column, each] for each in group(x)])
+                        totals[column].value = _add_products(dot, totals[column].value, packed, loaded[key])
 
-        reading = Reading(self.total, zero_points=src_offsets or ())
-        for row, totals in windows.fold(tile, reading, add, tile.width):
-            row.finish(
-                totals, jit.convert_flushing if weights.dtype is bf16 else jit.convert
-            )  # as products do
+        zero, reading = jit.constant(0, dot.total, tile.lanes), Reading(dot.a, zero_points=src_offsets)
+        for row, totals in windows.fold(tile, reading, add, zero, tile.width):
+            row.finish(totals, jit.convert_flushing if dot.a is bf16 else jit.convert)  # as that step does
 
-    def _add_product(self, total: Value, a: Value, b: Value) -> Value:
-        return jit.multiply_add(a, b, total) if self.total is f32 else total + a * b
+
+def _choose_dot(spec: ConvolutionSpec, target: jit.Target) -> Dot:
+    """Packing taps into lanes pays where one instruction then multiplies them, and columns are pixels."""
+    dot, across = jit.choose_dot(target, spec["src"].dtype, spec["weights"].dtype), spec.window.axes[-1]
+    by_channels = plan.lane_axis(spec["src"], spec["dst"]) == CHANNELS and CHANNELS not in _rules(spec)
+    has_offsets = any(name in spec.descs for name in _ZERO_POINTS)
+    if target.has("avx512vnni") and dot.depth > 1 and by_channels and not has_offsets and across.kernel > 1:
+        return dot
+    return jit.FLOAT_DOT if spec["src"].dtype.is_float or spec.window.taps <= _EXACT_IN_F32 else _INTEGER_DOT
 
 
 def _rules(spec: ConvolutionSpec) -> Rules:
@@ -136,10 +177,9 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     strides = (weights.strides[0], *[0] * rank)
     first_tap = MemoryDesc((weights.shape[0], *[1] * rank), weights.dtype, strides, offset=weights.offset)
     zero_points = tuple(name for name in _ZERO_POINTS if name in spec.descs)
-    is_real = weights.dtype.is_float or spec.window.taps <= _EXACT_IN_F32
     epilogue, names = spec.epilogue([name for name in ("src_scales", "weights_scales") if name in spec.descs])
     work = Work(
-        _Filter(f32 if is_real else s32, zero_points),
+        _Filter(_choose_dot(spec, target), zero_points),
         _rules(spec),
         tensors["src"],
         tensors["dst"],

@@ -83,7 +83,7 @@ def _fold(
                         totals[column].value = part if is_first else combine(totals[column].value, part)
 
     for row, totals in windows.fold(
-        tile, reading, add_rolling if windows.rolls else add, tile.width + shared - 1
+        tile, reading, add_rolling if windows.rolls else add, neutral, tile.width + shared - 1
     ):
         yield row, [_tree(totals[column : column + shared], combine) for column in range(tile.width)]
 
@@ -200,12 +200,19 @@ def _bins(inputs: int, outputs: int) -> Slide | Bins:
     return Bins()
 
 
+def _covers(slide: Slide, size: int) -> bool:
+    """Whether the one window is the whole axis. Comparing a symbolic size would pin it."""
+    return type(size) is int and slide == Slide(size, slide.stride)
+
+
 def _pooling_rules(spec: Spec) -> Rules:
     assert isinstance(spec, PoolingSpec)
     is_blocked = spec["src"].blocks or spec["dst"].blocks
     require(spec.numbering == "image" or not is_blocked, "indices cannot count the channels of blocks")
-    sizes = spec["src"].shape[2:], spec["dst"].shape[2:]
-    return dict(enumerate(spec.window.axes if spec.window else map(_bins, *sizes), start=2))
+    inputs, outputs = spec["src"].shape[2:], spec["dst"].shape[2:]
+    if spec.window is None or all(map(_covers, spec.window.axes, inputs)):
+        return dict(enumerate(map(_bins, inputs, outputs), start=2))
+    return dict(enumerate(spec.window.axes, start=2))
 
 
 def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
@@ -269,12 +276,8 @@ def _accept_global(spec: Spec, target: jit.Target) -> Spec:
         "a layout is open or blocked",
     )
     require(all(size == 1 for size in dst.shape[2:]), "an image has several windows")
-    if spec.window:
-        covers = (
-            a.kernel == size and a.dilation == 1 and a.before == a.after == 0
-            for a, size in zip(spec.window.axes, src.shape[2:], strict=True)
-        )
-        require(all(covers), "the window is not the whole image")
+    is_whole = spec.window is None or all(map(_covers, spec.window.axes, src.shape[2:]))
+    require(is_whole, "the window is not the whole image")
     require("indices" not in spec.descs and src.dtype is not s32, "only f32 values can be reduced")
     require(src.shape[1] < target.lanes or not plan.is_contiguous(src, 1), "channels fill the vectors")
     require(not dst.blocks, "dst is blocked")

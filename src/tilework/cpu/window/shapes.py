@@ -9,7 +9,8 @@ from tilework.layout import RUNTIME
 from tilework.specs.window import Slide
 
 _LONGEST_UNROLLED = 32  # taps along the columns: the code of more would take long to compile
-_MOST_VECTORS = 4  # side by side in one column: enough to hide the latency of a sum
+_LONE_VECTORS = 8  # side by side in a tile of one column: enough to hide the latency of a sum
+_MOST_VECTORS = 4  # side by side in a tile of several
 _BAND_ROWS = 32  # so that the rows which two bands both read are few
 _CROWDED = 1024  # pixels a multiple of this apart share four sets of a first-level cache, or fewer
 
@@ -44,7 +45,7 @@ def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tall
     """For an operator that suits so many lanes and columns, and gains from rolling kernels so tall."""
     across, is_plain = unrolled(template.axes[-2]), template.axes[-1].is_plain
     if not across:
-        return Shape(1, lanes * _MOST_VECTORS if is_plain else lanes)
+        return Shape(1, lanes * _LONE_VECTORS if is_plain else lanes)
     pixel = jit.known(template.src.strides[-2])
     is_crowded = pixel != RUNTIME and pixel % _CROWDED == 0
     if down := _rolling(template, tallest):

@@ -168,9 +168,10 @@ class Windows:
             self._spans.append(across.span(band.column))
             self._columns = [_Column(0, [(0, 0)], 0, None)]
 
-    def fold(self, tile: Tile, reading: Reading, add: Add, totals: int) -> Iterator[tuple[Tile, list[Value]]]:
-        """For each row, so many totals: from `reading.padding`, after `add` has seen each strip."""
-        neutral = jit.constant(reading.padding, reading.dtype, tile.lanes)
+    def fold(
+        self, tile: Tile, reading: Reading, add: Add, neutral: Value, totals: int
+    ) -> Iterator[tuple[Tile, list[Value]]]:
+        """For each row, so many totals: from `neutral`, after `add` has seen each strip."""
         if self.rolls:
             yield from self._roll(tile, reading, add, neutral)
             return
