@@ -10,6 +10,7 @@ from ops.samples import BF16, F16, F32, assert_same_bits, nans
 import tilework as tw
 from tilework import MemoryDesc
 from tilework.runtime import kernels
+from tilework.specs.attention import AttentionSpec
 
 # Relative to the largest value: the weights and the result are each rounded once to a 16-bit type.
 TOLERANCE = {F32: 2e-6, F16: 6e-4, BF16: 8e-3}
@@ -196,6 +197,17 @@ def test_a_fully_masked_row_is_zero(target):
     mask[-1] = False
     assert_matches(q, k, v, mask=mask)
     assert not tw.attention(q, k, v, mask)[:, :, -1].any()
+
+
+def test_a_range_of_keys_that_a_row_cannot_see_leaves_no_nan():
+    """Keys are split among tasks, and the result of an empty row is asked to be NaN."""
+    q, k, v = inputs(np.random.default_rng(21), 1, 1, 1, 16, 900, 16)
+    values = {"query": q, "key": k, "value": v, "mask": np.arange(900) < 50 * np.arange(16)[:, None]}
+    descs = {name: MemoryDesc(array.shape, array.dtype) for name, array in values.items()}
+    spec = AttentionSpec(None, False, None, None, None, False, **descs, dst=descs["query"])
+    result = tw.primitives.PrimitiveDesc(spec).create().bind(**values)(dst=np.empty_like(q))
+    np.testing.assert_allclose(result, spec.reference(values), atol=3e-6)
+    assert np.isnan(result).any(-1).tolist() == [[[True] + [False] * 15]]
 
 
 def test_empty_axes():

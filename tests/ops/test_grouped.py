@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from guard import guarded
 from ops.samples import BF16, F32, assert_same_bits, nans
+from typer.testing import CliRunner
 
 import tilework as tw
 from tilework import MemoryDesc
+from tilework.cli import app
 
 SIZES = [0, 1, 7, 0, 0, 90, 2, 13, 0]
 
@@ -149,3 +151,9 @@ def test_errors_name_the_mismatch_and_write_nothing(change, message):
 def test_experts_must_be_alike(shapes):
     with pytest.raises(tw.InvalidArguments, match="pack_experts"):
         tw.pack_experts([np.ones(shape, F32) for shape in shapes])
+
+
+def test_the_driver_checks_each_kind_of_weights():
+    options = ["--dt=f32,u8:s8:s32", "--wtag=any,acb", "9x21:12x21x19"]
+    result = CliRunner().invoke(app, ["check", "grouped", *options])
+    assert result.exit_code == 0 and "4 passed" in result.output, result.output

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tilework.cli.drivers import (
     brgemm,
     conv,
+    grouped,
     ip,
     matmul,
     movement,
@@ -26,6 +27,7 @@ DRIVERS: dict[str, Callable[..., Problem]] = {
     "conv": conv.parse_conv,
     "deconv": conv.parse_deconv,
     "brgemm": brgemm.parse,
+    "grouped": grouped.parse,
     "reorder": reorder.parse,
     "eltwise": pointwise.parse_eltwise,
     "binary": pointwise.parse_binary,

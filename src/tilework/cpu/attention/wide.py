@@ -106,7 +106,7 @@ class Wide(Form):
         return panel._replace(strides=(panel.strides[0], s32.itemsize))
 
     def end(self, is_result: Value) -> None:
-        lanes, empty = self.lanes, as_float(self.problem.empty)
+        lanes, empty = self.lanes, jit.select(is_result, as_float(self.problem.empty), 0.0)
 
         def transpose(row: Int, column: Int, width: Int | None) -> None:
             weight = self.sums.weight.at(row).load(lanes)
