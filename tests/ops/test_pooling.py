@@ -176,6 +176,12 @@ def test_local_response_norm(lay_out, size, beta):
     assert_agrees(tw.local_response_norm(x, size, 0.9, beta, 2), F.local_response_norm, x, size, 0.9, beta, 2)
 
 
+def test_local_response_norm_of_zeros_and_overflow(target):
+    x = np.array([0, 0, 0, 1e-15, 3, 1e30, 1e15, 2], np.float32).reshape(1, 8, 1)
+    expected = F.local_response_norm(torch.from_numpy(x), 3, 1.0, k=0.0)
+    np.testing.assert_allclose(tw.local_response_norm(x, 3, 1.0, k=0.0), expected, rtol=1e-6)
+
+
 @both_layouts
 def test_local_response_norm_within_a_channel(lay_out):
     x = lay_out(normal(1, 5, 6, 19))

@@ -106,6 +106,12 @@ def split(x: Value) -> tuple[Value, Value]:
     return mantissa, select((x > 0) & (x < math.inf), exponent, special)
 
 
+def rough_rsqrt(x: Value) -> Value:
+    """1 / sqrt(x) to 14 bits, without the divider. It exists where tables do."""
+    wide, every_lane = _widen(x), constant(-1, s16)
+    return extract(intrinsic("x86.avx512.rsqrt14.ps.512", f32, 16, wide, wide, every_lane), 0, x.lanes)
+
+
 def look_up(table: Sequence[float], index: Value) -> Value:
     """The entry, of 16 or 32, that the low bits of `index` name: one permutation of registers."""
     if index.lanes > 16:

@@ -39,7 +39,7 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     LineSpec: "tilework.cpu.lines:IMPLEMENTATIONS",
     IotaSpec: "tilework.cpu.lines:IOTA",
     PoolingSpec: "tilework.cpu.window.pooling:POOLING",
-    LrnSpec: "tilework.cpu.window.pooling:LRN",
+    LrnSpec: "tilework.cpu.window.lrn:IMPLEMENTATIONS",
     ResamplingSpec: "tilework.cpu.window.resampling:RESAMPLING",
     ConvolutionSpec: "tilework.cpu.conv.plan:IMPLEMENTATIONS",
     PreparationSpec: "tilework.cpu.conv.plan:PREPARATIONS",

@@ -1,4 +1,4 @@
-"""Pooling and local response normalisation on the window skeleton."""
+"""Pooling on the window skeleton."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from tilework.expr import Expr, rows
 from tilework.expr.formulas import power
 from tilework.jit import Int, Value, Var
 from tilework.layout import DataType, f32, s32
-from tilework.specs.pooling import LrnSpec, PoolingSpec
+from tilework.specs.pooling import PoolingSpec
 from tilework.specs.spec import Spec
 from tilework.specs.window import LIMIT, Slide
 
@@ -54,7 +54,7 @@ def _tree(values: Sequence[Value], combine: Combine) -> Value:
     return combine(_tree(values[:half], combine), _tree(values[half:], combine))
 
 
-def _fold(
+def pool(
     windows: Windows, tile: Tile, reading: Reading, combine: Combine, term: Expr = _VALUE
 ) -> Iterator[tuple[Tile, list[Value]]]:
     """For each row, combines `term` of each input of each window. `reading.padding` must be neutral."""
@@ -113,7 +113,7 @@ class _Maximum:
         windows, reading = Windows(band), self._reading(band.nest.src.dtype)
         larger = jit.maximum_or_nan if reading.dtype is f32 else jit.maximum
         for tile in band.tiles():
-            for row, maxima in _fold(windows, tile, reading, larger):
+            for row, maxima in pool(windows, tile, reading, larger):
                 for view in band.nest.own:
                     for column, index in enumerate(self._find(windows, row, reading, maxima)):
                         row.at(view, column).store(index.cast(view.dtype), row.left)
@@ -140,7 +140,7 @@ class _Maximum:
 
 
 @dataclass(frozen=True)
-class _Sum:
+class Sum:
     name: str
     term: Expr = _VALUE
 
@@ -152,12 +152,12 @@ class _Sum:
     def compute(self, band: Band) -> None:
         windows = Windows(band)
         for tile in band.tiles():
-            for row, totals in _fold(windows, tile, Reading(), operator.add, self.term):
+            for row, totals in pool(windows, tile, Reading(), operator.add, self.term):
                 row.finish(totals)
 
 
 @dataclass(frozen=True)
-class _Mean(_Sum):
+class _Mean(Sum):
     with_padding: bool = False
 
     def compute(self, band: Band) -> None:
@@ -165,7 +165,7 @@ class _Mean(_Sum):
         widths = [self._count(across, band.column + column) for column in range(band.shape.columns)]
         for tile in band.tiles():
             along = self._along_lanes(tile)
-            for row, totals in _fold(windows, tile, Reading(), operator.add):
+            for row, totals in pool(windows, tile, Reading(), operator.add):
                 count = math.prod(map(self._count, outer, row.row), start=along)
                 row.finish([total / (count * width) for total, width in zip(totals, widths, strict=True)])
 
@@ -189,7 +189,7 @@ class _Mean(_Sum):
         return jit.maximum(count.value, 1)
 
 
-def _then(first: Expr, count: int, epilogue: Expr, operands: int) -> Expr:
+def followed_by(first: Expr, count: int, epilogue: Expr, operands: int) -> Expr:
     """The epilogue of `first`, which reads `count` operands of its own after the result."""
     return expr.substitute(epilogue, [first, *(expr.operand(1 + count + i) for i in range(operands))])
 
@@ -229,43 +229,18 @@ def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
     if spec.algorithm == "max":
         return work._replace(own=[tensors["indices"]], pitches=spec.pitches) if "indices" in tensors else work
     if spec.algorithm == "lp":
-        total, finish = _Sum("lp_pool", power(abs(_VALUE), spec.p)), power(_VALUE, 1 / spec.p)
+        total, finish = Sum("lp_pool", power(abs(_VALUE), spec.p)), power(_VALUE, 1 / spec.p)
     elif spec.divisor:
-        total, finish = _Sum("sum_pool"), _VALUE / spec.divisor
+        total, finish = Sum("sum_pool"), _VALUE / spec.divisor
     else:
         total, finish = _Mean("avg_pool", with_padding=spec.algorithm == "avg_include_padding"), _VALUE
-    return work._replace(operator=total, formula=_then(finish, 0, epilogue, len(names)))
+    return work._replace(operator=total, formula=followed_by(finish, 0, epilogue, len(names)))
 
 
 def _schedule_pooling(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, PoolingSpec)
     padding = padding_steps(tensors["indices"], target) if "indices" in tensors else []
     return Schedule(plan.window_steps(_pooling_work(spec, tensors), target) + padding)
-
-
-def _lrn_rules(spec: Spec) -> Rules:
-    assert isinstance(spec, LrnSpec)
-    return dict.fromkeys(spec.axes, spec.slide)
-
-
-def _schedule_lrn(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
-    assert isinstance(spec, LrnSpec)
-    (epilogue, names), src = spec.epilogue(), expr.operand(1)
-    base = _VALUE * (spec.alpha / spec.slide.kernel ** len(spec.axes)) + spec.k
-    if spec.beta == 0.75:  # AlexNet's, and everybody's since
-        root = expr.apply("sqrt", base)
-        normalised = src / (root * expr.apply("sqrt", root))
-    else:
-        normalised = src * power(base, -spec.beta)
-    work = Work(
-        _Sum("lrn", _VALUE * _VALUE),
-        _lrn_rules(spec),
-        tensors["src"],
-        tensors["dst"],
-        _then(normalised, 1, epilogue, len(names)),
-        [tensors[name] for name in ("src", *names)],
-    )
-    return Schedule(plan.window_steps(work, target))
 
 
 def _accept_global(spec: Spec, target: jit.Target) -> Spec:
@@ -296,7 +271,7 @@ def _schedule_global(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedu
     else:
         pooled = rows.total(_VALUE) / (spec.divisor or rows.LENGTH)
     result, inputs = (
-        (tensors["dst"], _then(pooled, 0, epilogue, len(names))),
+        (tensors["dst"], followed_by(pooled, 0, epilogue, len(names))),
         [tensors[name] for name in ("src", *names)],
     )
     return row_schedule([result], inputs, src.shape, range(2, src.ndim), target, arena_end(tensors))
@@ -306,4 +281,3 @@ POOLING = (
     Implementation("rows", _accept_global, _schedule_global),
     *plan.implementations("window", _pooling_rules, _schedule_pooling),
 )
-LRN = plan.implementations("window", _lrn_rules, _schedule_lrn)
