@@ -183,10 +183,8 @@ def _through_matmul(inner: Implementation) -> Implementation:
     def turned(name: str, desc: MemoryDesc) -> MemoryDesc:
         if name.startswith(("src", "weights")):
             require(desc.ndim == 2 or not desc.is_runtime, f"{name} has spatial axes, and sizes left open")
-            desc = _flat(
-                desc if desc.ndim == 2 or not desc.is_any else desc.with_layout(None),
-                tuple(range(1, desc.ndim)),
-            )
+            given = desc.with_layout(None) if desc.is_any and desc.ndim > 2 else desc
+            desc = _flat(given, tuple(range(1, desc.ndim)))
         return desc.permute((1, 0)) if name.startswith("weights") else desc
 
     def as_matmul(spec: Spec) -> Spec:
@@ -204,16 +202,14 @@ def _through_matmul(inner: Implementation) -> Implementation:
     def accept(spec: Spec, target: jit.Target) -> Spec:
         require(spec.attr.quantization or spec["weights"].dtype.bits <= 8, "nothing is quantised")
         chosen = inner.accept(as_matmul(spec), target)
-        is_matrix = spec["weights"].ndim == 2
-        return dense_where_open(
-            spec.replace(weights=chosen["weights"].permute((1, 0))) if is_matrix else spec
-        )
+        if spec["weights"].ndim == 2:
+            spec = spec.replace(weights=chosen["weights"].permute((1, 0)))
+        return dense_where_open(spec)
 
     def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         matmul = as_matmul(spec)
-        return inner.schedule(
-            matmul, {name: t._replace(desc=matmul[name]) for name, t in tensors.items()}, target
-        )
+        matrices = {name: tensor._replace(desc=matmul[name]) for name, tensor in tensors.items()}
+        return inner.schedule(matmul, matrices, target)
 
     return Implementation(inner.name, accept, schedule)
 

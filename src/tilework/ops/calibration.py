@@ -21,6 +21,9 @@ _HEADROOM = 1 + 2.0**-7  # so that rounding a scale to bf16 clips nothing
 _NEAR = (1.0, 1.14, 1.1, 1.06, 1.03, 0.97, 0.94, 0.91, 0.88, 0.85)
 _FAR = (0.8, 0.74, 0.68, 0.6, 0.5)  # only long groups have extremes that are rare enough
 _LONG_GROUP = 128
+# An error counts by its weight's size in steps, plus this. Plain least squares clips the largest weights,
+# which leaves a language model no better off than no search at all.
+_LEAST_IMPORTANCE = 2
 
 
 def _grid(w: Expr, codes: DataType, stretch: expr.ExprLike) -> tuple[Expr, Expr]:
@@ -42,9 +45,11 @@ def _improved(w: Expr, codes: DataType, stretch: Expr, best: list[Expr]) -> list
     step, zero_point = _grid(w, codes, stretch)
     exact = w * (1 / step)
     levels = expr.ELTWISE["clip"](expr.apply("round", exact) + zero_point, *codes.limits) - zero_point
-    # Given the codes, least squares finds a better scale than the step that chose them.
-    overlap, norm = rows.total(exact * levels), expr.apply("max", rows.total(levels * levels), 1)
-    error = (rows.total(exact * exact) - overlap * overlap / norm) * (stretch * stretch)
+    # Given the codes, weighted least squares finds a better scale than the step that chose them.
+    importance = abs(exact * stretch) + _LEAST_IMPORTANCE
+    overlap, norm = rows.total(importance * exact * levels), rows.total(importance * levels * levels)
+    norm = expr.apply("max", norm, 1)
+    error = (rows.total(importance * exact * exact) - overlap * overlap / norm) * (stretch * stretch)
     found = [step * expr.where(overlap > 0, overlap / norm, 1), zero_point, error]
     return [expr.where(best[2] <= error, old, new) for old, new in zip(best, found, strict=True)]
 

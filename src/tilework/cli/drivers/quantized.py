@@ -62,11 +62,8 @@ class Layer(NamedTuple):
             raise Unimplemented("a quantised layer has one size of group, a multiple of 8 along K")
         if attributes.quantize_src not in (None, group or "row"):
             raise Unimplemented("a quantised layer gives its rows the groups of its weights")
-        scales, zero_points = (
-            arrays.get("weights_scales", np.ones((1, 1), "f4")),
-            arrays.get("weights_zero_points"),
-        )
-        codes, scales = arrays["weights"].transpose(order), scales.transpose(order)
+        codes, zero_points = arrays["weights"].transpose(order), arrays.get("weights_zero_points")
+        scales = arrays.get("weights_scales", np.ones((1, 1), np.float32)).transpose(order)
         zero_points = None if zero_points is None else zero_points.transpose(order)
         return cls(weights.dtype, codes, scales, zero_points, group, bool(attributes.quantize_src))
 
@@ -82,11 +79,8 @@ class Layer(NamedTuple):
 
     def onnx(self, graph: "Graph", src: str) -> str:
         """MatMulNBits: unsigned codes in whole blocks, whose zero points default to the middle."""
-        dtype, (outputs, inputs), block = (
-            data_type(self.dtype),
-            self.codes.shape,
-            self.group or _BLOCK_SIZES[-2],
-        )
+        dtype, (outputs, inputs) = data_type(self.dtype), self.codes.shape
+        block = self.group or _BLOCK_SIZES[-2]
         if dtype.is_float or block not in _BLOCK_SIZES:
             raise Unimplemented(f"MatMulNBits has no {dtype} in blocks of {block}")
         blocks, shift = -(-inputs // block), -dtype.limits[0]
@@ -122,11 +116,8 @@ def onnx_integer_product(problem: Problem, graph: "Graph", arrays: Arrays, src: 
     """MatMulInteger for an s32 result, and MatMulIntegerToFloat for an f32 one."""
     tensors, dst = problem.tensors, problem.tensors["dst"].dtype
     for each in problem.attributes.quantization:
-        varies = {
-            axis
-            for axis, size in zip(tensors[each.name].axes, tensors[each.name].shape, strict=True)
-            if size != 1
-        }
+        values = tensors[each.name]
+        varies = {axis for axis, size in zip(values.axes, values.shape, strict=True) if size != 1}
         if each.argument == "dst" or varies - {"N"} or (dst == "s32" and each.kind is tw.Scales):
             raise Unimplemented(f"no integer product with these {each.name}")
     if dst not in ("s32", "f32") or {tensors["src"].dtype, tensors["weights"].dtype} - {"s8", "u8"}:

@@ -15,8 +15,9 @@ from tilework.cpu.gemm.packing import Copy, PackPanel
 from tilework.cpu.quantized import blocking, codes
 from tilework.cpu.quantized.blocking import Blocking, Scratch
 from tilework.cpu.quantized.form import Factor, Form, Matrices, Problem
+from tilework.cpu.quantized.panels import Block, Expand, SumColumns
 from tilework.cpu.quantized.rows import PackRows, Rows
-from tilework.cpu.quantized.tiles import GROUPS_AHEAD, Block, Expand, SumColumns, Tiles
+from tilework.cpu.quantized.tiles import GROUPS_AHEAD, Tiles
 from tilework.cpu.tensors import product, runs
 from tilework.expr import Expr
 from tilework.jit import ADDRESS, Int, Pointer, Truth, Value, View, ceil_div, loop, select, when

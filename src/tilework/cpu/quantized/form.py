@@ -116,7 +116,3 @@ class Form(NamedTuple):
         """Whether all of B has the same."""
         zero_points = self.template.views.b.zero_points
         return zero_points is None or (zero_points.is_broadcast and not self.spans.b_zero_points)
-
-    @property
-    def scales_rows(self) -> bool:
-        return self.quantizes or self.template.views.a.scales is not None

@@ -37,12 +37,10 @@ def spans_of(spec: Spec) -> Spans:
     """For a product of src [..., M, K] and weights [..., K, N]."""
     found, k = dict.fromkeys(PARAMETERS, 0), spec["src"].shape[-1]
     for name, how in spec.attr.quantization:
-        spans = how.spans(spec[name].ndim)
-        k_axis, other = {"src": (-1, -2), "weights": (-2, -1), "dst": (None, None)}[name]
-        rest = spans if k_axis is None or other is None else (*spans[:-2], spans[other])
-        require(all(span in (None, 1) for span in rest), f"{name} has groups along another axis than K")
-        if k_axis is not None:
-            found[f"{name}_{how.field}"] = spans[k_axis] or 0
+        spans = list(how.spans(spec[name].ndim))
+        if name != "dst":
+            found[f"{name}_{how.field}"] = spans.pop(-1 if name == "src" else -2) or 0
+        require(all(span in (None, 1) for span in spans), f"{name} has groups along another axis than K")
     if isinstance(spec.attr.quantize_src, int):
         found["src_scales"] = spec.attr.quantize_src
     return Spans._make(span if span and (k == RUNTIME or span < k) else 0 for span in found.values())
@@ -109,7 +107,7 @@ def _views(tensors: Mapping[str, Tensor]) -> tuple[tuple[int, ...], int, dict[st
     *batch, m, _ = tensors["dst"].desc.shape
     names = ["src", "weights", *(name for name in tensors if name not in ("src", "weights"))]
     strides = [_strides(tensors[name].desc, batch) for name in names]
-    of_b = [name.startswith("weights") and not name.endswith("factor") for name in names]
+    of_b = [name.startswith("weights") for name in names]
     axes, rows = merged_batch(batch, m, strides, of_b)
     views = {}
     for index, name in enumerate(names):
@@ -134,9 +132,8 @@ def _as_matrix(tensor: Tensor, rows: int | None, columns: int | None) -> Tensor:
 
 def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     spans = spans_of(spec)
-    tensors = {
-        n: t for n, t in tensors.items() if t.desc.size or n not in PARAMETERS
-    }  # if K is 0, so are groups
+    # If K is 0 there are no groups, and so no parameters to read.
+    tensors = {name: t for name, t in tensors.items() if t.desc.size or name not in PARAMETERS}
     by_name = dict(zip(PARAMETERS, spans, strict=True))
     factors = [name for name in PARAMETERS[::2] if name in tensors and not by_name[name]]
     formula, reads = spec.epilogue(factors)
@@ -145,7 +142,7 @@ def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     used = {name: tensors[name] for name in ("src", "weights", "dst")}
     for name in set(PARAMETERS) & set(tensors) - set(factors):
         used[name] = _as_matrix(tensors[name], m if name.startswith("src") else None, None)
-    operands = [f"{index}_factor" for index in range(len(reads))]
+    operands = [f"operand_{index}" for index in range(len(reads))]
     used |= {key: _as_matrix(tensors[name], m, n) for key, name in zip(operands, reads, strict=True)}
     batch, rows, views = _views(used)
     classes = {name: view.template() for name, view in views.items()}
