@@ -15,7 +15,7 @@ from tilework.specs.reorder import ReorderSpec
 from tilework.specs.spec import Arrays, Spec, Usage
 from tilework.specs.window import Window
 
-ALGORITHMS = ("auto", "direct", "winograd", "winograd_2", "winograd_3", "winograd_4")
+ALGORITHMS = ("auto", "direct", "winograd", *(f"winograd_{size}" for size in range(2, 6)))
 
 Index = tuple[slice | int, ...]
 

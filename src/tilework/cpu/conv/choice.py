@@ -7,13 +7,15 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu.conv.direct import method as direct
 from tilework.cpu.conv.layer import Layer
-from tilework.cpu.conv.method import PREPARED_BYTES_PER_CYCLE, Method
+from tilework.cpu.conv.method import Method
 from tilework.cpu.conv.schedule import is_prepared
 from tilework.cpu.conv.weights import Form
 from tilework.cpu.conv.winograd import method as winograd
 from tilework.cpu.implementation import require
 from tilework.errors import Unimplemented
 from tilework.specs.convolution import ConvolutionSpec
+
+_PREPARED_BYTES_PER_CYCLE = 8
 
 # Each gives the methods of its family that can do a layer, or raises Unimplemented with the reason.
 FAMILIES: dict[str, Callable[[Layer, jit.Target], Sequence[Method]]] = {
@@ -46,7 +48,7 @@ def best(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -
 
     def offer(form: Form) -> Offer:
         is_ready = spec["weights"].is_any or is_prepared(spec, form)
-        preparing = 0 if is_ready else form.starts()[1] // PREPARED_BYTES_PER_CYCLE
+        preparing = 0 if is_ready else form.starts()[1] // _PREPARED_BYTES_PER_CYCLE
         return Offer(form, form.method.cycles(layer) + preparing)
 
     return min(map(offer, forms), key=lambda offer: offer.cycles)

@@ -11,8 +11,14 @@ from tilework.layout import DataType, MemoryDesc
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Step
 
-STREAMED_BYTES_PER_CYCLE = 5  # a busy core's share of memory, which is where a model's weights are
-PREPARED_BYTES_PER_CYCLE = 12
+_MEMORY_BYTES_PER_CYCLE = 5  # a busy core's share
+_CACHED_BYTES = 1 << 20  # of a layer's weights, which a model's other layers may leave in the last cache
+
+
+def cycles_with_weights(arithmetic: int, weight_bytes: int) -> int:
+    """A model's weights come from memory, which the arithmetic hides for the most part."""
+    memory = max(weight_bytes - _CACHED_BYTES, 0) // _MEMORY_BYTES_PER_CYCLE
+    return jit.known(jit.maximum(arithmetic, memory) + jit.minimum(arithmetic, memory) // 4)
 
 
 class Arena:

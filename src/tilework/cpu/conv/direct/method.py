@@ -12,7 +12,7 @@ from tilework.cpu.conv import padding
 from tilework.cpu.conv.direct.driver import Driver
 from tilework.cpu.conv.direct.lanes import Groups, Inputs, Outputs
 from tilework.cpu.conv.layer import Filter, Layer
-from tilework.cpu.conv.method import STREAMED_BYTES_PER_CYCLE, Arena
+from tilework.cpu.conv.method import Arena, cycles_with_weights
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.implementation import require
@@ -91,8 +91,9 @@ class Direct:
             vectors = groups * -(-outputs // self.panels.per_vector)
             steps = math.prod(taps) * (-(-inputs // self._stride) + 1) + self.lanes.closing_steps
             arithmetic = layer.pixels(phase) * (vectors * steps * step) // (4 * height * width)
-            memory = self.elements(filter, phase.kernel) * self.dot.b.itemsize // STREAMED_BYTES_PER_CYCLE
-            total += jit.known(jit.maximum(arithmetic, memory))
+            total += cycles_with_weights(
+                arithmetic, self.elements(filter, phase.kernel) * self.dot.b.itemsize
+            )
         return total
 
     def _tallest(self, sums_src: bool) -> int:

@@ -8,7 +8,7 @@ from tilework import jit
 from tilework.cpu.conv.direct.lanes import Outputs
 from tilework.cpu.conv.direct.method import Direct
 from tilework.cpu.conv.layer import Filter, Layer
-from tilework.cpu.conv.method import STREAMED_BYTES_PER_CYCLE, Arena
+from tilework.cpu.conv.method import Arena, cycles_with_weights
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.winograd.driver import Driver
@@ -22,11 +22,12 @@ from tilework.layout import DataType, f32
 from tilework.runtime.steps import Address, Step, program
 
 # Of one class of taps along an axis, by the number of axes that have several taps. Either way rounding
-# errors grow at most about fivefold.
-_MOST_POINTS = {1: 8, 2: 6}
-_PATCH_SIZES = (4, 3, 2)
-_CYCLES_PER_VECTOR = 4  # of a transform, for each point
-_CYCLES_PER_PATCH = 100
+# errors grow less than in the usual F(4x4, 3x3).
+_MOST_POINTS = {1: 8, 2: 7}
+_PATCH_SIZES = (5, 4, 3, 2)
+_CYCLES_PER_RESULT = 2
+_CYCLES_PER_PATCH = 50
+_SPILLED_BYTES_PER_CYCLE = 2000  # weights that outgrow L2 slow each patch by a cycle for these many
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,13 @@ class Winograd:
         for phase in layer.phases:
             grid, depth = self._grid(phase.kernel), phase.kernel[0]
             inputs, outputs = depth * -(-filter.inputs // lanes), -(-filter.outputs // lanes)
-            point = depth * filter.inputs * outputs // 2 + (inputs + outputs) * _CYCLES_PER_VECTOR
-            patches = jit.known(grid.patches(layer.batch, phase.axes))
-            arithmetic = patches * (filter.groups * (grid.points * point + _CYCLES_PER_PATCH))
-            memory = self._transformed(filter, phase.kernel) * 4 // STREAMED_BYTES_PER_CYCLE
-            total += jit.known(jit.maximum(arithmetic, memory))
+            # A transform takes about as many cycles for each point and vector as a patch is wide.
+            point = depth * filter.inputs * outputs // 2 + (inputs + outputs) * self.size
+            pixels = grid.height.outputs * grid.width.outputs * outputs * _CYCLES_PER_RESULT
+            patch = filter.groups * (grid.points * point + pixels + _CYCLES_PER_PATCH)
+            weights = self._transformed(filter, phase.kernel) * 4
+            patch += weights // _SPILLED_BYTES_PER_CYCLE * (weights > jit.cache_sizes().l2 * 2 // 3)
+            total += cycles_with_weights(jit.known(grid.patches(layer.batch, phase.axes)) * patch, weights)
         return total
 
     def step(self, p: Problem, epilogue: Expr) -> Step:
