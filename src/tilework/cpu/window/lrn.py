@@ -1,6 +1,8 @@
 """Local response normalisation: a pooling of squares, and a power of it."""
 
+import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilework import expr, jit
@@ -19,23 +21,30 @@ _VALUE = expr.operand(0)
 _USUAL_BETA = 0.75  # AlexNet's, and everybody's since
 
 
-def _usual_power(base: Value) -> Value:
-    """base^-0.75. Two roots and a quotient would keep the divider busy for longer than all the rest takes."""
+def _exact_power(base: Value) -> Value:
+    root = jit.maths.sqrt(base)
+    return 1 / (root * jit.maths.sqrt(root))
 
-    def exact() -> Value:
-        root = jit.maths.sqrt(base)
-        return 1 / (root * jit.maths.sqrt(root))
 
-    if not floats.has_tables():
-        return exact()
+def _refined_power(base: Value) -> Value:
+    """By an estimate and Newton's step. Zero and infinity give NaN."""
     root = floats.rough_rsqrt(base)
     guess = root * root * floats.rough_rsqrt(root)
     fourth_root = guess * base
     error = jit.multiply_add(fourth_root * fourth_root, -(fourth_root * guess), 1)
-    result = Var(jit.multiply_add(guess * 0.25, error, guess))  # Newton's step
-    with jit.when(jit.rarely(jit.any_lane(error != error))):  # zero or infinity
-        result.value = jit.select(error == error, result.value, exact())
-    return result.value
+    return jit.multiply_add(guess * 0.25, error, guess)
+
+
+def _usual_powers(bases: Sequence[Value]) -> list[Value]:
+    """base^-0.75. Two roots and a quotient would keep the divider busy for longer than all the rest takes."""
+    if not floats.has_tables():
+        return [_exact_power(base) for base in bases]
+    powers = [Var(_refined_power(base)) for base in bases]
+    total = functools.reduce(operator.add, (each.value for each in powers))
+    with jit.when(jit.rarely(jit.any_lane(total != total))):
+        for each, base in zip(powers, bases, strict=True):
+            each.value = jit.select(each.value == each.value, each.value, _exact_power(base))
+    return [each.value for each in powers]
 
 
 @dataclass(frozen=True)
@@ -47,21 +56,18 @@ class _Factor(Sum):
     beta: float = _USUAL_BETA
 
     def shape(self, template: Nest, target: jit.Target) -> Shape:
-        shape = super().shape(template, target)
-        return shape._replace(columns=min(shape.columns, target.registers // 4), lanes=target.lanes)
+        return super().shape(template, target)._replace(lanes=target.lanes)
 
     def compute(self, band: Band) -> None:
         windows = Windows(band)
         for tile in band.tiles():
             for row, totals in pool(windows, tile, Reading(), operator.add, self.term):
-                row.finish(
-                    [self._power(jit.multiply_add(total, self.weight, self.offset)) for total in totals]
-                )
+                row.finish(self._powers([jit.multiply_add(t, self.weight, self.offset) for t in totals]))
 
-    def _power(self, base: Value) -> Value:
+    def _powers(self, bases: Sequence[Value]) -> list[Value]:
         if self.beta == _USUAL_BETA:
-            return _usual_power(base)
-        return jit.evaluate(power(_VALUE, -self.beta), {_VALUE: base}, base.lanes)
+            return _usual_powers(bases)
+        return [jit.evaluate(power(_VALUE, -self.beta), {_VALUE: base}, base.lanes) for base in bases]
 
 
 def _rules(spec: Spec) -> Rules:

@@ -107,7 +107,7 @@ def accept_layouts(spec: Spec, rules: Callable[[], Rules], target: jit.Target) -
     if axis != CHANNELS and not is_flat and dst.shape[CHANNELS] > 1 and not is_free:
         require(_slides_along_lanes(along), "the windows along the contiguous axis lie too far apart")
         few_channels = 2 * dst.shape[CHANNELS] <= target.lanes
-        require(few_channels or 2 * dst.shape[axis] > target.lanes, "rows would leave most lanes empty")
+        require(few_channels or 4 * dst.shape[axis] > target.lanes, "rows would leave most lanes empty")
     return spec
 
 

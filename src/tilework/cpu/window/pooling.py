@@ -36,6 +36,7 @@ from tilework.specs.window import LIMIT, Slide
 Combine = Callable[[Value, Value], Value]
 
 _VALUE = expr.operand(0)
+_SQUARE = _VALUE * _VALUE
 _TALLEST_ROLLED = 7
 _LARGEST_EVEN_BIN = 4  # equal bins of adaptive pooling up to this size are compiled in, as a sliding window
 
@@ -68,7 +69,12 @@ def pool(
             value = _evaluate(term, read.value)
             for slot in [read.offset] if shared > 1 else [column for column, _ in read.uses]:
                 total = sums[0].totals[slot]
-                total.value = value if total.value.name == neutral.name else combine(total.value, value)
+                if total.value.name == neutral.name:
+                    total.value = value
+                elif term is _SQUARE:
+                    total.value = jit.multiply_add(read.value, read.value, total.value)
+                else:
+                    total.value = combine(total.value, value)
 
     def add_rolling(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
         """Each column's part of the strip is combined once, for all the rows that it belongs to."""
