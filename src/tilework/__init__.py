@@ -70,7 +70,7 @@ from tilework.specs.quantization import Scales, ZeroPoints
 from tilework.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from tilework import ukernel
+    from tilework import graph, ukernel
 
 __all__ = [
     "RUNTIME",
@@ -116,6 +116,7 @@ __all__ = [
     "gelu",
     "gelu_tanh",
     "get_num_threads",
+    "graph",
     "group_norm",
     "grouped_linear",
     "grouped_matmul",
@@ -172,6 +173,6 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Packages that most programs never need are imported when they are first named."""
-    if name in ("ukernel",):
+    if name in ("graph", "ukernel"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

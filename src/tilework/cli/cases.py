@@ -45,6 +45,10 @@ def read_cases(arguments: Sequence[str]) -> list[Case]:
         with word.blamed():
             if word.text == "--reset":
                 settings.clear()
+            elif driver == "graph" and _keyword(word.text) == "case":  # a file is named from its batch file
+                name, equals, path = word.text.partition("=")
+                path = str(word.file.parent / path) if word.file and path else path
+                cases += _multiply(driver, name + equals + path, settings)
             elif not word.text.startswith("-"):
                 cases += _multiply(driver, word.text, settings)
             elif word.text != f"--{driver}":  # benchdnn's batch files may name their driver
@@ -68,7 +72,7 @@ def _keyword(option: str) -> str:
 def _options_first(arguments: Sequence[str]) -> list[str]:
     """Options after the last problem would do nothing in benchdnn; here they apply to every problem."""
     leading, trailing = list(arguments), list[str]()
-    while leading and leading[-1].startswith("-") and _keyword(leading[-1]) != "batch":
+    while leading and leading[-1].startswith("-") and _keyword(leading[-1]) not in ("batch", "case"):
         trailing.insert(0, leading.pop())
     for option in trailing:
         if _keyword(option) in map(_keyword, leading):
@@ -93,8 +97,8 @@ def _choices(driver: str, option: str) -> list[_Choice]:
 
 
 def _multiply(driver: str, text: str, settings: dict[str, list[_Choice]]) -> Iterator[Case]:
-    descriptor, _, name = text.partition("n")
-    descriptor = descriptor.removesuffix("_")
+    descriptor, _, name = (text, "", "") if driver == "graph" else text.partition("n")
+    descriptor = descriptor.removesuffix("_") if name else descriptor
     for combination in itertools.product(*settings.values()):
         given = [choice for choice in combination if choice.text]
         problem = DRIVERS[driver](descriptor or text, **{choice.keyword: choice.value for choice in given})

@@ -90,9 +90,13 @@ class Problem(ABC):
         """The call of an array function, post-ops included."""
         raise Unimplemented("no array function does this")
 
-    def micro_kernel(self, operands: Operands) -> "Call | None":
-        """In place of both the primitive and the array function, where the problem is for `tw.ukernel`."""
+    def direct_call(self, operands: Operands) -> "Call | None":
+        """In place of both the primitive and the array function, for `tw.ukernel` or `tw.graph`."""
         return None
+
+    def verify_whole(self, operands: Operands, run: Callable[[], Array]) -> bool:
+        """In place of `reference`, for a problem that cannot be cut into pieces. False if this one can."""
+        return False
 
     def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
         """The primitive descriptor."""

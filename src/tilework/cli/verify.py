@@ -45,6 +45,8 @@ class Tolerance(NamedTuple):
 
 def verify(problem: Problem, operands: Operands, run: Callable[[], Array], tolerance: Tolerance) -> None:
     """Make one call, and raise Mismatch unless what it gives is the reference's result."""
+    if problem.verify_whole(operands, run):
+        return
     dst = operands["dst"]
     inputs = {name: operand.values() for name, operand in operands.items() if name != "dst"}
     if problem.attributes.reads_dst:

@@ -4,11 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from tilework.graph.compiled import Plan, Strides
+from tilework.cpu.tensors import Tensor
+from tilework.graph import placement
+from tilework.graph.compiled import Plan, Strides, Translation
 from tilework.graph.executable import Allocate, Timing
 from tilework.graph.lowering import Native
-from tilework.graph.nodes import Values
-from tilework.layout import MemoryDesc
+from tilework.graph.nodes import Order, Values
+from tilework.layout import MemoryDesc, sizes
 from tilework.runtime import allocator, calls
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.gate_code import MAX_ARGUMENTS, MAX_RESULTS
@@ -24,6 +26,15 @@ def layout(desc: MemoryDesc) -> Strides:
     """As `Compiled.plan` takes it. The offset is part of the address."""
     desc = desc.with_offset(0)
     return desc if not desc.is_plain else None if desc == desc.with_layout(None) else desc.strides
+
+
+def natural_orders(translation: Translation, inputs: Sequence[MemoryDesc]) -> list[Order]:
+    """The layout that each update is computed in, if the inputs lie like that."""
+    graph = translation.graph
+    given = {node: Tensor(node, desc) for node, desc in zip(graph.inputs, inputs, strict=True)}
+    with sizes.assuming(translation.examples):
+        orders = placement.orders(graph.nodes, given, lambda node: node.is_constant)
+    return [orders[value] for _, value in graph.updates]
 
 
 def _offset(place: Place) -> int:

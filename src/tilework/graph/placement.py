@@ -11,7 +11,10 @@ from tilework.cpu.tensors import Tensor
 from tilework.graph.layouts import order_of
 from tilework.graph.nodes import Graph, Node, Order, Type
 from tilework.graph.ops.assembly import Overwrite
+from tilework.graph.ops.formula import Formula
+from tilework.graph.ops.primitive import Fused
 from tilework.graph.ops.views import Rearrangement
+from tilework.layout import sizes
 
 
 def orders(
@@ -54,3 +57,29 @@ def homes(
             if graph.uses[source] == 1 or source in final:
                 found.setdefault(source, place)
     return found
+
+
+def in_place_pairs(graph: Graph) -> list[tuple[int, int]]:
+    """The positions of an updated input and of another, whose buffers may be the very same elements.
+
+    The other is read once, by the step that makes the update, and each element only for its own place.
+    """
+    position = {node: index for index, node in enumerate(graph.inputs)}
+    targets, pairs = {target for target, _ in graph.updates}, []
+    for target, value in graph.updates:
+        operands: Sequence[Node] = ()
+        if isinstance(value.op, Formula) and not value.op.reduces:
+            operands = value.inputs
+        elif isinstance(value.op, Fused):
+            operands = value.inputs[len(value.inputs) - value.op.extra :]
+        for x in operands:
+            is_alike = x.dtype is value.dtype and sizes.same(x.shape, value.shape)
+            if (
+                is_alike
+                and x in position
+                and x not in targets
+                and graph.uses[x] == 1
+                and not graph.uses[target]
+            ):
+                pairs.append((position[target], position[x]))
+    return pairs

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import math
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_int64, c_size_t, c_uint8, c_void_p
+from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint8, c_void_p
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,22 +16,43 @@ from tilework.cli.operand import Operand
 from tilework.cli.outcome import require_memory
 from tilework.cli.tensor import Array, Tensor
 from tilework.errors import Unimplemented
-from tilework.layout import data_type
+from tilework.layout import MemoryDesc, data_type
 
 # From dnnl_graph_types.h. Unlike the primitives' constants, these have no function that names them.
-_OPS = {
-    "add": 2,
-    "matmul": 39,
-    "multiply": 46,
-    "softmax": 64,
-    "subtract": 74,
-    "tanh": 75,
-    "select": 81,
-    "gen_index": 84,
-    "greater_equal": 85,
+_OPS = """abs - add avgpool - - batchnormforwardtraining batchnorminference biasadd - clamp - concat
+    convolution - - convtranspose - - dequantize divide dynamicdequantize dynamicquantize elu - end exp
+    gelu - hardswish - interpolate - layernorm - leakyrelu log logsoftmax - matmul maximum maxpool -
+    minimum mish - multiply prelu - quantize reciprocal reducel1 reducel2 reducemax reducemean reducemin
+    reduceprod reducesum relu - reorder round sigmoid - softmax - softplus - sqrt - square
+    squareddifference staticreshape statictranspose subtract tanh - typecast - hardsigmoid - select pow
+    groupnorm genindex greaterequal rmsnorm"""
+_ATTRIBUTES = {  # the first code of each run, and its type
+    (0x1, "f32"): "alpha beta epsilon max min momentum",
+    (0x20, "f32"): "scales",
+    (0x30, "s64"): "axis begin_norm_axis groups",
+    (
+        0x40,
+        "s64",
+    ): "axes dilations - kernel order output_padding pads_begin pads_end shape sizes - strides - zps "
+    "group_shape",
+    (
+        0x60,
+        "bool",
+    ): "exclude_pad keep_dims keep_stats per_channel_broadcast special_zero transpose_a transpose_b "
+    "use_affine",
+    (
+        0x80,
+        "str",
+    ): "auto_broadcast auto_pad coordinate_transformation_mode data_format mode qtype rounding_type "
+    "weights_format accumulation_mode",
 }
-_ATTRIBUTES = {"axis": (0x30, "s64", c_int64), "transpose_b": (0x66, "bool", c_uint8)}
-_CPU, _VARIABLE, _STRIDED, _FUSION = 1, 1, 2, 1
+_CODES = {
+    name: (code, suffix)
+    for (first, suffix), names in _ATTRIBUTES.items()
+    for code, name in enumerate(names.split(), first)
+}
+_C_TYPES = {"f32": c_float, "s64": c_int64, "bool": c_uint8}
+_CPU, _VARIABLE, _CONSTANT, _STRIDED, _FUSION = 1, 1, 2, 2, 1
 _Dims = c_int64 * 12
 
 
@@ -77,15 +98,29 @@ class DnnlGraph:
         """It gets memory only if it passes between partitions."""
         return self._value(shape, np.dtype(dtype), [math.prod(shape[i + 1 :]) for i in range(len(shape))])
 
-    def op(self, kind: str, inputs: Sequence[Value], output: Value, **attributes: int) -> None:
-        dnnl = self._dnnl
-        op = dnnl.create("graph_op", "graph_op_create", c_size_t(next(self._ids)), _OPS[kind], kind.encode())
-        for value in inputs:
-            dnnl.call("graph_op_add_input", op, byref(value.logical))
-        dnnl.call("graph_op_add_output", op, byref(output.logical))
+    def port(self, desc: MemoryDesc, data: Array, is_constant: bool) -> Value:
+        """The same, as bytes."""
+        value = self._value(desc.shape, desc.dtype.numpy, desc.strides)
+        value.logical.property = _CONSTANT if is_constant else _VARIABLE
+        self._arrays[value.logical.id] = data
+        return value
+
+    def op(self, kind: str, inputs: Sequence[Value], *outputs: Value, **attributes: Any) -> None:
+        dnnl, number = self._dnnl, _OPS.split().index(kind.lower().replace("_", ""))
+        op = dnnl.create("graph_op", "graph_op_create", c_size_t(next(self._ids)), number, kind.encode())
+        for side, values in (("input", inputs), ("output", outputs)):
+            for value in values:
+                dnnl.call(f"graph_op_add_{side}", op, byref(value.logical))
         for name, setting in attributes.items():
-            code, suffix, ctype = _ATTRIBUTES[name]
-            dnnl.call(f"graph_op_set_attr_{suffix}", op, code, byref(ctype(setting)), c_size_t(1))
+            code, suffix = _CODES[name]
+            if suffix == "str":
+                data: Any = (
+                    setting.upper().replace("NONE", "None") if name == "auto_pad" else setting
+                ).encode()
+            else:
+                items = setting if isinstance(setting, tuple) else (setting,)
+                data = (_C_TYPES[suffix] * len(items))(*items)
+            dnnl.call(f"graph_op_set_attr_{suffix}", op, code, data, c_size_t(len(data)))
         dnnl.call("graph_add_op", self._graph, op)
 
     def map(self, kind: str, *inputs: Value, dtype: DTypeLike | None = None, **attributes: int) -> Value:
@@ -103,6 +138,7 @@ class DnnlGraph:
         addresses = (c_void_p * count.value)()
         dnnl.call("graph_graph_get_partitions", self._graph, count, addresses)
         partitions = [dnnl.own("graph_partition", Handle(address)) for address in addresses]
+        partitions = [partition for partition in partitions if self._ports(partition, "output")]  # not "End"
         return partial(self._run, [self._compile(partition) for partition in partitions]), count.value
 
     def _run(self, steps: Sequence[partial[int]]) -> None:

@@ -38,7 +38,7 @@ class Tilework(Library):
 
 def primitive_call(problem: Problem, operands: Operands) -> Call:
     """The primitive with all but its leading input and dst bound, as a framework would hold it."""
-    if call := problem.micro_kernel(operands):
+    if call := problem.direct_call(operands):
         return call
     pd = problem.primitive_desc()
     primitive = pd.create()

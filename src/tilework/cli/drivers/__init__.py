@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tilework.cli.drivers import (
     brgemm,
     conv,
+    graph,
     grouped,
     ip,
     matmul,
@@ -47,4 +48,5 @@ DRIVERS: dict[str, Callable[..., Problem]] = {
     "embedding": movement.parse_embedding,
     "sdpa": sdpa.parse,
     "attention": sdpa.parse,
+    "graph": graph.parse,
 }

@@ -33,7 +33,7 @@ class BatchReduce(Matmul):
     def tilework(self, arrays: Arrays) -> partial[Array]:
         raise Unimplemented("it is no array function")
 
-    def micro_kernel(self, operands: Operands) -> Call:
+    def direct_call(self, operands: Operands) -> Call:
         src, weights, dst = (operands[name].array for name in ("src", "weights", "dst"))
         (m, n), k = dst.shape, len(weights) // self.batch_size
         attr = self.attributes.for_tilework(self.tensors)

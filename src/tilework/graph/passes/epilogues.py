@@ -25,6 +25,8 @@ def fuse(graph: Graph) -> Graph:
         )
 
     def replace(old: Node, node: Node) -> Node | None:
+        if not isinstance(old.op, Formula):  # a view may have simplified to a formula that has had its turn
+            return None
         op = node.op
         if not isinstance(op, Formula) or op.axes is not None or op.is_integer or node.dtype not in _STORED:
             return None

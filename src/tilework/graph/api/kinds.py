@@ -1,0 +1,292 @@
+"""oneDNN Graph's operations, by its names and with its attributes, as nodes."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from tilework import expr
+from tilework.errors import InvalidArguments
+from tilework.expr import Expr, rows
+from tilework.graph import build
+from tilework.graph.api import images
+from tilework.graph.api.schema import Builder, Floats, Ints
+from tilework.graph.nodes import Node, describe
+from tilework.layout import DataType, f32, s32
+
+Broadcast: TypeAlias = Literal["numpy", "none"]
+Granularity: TypeAlias = Literal["per_tensor", "per_channel", "per_group"]
+
+
+def convert(dtype: DataType, src: Node) -> Node:
+    """Integers are rounded to even, and saturate."""
+    return build.apply(lambda x: x, src, dtype=dtype)
+
+
+def _eltwise(dtype: DataType, src: Node, algorithm: str, alpha: float = 0, beta: float = 0) -> Node:
+    return build.apply(lambda x: expr.ELTWISE[algorithm](x, alpha, beta), src, dtype=dtype)
+
+
+def _unary(algorithm: str, alpha: float = 0, beta: float = 0) -> Builder:
+    return lambda dtype, src: _eltwise(dtype, src, algorithm, alpha, beta)
+
+
+def _with_alpha(algorithm: str) -> Builder:
+    def builder(dtype: DataType, src: Node, *, alpha: float) -> Node:
+        return _eltwise(dtype, src, algorithm, alpha)
+
+    return builder
+
+
+def _clamp(dtype: DataType, src: Node, *, min: float, max: float) -> Node:
+    return _eltwise(dtype, src, "clip", min, max)
+
+
+def _gelu(dtype: DataType, src: Node, *, mode: Literal["gelu_erf", "gelu_tanh"] = "gelu_erf") -> Node:
+    return _eltwise(dtype, src, mode)
+
+
+def _hard_sigmoid(dtype: DataType, src: Node, *, alpha: float, beta: float) -> Node:
+    return _eltwise(dtype, src, "hardsigmoid", alpha, beta)
+
+
+def _soft_plus(dtype: DataType, src: Node, *, beta: float = 1.0) -> Node:
+    return _eltwise(dtype, src, "soft_relu", beta)
+
+
+def _pow(dtype: DataType, src: Node, *, beta: float) -> Node:
+    return _eltwise(dtype, src, "pow", 1, beta)
+
+
+def _broadcast(formula: Callable[..., Expr], dtype: DataType, rule: Broadcast, *inputs: Node) -> Node:
+    if rule == "none" and any(x.shape != inputs[0].shape for x in inputs):
+        raise InvalidArguments(f"the shapes {', '.join(describe(x.shape) for x in inputs)} must be equal")
+    return build.apply(formula, *inputs, dtype=dtype)
+
+
+def _binary(formula: Callable[[Expr, Expr], Expr]) -> Builder:
+    def builder(dtype: DataType, a: Node, b: Node, *, auto_broadcast: Broadcast = "numpy") -> Node:
+        return _broadcast(formula, dtype, auto_broadcast, a, b)
+
+    return builder
+
+
+def _select(
+    dtype: DataType, condition: Node, a: Node, b: Node, *, auto_broadcast: Broadcast = "numpy"
+) -> Node:
+    return _broadcast(expr.where, dtype, auto_broadcast, condition, a, b)
+
+
+def _matmul(
+    dtype: DataType,
+    src: Node,
+    weights: Node,
+    bias: Node | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    accumulation_mode: images.Accumulation = "strict",
+) -> Node:
+    a = build.transpose(src) if transpose_a and src.ndim > 1 else src
+    b = build.transpose(weights) if transpose_b and weights.ndim > 1 else weights
+    y = build.matmul(a, b, f32 if bias else dtype)
+    return build.apply(lambda y, b: y + b, y, build.expand(bias, y.shape), dtype=dtype) if bias else y
+
+
+def _row_parameter(src: Node, axes: list[int], values: Node | None) -> Node | None:
+    return values and build.reshape(values, src.shape[axes[0] :])
+
+
+def _layer_norm(
+    dtype: DataType,
+    src: Node,
+    gamma: Node | None = None,
+    beta: Node | None = None,
+    *,
+    begin_norm_axis: int = -1,
+    epsilon: float = 1e-5,
+    keep_stats: bool = True,
+    use_affine: bool = True,
+) -> list[Node]:
+    axes = [*range(build.axis_of(src, begin_norm_axis), src.ndim)]
+    gamma, beta = (_row_parameter(src, axes, values if use_affine else None) for values in (gamma, beta))
+    y = build.layer_norm(src, axes, gamma, beta, epsilon)
+    return [y, *images.statistics(src, axes)[: 2 * keep_stats]]
+
+
+def _rms_norm(
+    dtype: DataType, src: Node, gamma: Node | None = None, *, begin_norm_axis: int = -1, epsilon: float = 1e-5
+) -> Node:
+    axes = [*range(build.axis_of(src, begin_norm_axis), src.ndim)]
+    return build.rms_norm(src, axes, _row_parameter(src, axes, gamma), epsilon)
+
+
+def _log_sum_exp(x: Expr) -> Expr:
+    peak = expr.apply("max", expr.apply("row_fmax", x), float(np.finfo(np.float32).min))
+    return peak + expr.apply("log", rows.total(expr.apply("exp", x - peak)))
+
+
+def _softmax(
+    dtype: DataType, src: Node, *, axis: int = 1, mode: Literal["none", "inf_as_zero"] = "none"
+) -> list[Node]:
+    y = build.softmax(src, axis, zero_if_masked=mode == "inf_as_zero")
+    return [y, build.reduce(_log_sum_exp, src, [axis], dtype=f32)]
+
+
+def _log_softmax(dtype: DataType, src: Node, *, axis: int = -1) -> Node:
+    return build.softmax(src, axis, log=True)
+
+
+def _reduction(algorithm: str, p: float = 2) -> Builder:
+    def builder(dtype: DataType, src: Node, *, axes: Ints = (), keep_dims: bool = False) -> Node:
+        if not axes:
+            return src
+        return build.reduce(lambda x: rows.REDUCE[algorithm](x, p, 0), src, axes, keep_dims, dtype)
+
+    return builder
+
+
+def _concat(dtype: DataType, first: Node, *others: Node, axis: int) -> Node:
+    return build.concat([convert(dtype, x) for x in (first, *others)], axis)
+
+
+def _reshape(dtype: DataType, src: Node, *, shape: Ints, special_zero: bool = False) -> Node:
+    kept = {
+        axis: size for axis, size in enumerate(src.shape) if special_zero and shape[axis : axis + 1] == (0,)
+    }
+    return build.reshape(src, [kept.get(axis, size) for axis, size in enumerate(shape)])
+
+
+def _transpose(dtype: DataType, src: Node, *, order: Ints) -> Node:
+    return build.permute(src, order or reversed(range(src.ndim)))
+
+
+def _gen_index(dtype: DataType, src: Node, *, axis: int) -> Node:
+    axis = build.axis_of(src, axis)
+    along = build.reshape(
+        build.iota(src.shape[axis], dtype), (src.shape[axis], *(1,) * (src.ndim - axis - 1))
+    )
+    return build.expand(along, src.shape)
+
+
+def _coded(
+    is_encoding: bool, dtype: DataType, src: Node, scales: Node, zps: Node | None, *where: int
+) -> Node:
+    """`where` is the axis that the parameters vary along, and the length of its blocks."""
+    if not where and any(values.size != 1 for values in (scales, zps) if values):
+        raise InvalidArguments(f"per_tensor takes one scale and one zero point, got {scales.size} scales")
+    return (build.quantize if is_encoding else build.dequantize)(src, scales, zps, dtype, *where)
+
+
+def _static(is_encoding: bool) -> Builder:
+    def builder(
+        dtype: DataType,
+        src: Node,
+        *,
+        scales: Floats,
+        zps: Ints = (),
+        qtype: Literal["per_tensor", "per_channel"] = "per_tensor",
+        axis: int = 1,
+    ) -> Node:
+        factors = build.constant(np.array(scales, np.float32))
+        offsets = convert(s32, build.constant(np.array(zps, np.int64))) if any(zps) else None
+        return _coded(is_encoding, dtype, src, factors, offsets, *[axis] * (qtype == "per_channel"))
+
+    return builder
+
+
+def _repeated(values: Node, counts: Ints) -> Node:
+    spaced = build.reshape(values, [n for size in values.shape for n in (size, 1)])
+    pairs = [*zip(values.shape, counts, strict=True)]
+    return build.reshape(build.expand(spaced, [n for pair in pairs for n in pair]), [*map(math.prod, pairs)])
+
+
+def _dynamic(is_encoding: bool) -> Builder:
+    def builder(
+        dtype: DataType,
+        src: Node,
+        scales: Node,
+        zps: Node | None = None,
+        *,
+        qtype: Granularity = "per_tensor",
+        axis: int = 1,
+        group_shape: Ints = (),
+    ) -> Node:
+        if qtype != "per_group":
+            return _coded(is_encoding, dtype, src, scales, zps, *[axis] * (qtype == "per_channel"))
+        if not 0 < len(group_shape) == src.ndim == scales.ndim or min(group_shape) < 1:
+            raise InvalidArguments(
+                f"groups {group_shape} and scales {describe(scales.shape)} do not fit {describe(src.shape)}"
+            )
+        axis = group_shape.index(max(group_shape))
+        others = (*group_shape[:axis], 1, *group_shape[axis + 1 :])
+        zps = _repeated(zps, others) if zps and zps.ndim == src.ndim else zps
+        return _coded(is_encoding, dtype, src, _repeated(scales, others), zps, axis, group_shape[axis])
+
+    return builder
+
+
+BUILDERS: dict[str, Builder] = {
+    **{kind: _unary(kind.lower()) for kind in ("Abs", "Exp", "Log", "Mish", "ReLU", "Round", "Sqrt")},
+    **{kind: _unary(kind.lower()) for kind in ("Square", "Tanh")},
+    "Sigmoid": _unary("logistic"),
+    "HardSwish": _unary("hardswish", 1 / 6, 0.5),
+    "Reciprocal": _unary("pow", 1, -1),
+    "Elu": _with_alpha("elu"),
+    "LeakyReLU": _with_alpha("relu"),
+    "Clamp": _clamp,
+    "GELU": _gelu,
+    "HardSigmoid": _hard_sigmoid,
+    "SoftPlus": _soft_plus,
+    "Pow": _pow,
+    "PReLU": images.prelu,
+    **{kind: _binary(expr.BINARY[kind[:3].lower()]) for kind in ("Add", "Subtract", "Multiply", "Divide")},
+    "Maximum": _binary(expr.BINARY["max"]),
+    "Minimum": _binary(expr.BINARY["min"]),
+    "GreaterEqual": _binary(expr.BINARY["ge"]),
+    "SquaredDifference": _binary(lambda a, b: (a - b) * (a - b)),
+    "Select": _select,
+    "BiasAdd": images.bias_add,
+    "MatMul": _matmul,
+    "Convolution": images.convolution,
+    "ConvTranspose": images.conv_transpose,
+    "MaxPool": images.max_pool,
+    "AvgPool": images.avg_pool,
+    "Interpolate": images.interpolate,
+    "BatchNormInference": images.batch_norm_inference,
+    "BatchNormForwardTraining": images.batch_norm_training,
+    "GroupNorm": images.group_norm,
+    "LayerNorm": _layer_norm,
+    "RMSNorm": _rms_norm,
+    "SoftMax": _softmax,
+    "LogSoftmax": _log_softmax,
+    **{f"Reduce{name}": _reduction(name.lower()) for name in ("Max", "Mean", "Min", "Sum")},
+    "ReduceProd": _reduction("mul"),
+    "ReduceL1": _reduction("norm_lp_sum", 1),
+    "ReduceL2": _reduction("norm_lp_sum", 2),
+    "Concat": _concat,
+    "Reorder": convert,
+    "TypeCast": convert,
+    "StaticReshape": _reshape,
+    "StaticTranspose": _transpose,
+    "GenIndex": _gen_index,
+    "Quantize": _static(is_encoding=True),
+    "Dequantize": _static(is_encoding=False),
+    "DynamicQuantize": _dynamic(is_encoding=True),
+    "DynamicDequantize": _dynamic(is_encoding=False),
+}
+
+_DIFFERENTIABLE = "Abs AvgPool BatchNormTraining BiasAdd Clamp Elu GELU HardSigmoid HardSwish Interpolate"
+_DIFFERENTIABLE += " LayerNorm LogSoftmax MaxPool Mish PReLU ReLU Sigmoid SoftMax SoftPlus Sqrt Tanh"
+_GRADIENTS = [f"{kind}Backward" for kind in _DIFFERENTIABLE.split()]
+_GRADIENTS += [
+    f"{kind}Backward{of}" for kind in ("Convolution", "ConvTranspose") for of in ("Data", "Weights")
+]
+
+# The kinds that are left to the caller, and why.
+UNSUPPORTED = {
+    "Wildcard": "it stands for an operation of the caller's",
+    "Dropout": "there is no random number generator",
+    **dict.fromkeys(_GRADIENTS, "only forward operations are compiled"),
+}

@@ -1,0 +1,114 @@
+"""An operation of a user's graph: its kind, its tensors and its attributes, checked when it is made."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any
+
+from tilework.errors import InvalidArguments
+from tilework.graph.api import kinds
+from tilework.graph.api.schema import schema
+from tilework.graph.api.tensors import Id, LogicalTensor
+from tilework.graph.nodes import Node
+from tilework.layout import f64
+
+END = "End"  # marks its input as a result, even if other operations read it
+KINDS = frozenset({*kinds.BUILDERS, *kinds.UNSUPPORTED, END})
+
+_SPELLINGS = {kind.lower(): kind for kind in KINDS}
+_SIZES_AS_DATA = ("Reduce", "Interpolate")  # the kinds whose second input would be axes or sizes
+
+
+class Op:
+    """`kind` is one of oneDNN Graph's, such as "MatMul", and the keywords are its attributes."""
+
+    def __init__(
+        self,
+        kind: str,
+        inputs: Sequence[LogicalTensor],
+        outputs: Sequence[LogicalTensor] = (),
+        /,
+        *,
+        id: Id | None = None,
+        name: str = "",
+        **attributes: Any,
+    ) -> None:
+        if not isinstance(kind, str) or kind.lower() not in _SPELLINGS:
+            close = difflib.get_close_matches(str(kind)[:100], KINDS, 1)
+            raise InvalidArguments(
+                f"graph: unknown operation {kind!r:.200}" + "".join(f": is it {k}?" for k in close)
+            )
+        self.kind, self.id, self.name = _SPELLINGS[kind.lower()], id, name
+        with self.blamed():
+            for side, tensors in (("inputs", inputs), ("outputs", outputs)):
+                if not (
+                    isinstance(tensors, tuple | list) and all(isinstance(t, LogicalTensor) for t in tensors)
+                ):
+                    raise InvalidArguments(
+                        f"the {side} must be a list of logical tensors, got {tensors!r:.200}"
+                    )
+            self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+            self.obstacle = self._obstacle()  # why it is not supported, if it is not
+            if self.kind == END and (len(inputs), len(outputs)) != (1, 0):
+                raise InvalidArguments("it takes one input and no output")
+            if self.kind != END and not self.obstacle:
+                attributes = self._checked(attributes)
+        self.attributes = MappingProxyType(attributes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (
+            self.kind,
+            self.inputs,
+            self.outputs,
+            {"id": self.id, "name": self.name, **self.attributes},
+        )
+
+    def __repr__(self) -> str:
+        label = self.name or self.id
+        return self.kind if label is None else f"{self.kind} {label!r:.200}"
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidArguments as reason:
+            raise InvalidArguments(f"graph: {self}: {reason}") from None
+
+    def _obstacle(self) -> str:
+        if self.kind in kinds.UNSUPPORTED or self.kind == END:
+            return kinds.UNSUPPORTED.get(self.kind, "")
+        if self.kind.startswith(_SIZES_AS_DATA) and len(self.inputs) == 2:
+            return "the shape of its result depends on the values of a tensor"
+        may_be_narrow = self.inputs if self.kind.endswith("Dequantize") else ()
+        for tensor in (*self.inputs, *self.outputs):
+            if tensor.dtype is f64 or (tensor.dtype.bits < 8 and tensor not in may_be_narrow):
+                return f"tensor {tensor.id!r} is {tensor.dtype}"
+        return ""
+
+    def _checked(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        wanted = schema(kinds.BUILDERS[self.kind])
+        if len(self.inputs) not in wanted.inputs:
+            least, most = wanted.inputs[0], wanted.inputs[-1]
+            count = least if least == most else f"{least} to {most}" if most < 100 else f"at least {least}"
+            raise InvalidArguments(f"the number of inputs must be {count}, got {len(self.inputs)}")
+        if not self.outputs:
+            raise InvalidArguments("it has no output")
+        return wanted.attributes(attributes)
+
+    def nodes(self, inputs: Sequence[Node]) -> list[Node]:
+        """Its results, in the types that its outputs have."""
+        with self.blamed():
+            made = kinds.BUILDERS[self.kind](self.outputs[0].dtype, *inputs, **self.attributes)
+            results = [made] if isinstance(made, Node) else made
+            if len(self.outputs) > len(results):
+                raise InvalidArguments(
+                    f"{len(self.outputs)} outputs are more than its {len(results)} results"
+                )
+            return [kinds.convert(t.dtype, node) for t, node in zip(self.outputs, results, strict=False)]
+
+
+def _rebuilt(kind: str, inputs: Any, outputs: Any, keywords: dict[str, Any]) -> Op:
+    return Op(kind, inputs, outputs, **keywords)
