@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tilework import jit
+from tilework.cpu.nibbles import BYTES
 from tilework.cpu.tensors import Tensor
 from tilework.graph import reference
 from tilework.graph.executable import Executable
@@ -16,6 +17,7 @@ from tilework.graph.layouts import dense, order_of
 from tilework.graph.lowering import Lowering
 from tilework.graph.nodes import Graph, Node, Op, Values, ancestry
 from tilework.graph.ops.assembly import Concat
+from tilework.graph.ops.formula import Unpack
 from tilework.graph.ops.leaves import Constant, Stored
 from tilework.graph.ops.views import Rearrangement, Slice, View
 from tilework.ops.reorder import reorder
@@ -57,8 +59,11 @@ def memory(node: Node, preparation: Spec | None = None) -> Memory:
     """A constant as steps read it. All graphs that have this node share the one copy."""
     if (found := node.forms.get(preparation)) is None:
         found = node.forms[preparation] = _prepared(node, preparation)
-        if isinstance(preparation, ReorderSpec) and found.desc.dtype is node.dtype:
-            release(node, functools.partial(reorder, found))
+        if (
+            isinstance(preparation, ReorderSpec)
+            and BYTES.get(found.desc.dtype, found.desc.dtype) is node.dtype
+        ):
+            release(node, functools.partial(reorder, found, out_dtype=node.dtype))
     result: Memory = found
     return result
 
@@ -107,6 +112,8 @@ def _originals(node: Node, restore: Callable[[], Values]) -> Iterator[tuple[Cons
         yield node.op, lambda: np.array(restore(), order="C")
     elif isinstance(node.op, Rearrangement):
         yield from _originals(node.inputs[0], viewed(node.op.inverse(node.inputs[0])))
+    elif isinstance(node.op, Unpack):
+        yield from _originals(node.inputs[0], lambda: Unpack.undo(restore()))
     elif isinstance(node.op, Concat):
         for x, start in zip(node.inputs, node.op.starts(node), strict=True):
             yield from _originals(x, viewed(Slice(node.op.axis, start, x.shape[node.op.axis])))

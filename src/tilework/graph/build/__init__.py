@@ -14,7 +14,15 @@ from tilework.graph.build.arithmetic import (
 from tilework.graph.build.indexing import along, coordinates, index, iota, take
 from tilework.graph.build.leaves import constant, full, input, number, scalar
 from tilework.graph.build.products import attention, conv, linear, matmul
-from tilework.graph.build.quantization import dequantize, quantize
+from tilework.graph.build.quantization import (
+    Coded,
+    dequantize,
+    quantize,
+    quantize_dynamically,
+    quantized_conv,
+    quantized_matmul,
+    unpack,
+)
 from tilework.graph.build.shapes import (
     axis_of,
     broadcast,
@@ -36,6 +44,7 @@ from tilework.graph.build.shapes import (
 )
 
 __all__ = [
+    "Coded",
     "Operand",
     "along",
     "apply",
@@ -64,6 +73,9 @@ __all__ = [
     "pad",
     "permute",
     "quantize",
+    "quantize_dynamically",
+    "quantized_conv",
+    "quantized_matmul",
     "reduce",
     "reshape",
     "rms_norm",
@@ -76,6 +88,7 @@ __all__ = [
     "take",
     "tile",
     "transpose",
+    "unpack",
     "unsqueeze",
     "with_rank",
 ]

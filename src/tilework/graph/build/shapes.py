@@ -120,13 +120,16 @@ def tile(x: Node, repeats: Sequence[int]) -> Node:
 
 def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Node | str) -> Node:
     """Adds (before, after) to each axis: a scalar `fill`, or "edge", "reflect" or "wrap". Negative crops."""
+    shape = [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)]
     for axis, (before, after) in enumerate(widths):
-        x = narrow(x, axis, max(-before, 0), x.shape[axis] - max(-before, 0) - max(-after, 0))
+        kept = x.shape[axis] - max(-before, 0) - max(-after, 0)
+        if kept < 0 <= shape[axis] and isinstance(fill, Node):
+            return expand(fill, shape)
+        x = narrow(x, axis, max(-before, 0), kept)
     widths = [(max(before, 0), max(after, 0)) for before, after in widths]
     if not any(itertools.chain(*widths)):
         return x
     if isinstance(fill, Node):
-        shape = [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)]
         return Update(tuple(before for before, _ in widths))(expand(fill, shape), x)
     for axis, (before, after) in enumerate(widths):
         if before or after:

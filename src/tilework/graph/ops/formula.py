@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilework import expr
 from tilework.expr import Expr
-from tilework.graph.nodes import Node, Order, Shape, Type, broadcast_shape
+from tilework.graph.nodes import Node, Order, Shape, Type, Values, broadcast_shape
 from tilework.graph.ops.primitive import Primitive
 from tilework.graph.ops.views import Expand
-from tilework.layout import DataType, MemoryDesc, sizes
+from tilework.layout import DataType, MemoryDesc, sizes, u8
 from tilework.specs.fused import FusedSpec
 from tilework.specs.spec import Spec
 
@@ -63,6 +65,21 @@ class Formula(Primitive):
     def spec(self, **descs: MemoryDesc) -> Spec:
         *inputs, output = descs.values()
         return FusedSpec([self.formula], inputs, [output], self.axes, self.is_integer)
+
+
+@dataclass(frozen=True)
+class Unpack(Formula):
+    """Narrow codes from their bytes, along a last axis of length 1 that the second input's shifts fill."""
+
+    @classmethod
+    def of(cls, bits: int) -> Unpack:
+        shifted = expr.apply("shift_right", expr.operand(0), expr.operand(1))
+        return cls(expr.apply("bit_and", shifted, (1 << bits) - 1), u8, is_integer=True)
+
+    @staticmethod
+    def undo(codes: Values) -> Values:
+        shifts = np.arange(0, 8, 8 // codes.shape[-1], dtype=np.uint8)
+        return np.asarray(np.bitwise_or.reduce(codes << shifts, axis=-1, keepdims=True))
 
 
 def operands(inputs: Sequence[Node]) -> tuple[list[Node], list[Expr]]:

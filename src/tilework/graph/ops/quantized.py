@@ -1,17 +1,25 @@
-"""A product with weights that are quantised already."""
+"""Products and convolutions of codes, and the step that quantises a tensor by its own range."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilework.graph.nodes import Node, Type, describe
+from tilework import expr
+from tilework.graph.nodes import Node, Order, Type, describe
+from tilework.graph.ops.images import Conv
 from tilework.graph.ops.primitive import Primitive
-from tilework.layout import DataType
+from tilework.graph.ops.products import MatMul
+from tilework.layout import DataType, MemoryDesc, f32, sizes, u8
 from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.memory import Memory
+from tilework.specs.attr import Attr
+from tilework.specs.convolution import ConvolutionSpec
+from tilework.specs.fused import FusedSpec
+from tilework.specs.matmul import MatmulSpec
 from tilework.specs.post_ops import PostOp
+from tilework.specs.quantization import Scales, ZeroPoints
 from tilework.specs.spec import Spec
 
 
@@ -39,3 +47,76 @@ class QuantizedLinear(Primitive):
 
     def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
         return self.weight.spec(descs["src"], descs["dst"], post_ops=post_ops)
+
+
+@dataclass(frozen=True)
+class Quantized(Primitive):
+    """`core` on codes. Its inputs are followed by the scales and zero points that `parameters` names.
+
+    Each has the rank of its operand. Those of a product's weights cover a `group` of K, if there is one.
+    """
+
+    core: MatMul | Conv
+    parameters: tuple[str, ...]
+    group: int = 0
+    stored: DataType | None = None  # of constant weights, if they fit into less than their bytes
+    rounds_rows: bool = False  # whether rows of floats may be rounded to int8, in the same groups
+
+    takes_epilogue = True
+
+    @property
+    def name(self) -> str:
+        return f"quantized_{self.core.name}"
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        return self.core.infer(*inputs)
+
+    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
+        return self.core.order(node, orders)
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "src", "weights", *self.parameters, "dst"
+
+    def prepares(self, name: str) -> bool:
+        return name.startswith("weights")
+
+    def preparation(self, accepted: Spec, name: str, given: MemoryDesc) -> Spec:
+        return (self.core if name == "weights" else super()).preparation(accepted, name, given)
+
+    def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
+        hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
+        parameters = {name: descs.pop(name) for name in self.parameters}
+        for name, desc in parameters.items():
+            operand, _, field = name.partition("_")
+            mask = sum(1 << axis for axis, size in enumerate(desc.shape) if not sizes.same(size, 1))
+            groups = (self.group, 1) if self.group and operand == "weights" and desc.shape[-2] != 1 else ()
+            hows[field][operand] = (Scales if field == Scales.field else ZeroPoints)(mask, groups, desc.dtype)
+        if self.stored and descs["weights"].is_any:
+            descs["weights"] = descs["weights"].with_dtype(self.stored)
+        attr = Attr(post_ops, quantize_src=(self.group or "row") if self.rounds_rows else None, **hows)
+        if isinstance(self.core, Conv):
+            return ConvolutionSpec(attr, self.core.window, self.core.groups, **descs).replace(**parameters)
+        return MatmulSpec(attr, **descs).replace(**parameters)
+
+
+@dataclass(frozen=True)
+class QuantizeDynamically(Primitive):
+    """u8 codes that span the tensor's range and zero, and then their scale and their zero point."""
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        (x,) = inputs
+        return [Type(x.shape, u8), Type((1,) * x.ndim, f32), Type((1,) * x.ndim, u8)]
+
+    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
+        return orders[node.inputs[0]]
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "in0", "out0", "out1", "out2"
+
+    def spec(self, **descs: Any) -> Spec:
+        x, (source, *results) = expr.operand(0), descs.values()
+        low, high = (expr.apply(end, expr.apply(f"row_{end}", x), 0) for end in ("min", "max"))
+        scale = expr.where(expr.apply("eq", low, high), 1, (high - low) / 255)
+        zero_point = expr.apply("round", -low / scale)
+        codes = expr.apply("round", x / scale) + zero_point
+        return FusedSpec([codes, scale, zero_point], [source], results, range(source.ndim))

@@ -12,6 +12,7 @@ from tilework.graph.passes import (
     chains,
     epilogues,
     hoisting,
+    integers,
     masks,
     positions,
     recompose,
@@ -27,6 +28,7 @@ def _optimise_body(old: Node, node: Node) -> Node | None:
 
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "integers": integers.use_codes,
     "scalars": scalars.inline,
     "broadcasts": broadcasts.delay,
     "positions": positions.fold,

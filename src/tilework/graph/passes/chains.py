@@ -11,18 +11,19 @@ from tilework.expr import Expr
 from tilework.graph.nodes import Graph, Node, Shape
 from tilework.graph.ops.formula import Formula, operands
 from tilework.graph.passes.parts import FLOATS, TRUTHS
-from tilework.layout import boolean, f64, s64, sizes
+from tilework.layout import boolean, f64, s8, s64, sizes, u8
 
 _MOST_OPERANDS = 12  # each takes an address register
 _MOST_MEMBERS = 64  # keeps a kernel quick to compile
 _MOST_REDUCTIONS = 2  # each is another pass over the row
 _CHEAP = 2  # instructions that are worth repeating along a broadcast, to save a step
+_CODES = (s8, u8)  # a chain rounds and saturates to these itself, as their stores would
 
 
 def _is_exact_inline(node: Node) -> bool:
     """Whether its value needs no wrapping or coarse rounding on the way to its readers."""
     assert isinstance(node.op, Formula)
-    return node.dtype is boolean or node.dtype in ((s64,) if node.op.is_integer else FLOATS)
+    return node.dtype is boolean or node.dtype in ((s64,) if node.op.is_integer else (*FLOATS, *_CODES))
 
 
 def _kind(node: Node) -> object:
@@ -86,6 +87,8 @@ class _Group:
             values[node] = expr.substitute(node.op.formula, [values[x] for x in node.inputs])
             if node.dtype is boolean and node is not self.leader:
                 values[node] = _truth(values[node])
+            elif node.dtype in _CODES and node is not self.leader:
+                values[node] = expr.cast(expr.apply("round", values[node]), node.dtype)
         reduces = leader.reduces or not sizes.same(self.leader.shape, self.domain)
         return Formula(values[self.leader], leader.dtype, leader.is_integer, self.axes, reduces)(*inputs)
 

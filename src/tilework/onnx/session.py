@@ -1,0 +1,204 @@
+"""`InferenceSession`: a model behind ONNX Runtime's interface."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilework.errors import InvalidArguments, Unimplemented
+from tilework.graph.executable import Timing
+from tilework.graph.nodes import Values
+from tilework.layout import DataType
+from tilework.onnx import tensors
+from tilework.onnx.loading import Loader, opsets_of
+from tilework.onnx.program import Block, Declared, Variable, needed
+from tilework.onnx.stages import Arrays, Frontier, Stage, Template
+from tilework.runtime.calls import Operand
+from tilework.runtime.interop import Array
+from tilework.runtime.lru import LruCache
+
+_MAX_REQUESTS = 64  # distinct choices of outputs and feeds
+
+
+class NodeArg(NamedTuple):
+    """An input or an output. A size is a number, a name, or None if the model leaves it open."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class ModelMetadata(NamedTuple):
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class _Input(NamedTuple):
+    variable: Variable
+    dtype: DataType
+    shape: Template | None
+
+
+def _fail(reason: str) -> NoReturn:
+    raise InvalidArguments(f"InferenceSession.run: {reason}")
+
+
+class InferenceSession:
+    """A model from a path, from its bytes, or from an `onnx.ModelProto`.
+
+    It is compiled by the first `run`, and then serves other batch sizes and lengths, and any number of
+    threads. ONNX Runtime's further arguments are accepted, and have no effect.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes | Any,
+        sess_options: object = None,
+        providers: object = None,
+        provider_options: object = None,
+    ) -> None:
+        origin = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        try:
+            model = _parsed(origin.read_bytes() if origin else path_or_bytes)
+            self._block = _load(model, origin)
+        except (InvalidArguments, Unimplemented) as error:
+            raise type(error)(f"InferenceSession: {f'{origin}: ' if origin else ''}{error}") from None
+        graph = model.graph
+        self._inputs = {
+            value.name: _Input(variable, tensors.element_type(declared.code), _template(value.name, declared))
+            for value, variable in zip(graph.input, self._block.inputs, strict=True)
+            if (declared := Declared.of(value))
+        }
+        self._outputs = {value.name: v for value, v in zip(graph.output, self._block.outputs, strict=True)}
+        self._input_args, self._output_args = [*map(_argument, graph.input)], [*map(_argument, graph.output)]
+        texts = model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string
+        properties = {entry.key: entry.value for entry in model.metadata_props}
+        self._metadata = ModelMetadata(*texts, model.model_version, properties)
+        self._stages: LruCache[Stage] = LruCache(_MAX_REQUESTS)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [each for each in self._input_args if not self._inputs[each.name].variable.constant]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default value."""
+        return [each for each in self._input_args if self._inputs[each.name].variable.constant]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [*self._output_args]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Array],
+        run_options: object = None,
+        *,
+        timings: list[Timing] | None = None,
+    ) -> list[Values]:
+        """The named outputs, or all of them, as new NumPy arrays. `timings` receives each step's time."""
+        if isinstance(output_names, str) or not isinstance(input_feed, Mapping):
+            _fail("expected a list of output names or None, and a dict of arrays by input name")
+        key = tuple(output_names or ()), *input_feed
+        stage = self._stages.get(key) or self._stages.put(key, self._stage(output_names, input_feed))
+        return stage.run(self._arrays(input_feed), timings)
+
+    def _stage(self, output_names: Sequence[str] | None, feed: Mapping[str, Array]) -> Stage:
+        names = output_names or [each.name for each in self._output_args]
+        for what, given, known in (("output", names, self._outputs), ("input", feed, self._inputs)):
+            if unknown := [name for name in given if name not in known]:
+                _fail(f"the model has no {what} {unknown[0]!r}: its {what}s are {', '.join(known)}")
+        if missing := [each.name for each in self.get_inputs() if each.name not in feed]:
+            _fail(f"the feed lacks {', '.join(map(repr, missing))}")
+        outputs = [self._outputs[name] for name in names]
+        shapes = {self._inputs[name].variable: self._inputs[name].shape or () for name in feed}
+        return Stage(needed(self._block.instructions, outputs), outputs, Frontier({}, shapes))
+
+    def _arrays(self, feed: Mapping[str, Array]) -> Arrays:
+        arrays = {}
+        for name, given in feed.items():
+            variable, dtype, shape = self._inputs[name]
+            array = arrays[variable] = given if type(given) is np.ndarray else _as_array(name, given, dtype)
+            if array.dtype != dtype.numpy:
+                _fail(f"the input {name!r} must be of {dtype.numpy}, got {array.dtype}")
+            if shape is not None and not _fits(array.shape, shape):
+                _fail(f"the input {name!r} must have the shape {shape}, got {array.shape}")
+        return arrays
+
+
+def _fits(shape: Sequence[int], template: Template) -> bool:
+    pairs = zip(shape, template, strict=True)
+    return len(shape) == len(template) and all(
+        size == wanted or type(wanted) is str for size, wanted in pairs
+    )
+
+
+def _as_array(name: str, given: Any, dtype: DataType) -> Values:
+    if isinstance(given, np.generic):
+        return np.asarray(given)
+    if isinstance(given, list | tuple | int | float):
+        with suppress(ValueError, TypeError, OverflowError):
+            if np.asarray(given).dtype.kind in ("biuf" if dtype.is_float else "biu"):
+                return np.array(given, dtype.numpy)
+        _fail(f"the input {name!r} must be an array of {dtype.numpy}, got {given!r:.80}")
+    return Operand.of("InferenceSession.run", f"the input {name!r}", given).memory.numpy()
+
+
+def _parsed(given: Any) -> Any:
+    if isinstance(given, bytes):
+        try:
+            given = onnx.ModelProto.FromString(given)
+        except DecodeError as error:
+            raise InvalidArguments(f"this is not an ONNX model: {error}") from None
+    if not isinstance(given, onnx.ModelProto):
+        raise InvalidArguments(f"expected a path, bytes or a ModelProto, got a {type(given).__name__}")
+    if not given.graph.output:
+        raise InvalidArguments("this is not an ONNX model, or its graph has no outputs")
+    return given
+
+
+def _load(model: Any, origin: Path | None) -> Block:
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    loader = Loader(opsets_of(model), origin, functions)
+    if (opset := loader.opsets.get("", 1)) > onnx.defs.onnx_opset_version():
+        raise Unimplemented(f"opset {opset} is newer than the installed onnx package knows")
+    for value in (*model.graph.input, *model.graph.output):
+        try:
+            if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
+                raise Unimplemented(f"inputs or outputs of {kind.replace('_', ' ')}")
+            if value.type.tensor_type.elem_type or value in model.graph.input:
+                tensors.element_type(value.type.tensor_type.elem_type)
+        except Unimplemented as error:
+            loader.unsupported[str(error)] += 1
+        except InvalidArguments as error:
+            raise InvalidArguments(f"{value.name!r} has no type: {error}") from None
+    block = loader.block(model.graph, {})
+    loader.refuse_unsupported()
+    return block
+
+
+def _template(name: str, declared: Declared) -> Template | None:
+    if declared.shape is None:
+        return None
+    return tuple(f"{name}.{axis}" if size is None else size for axis, size in enumerate(declared.shape))
+
+
+def _argument(value: Any) -> NodeArg:
+    code, shape = Declared.of(value)
+    return NodeArg(value.name, f"tensor({tensors.type_name(code) if code else ''})", [*(shape or ())])
