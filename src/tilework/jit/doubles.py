@@ -33,3 +33,15 @@ def log(x: Value) -> Value:
     series = s * horner(s * s, [2 / (2 * k + 1) for k in range(11)])
     result = multiply_add(n, _LN2_HIGH, multiply_add(n, _LN2_LOW, series))
     return select((x > 0) & (x < math.inf), result, select(x == 0, -math.inf, select(x < 0, math.nan, x)))
+
+
+def log1p(x: Value) -> Value:
+    """The quotient makes up for the rounding of 1 + x."""
+    u = x + 1
+    return select((u == 1) | (u == math.inf), x, log(u) * (x / (u - 1)))
+
+
+def expm1(x: Value) -> Value:
+    """Near zero, the quotient makes up for the rounding of exp(x)."""
+    u = exp(x)
+    return select(u == 1, x, select(abs(x) < 1, (u - 1) * (x / log(u)), u - 1))

@@ -78,7 +78,7 @@ _REAL = _ANY | {
     "sqrt": _Operation(maths.sqrt, cost=6),
     "rsqrt": _Operation(maths.rsqrt, cost=10),
 }
-_DOUBLE = _REAL | {"exp": _Operation(doubles.exp), "log": _Operation(doubles.log)}
+_DOUBLE = _REAL | {op: _Operation(getattr(doubles, op)) for op in ("exp", "expm1", "log", "log1p")}
 _SINGLE = _REAL | {
     "exp": _Operation(maths.exp, cost=9),
     "expm1": _Operation(maths.expm1, cost=17),

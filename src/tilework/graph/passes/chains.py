@@ -23,13 +23,15 @@ _CODES = (s8, u8)  # a chain rounds and saturates to these itself, as their stor
 def _is_exact_inline(node: Node) -> bool:
     """Whether its value needs no wrapping or coarse rounding on the way to its readers."""
     assert isinstance(node.op, Formula)
-    return node.dtype is boolean or node.dtype in ((s64,) if node.op.is_integer else (*FLOATS, *_CODES))
+    return node.dtype is boolean or node.dtype in ((s64,) if node.op.is_integer else (f64, *FLOATS, *_CODES))
 
 
 def _kind(node: Node) -> object:
     """Formulas of one kind have the same arithmetic, and can be joined."""
     assert isinstance(node.op, Formula)
     types = {node.dtype, *(x.dtype for x in node.inputs)}
+    if types == {f64}:
+        return f64, node.is_constant
     if f64 in types or (node.op.is_integer and not types <= {s64, boolean}):
         return node
     return node.op.is_integer, node.is_constant

@@ -4,6 +4,7 @@ Exporters spell these out in parts. Whole, they take fewer passes and divisions,
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -104,21 +105,36 @@ def _softmax(node: Expr) -> Expr | None:
     return None
 
 
-_RULES: tuple[Callable[[Expr], Expr | None], ...] = (_gelu, _logistic, _variance, _inverse_root, _softmax)
+def _log_sum(node: Expr) -> Expr | None:
+    """The peak's weight of 1 is left out of the sum, in which it would swamp the others."""
+    if node.op == "log" and node.args[0].op == "row_sum" and (weight := node.args[0].args[0]).op == "exp":
+        gap = weight.args[0]
+        if gap.op == "sub" and gap.args[1] in (expr.apply(op, gap.args[0]) for op in ("row_max", "row_fmax")):
+            is_peak = expr.apply("eq", gap, 0)
+            others, peaks = (rows.total(expr.where(is_peak, *pair)) for pair in ((0, weight), (1, 0)))
+            return expr.apply("log1p", others + (peaks - 1))
+    return None
 
 
-def _visit(node: Expr, args: list[Expr]) -> Expr:
+Rule = Callable[[Expr], Expr | None]
+
+_DOUBLE_RULES: tuple[Rule, ...] = (_log_sum,)  # the others know their constants only as well as f32 does
+_RULES = (_gelu, _logistic, _variance, _inverse_root, _softmax, *_DOUBLE_RULES)
+
+
+def _visit(rules: tuple[Rule, ...], node: Expr, args: list[Expr]) -> Expr:
     node = Expr(node.op, tuple(args), node.value)
-    return next((whole for rule in _RULES if (whole := rule(node)) is not None), node)
+    return next((whole for rule in rules if (whole := rule(node)) is not None), node)
 
 
 def _recompose(old: Node, node: Node) -> Node | None:
     op = node.op
     if not isinstance(op, Formula | Fused) or (isinstance(op, Formula) and op.is_integer):
         return None
-    if any(x.dtype is f64 for x in (node, *node.inputs)):
-        return None
-    return dataclasses.replace(op, formula=expr.fold(op.formula, _visit, {}))(*node.inputs)
+    visit = functools.partial(
+        _visit, _DOUBLE_RULES if any(x.dtype is f64 for x in (node, *node.inputs)) else _RULES
+    )
+    return dataclasses.replace(op, formula=expr.fold(op.formula, visit, {}))(*node.inputs)
 
 
 def recompose(graph: Graph) -> Graph:
