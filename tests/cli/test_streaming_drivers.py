@@ -23,7 +23,7 @@ LINES = [
     "gnorm --flags=CH,G --tag=abx,axb g4mb2ic40ih3",
     "bnorm --flags=CH,GCH mb2ic10ih3",
     "pool --alg=max,avg_np,avg_p --tag=axb,abx ic19ih7oh4kh3sh2ph1",
-    "pool ic5iw14ow8kw3sw2pw1",
+    "pool ic5iw14ow8kw3sw2pw1 ic8ih5oh5kh3ph1dh1dw1",
     "resampling --alg=nearest,linear ic19ih4oh8",
     "lrn --alg=across,within ic19ih4ls3beta0.5",
     "concat 3x4x5:3x1x5",

@@ -16,9 +16,9 @@ def by_axis(size: Mapping[str, int], fields: str) -> list[dict[str, int]]:
     axes: list[dict[str, int]] = []
     for axis in "dhw":
         given = {field: size[field + axis] for field in fields if field + axis in size}
-        if given and "i" not in given:
+        if given and "i" not in given and not axes:
             raise InvalidArguments(f"i{axis} is required beside {next(iter(given))}{axis}")
-        axes += [given] if given else axes[-1:]
+        axes += [given] if "i" in given else [last | given for last in axes[-1:]]
     return axes
 
 
