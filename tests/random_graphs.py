@@ -64,13 +64,23 @@ class Generator:
                 self.bounds.setdefault(made, self.bounds[x])
                 self.rounded |= {made} if x in self.rounded else set()
                 self.pool.append(made)
+        updates = [self.in_place() for _ in range(self.rng.randint(0, 2) * (self.steps is MOVES))]
         outputs = [self.pool[-1], *self.rng.choices(self.pool, k=self.rng.randint(0, 2))]
-        updates = []
-        for target in self.inputs:
+        for target in [x for x in self.inputs if x not in dict(updates)]:
             fitting = [x for x in self.pool if x.dtype is target.dtype and sizes.same(x.shape, target.shape)]
             if fitting and self.rng.random() < (0.6 if self.steps is MOVES else 0.2):
                 updates.append((target, self.rng.choice([*fitting, fitting[-1]])))
         return Graph(self.inputs, outputs[bool(updates) and self.rng.random() < 0.3 :], updates)
+
+    def in_place(self):
+        """A new input, and its value after a few writes between views, as a cache has them."""
+        length = self.rng.choice(self.lengths)
+        x = target = self.leaf((length,) * self.rng.randint(2, 3), f32, constant=0)
+        for step in self.rng.choices([self.permute, self.update, self.update, self.scatter], k=3):
+            if made := step(x):
+                x = self.joined(made, x, *[made] * (made in self.bounds))
+            self.pool += [x] * (self.rng.random() < 0.2)
+        return target, x
 
     def note(self, node, bound, *sources, is_whole=True):
         self.bounds[node] = bound if node.dtype.is_float else min(bound, 2 * _WHOLE[node.dtype] + 1)

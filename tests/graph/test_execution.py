@@ -275,3 +275,11 @@ def test_a_signal_stops_a_long_run_between_steps():
     assert not result.any()  # the last step was never reached
     short(addresses)
     np.testing.assert_array_equal(result, identity)
+
+
+def test_an_input_that_is_written_and_then_transposed_in_place_keeps_what_was_written():
+    def function(x, part):
+        written = Update((0, 1))(x, g.apply(lambda x: -x, part))
+        return {"outputs": [], "updates": [(x, g.transpose(written))]}
+
+    Model(function, (4, 4), (2, 2)).check(random(4, 4), random(2, 2))

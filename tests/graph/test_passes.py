@@ -11,7 +11,7 @@ from tilework.expr import rows
 from tilework.graph import build as g
 from tilework.graph.ops.primitive import Fused
 from tilework.graph.ops.quantized import QuantizedLinear
-from tilework.layout import bf16, boolean, f32, s8, s32
+from tilework.layout import bf16, boolean, f16, f32, s8, s32, s64
 
 
 def steps_of(node):
@@ -130,6 +130,22 @@ def test_flattened_batches_of_heads_are_not_copied():
 @pytest.mark.parametrize("through", [s8, s32, boolean])
 def test_fusion_keeps_the_effect_of_a_cast(through):
     Model(lambda x: add(g.cast(g.cast(mul(x, 3), through), f32), x), ("n",)).check(random(50))
+
+
+def test_a_comparison_sees_the_rounding_of_a_cast():
+    def function(x):
+        is_one = g.apply(lambda x: expr.apply("eq", x, 1), g.cast(x, bf16), dtype=boolean)
+        return is_one, g.apply(lambda x: expr.apply("isinf", x), g.cast(x, f16), dtype=boolean)
+
+    found = Model(function, (3,)).function([np.float32([1.001, 1e6, 1])])
+    np.testing.assert_array_equal(found, [[True, False, True], [False, True, False]])
+
+
+def test_wide_integers_between_booleans_stay_wide():
+    def function(x):
+        return g.apply(lambda x: x * x > 5, g.apply(lambda x: x * 2**20, g.cast(x, s64)), dtype=boolean)
+
+    Model(function, (9,), dtypes=["boolean"]).check(random(9) > 0)
 
 
 def test_integers_wrap_between_fused_steps():

@@ -51,7 +51,10 @@ def homes(
     for node in reversed(nodes):
         if node not in found and node.op.assembles(node, orders):
             found[node] = temporary(node.type, orders[node])
-        for source, place in node.op.places(node, found[node]) if node in found else ():
+        places = [*node.op.places(node, found[node])] if node in found else []
+        if any(x in given and place.buffer is x and place != given[x] for x, place in places):
+            continue  # the input must move within its buffer, before anything else is written there
+        for source, place in places:
             if node in final and isinstance(node.op, Rearrangement) and source not in found:
                 final.add(source)
             if graph.uses[source] == 1 or source in final:

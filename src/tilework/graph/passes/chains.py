@@ -10,13 +10,14 @@ from tilework import expr, jit
 from tilework.expr import Expr
 from tilework.graph.nodes import Graph, Node, Shape
 from tilework.graph.ops.formula import Formula, operands
-from tilework.graph.passes.parts import FLOATS, TRUTHS
+from tilework.graph.passes.parts import FLOATS, TRUTHS, is_float_cast
 from tilework.layout import boolean, f64, s8, s64, sizes, u8
 
 _MOST_OPERANDS = 12  # each takes an address register
 _MOST_MEMBERS = 64  # keeps a kernel quick to compile
 _MOST_REDUCTIONS = 2  # each is another pass over the row
 _CHEAP = 2  # instructions that are worth repeating along a broadcast, to save a step
+_JUMPS = {"lt", "le", "eq", "ne", "isinf", "floor", "ceil", "trunc"}  # which show a cast's rounding in full
 _CODES = (s8, u8)  # a chain rounds and saturates to these itself, as their stores would
 
 
@@ -61,6 +62,9 @@ class _Group:
             return False
         if len(self.members) >= _MOST_MEMBERS or len({*self.inputs, *node.inputs}) > _MOST_OPERANDS:
             return False
+        types = {self.leader.dtype, *(x.dtype for x in (*self.inputs, *node.inputs) if x is not node)}
+        if node.dtype is s64 and s64 not in types:  # only a tensor of that type makes the arithmetic so wide
+            return False
         if not with_rows and (op.axes is not None or self.axes is not None):
             return False
         if op.axes is None:
@@ -84,11 +88,15 @@ class _Group:
         assert isinstance(leader, Formula)
         inputs, leaves = operands([new[x] for x in old_inputs])
         values: dict[Node, Expr] = dict(zip(old_inputs, leaves, strict=True))
+        formulas = [node.op.formula for node in self.members if isinstance(node.op, Formula)]
+        jumps = any(part.op in _JUMPS for formula in formulas for part in expr.walk(formula))
         for node in reversed(self.members):
             assert isinstance(node.op, Formula)
             values[node] = expr.substitute(node.op.formula, [values[x] for x in node.inputs])
             if node.dtype is boolean and node is not self.leader:
                 values[node] = _truth(values[node])
+            elif jumps and is_float_cast(node) and node.dtype.bits == 16 and node is not self.leader:
+                values[node] = expr.cast(values[node], node.dtype)
             elif node.dtype in _CODES and node is not self.leader:
                 values[node] = expr.cast(expr.apply("round", values[node]), node.dtype)
         reduces = leader.reduces or not sizes.same(self.leader.shape, self.domain)
