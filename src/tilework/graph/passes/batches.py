@@ -27,6 +27,9 @@ def _with_batch(x: Node, batch: Shape) -> Node:
 
 
 def _unflatten(old: Node, node: Node) -> Node | None:
+    if isinstance(node.op, Reshape) and (x := node.inputs[0]).op == _TRANSPOSE:  # flattened just to transpose
+        batch = _batch_before(x)
+        return _with_batch(x, batch) if batch and sizes.same(node.shape, batch + x.shape[1:]) else None
     if not isinstance(node.op, MatMul) or len(node.inputs) != 2:
         return None
     batch = next(filter(None, map(_batch_before, node.inputs)), None)

@@ -7,30 +7,32 @@ from typing import Any
 
 from tilework import expr
 from tilework.errors import Unimplemented
-from tilework.expr import ACTIVATIONS, BINARY, ELTWISE, Expr
+from tilework.expr import ACTIVATIONS, BINARY, ELTWISE, Expr, rows
 from tilework.graph import build
 from tilework.graph.build.quantization import saturated
 from tilework.graph.nodes import Node
-from tilework.layout import DataType, boolean
+from tilework.graph.ops.formula import Formula
+from tilework.graph.passes.scalars import number_in
+from tilework.layout import DataType, boolean, sizes
 from tilework.onnx.operators.registry import MICROSOFT, operator
 from tilework.onnx.operators.site import Site, choose
 from tilework.onnx.tensors import element_type
 
-Formula = Callable[..., Expr]
+Function = Callable[..., Expr]
 
 
-def _op(name: str) -> Formula:
+def _op(name: str) -> Function:
     return functools.partial(expr.apply, name)
 
 
-def activation(name: str) -> Formula:
+def activation(name: str) -> Function:
     return lambda x: expr.substitute(ACTIVATIONS[name], [x])
 
 
 _SAME_NAMES = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Expm1 Floor Log Log1p
 Mul Neg Round Sign Sin Sinh Softplus Sqrt Sub Tan Tanh""".split()  # noqa: SIM905
 
-FORMULAS: dict[str, Formula] = {
+FORMULAS: dict[str, Function] = {
     **{name: _op(name.lower()) for name in _SAME_NAMES},
     **{f"Bitwise{name}": _op(f"bit_{name.lower()}") for name in ("And", "Not", "Or", "Xor")},
     "Celu": lambda x, *, alpha: expr.where(x > 0, x, expr.apply("expm1", x / alpha) * alpha),
@@ -48,13 +50,12 @@ FORMULAS: dict[str, Formula] = {
     "Softsign": lambda x: x / (1 + abs(x)),
     "Swish": lambda x, *, alpha: ELTWISE["swish"](x, alpha, 0),
     "ThresholdedRelu": lambda x, *, alpha: expr.where(x > alpha, x, 0),
-    "Where": expr.where,
     MICROSOFT + "BiasGelu": lambda x, bias: activation("gelu")(x + bias),
     MICROSOFT + "FastGelu": lambda x, bias=None: activation("gelu_tanh")(x if bias is None else x + bias),
     MICROSOFT + "Gelu": activation("gelu"),
     MICROSOFT + "QuickGelu": lambda x, *, alpha=1.702: ELTWISE["swish"](x, alpha, 0),
 }
-_PREDICATES: dict[str, Formula] = {
+_PREDICATES: dict[str, Function] = {
     **{name: _op(name.lower()) for name in ("And", "IsNaN", "Not", "Or", "Xor")},
     "Equal": BINARY["eq"],
     "Greater": BINARY["gt"],
@@ -68,7 +69,7 @@ def _gelu(approximate: str) -> str:
     return choose("approximate", approximate, {"none": "gelu", "tanh": "gelu_tanh"})
 
 
-def _register(name: str, formula: Formula, dtype: DataType | None) -> None:
+def _register(name: str, formula: Function, dtype: DataType | None) -> None:
     def translate(at: Site, *inputs: Node | None, **attributes: Any) -> Node:
         return build.apply(functools.partial(formula, **attributes), *filter(None, inputs), dtype=dtype)
 
@@ -85,6 +86,22 @@ def variadic(at: Site, *inputs: Node) -> Node:
     pair = _op({"Max": "max", "Min": "min"}.get(name, "add"))
     total = functools.reduce(lambda a, b: build.apply(pair, a, b), inputs)
     return build.apply(lambda x, count: x / count, total, len(inputs)) if name == "Mean" else total
+
+
+@operator("Where")
+def where(at: Site, condition: Node, chosen: Node, otherwise: Node) -> Node:
+    """PyTorch exports the softmax that gives zeros for a masked row as a plain one with NaN replaced."""
+    if (
+        isinstance(op := otherwise.op, Formula)
+        and op.formula is rows.softmax(expr.operand(0))
+        and op.axes == (otherwise.ndim - 1,)
+        and condition is build.apply(_op("isnan"), otherwise, dtype=boolean)
+        and chosen.ndim <= otherwise.ndim
+        and number_in(chosen) == 0
+        and sizes.same(chosen.size, 1)
+    ):
+        return build.softmax(otherwise.inputs[0], -1, zero_if_masked=True)
+    return build.apply(expr.where, condition, chosen, otherwise)
 
 
 @operator("Pow")
