@@ -9,8 +9,15 @@ from tilework.cpu.conv.method import Arena
 from tilework.cpu.conv.schedule import Scheduler, is_prepared
 from tilework.cpu.conv.staging import CHANNELS_LAST
 from tilework.cpu.conv.weights import Form
-from tilework.cpu.implementation import Implementation, Schedule, Tensors, arena_end, require, require_types
-from tilework.cpu.window import depthwise
+from tilework.cpu.implementation import (
+    Implementation,
+    Schedule,
+    Tensors,
+    arena_end,
+    require,
+    require_types,
+    staged,
+)
 from tilework.layout import bf16, f16, f32, s8, u8
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec, PreparationSpec
 from tilework.specs.spec import Spec
@@ -81,6 +88,20 @@ def _implementation(family: str) -> Implementation:
     return Implementation(family, accept, schedule)
 
 
+def _depthwise(spec: Spec) -> Implementation:
+    require(cast(ConvolutionSpec, spec).groups == spec["src"].shape[1], "a group has several input channels")
+    from tilework.cpu.window import depthwise  # late, since many programs never need it
+
+    return depthwise.IMPLEMENTATION
+
+
+_DEPTHWISE = Implementation(
+    "depthwise",
+    lambda spec, target: _depthwise(spec).accept(spec, target),
+    lambda spec, tensors, target: _depthwise(spec).schedule(spec, tensors, target),
+)
+
+
 def _prepare(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     form, arena = cast(Form, cast(PreparationSpec, spec).form), Arena(arena_end(tensors))
     return Schedule(form.prepare(tensors["src"], tensors["dst"], arena, target), arena.end)
@@ -94,7 +115,8 @@ def _accept_preparation(spec: Spec, target: jit.Target) -> Spec:
 
 
 IMPLEMENTATIONS = (
-    *depthwise.IMPLEMENTATIONS,
+    _DEPTHWISE,
+    staged(_DEPTHWISE),
     pointwise.IMPLEMENTATION,
     *map(_implementation, choice.FAMILIES),
 )

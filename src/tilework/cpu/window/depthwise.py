@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from tilework import jit
-from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types, staged
+from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types
 from tilework.cpu.tensors import Tensor
 from tilework.cpu.window import plan
 from tilework.cpu.window.axes import SAME, Repeat
@@ -191,5 +191,4 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     return Schedule(plan.window_steps(work, target))
 
 
-_DEPTHWISE = Implementation("depthwise", _accept, _schedule)
-IMPLEMENTATIONS = _DEPTHWISE, staged(_DEPTHWISE)
+IMPLEMENTATION = Implementation("depthwise", _accept, _schedule)

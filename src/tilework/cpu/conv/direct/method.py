@@ -9,7 +9,6 @@ from tilework import expr, jit
 from tilework.cpu import contraction
 from tilework.cpu.blocks import COPY
 from tilework.cpu.conv import padding
-from tilework.cpu.conv.direct.driver import Driver
 from tilework.cpu.conv.direct.lanes import Groups, Inputs, Outputs
 from tilework.cpu.conv.layer import Filter, Layer
 from tilework.cpu.conv.method import Arena, cycles_with_weights
@@ -101,6 +100,8 @@ class Direct:
         return min(contraction.tile_height(self.target, vectors), _TALLEST)
 
     def step(self, p: Problem, epilogue: Expr) -> Step:
+        from tilework.cpu.conv.direct.driver import Driver  # late, since costs are asked of every method
+
         joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
         p = p._replace(groups=p.groups // joined, inputs=p.inputs * joined, outputs=p.outputs * joined)
         # A tap must be long enough to repay the test, and a branch that is hard to predict.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tilework import jit
@@ -11,7 +12,6 @@ from tilework.cpu.conv.layer import Filter, Layer
 from tilework.cpu.conv.method import Arena, cycles_with_weights
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
-from tilework.cpu.conv.winograd.driver import Driver
 from tilework.cpu.conv.winograd.patches import Grid
 from tilework.cpu.conv.winograd.schemes import Scheme
 from tilework.cpu.conv.winograd.weights import Slabs, TransformWeights
@@ -76,8 +76,9 @@ class Winograd:
         for phase in layer.phases:
             grid, depth = self._grid(phase.kernel), phase.kernel[0]
             inputs, outputs = depth * -(-filter.inputs // lanes), -(-filter.outputs // lanes)
-            # A transform takes about as many cycles for each point and vector as a patch is wide.
-            point = depth * filter.inputs * outputs // 2 + (inputs + outputs) * self.size
+            # The cycles of a transform, for each point and vector, grow with the patch's width.
+            transform = max(self.size, math.isqrt(grid.points) - 2)
+            point = (depth * filter.inputs + 1) * outputs // 2 + (inputs + outputs) * transform
             pixels = grid.height.outputs * grid.width.outputs * outputs * _CYCLES_PER_RESULT
             patch = filter.groups * (grid.points * point + pixels + _CYCLES_PER_PATCH)
             weights = self._transformed(filter, phase.kernel) * 4
@@ -86,6 +87,8 @@ class Winograd:
         return total
 
     def step(self, p: Problem, epilogue: Expr) -> Step:
+        from tilework.cpu.conv.winograd.driver import Driver  # late, since costs are asked of every method
+
         grid = self._grid(tuple(jit.known(axis.kernel) for axis in p.axes))
         masked = jit.known(p.inputs) % self.target.lanes != 0
         driver = Driver(self.target, grid, self.panels, masked, epilogue, p.template())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots
+from numpy.typing import NDArray
 
 from tilework import jit
 from tilework.jit import Value
@@ -87,8 +87,8 @@ def _toom_cook(outputs: int, kernel: int) -> Transforms:
     g = [
         [point**power / scale for power in range(kernel)] for point, scale in zip(points, scales, strict=True)
     ]
-    b = [[*polyfromroots(rest), 0.0] for rest in others]
-    return Transforms(a, [*g, np.eye(kernel)[-1].tolist()], [*b, list(polyfromroots(points))])
+    b = [[*np.poly(rest)[::-1], 0.0] for rest in others]
+    return Transforms(a, [*g, np.eye(kernel)[-1].tolist()], [*b, list(np.poly(points)[::-1])])
 
 
 def transform(rows: Matrix, columns: Matrix, load: Callable[[int, int], Value]) -> Iterator[list[Value]]:
@@ -114,7 +114,7 @@ def apply(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     return results
 
 
-def _are_mirrored(a: np.typing.NDArray[np.float64], b: np.typing.NDArray[np.float64]) -> bool:
+def _are_mirrored(a: NDArray[np.float64], b: NDArray[np.float64]) -> bool:
     return np.allclose(abs(a), abs(b)) and not np.allclose(a, b) and not np.allclose(a, -b)
 
 
