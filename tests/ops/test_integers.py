@@ -37,6 +37,12 @@ def test_any_strides_and_broadcasting(rng, layout):
     np.testing.assert_array_equal(got, a.astype(int) @ b)
 
 
+@pytest.mark.parametrize("columns", [3, 65])
+def test_a_transposed_output_keeps_the_signs_apart(rng, columns):
+    a, b = full_range(rng, np.int8, 200, 4).T, full_range(rng, np.uint8, 200, columns)
+    np.testing.assert_array_equal(tw.matmul(a, b, out=np.empty((columns, 4), np.int32).T), a.astype(int) @ b)
+
+
 def test_packed_integer_weights(rng):
     x, w, bias = (
         full_range(rng, np.int8, 1, 32),

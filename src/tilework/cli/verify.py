@@ -86,7 +86,8 @@ def _differences(got: Array, exact: Array, tolerance: Tolerance) -> Array:
         slack = tolerance.absolute + tolerance.relative * abs(exact)
         close = (round_to(exact - slack, got.dtype) <= got) & (got <= round_to(exact + slack, got.dtype))
         # No integer is the right one for a NaN.
-        excused = np.isnan(exact) & (got.dtype.kind in "iu" or np.isnan(got))
+        excused = np.isnan(exact) & (got.dtype.kind in "iu")
+        excused |= np.isnan(got) & np.isnan(round_to(exact, got.dtype))  # which is how f8_e4m3 overflows
         wrong[wrong] = ~(close | excused)
     return wrong
 

@@ -31,6 +31,22 @@ class Dot(NamedTuple):
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def swapped(self) -> Dot:
+        """The same step, for the operands in the other order."""
+        if self.a is self.b:
+            return self
+        return self._replace(name=f"{self.name}_swapped", a=self.b, b=self.a, step=_Swapped(self.step))
+
+
+class _Swapped(NamedTuple):
+    """Not a closure, so that equal dots compare equal and find the same program."""
+
+    step: DotStep
+
+    def __call__(self, total: Value, a: Value, b: Value) -> Value:
+        return self.step(total, b, a)
+
 
 def _multiply_add(total: Value, a: Value, b: Value) -> Value:
     return multiply_add(a, b, total)

@@ -4,9 +4,7 @@ Tensors are stored row-major as unsigned integers of their width, 4-bit codes tw
 entry "tilework" is JSON that gives the format's version, and each weight's kind, types and options.
 """
 
-import json
 import os
-import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,6 +56,8 @@ def save(weights: Weight | Mapping[str, Weight], path: str | os.PathLike[str]) -
 
     The file appears at once and complete, or `path` stays as it was.
     """
+    import json
+
     import safetensors.numpy
 
     named = dict(weights) if isinstance(weights, Mapping) else {"weight": weights}
@@ -72,7 +72,7 @@ def save(weights: Weight | Mapping[str, Weight], path: str | os.PathLike[str]) -
     header = {"format": FORMAT, "single": not isinstance(weights, Mapping), "weights": entries}
     content = safetensors.numpy.save(tensors, {"tilework": json.dumps(header)})
 
-    draft = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = Path(path).with_name(f".{os.urandom(16).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             file.write(content)
@@ -106,6 +106,8 @@ def _weight(name: str, entry: Mapping[str, Any], tensor: Callable[[str], NDArray
 
 def load(path: str | os.PathLike[str]) -> Any:
     """What `save` was given, packed anew for this CPU. Plain arrays come back as NumPy's."""
+    import json
+
     import safetensors
 
     if not isinstance(path, str | os.PathLike):

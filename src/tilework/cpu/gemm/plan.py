@@ -79,7 +79,7 @@ def gemm_step(
     plain, panels = weights.unblocked(b.desc)
     p = _product(a, b._replace(desc=plain), c, operands)
     if b.desc.is_plain and _is_better_transposed(target, dot, p):
-        p = p.transposed
+        p, dot = p.transposed, dot.swapped
     p = p._replace(views=_settled(p)._replace(b=p.views.b) if panels else _settled(p))
     classes = p.views.map(View.template)
     if panels:

@@ -110,10 +110,7 @@ class PanelKernel:
 
     @property
     def _dot(self) -> Dot:
-        dot = self.form.dot
-        if self.form.is_integer and not self.form.has_unsigned_rows:
-            return dot._replace(step=lambda total, a, b: dot.step(total, b, a))
-        return dot
+        return self.form.dot if self.form.has_unsigned_rows else self.form.dot.swapped
 
     def _contract(
         self, initial: Totals, first: Int, stop: Int, steps: Callable[[Int, Int], Iterator[Term]]
