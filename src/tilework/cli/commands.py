@@ -13,12 +13,14 @@ from rich.filesize import decimal
 import tilework as tw
 from tilework import jit
 from tilework.cli import check as checking
-from tilework.cli.bench import layer
+from tilework.cli.bench import layer, model
 from tilework.cli.bench.race import Settings
 from tilework.cli.bench.run import captions, measure
 from tilework.cli.cases import read_cases
+from tilework.cli.contenders.contender import Contender
 from tilework.cli.contenders.ours import Tilework
 from tilework.cli.contenders.peers import PEERS, choose_peers
+from tilework.cli.contenders.runtimes import RUNTIMES, TileworkSession
 from tilework.cli.drivers import DRIVERS
 from tilework.cli.outcome import Failure
 from tilework.cli.words import BadInput
@@ -59,7 +61,7 @@ def info() -> None:
             "Threads": tw.get_num_threads(),
             "Kernel cache": disk_cache.directory(),
             "LLVM": jit.LLVM_VERSION,
-            **{peer.title: peer.locate() or "not found" for peer in PEERS.values()},
+            **{peer.title: peer.locate() or "not found" for peer in (*PEERS.values(), *RUNTIMES.values())},
         }
     )
 
@@ -99,12 +101,25 @@ def bench(
     """Time problems beside the hardware's limit and other libraries; by default, a BERT-base layer.
 
     Example: tilework bench matmul --dt=bf16 128x768:768x3072
+
+    An ONNX file is timed beside onnxruntime and openvino, with the sizes that its inputs leave open.
+
+    Example: tilework bench model.onnx 1x16 8x128
     """
     with _one_line_errors():
-        cases = read_cases(arguments) if arguments else layer.layer_cases()
-        rivals = choose_peers(peers)
+        ours: Contender = Tilework(api.value)
+        if arguments and arguments[0].endswith(".onnx"):
+            if cold or api is not Api.array:
+                raise BadInput("--cold and --api do not apply to a model")
+            ours, rivals, cases = (
+                TileworkSession(),
+                choose_peers(peers, RUNTIMES),
+                model.read_cases(arguments),
+            )
+        else:
+            cases, rivals = read_cases(arguments) if arguments else layer.layer_cases(), choose_peers(peers)
     settings = Settings(threads or tw.get_num_threads(), time, rounds, cold)
-    report = measure(cases, Tilework(api.value), rivals, settings)
+    report = measure(cases, ours, rivals, settings)
     if as_json:
         typer.echo(json.dumps(report.as_json(), indent=2))
     else:

@@ -13,8 +13,10 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tilework.errors import InvalidArguments, Unimplemented
-from tilework.graph.executable import Timing
+from tilework.graph import drawing
+from tilework.graph.compiled import Translation
 from tilework.graph.nodes import Values
+from tilework.graph.profile import Profile
 from tilework.layout import DataType
 from tilework.onnx import tensors
 from tilework.onnx.loading import Loader, opsets_of
@@ -109,17 +111,31 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Array],
         run_options: object = None,
-        *,
-        timings: list[Timing] | None = None,
     ) -> list[Values]:
-        """The named outputs, or all of them, as new NumPy arrays. `timings` receives each step's time."""
+        """The named outputs, or all of them, as new NumPy arrays."""
+        return self._stage(output_names, input_feed).run(self._arrays(input_feed))
+
+    def profile(self, input_feed: Mapping[str, Array]) -> Profile:
+        """The time of each step of a run."""
+        stage = self._stage(None, input_feed)
+        return Profile.of(lambda timings: stage.run(self._arrays(input_feed), timings))
+
+    def draw(self, input_feed: Mapping[str, Array], after: str | None = None) -> str:
+        """The first stage's graph in Graphviz's language: as it runs, or `after` a pass."""
+        return drawing.draw(self.translation(input_feed)[0], after)
+
+    def translation(self, input_feed: Mapping[str, Array]) -> tuple[Translation, Mapping[str, int]]:
+        """The first stage's graphs for such a feed, and the values of their symbols."""
+        function, values, _ = self._stage(None, input_feed).call(self._arrays(input_feed))
+        return function.translation(values), values
+
+    def _stage(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Array]) -> Stage:
         if isinstance(output_names, str) or not isinstance(input_feed, Mapping):
             _fail("expected a list of output names or None, and a dict of arrays by input name")
         key = tuple(output_names or ()), *input_feed
-        stage = self._stages.get(key) or self._stages.put(key, self._stage(output_names, input_feed))
-        return stage.run(self._arrays(input_feed), timings)
+        return self._stages.get(key) or self._stages.put(key, self._new_stage(output_names, input_feed))
 
-    def _stage(self, output_names: Sequence[str] | None, feed: Mapping[str, Array]) -> Stage:
+    def _new_stage(self, output_names: Sequence[str] | None, feed: Mapping[str, Array]) -> Stage:
         names = output_names or [each.name for each in self._output_args]
         for what, given, known in (("output", names, self._outputs), ("input", feed, self._inputs)):
             if unknown := [name for name in given if name not in known]:

@@ -8,7 +8,6 @@ from tilework.cli.bench.race import Timing, Timings
 from tilework.cli.cases import Case
 from tilework.cli.contenders.limits import LIMITS
 from tilework.cli.contenders.ours import Tilework
-from tilework.cli.contenders.peers import PEERS
 from tilework.cli.outcome import Failure
 
 
@@ -34,7 +33,8 @@ class Result:
     @property
     def ratios(self) -> dict[str, float]:
         """Each peer's time over ours: above 1, Tilework is faster."""
-        return self._ratios(list(PEERS))
+        others = {Tilework.name, *(limit.name for limit in LIMITS)}
+        return self._ratios([name for name in self.timings if name not in others])
 
     def _ratios(self, names: list[str]) -> dict[str, float]:
         ours = self.ours

@@ -9,12 +9,11 @@ from tilework.cli.bench.race import Race, Settings
 from tilework.cli.bench.report import Report
 from tilework.cli.bench.result import Result
 from tilework.cli.cases import Case
-from tilework.cli.contenders.contender import Peer
+from tilework.cli.contenders.contender import Contender, Peer
 from tilework.cli.contenders.limits import LIMITS
-from tilework.cli.contenders.ours import Tilework
 
 
-def measure(cases: Sequence[Case], ours: Tilework, peers: Sequence[Peer], settings: Settings) -> Report:
+def measure(cases: Sequence[Case], ours: Contender, peers: Sequence[Peer], settings: Settings) -> Report:
     errors = Console(stderr=True)
     with Race([ours, *LIMITS, *peers], settings) as race:
         # The bar is redrawn only between cases: a refreshing thread would compete for the cores.

@@ -21,12 +21,10 @@ from tilework.cli.values import CONDITIONS, OneOf, Uniform, Values, epsilon
 from tilework.cli.verify import Mismatch
 from tilework.cpu.nibbles import BYTES
 from tilework.errors import InvalidArguments, Unimplemented
-from tilework.graph import LogicalTensor, Op, build, reference
+from tilework.graph import LogicalTensor, Op, build, reference, work
 from tilework.graph.api.tensors import Id
 from tilework.graph.layouts import order_of
 from tilework.graph.nodes import Node, ancestry
-from tilework.graph.ops.images import Conv
-from tilework.graph.ops.products import MatMul
 from tilework.layout import boolean, s8, u8
 
 # By kind, the inputs that must be positive.
@@ -119,16 +117,7 @@ class WholeGraph(Problem):
 
     @property
     def operations(self) -> int:
-        def depth(node: Node) -> int:
-            if isinstance(node.op, Conv):
-                return (
-                    node.inputs[1].size
-                    // max(node.shape[1], 1)
-                    // math.prod(a.stride if node.op.transposed else 1 for a in node.op.window.axes)
-                )
-            return node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
-
-        return sum(2 * node.size * depth(node) for node in ancestry(self._nodes().values()))
+        return sum(map(work.operations, ancestry(self._nodes().values())))
 
     def primitive_desc(self) -> Any:
         raise Unimplemented("a graph is no primitive")

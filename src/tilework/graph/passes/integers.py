@@ -31,30 +31,30 @@ def _is_formula(node: Node, formula: Callable[..., expr.Expr]) -> bool:
     return is_formula and node.op.formula is formula(*_OPERANDS[: len(node.inputs)])  # type: ignore[attr-defined]
 
 
-def _varies(coded: Coded) -> set[int]:
+def _varies(operand: Coded) -> set[int]:
     """The axes along which the scale or the zero point does."""
-    given = filter(None, (coded.scale, coded.zero_point))
+    given = filter(None, (operand.scale, operand.zero_point))
     return {axis for x in given for axis, size in enumerate(x.shape) if not sizes.same(size, 1)}
 
 
-def _with_parameters(coded: Coded, change: Callable[[Node], Node]) -> Coded:
-    scale, zero_point = (x and change(x) for x in (coded.scale, coded.zero_point))
-    return coded._replace(scale=scale, zero_point=zero_point)
+def _with_parameters(operand: Coded, change: Callable[[Node], Node]) -> Coded:
+    scale, zero_point = (x and change(x) for x in (operand.scale, operand.zero_point))
+    return operand._replace(scale=scale, zero_point=zero_point)
 
 
-def _moved(coded: Coded, codes: Node) -> Coded:
+def _moved(operand: Coded, codes: Node) -> Coded:
     """For parameters that are single numbers."""
-    return _with_parameters(coded._replace(codes=codes), lambda x: build.reshape(x, (1,) * codes.ndim))
+    return _with_parameters(operand._replace(codes=codes), lambda x: build.reshape(x, (1,) * codes.ndim))
 
 
-def _coded(node: Node) -> Coded | None:
+def coded(node: Node) -> Coded | None:
     """The codes that a node is the dequantised form of, seen through any views."""
     if _is_formula(node, dequantized):
         codes, scale, *zero_point = node.inputs
         is_coded = codes.dtype in (s8, u8) and scale.dtype in FLOATS and sizes.same(codes.shape, node.shape)
         is_plain = all(x.dtype in (s8, u8, s32) for x in zero_point)
         return Coded(codes, scale, next(iter(zero_point), None)) if is_coded and is_plain else None
-    if not isinstance(node.op, View) or (inner := _coded(node.inputs[0])) is None:
+    if not isinstance(node.op, View) or (inner := coded(node.inputs[0])) is None:
         return None
     if isinstance(node.op, Permute):
         return _with_parameters(inner._replace(codes=node.op(inner.codes)), node.op)
@@ -97,7 +97,7 @@ def _in_groups(weights: Coded) -> Coded | None:
 
 
 def _constant_weights(node: Node) -> Coded | None:
-    return _coded(node.inputs[1]) if len(node.inputs) == 2 and node.inputs[1].is_constant else None
+    return coded(node.inputs[1]) if len(node.inputs) == 2 and node.inputs[1].is_constant else None
 
 
 def _product(node: Node) -> Node | None:
@@ -105,7 +105,7 @@ def _product(node: Node) -> Node | None:
         return None
     if weights.codes.ndim - 2 in _varies(weights) and (weights := _in_groups(weights)) is None:
         return None
-    rows = _coded(node.inputs[0])
+    rows = coded(node.inputs[0])
     if rows is None or rows.codes.ndim - 1 in _varies(rows):
         rows = Coded(node.inputs[0])
     return build.quantized_matmul(rows, weights, node.dtype)
@@ -114,7 +114,7 @@ def _product(node: Node) -> Node | None:
 def _convolution(node: Node) -> Node | None:
     if not isinstance(node.op, Conv) or node.op.transposed:
         return None
-    image, weights = _coded(node.inputs[0]), _constant_weights(node)
+    image, weights = coded(node.inputs[0]), _constant_weights(node)
     if image is None or weights is None or _varies(image) or _varies(weights) - {0}:
         return None
     return build.quantized_conv(image, weights, node.dtype, node.op.window, node.op.groups)
@@ -146,7 +146,7 @@ def _scaled_sums(node: Node) -> Node | None:
 def _selection(node: Node) -> Node | None:
     """Embeddings are gathered as codes, and maxima found among them."""
     is_maximum = isinstance(node.op, Pool) and node.op.algorithm == "max" and len(node.types) == 1
-    if not (is_maximum or isinstance(node.op, Gather)) or (source := _coded(node.inputs[0])) is None:
+    if not (is_maximum or isinstance(node.op, Gather)) or (source := coded(node.inputs[0])) is None:
         return None
     assert source.scale
     if _varies(source) or (is_maximum and not (number_in(source.scale) or 0) > 0):
@@ -157,7 +157,7 @@ def _selection(node: Node) -> Node | None:
 
 def _round_trip(node: Node) -> Node | None:
     """Quantising as the tensor was dequantised gives its codes back."""
-    if not _is_formula(node, quantized) or (source := _coded(node.inputs[0])) is None:
+    if not _is_formula(node, quantized) or (source := coded(node.inputs[0])) is None:
         return None
     numbers = [[x and number_in(x) for x in pair] for pair in ((*node.inputs[1:], None)[:2], source[1:3])]
     is_known = all(x.is_constant and x.size == 1 for x in (*node.inputs[1:], *filter(None, source[1:3])))
