@@ -204,6 +204,8 @@ def test_bytes_are_summed_exactly(target):
         ((1, 40, 4, 9, 6), (40, 20, 2, 3, 3), {"padding": 1, "groups": 2}),
         ((1, 300, 13, 10), (20, 300, 3, 3), {"stride": 2}),
         ((1, 20, 13, 10), (20, 20, 5, 5), {"padding": 2}),
+        ((2, 3, 21, 18), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((1, 2, 25, 22), (20, 2, 11, 5), {"stride": (4, 3)}),
         ((2, 20, 31), (20, 20, 7), {"padding": 3}),
         ((1, 20, 7, 5), (20, 20, 4, 4), {"stride": 2, "padding": 1, "transposed": True}),
     ],
@@ -231,6 +233,14 @@ def test_winograd_spreads_no_nan_infinity_or_overflow(target, rng):
     np.testing.assert_array_equal(np.isnan(result), np.isnan(expected))
     np.testing.assert_array_equal(np.isinf(result), np.isinf(expected))
     assert_close(result[..., 8:, :8], expected[..., 8:, :8], 1e-4)
+
+
+def test_a_stem_by_winograd_spreads_no_nan_beyond_its_kernel(rng):
+    x, w = integers(rng, (1, 3, 30, 30)), integers(rng, (20, 3, 7, 7)) / 8
+    x[0, 0, 14, 14] = x[0, 2, 5, 24] = np.nan
+    assert_close(
+        tw.conv(x, w, stride=2, padding=3, algorithm="winograd"), pytorch(x, w, stride=2, padding=3), 1e-4
+    )
 
 
 def test_packed_weights_derive_and_keep_their_own_forms(rng):

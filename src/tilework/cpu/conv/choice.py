@@ -11,6 +11,7 @@ from tilework.cpu.conv.method import Method
 from tilework.cpu.conv.schedule import is_prepared
 from tilework.cpu.conv.weights import Form
 from tilework.cpu.conv.winograd import method as winograd
+from tilework.cpu.conv.winograd import space_to_depth
 from tilework.cpu.implementation import require
 from tilework.errors import Unimplemented
 from tilework.specs.convolution import ConvolutionSpec
@@ -19,6 +20,7 @@ _PREPARED_BYTES_PER_CYCLE = 8
 
 # Each gives the methods of its family that can do a layer, or raises Unimplemented with the reason.
 FAMILIES: dict[str, Callable[[Layer, jit.Target], Sequence[Method]]] = {
+    "winograd_stem": space_to_depth.methods,
     "winograd": winograd.methods,
     "small_groups": direct.small_groups,
     "few_outputs": direct.few_outputs,
@@ -35,7 +37,7 @@ class Offer(NamedTuple):
 def best(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -> Offer:
     wanted = spec.algorithm
     require(
-        wanted == "auto" or wanted.startswith("winograd") == (family == "winograd"),
+        wanted == "auto" or wanted.startswith("winograd") == family.startswith("winograd"),
         f"the algorithm is {wanted}",
     )
     forms = [Form(layer.filter, method) for method in FAMILIES[family](layer, target)]

@@ -47,7 +47,8 @@ class Layer(NamedTuple):
     """All that the choice of a method depends on."""
 
     filter: Filter
-    slides: tuple[Slide, ...]
+    rank: int
+    slides: tuple[Slide, ...]  # always three
     batch: int
     phases: tuple[Phase, ...]
     dot: Dot
@@ -69,6 +70,7 @@ class Layer(NamedTuple):
         dtype = weights_type(spec)
         return cls(
             Filter(spec.groups, inputs, outputs, dtype, transposed, has_gaps, tuple(parts)),
+            spec.window.rank,
             slides,
             _TYPICAL_BATCH if src.shape[0] == RUNTIME else src.shape[0],
             phases,

@@ -1,5 +1,6 @@
 """What a method of convolution provides."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from tilework import jit
@@ -10,6 +11,8 @@ from tilework.expr import Expr
 from tilework.layout import DataType, MemoryDesc
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Step
+
+Margins = Sequence[tuple[int, int]]  # before and after, along the last axes
 
 _MEMORY_BYTES_PER_CYCLE = 5  # a busy core's share
 _CACHED_BYTES = 1 << 20  # of a layer's weights, which a model's other layers may leave in the last cache
@@ -44,9 +47,8 @@ class Method(Protocol):
     @property
     def weights_type(self) -> DataType: ...
 
-    @property
-    def folds(self) -> bool:
-        """Whether it reads the taps along a row as one run of channels, with any padding written out."""
+    def margins(self, layer: Layer) -> Margins:
+        """The padding that it needs written out, in an image whose rows are dense. Most need none."""
 
     def src_type(self, given: DataType) -> DataType: ...
 

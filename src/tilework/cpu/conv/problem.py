@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     results: tuple[View, ...]  # dst, then the operands of the epilogue
     src_zero_points: View | None = None  # by channel
     weights_zero_points: View | None = None
+    true_kernel: tuple[Int, Int] | None = None  # its rows and their elements, where space is viewed as depth
 
     @property
     def pixels(self) -> Int:
@@ -71,6 +72,7 @@ class Problem(NamedTuple):
             ),
             self.src_zero_points and _row_class(self.src_zero_points),
             self.weights_zero_points and _row_class(self.weights_zero_points),
+            self.true_kernel and (RUNTIME, RUNTIME),
         )
 
 

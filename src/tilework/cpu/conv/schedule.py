@@ -5,7 +5,7 @@ from tilework.cpu.blocks import COPY
 from tilework.cpu.conv import staging
 from tilework.cpu.conv.layer import Layer, Phase
 from tilework.cpu.conv.method import Arena
-from tilework.cpu.conv.problem import Problem, Sweep, distance
+from tilework.cpu.conv.problem import Problem, distance
 from tilework.cpu.conv.weights import Form
 from tilework.cpu.implementation import Schedule, Tensors, arena_end
 from tilework.cpu.mapping import map_steps, padding_steps
@@ -51,7 +51,7 @@ class Scheduler:
             views = tuple(_in_phase(view, phase) for view in results)
             channels = filter.groups, filter.inputs, filter.outputs
             p = Problem(self._layer.batch, phase.axes, *channels, src, address, views, *zero_points)
-            steps.append(self._form.method.step(_folded(p) if self._form.method.folds else p, formula))
+            steps.append(self._form.method.step(p, formula))
         return Schedule([*self._before, *steps, *self._after], self._arena.end)
 
     def _weights(self) -> Tensor:
@@ -62,10 +62,9 @@ class Scheduler:
         return prepared
 
     def _src(self) -> Tensor:
-        src, method, row = self._tensors["src"], self._form.method, self._layer.slides[-1]
+        src, method = self._tensors["src"], self._form.method
         dtype, zero = method.src_type(src.desc.dtype), self._tensors.get("src_zero_points")
-        if method.folds:
-            margins = max(row.before, 0), max(row.after, 0)
+        if margins := method.margins(self._layer):
             steps, src = staging.dense_rows(src, dtype, margins, zero, self._arena, self._target)
         else:
             steps, src = staging.channels_last(src, dtype, self._arena, self._target)
@@ -111,11 +110,3 @@ def _in_phase(view: View, phase: Phase) -> View:
     strides = (stride * spacing for stride, spacing in zip(spatial, phase.spacing, strict=True))
     offset = base.offset + jit.known(distance(view, 0, *phase.first))
     return View(Address(base.name, offset), view.dtype, (batch, *strides, channel))
-
-
-def _folded(p: Problem) -> Problem:
-    """With the padding of its rows written out, and each row of taps as one tap of more channels."""
-    *outer, row = p.axes
-    before = jit.minimum(row.before, 0)
-    folded = Sweep((row.outputs - 1) * row.stride - before + 1, row.outputs, 1, row.stride, 1, before)
-    return p._replace(axes=(*outer, folded), inputs=p.inputs * row.kernel)

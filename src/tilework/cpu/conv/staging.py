@@ -1,8 +1,10 @@
 """Images as the methods take them: channels-last, by way of a copy if they are not."""
 
+from collections.abc import Sequence
+
 from tilework import jit
 from tilework.cpu.blocks import COPY, ZERO
-from tilework.cpu.conv.method import Arena
+from tilework.cpu.conv.method import Arena, Margins
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor, view_of
 from tilework.jit import View
@@ -46,24 +48,27 @@ def channels_last(
 
 
 def dense_rows(
-    src: Tensor,
-    dtype: DataType,
-    margins: tuple[int, int],
-    zero: Tensor | None,
-    arena: Arena,
-    target: jit.Target,
+    src: Tensor, dtype: DataType, margins: Margins, zero: Tensor | None, arena: Arena, target: jit.Target
 ) -> tuple[list[Step], Tensor]:
-    """Each row as one run of elements, between `margins` of pixels that hold `zero`."""
-    desc, (before, after) = src.desc, margins
-    *outer, width = desc.shape
-    if margins == (0, 0) and has_channels_last(desc) and desc.dtype is dtype and desc.strides[-1] == outer[1]:
+    """Each row as one run of elements, within `margins` of pixels that hold `zero`."""
+    desc = src.desc
+    is_dense = has_channels_last(desc) and desc.strides[-1] == desc.shape[1]
+    if is_dense and desc.dtype is dtype and not any(map(any, margins)):
         return [], src
-    copy = arena.take(MemoryDesc((*outer, before + width + after), dtype, CHANNELS_LAST))
+    margins = [*[(0, 0)] * (desc.ndim - len(margins)), *margins]
+    shape = [before + size + after for size, (before, after) in zip(desc.shape, margins, strict=True)]
+    copy = arena.take(MemoryDesc(shape, dtype, CHANNELS_LAST))
 
-    def columns(first: int, count: int) -> Tensor:
-        return copy._replace(desc=copy.desc.submemory((*outer, count), (*(0,) * len(outer), first)))
+    def part(sizes: Sequence[int], corner: Sequence[int]) -> Tensor:
+        return copy._replace(desc=copy.desc.submemory(sizes, corner))
 
-    steps = map_steps(COPY, columns(before, width), [src], target)
-    for margin in (columns(0, before), columns(before + width, after)):
-        steps += map_steps(COPY, margin, [zero], target) if zero else map_steps(ZERO, margin, [], target)
+    steps = map_steps(COPY, part(desc.shape, [before for before, _ in margins]), [src], target)
+    for axis, (before, after) in enumerate(margins):
+        for first, count in ((0, before), (shape[axis] - after, after)):
+            if count:
+                corner = [first if other == axis else 0 for other in range(desc.ndim)]
+                margin = part([*shape[:axis], count, *shape[axis + 1 :]], corner)
+                steps += (
+                    map_steps(COPY, margin, [zero], target) if zero else map_steps(ZERO, margin, [], target)
+                )
     return steps, copy

@@ -11,9 +11,9 @@ from tilework.cpu.blocks import COPY
 from tilework.cpu.conv import padding
 from tilework.cpu.conv.direct.lanes import Groups, Inputs, Outputs
 from tilework.cpu.conv.layer import Filter, Layer
-from tilework.cpu.conv.method import Arena, cycles_with_weights
+from tilework.cpu.conv.method import Arena, Margins, cycles_with_weights
 from tilework.cpu.conv.panels import Panels
-from tilework.cpu.conv.problem import Problem
+from tilework.cpu.conv.problem import Problem, Sweep
 from tilework.cpu.implementation import require
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
@@ -33,7 +33,7 @@ class Direct:
     dot: Dot
     lanes: Outputs
     panels: Panels
-    folds: bool = False
+    folds: bool = False  # whether it reads a row of taps as one run of channels
 
     @property
     def weights_type(self) -> DataType:
@@ -41,6 +41,10 @@ class Direct:
 
     def src_type(self, given: DataType) -> DataType:
         return self.dot.a if given.is_float else given
+
+    def margins(self, layer: Layer) -> Margins:
+        row = layer.slides[-1]
+        return [(max(row.before, 0), max(row.after, 0))] if self.folds else []
 
     @property
     def _stride(self) -> int:
@@ -102,6 +106,7 @@ class Direct:
     def step(self, p: Problem, epilogue: Expr) -> Step:
         from tilework.cpu.conv.direct.driver import Driver  # late, since costs are asked of every method
 
+        p = _folded(p) if self.folds else p
         joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
         p = p._replace(groups=p.groups // joined, inputs=p.inputs * joined, outputs=p.outputs * joined)
         # A tap must be long enough to repay the test, and a branch that is hard to predict.
@@ -126,6 +131,14 @@ class Direct:
 
         cycles = jit.known(driver.cycles(p))
         return Step(program(driver, self.target), p, cycles, scratch, explain, padding.complaint)
+
+
+def _folded(p: Problem) -> Problem:
+    """With the padding of its rows written out, and each row of taps as one tap of more channels."""
+    *outer, row = p.axes
+    before = jit.minimum(row.before, 0)
+    folded = Sweep((row.outputs - 1) * row.stride - before + 1, row.outputs, 1, row.stride, 1, before)
+    return p._replace(axes=(*outer, folded), inputs=p.inputs * row.kernel)
 
 
 def _widest(layer: Layer, target: jit.Target) -> int:

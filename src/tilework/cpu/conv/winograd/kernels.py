@@ -190,30 +190,34 @@ class TransformTotals(_Stage):
 
     def _convolve(self, block: Block, patch: Patch, outputs: View) -> None:
         """The patch again, directly."""
-        p, lanes, pixels = block.problem, jit.target().lanes, self.grid.width.outputs
-        depth, height, width = p.axes
-
-        def taps(output_y: Int) -> Iterator[Term]:
-            for tap in loop(p.taps):
-                z = depth.reads(patch.z, tap // (height.kernel * width.kernel))
-                y = height.reads(output_y, tap // width.kernel % height.kernel)
-                row, starts = width.only_if(depth.holds(z) & height.holds(y)), []
-                for i in range(pixels):
-                    x = width.reads(patch.x + i * width.dilation, tap % width.kernel)
-                    start = (p.src.base + distance(p.src, patch.image, z, y, x)).if_else(
-                        row.holds(x), block.padding
-                    )
-                    starts.append(contraction.broadcast_rows(FLOAT_DOT, p.src._replace(base=start)))
-                b = contraction.packed_columns(FLOAT_DOT, block.taps.at(tap, 0, 0), 1)
-                yield Term(lambda k, i, count: starts[i](k, 0, count), b, 0, p.inputs, 1)  # noqa: B023
-
+        p, lanes = block.problem, jit.target().lanes
         for y in loop(self.grid.height.outputs):
-            zeros = contraction.zeros(FLOAT_DOT, pixels, self.width.vectors)
-            for x, values in enumerate(
-                contraction.contract(FLOAT_DOT, zeros, taps(patch.y + y * height.dilation))
-            ):
+            row = patch._replace(y=patch.y + y * p.axes[1].dilation)
+            zeros = contraction.zeros(FLOAT_DOT, self.grid.width.outputs, self.width.vectors)
+            taps = (self._tap(block, row, tap) for tap in loop(p.taps))
+            for x, values in enumerate(contraction.contract(FLOAT_DOT, zeros, taps)):
                 for j, value in enumerate(values):
                     outputs.at(y, x, j * lanes).store(value)
+
+    def _tap(self, block: Block, row: Patch, tap: Value) -> Term:
+        p, (depth, height, width) = block.problem, block.problem.axes
+        tap_z, tap_y, tap_x = (
+            tap // width.kernel // height.kernel,
+            tap // width.kernel % height.kernel,
+            tap % width.kernel,
+        )
+        z, y, channels = depth.reads(row.z, tap_z), height.reads(row.y, tap_y), p.inputs
+        columns, pixels = width.only_if(depth.holds(z) & height.holds(y)), []
+        for i in range(self.grid.width.outputs):
+            x = width.reads(row.x + i * width.dilation, tap_x)
+            start = p.src.at(row.image, z, y, x, 0).base.if_else(columns.holds(x), block.padding)
+            pixels.append(contraction.broadcast_rows(FLOAT_DOT, p.src._replace(base=start)))
+        if p.true_kernel:  # the zeros that fill it up must not meet a NaN
+            rows, elements = p.true_kernel
+            left = jit.minimum(elements - tap_x * channels, channels)
+            channels = jit.select(tap_y * depth.kernel + tap_z < rows, left, 0)
+        b = contraction.packed_columns(FLOAT_DOT, block.taps.at(tap, 0, 0), 1)
+        return Term(lambda k, i, count: pixels[i](k, 0, count), b, 0, channels, 1)
 
     def _finish(self, block: Block, patch: Patch, outputs: View) -> None:
         p, lanes = block.problem, jit.target().lanes

@@ -9,16 +9,16 @@ from tilework import jit
 from tilework.cpu.conv.direct.lanes import Outputs
 from tilework.cpu.conv.direct.method import Direct
 from tilework.cpu.conv.layer import Filter, Layer
-from tilework.cpu.conv.method import Arena, cycles_with_weights
+from tilework.cpu.conv.method import Arena, Margins, cycles_with_weights
 from tilework.cpu.conv.panels import Panels
-from tilework.cpu.conv.problem import Problem
+from tilework.cpu.conv.problem import Problem, Sweep
 from tilework.cpu.conv.winograd.patches import Grid
 from tilework.cpu.conv.winograd.schemes import Scheme
 from tilework.cpu.conv.winograd.weights import Slabs, TransformWeights
 from tilework.cpu.implementation import require
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
-from tilework.layout import DataType, f32
+from tilework.layout import DataType, f32, sizes
 from tilework.runtime.steps import Address, Step, program
 
 # Of one class of taps along an axis, by the number of axes that have several taps. Either way rounding
@@ -38,7 +38,6 @@ class Winograd:
     size: int  # of a patch, along the axes that have several taps
     strides: tuple[int, int]
     panels: Panels
-    folds = False
     weights_type = f32
 
     @property
@@ -47,6 +46,9 @@ class Winograd:
 
     def src_type(self, given: DataType) -> DataType:
         return given
+
+    def margins(self, layer: Layer) -> Margins:
+        return []
 
     @property
     def _plain(self) -> Direct:
@@ -83,7 +85,7 @@ class Winograd:
             patch = filter.groups * (grid.points * point + pixels + _CYCLES_PER_PATCH)
             weights = self._transformed(filter, phase.kernel) * 4
             patch += weights // _SPILLED_BYTES_PER_CYCLE * (weights > jit.cache_sizes().l2 * 2 // 3)
-            total += cycles_with_weights(jit.known(grid.patches(layer.batch, phase.axes)) * patch, weights)
+            total += cycles_with_weights(_expected_patches(grid, layer.batch, phase.axes) * patch, weights)
         return total
 
     def step(self, p: Problem, epilogue: Expr) -> Step:
@@ -107,6 +109,17 @@ class Winograd:
             )
 
         return Step(program(driver, self.target), p, jit.known(driver.cycles(p)), scratch, explain)
+
+
+def _expected_patches(grid: Grid, batch: int, axes: tuple[Sweep, ...]) -> int:
+    """A symbolic size counts its average overhang, or else every other size would choose another method."""
+    halves, divisor = batch * axes[0].outputs, 1
+    for scheme, axis in zip(grid, axes[1:], strict=True):
+        span = scheme.outputs * axis.dilation
+        is_open = sizes.is_symbolic(axis.outputs)
+        halves *= 2 * axis.outputs + span - 1 if is_open else 2 * jit.round_up(axis.outputs, span)
+        divisor *= 2 * scheme.outputs
+    return jit.known(halves // divisor)
 
 
 def methods(layer: Layer, target: jit.Target) -> list[Winograd]:
