@@ -5,9 +5,13 @@ from spelling import add, binary, div, mul, unary, where
 
 from tilework.errors import InvalidArguments
 from tilework.graph import build as g
+from tilework.graph import reference
+from tilework.graph.compiled import Compiled
+from tilework.graph.nodes import Graph
 from tilework.graph.ops.indexing import Gather
+from tilework.graph.ops.nibbles import Unpack
 from tilework.graph.ops.products import Attention
-from tilework.layout import bf16, boolean, f32, s32, s64
+from tilework.layout import bf16, boolean, f32, s32, s64, u4, u8
 
 le, lt, both = (binary(op, boolean) for op in ("le", "lt", "and"))
 QKV = ("batch", 4, "queries", 32), *[("batch", 2, "keys", 32)] * 2
@@ -164,6 +168,31 @@ def test_a_compressed_cache_is_read_as_it_is(block):
             qkv(queries, 1)[0], codes(2, 2, 41, 32), codes(2, 2, 41, 32, seed=1), *parameters, tolerance=1e-5
         )
     assert len(model.operations) == 1
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_codes_of_four_bits_are_unpacked_only_if_they_lie_across_the_depth(is_transposed):
+    def function(q, k, scales):
+        k = g.dequantize(Unpack()(k), scales, axis=2 if is_transposed else 3, block=16)
+        k = repeated(g.transpose(k) if is_transposed else k)
+        return g.attention(q, k, k)
+
+    def make(values):
+        inputs = [
+            g.input("x", array.shape, dtype) for array, dtype in zip(arrays, (f32, u4, f32), strict=True)
+        ]
+        return Graph(inputs, [function(*inputs)])
+
+    arrays = qkv(3, 1)[0], codes(2, 2, 41, 32) % 16, random(2, 2, 41, 2) / 8
+    arrays = [arrays[0], *(x.swapaxes(2, 3).copy() if is_transposed else x for x in arrays[1:])]
+    plan = Compiled("test", make).plan({})
+    packed = arrays[1].ravel()[::2] | arrays[1].ravel()[1::2] << 4
+    (found,), addresses = plan.new_outputs()
+    plan.run([*(x.ctypes.data for x in (arrays[0], packed, arrays[2])), *addresses])
+    inputs = [g.input("x", array.shape, dtype) for array, dtype in zip(arrays, (f32, u8, f32), strict=True)]
+    (wanted,) = reference.evaluate([function(*inputs)], dict(zip(inputs, arrays, strict=True)))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert (len(plan.run.executable.work) > 1) == is_transposed
 
 
 def test_a_gather_by_positions_is_a_view_while_it_is_in_range():

@@ -79,6 +79,21 @@ def test_an_epilogue_is_found_across_reshapes_and_transposes():
     assert isinstance(node.op, Fused) and "normal_cdf" in steps_of(node)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 2e-6), ("bf16", 2**-6)])
+def test_a_norm_stays_whole_behind_the_reshape_of_a_product(dtype, tolerance):
+    def function(x):
+        for seed in range(2):
+            wide = g.cast(x, f32)
+            normed = mul(wide, unary("rsqrt", add(g.reduce(rows.mean, power(wide, 2), [-1]), 1e-5)))
+            flat = g.reshape(g.cast(normed, x.dtype), (-1, 16))
+            x = add(x, g.reshape(g.matmul(flat, weights(16, 16, dtype=dtype, seed=seed)), x.shape))
+        return x
+
+    model = Model(function, ("a", "b", 16), dtypes=[dtype])
+    model.check(random(3, 5, 16, dtype=dtype), tolerance=tolerance)
+    assert len(model.operations) == 4
+
+
 def test_a_product_that_is_read_twice_is_computed_once():
     def function(x):
         product = g.matmul(x, weights(16, 16))

@@ -42,6 +42,10 @@ class Primitive(Op):
     def preparation(self, accepted: Spec, name: str, given: MemoryDesc) -> Spec:
         return ReorderSpec(src=given, dst=accepted[name])
 
+    def readable(self, tensor: Tensor, at: Lowering) -> Tensor:
+        """An input, or a copy of it if the primitive cannot take it as it lies."""
+        return tensor
+
     def evaluate(self, node: Node, *arrays: Values) -> Sequence[Values]:
         names = self.arguments(node)
         descs = map(dense, sizes.pinned((*(x.type for x in node.inputs), *node.types)))
@@ -55,7 +59,9 @@ class Primitive(Op):
         inputs = dict(zip(names, node.inputs, strict=False))
         prepared = {name: x for name, x in inputs.items() if self.prepares(name) and at.is_folded(x)}
         results = [at.result(node, index) for index in range(len(node.types))]
-        tensors = {name: at.tensor(x) for name, x in inputs.items() if name not in prepared}
+        tensors = {
+            name: self.readable(at.tensor(x), at) for name, x in inputs.items() if name not in prepared
+        }
         tensors |= zip(names[len(inputs) :], results, strict=True)
         descs = {name: MemoryDesc(*x.type, "any") for name, x in prepared.items()}
         plan = at.plan(self.spec(**{name: descs.get(name) or tensors[name].desc for name in names}))

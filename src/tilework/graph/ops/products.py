@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tilework.cpu.nibbles import BYTES
+from tilework.cpu.tensors import Tensor
 from tilework.graph.nodes import Node, Order, Type, broadcast_shape, describe
 from tilework.graph.ops.primitive import Primitive
 from tilework.layout import DataType, sizes
@@ -17,6 +19,9 @@ from tilework.specs.movement import RotarySpec
 from tilework.specs.post_ops import PostOp
 from tilework.specs.quantization import Scales, ZeroPoints
 from tilework.specs.spec import Spec
+
+if TYPE_CHECKING:
+    from tilework.graph.lowering import Lowering
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,14 @@ class Attention(Primitive):
 
     def arguments(self, node: Node) -> Sequence[str]:
         return "query", "key", "value", *self.extras, "dst"
+
+    def readable(self, tensor: Tensor, at: Lowering) -> Tensor:
+        """Codes of 4 bits must lie along the depth, in rows of whole bytes."""
+        desc = tensor.desc
+        if desc.dtype not in BYTES or (desc.strides[-1] == 1 and not any(n % 2 for n in desc.strides[:-1])):
+            return tensor
+        at.copy(tensor, unpacked := at.temporary(Type(desc.shape, BYTES[desc.dtype])))
+        return unpacked
 
     def named(self, node: Node) -> dict[str, Node]:
         return dict(zip(self.arguments(node), node.inputs, strict=False))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tilework.graph import build
 from tilework.graph.nodes import Graph, Node
+from tilework.graph.ops.nibbles import Unpack
 from tilework.graph.ops.products import Attention
 from tilework.graph.ops.views import Expand, Permute, Reshape, View
 from tilework.graph.passes import broadcasts
@@ -103,6 +104,13 @@ def _decoding(x: Node) -> dict[str, Node] | None:
     return found
 
 
+def _packed(codes: Node) -> Node:
+    """Two to a byte, if that is how they came."""
+    if isinstance(codes.op, Permute):
+        return codes.op(_packed(codes.inputs[0]))
+    return codes.inputs[0] if isinstance(codes.op, Unpack) and not codes.is_constant else codes
+
+
 def _simplified(op: Attention, inputs: dict[str, Node]) -> Node:
     for _ in range(2):  # each kind of step may hide the others
         op = _take_scales(op, inputs)
@@ -123,6 +131,7 @@ def _simplified(op: Attention, inputs: dict[str, Node]) -> Node:
     for name in ("query", "key", "value"):
         if f"{name}_scales" not in inputs and (found := _decoding(inputs[name])):
             inputs |= {name + suffix: x for suffix, x in found.items()}
+            inputs[name] = inputs[name] if name == "query" else _packed(inputs[name])
     return op.of(inputs)
 
 

@@ -119,7 +119,7 @@ def _row_domains(graph: Graph) -> dict[Node, Shape]:
     return found
 
 
-def _fuse(graph: Graph, with_rows: bool) -> Graph:
+def _groups(graph: Graph, with_rows: bool) -> dict[Node, _Group]:
     groups: dict[Node, _Group] = {}
     results, row_domains = set(graph.results), _row_domains(graph)
     for node in reversed(graph.nodes):
@@ -131,8 +131,16 @@ def _fuse(graph: Graph, with_rows: bool) -> Graph:
             group = _Group(node, op.domain(node.inputs), op.axes, _reductions(op))
         groups[node] = group
         group.members.append(node)
+    return groups
 
-    new: dict[Node, Node] = {}
+
+def in_rows(graph: Graph) -> set[Node]:
+    """The formulas that would fuse with a row reduction."""
+    return {node for node, group in _groups(graph, with_rows=True).items() if group.axes is not None}
+
+
+def _fuse(graph: Graph, with_rows: bool) -> Graph:
+    groups, new = _groups(graph, with_rows), dict[Node, Node]()
 
     def replace(old: Node, node: Node) -> Node:
         group = groups.get(old)

@@ -6,6 +6,7 @@ from tilework.graph.nodes import Graph, Node
 from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.primitive import Primitive
 from tilework.graph.ops.views import Permute, Rearrangement, Reshape, beneath_rearrangements
+from tilework.graph.passes import chains
 from tilework.layout import sizes
 
 
@@ -50,6 +51,8 @@ def hoist(graph: Graph) -> Graph:
         and not (isinstance(node.op, Formula) and node.op.axes is None)
     }
 
+    in_rows = chains.in_rows(graph)
+
     def replace(old: Node, node: Node) -> Node | None:
         if (
             not isinstance(node.op, Formula)
@@ -62,7 +65,9 @@ def hoist(graph: Graph) -> Graph:
         for before, view in zip(old.inputs, node.inputs, strict=True):
             source, was = beneath_rearrangements(view), beneath_rearrangements(before)
             if _can_absorb(source) and not source.is_constant and sizes.same(view.shape, node.shape):
-                options.append((was in shared, readers[was], len(options), view))
+                # A part of a norm leaves it only for a source that it has to itself, and so surely joins.
+                is_stuck = old in in_rows and readers[was] > old.inputs.count(before)
+                options.append((was in shared or is_stuck, readers[was], len(options), view))
         if not options or (best := min(options))[0]:
             return None
         return _above(node.op, node.inputs, best[-1])
