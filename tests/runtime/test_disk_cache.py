@@ -1,5 +1,6 @@
 import os
 import stat
+from pathlib import Path
 
 import pytest
 from runtime.fresh import run_python
@@ -90,3 +91,11 @@ def test_a_user_without_a_home_only_recompiles(monkeypatch):
     monkeypatch.setenv("TILEWORK_CACHE_DIR", "~no-such-user/cache")
     disk_cache.write("key", b"code")
     assert disk_cache.read("key") is None
+
+
+def test_the_key_covers_every_package_that_traces_code():
+    package = Path(disk_cache.__file__).parents[1]
+    tracing = {
+        p.relative_to(package).parts[0] for p in package.rglob("*.py") if "jit.function(" in p.read_text()
+    }
+    assert "cpu" in tracing and tracing <= set(disk_cache.GENERATORS)

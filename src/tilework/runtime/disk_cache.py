@@ -19,6 +19,7 @@ import platformdirs
 from tilework import jit
 
 MAX_BYTES = 256 << 20
+GENERATORS = ("layout", "expr", "jit", "runtime", "specs", "cpu", "ukernel")  # no other package traces code
 _WRITES_BETWEEN_TRIMS = 256
 _SUFFIX = ".tilework-kernel"
 _CHECKSUM_BYTES = 32
@@ -36,7 +37,8 @@ def _generator() -> str:
     """A digest of all that turns a kernel's description into code."""
     host = sys.version, jit.LLVM_VERSION, jit.HOST_TRIPLE, jit.cache_sizes()
     digest = hashlib.sha256(repr(host).encode())
-    for source in sorted(map(str, Path(__file__).parents[1].rglob("*.py"))):
+    package = Path(__file__).parents[1]
+    for source in sorted(str(path) for layer in GENERATORS for path in (package / layer).rglob("*.py")):
         with open(source, "rb") as file:
             digest.update(file.read())
     return digest.hexdigest()
