@@ -1,0 +1,212 @@
+"""Each family of translations against PyTorch, through graphs that are traced with symbolic sizes."""
+
+import pytest
+import torch
+from tiny import assert_close
+from torch import nn
+from torch.nn import functional as F
+
+from tilework.torch import optimize, report
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def assigned(x, i):
+    y = x.clone()
+    y[:, 1:3] = 2
+    y[0] += x[1]
+    y[:, ::2, 0] = x[:, ::2, 1]
+    y[x > 1] = -1
+    y[i[0], :, 1] *= 3
+    return y.relu_()
+
+
+def kernel(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+
+
+W1, W2, WT = kernel(6, 5, 3), kernel(4, 1, 3, 3), kernel(5, 2, 3)
+
+FAMILIES = {
+    "arithmetic": lambda x, i: (
+        2 - x,
+        torch.add(x, x[0], alpha=3),
+        x / 3,
+        x**2,
+        2**x,
+        x % 0.7,
+        x.div(0.3, rounding_mode="trunc"),
+        x * x.shape[0],
+    ),
+    "integers": lambda x, i: (
+        i // 2,
+        (i - 1) % 2,
+        i / 2,
+        i * 0.5,
+        (i << 40) + 1,
+        i & 1,
+        ~i,
+        ~(i > 0) | (i == 2),
+        i.clamp(max=1),
+        (x * 9).to(torch.int8),
+    ),
+    "activations": lambda x, i: (
+        F.gelu(x),
+        F.gelu(x, approximate="tanh"),
+        F.silu(x),
+        F.selu(x),
+        F.relu6(x),
+        F.softplus(x * 20),
+        F.leaky_relu(x, 0.2),
+        F.glu(x[..., :4]),
+        F.logsigmoid(x),
+        F.hardswish(x),
+    ),
+    "selection": lambda x, i: (
+        x.masked_fill(x > 0, -torch.inf),
+        torch.where(x > 0, 1.0, x),
+        x.clamp(-0.5, 0.5),
+        x.tril(1),
+        x.triu(),
+        x.bfloat16() == 0.1,
+        x.log().nan_to_num(0),
+    ),
+    "views": lambda x, i: (
+        x.mT.reshape(-1) + 1,
+        x[1:, -2:, ::2] * 2,
+        x.flip(1),
+        x.repeat(2, 1, 2),
+        torch.stack(x.unbind(1)),
+        torch.cat(x.split(2, -1)[::-1], -1),
+        x.roll(2, 1),
+    ),
+    "new": lambda x, i: (
+        torch.arange(x.shape[2]),
+        torch.arange(0.5, 3, 0.25),
+        torch.full_like(x, 2),
+        x.new_ones(x.shape[0], 2),
+        torch.tensor([1.0, 2.0]) * x[0, 0, 0],
+    ),
+    "padding": lambda x, i: (
+        F.pad(x, (1, 2, 0, -1), value=3),
+        F.pad(x, (2, 1), "reflect"),
+        F.pad(x, (1, 1), "replicate"),
+        F.pad(x, (1, 2), "circular"),
+    ),
+    "assignment": assigned,
+    "indexing": lambda x, i: (
+        x[i],
+        x[:, i[0], i[1]],
+        x.index_select(1, i[0]),
+        x[0].gather(1, i),
+        F.embedding(i, x[0]),
+        x[0].scatter_add(0, i, x[1]),
+        F.one_hot(i, 4),
+    ),
+    "order": lambda x, i: (
+        x.argmax(1),
+        x.argmin(),
+        *x.max(1),
+        *x.topk(2),
+        *x.sort(1, descending=True),
+        x.cumsum(1),
+        i.cumsum(0),
+    ),
+    "reductions": lambda x, i: (
+        x.sum(),
+        x.mean((0, 2)),
+        x.amax(1, True),
+        x.var(-1),
+        x.std(1, correction=0),
+        (x > 2).any(-1),
+        (x > -2).all(),
+        (x > 0).sum(1),
+        x.norm(dim=1),
+        x.logsumexp(1),
+    ),
+    "norms": lambda x, i: (
+        x.softmax(1),
+        x.log_softmax(-1),
+        F.layer_norm(x, x.shape[1:]),
+        F.rms_norm(x, x.shape[-1:]),
+        F.group_norm(x, 5),
+        F.normalize(x),
+        F.batch_norm(x, x[0, :, 0], x[0, :, 1].exp()),
+    ),
+    "products": lambda x, i: (
+        x @ x.mT,
+        x[0] @ x[0, 0],
+        torch.einsum("abc,adc->dba", x, x),
+        torch.baddbmm(x[..., :1], x, x.mT, beta=0.5, alpha=2),
+        F.linear(x, x[0], x[0, :, 0]),
+    ),
+    "attention": lambda x, i: (
+        F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True),
+        F.scaled_dot_product_attention(x, x, x, x[0, :, :5] > 0),
+    ),
+    "convolution": lambda x, i: (
+        F.conv1d(x, W1, W1[:, 0, 0], 2, 1),
+        F.conv2d(x[:, None], W2, padding="same", dilation=2),
+        F.conv_transpose1d(x, WT, None, 2, 1, 1),
+    ),
+    "pooling": lambda x, i: (
+        *F.max_pool2d(x, 2, ceil_mode=True, return_indices=True),
+        F.avg_pool1d(x, 3, 2, 1),
+        F.adaptive_avg_pool2d(x, (2, 3)),
+    ),
+    "resampling": lambda x, i: (
+        F.interpolate(x, scale_factor=2),
+        F.interpolate(x[None], (7, 4), mode="bilinear"),
+        F.interpolate(x[None], (7, 9), mode="bicubic", align_corners=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_runs_natively(family):
+    fast = optimize(Calls(FAMILIES[family]))
+    for rows, columns in [(3, 6), (4, 9)]:
+        x, i = torch.randn(rows, 5, columns), torch.stack([torch.randperm(3), torch.randperm(3)])
+        assert_close(fast(x, i), FAMILIES[family](x, i))
+    assert not report(fast).fallbacks
+
+
+def test_an_operator_with_no_translation_runs_in_pytorch():
+    def function(x):
+        values, indices = torch.cummax(x.exp().flip(0), 1)
+        return torch.special.i0(values).double().sin() + indices, torch.kthvalue(x, x.shape[1] - 1).values
+
+    fast = optimize(Calls(function))
+    for x in (torch.randn(3, 4), torch.randn(5, 7)):
+        assert_close(fast(x), function(x))
+    assert {name.split(".")[1] for name, _ in report(fast).fallbacks} >= {"cummax", "i0", "sin", "kthvalue"}
+    assert "it has no translation" in str(report(fast))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 0] * 2,
+        lambda x: x * 2 if x.sum() > 0 else x,
+        lambda x: torch.fft.rfft(x).abs(),
+        lambda x: (x.mT * 2).as_strided((2, 2), (1, 2), 1) + 1,
+    ],
+)
+def test_what_cannot_be_one_graph_is_still_right(function):
+    fast, x = optimize(Calls(function)), torch.randn(3, 4)
+    for sign in (1, -1):
+        assert_close(fast(x * sign), function(x * sign))
+    assert report(fast).fallbacks
+
+
+@pytest.mark.parametrize("index", [-1, 5])
+def test_an_embedding_s_index_is_checked(index):
+    with pytest.raises(ValueError, match=f"index {index} is out of range"):
+        optimize(nn.Embedding(5, 4))(torch.tensor([0, index]))

@@ -1,0 +1,175 @@
+import copy
+import gc
+import inspect
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+import torch
+from tiny import assert_close
+from torch import nn
+
+import tilework as tw
+from tilework.torch import compare, optimize, report
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 96), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(96, 8)).eval()
+
+
+def test_an_encoder_keeps_its_interface_and_is_traced_once_for_each_kind_of_size():
+    model = tiny.bert()
+    fast = optimize(model)
+    assert type(fast) is type(model) and inspect.signature(fast.forward) == inspect.signature(model.forward)
+    for lengths in [(5, 3), (9, 9, 1), (1,), (20,), (4,), (1, 1), (17, 2, 8, 8), (33, 30)]:
+        inputs = tiny.batch(*lengths)
+        found, expected = fast(**inputs), model(**inputs)
+        assert type(found) is type(expected)
+        assert_close(found, expected)
+    found = report(fast)
+    assert len(found.graphs) == 4 and not found.fallbacks
+    assert all(graph.segments == 1 for graph in found.graphs)
+
+
+def test_options_and_the_configuration_are_followed():
+    model, inputs = tiny.bert(), tiny.batch(5, 3)
+    fast = optimize(model)
+    assert_close(fast(*inputs.values(), return_dict=False), model(*inputs.values(), return_dict=False))
+    assert fast(**inputs).hidden_states is None
+    fast.config.output_hidden_states = True
+    assert_close(fast(**inputs), model(**inputs, output_hidden_states=True))
+    assert not model.config.output_hidden_states
+
+
+def test_it_is_a_snapshot_that_does_not_keep_the_original():
+    model, x = mlp().train(), torch.randn(3, 64)
+    fast = optimize(model)
+    assert model.training and "forward" not in vars(model)
+    expected, saved = model.eval()(x), copy.deepcopy(model.state_dict())
+    model[0].weight.zero_()
+    alive = [weakref.ref(item) for item in (model, *model.parameters())]
+    del model
+    gc.collect()
+    assert not any(item() is not None for item in alive)
+    assert_close(fast(x), expected)
+    assert all(torch.equal(tensor, saved[name]) for name, tensor in fast.state_dict().items())
+    assert_close(fast[3](fast[0](x).relu()), expected)
+    with pytest.raises(tw.InvalidArguments, match="snapshot"):
+        fast[0].weight.data.mul_(2)
+
+
+def test_it_can_be_pickled_copied_and_converted():
+    model, x = mlp(), torch.randn(3, 64)
+    fast = optimize(model)
+    fast(x)
+    for twin in (pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast), optimize(fast), fast.to("cpu")):
+        assert_close(twin(x), model(x))
+        assert report(twin).graphs
+    assert_close(fast.bfloat16()(x.bfloat16()).float(), model(x), 2e-2)
+
+
+def test_a_dtype_converts_weights_and_arguments():
+    model, x = mlp(), torch.randn(3, 64)
+    found = optimize(model, torch.bfloat16)(x)
+    assert found.dtype == torch.bfloat16
+    assert_close(found.float(), model(x), 1e-2)
+
+
+def test_a_convolutional_network_at_changing_sizes():
+    block = [nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    model = nn.Sequential(*block, nn.Conv2d(16, 16, 3, groups=16), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model(torch.randn(4, 3, 20, 20))
+    fast = optimize(model.eval())
+    for shape in [(2, 3, 20, 20), (3, 3, 33, 41)]:
+        assert_close(fast(x := torch.randn(shape)), model(x))
+    (graph,) = report(fast).graphs
+    assert graph.fused["conv+epilogue"] == 2
+
+
+def test_a_branch_on_a_size_is_guarded():
+    class Branches(nn.Module):
+        def forward(self, x, y):
+            return x + y if x.shape[0] < 5 else x * len(y)
+
+    fast = optimize(Branches())
+    for rows, others in [(3, 3), (4, 4), (7, 2), (8, 3), (2, 1)]:
+        x, y = torch.randn(rows), torch.randn(others)
+        assert_close(fast(x, y), Branches()(x, y))
+    with pytest.raises(RuntimeError, match="must match"):
+        fast(torch.randn(3), torch.randn(4))
+    assert_close(fast(x, x), x + x)
+    assert not report(fast).fallbacks
+
+
+def test_children_are_captured_where_their_parent_cannot_be():
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts, self.shift = nn.ModuleList([mlp(), mlp()]), nn.Parameter(torch.randn(8))
+
+        def forward(self, x):
+            return self.experts[int(x.sum() > 0)](x) + self.shift
+
+    model, x = Router(), torch.randn(3, 64)
+    fast = optimize(model)
+    assert_close([fast(x), fast(-x)], [model(x), model(-x)])
+    assert {graph.name for graph in report(fast).graphs} == {"experts.0", "experts.1"}
+    assert [name for name, _ in report(fast).fallbacks] == ["Router"]
+
+
+def test_concurrent_callers():
+    model = mlp()
+    fast, inputs = optimize(model), [torch.randn(*[2] * (n % 3), n, 64) for n in range(1, 25)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close([*pool.map(fast, inputs)], [*map(model, inputs)])
+
+
+def test_weights_are_quantised_with_overrides():
+    model, x = mlp(), torch.randn(20, 64)
+    choices = [{"*": "int4", "0": None, "3": None}, "int8", {"*": "int4", "0": {"dtype": "int8"}}, "int4"]
+    errors = [compare(optimize(model, weights=weights), model, x).error for weights in choices]
+    assert errors[0] < 1e-6 < errors[1] < 0.02 < errors[2] < errors[3] < 0.2
+
+
+@pytest.mark.parametrize("lengths", [(9, 3, 1, 6), (5,)])
+def test_skipped_padding_gives_zeros_and_leaves_the_rest(lengths):
+    model, inputs = tiny.bert(), tiny.batch(*lengths)
+    inputs["attention_mask"][0, -1] = 0
+    fast = optimize(model, skip_padding=True)
+    found, expected = fast(**inputs), model(**inputs)
+    assert_close(found.last_hidden_state, expected.last_hidden_state * inputs["attention_mask"][..., None])
+    assert_close(found.pooler_output, expected.pooler_output)
+    ((capture,),) = fast.forward.captures.values()
+    products = [node for node in capture.program.last.plan.graph.nodes if node.op.name.startswith("matmul")]
+    assert sum(str(node.shape[0]) == "tokens" for node in products) == 8
+    assert not fast(inputs["input_ids"], inputs["attention_mask"] * 0).last_hidden_state.any()
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"dtype": torch.int8}, "dtype must be"),
+        ({"weights": "int3"}, "unknown weights 'int3'"),
+        ({"weights": {"lm_head": "int8"}}, "'lm_head' in weights matches no module"),
+        ({"weights": {"0": {"group": 3}}}, "group"),
+        ({"weights": 8}, "a name or a dictionary"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(tw.InvalidArguments, match=message):
+        optimize(mlp(), **options)
+
+
+def test_only_modules_are_taken():
+    with pytest.raises(tw.InvalidArguments, match=r"expected a torch\.nn\.Module"):
+        optimize(torch.relu)
+    with pytest.raises(tw.InvalidArguments, match="neither"):
+        report(mlp())
