@@ -31,11 +31,15 @@ _STEP, _REQUEST, _THREADS, _FOR_EACH, _CLOCK = map(
     Frame.index, ("step", "request", "threads", "for_each", "clock")
 )
 _FRAME_WORDS = len(Frame.words())
+_STEPS_WORTH_HOLDING = 8  # it costs as much as one of their OpenMP regions, even if they need none
 
 
 @functools.cache
-def _run_table(address: int) -> Callable[[int, int, int], int]:
+def _run_table(address: int, holds_team: bool) -> Callable[[int, int, int], int]:
     """ctypes releases the GIL around the call."""
+    if holds_team:
+        hold = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)(threads.service.address("hold"))
+        return functools.partial(hold, address)
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(address)
 
 
@@ -44,6 +48,7 @@ class Segment(NamedTuple):
 
     table: array[int]
     work: Sequence[Native]
+    holds_team: bool
 
 
 class Timing(NamedTuple):
@@ -107,7 +112,8 @@ class Executable:
 
     def _segment(self, indices: Sequence[int]) -> Segment:
         table = steps.table([self.rows[index] for index in indices])
-        return Segment(array("q", table), [self.work[index] for index in indices])  # type: ignore[misc]
+        work = [item for index in indices if isinstance(item := self.work[index], Native)]
+        return Segment(array("q", table), work, len(work) >= _STEPS_WORTH_HOLDING)
 
     def sized(self, numbers: Sequence[int], symbols: Mapping[int, int] = {}) -> Run:
         """For the values of `wanted`, which follow from those of the symbols."""
@@ -205,7 +211,7 @@ class Run(NamedTuple):
         start, frame = slots.buffer_info()[0], len(slots) - _FRAME_WORDS
         slots[frame + _STEP], slots[frame + _FOR_EACH], slots[frame + _CLOCK] = 0, for_each, clock
         slots[frame + _THREADS] = threads.get_num_threads()
-        run, table = _run_table(entry), segment.table.buffer_info()[0]
+        run, table = _run_table(entry, segment.holds_team), segment.table.buffer_info()[0]
         while status := run(table, start, start + frame * slots.itemsize):
             step = segment.work[slots[frame + _STEP]].step
             with sizes.assuming(self.symbols):  # an error may quote sizes

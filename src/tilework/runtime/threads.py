@@ -71,7 +71,7 @@ def _after_fork() -> None:
     global _forked
     _forked = True
     if service.is_loaded:
-        service.reset("seats", "busy", "workers", "GOMP_parallel")
+        service.reset("seats", "busy", "held", "workers", "GOMP_parallel")
 
 
 os.register_at_fork(after_in_child=_after_fork)
