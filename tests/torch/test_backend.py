@@ -6,6 +6,7 @@ import tiny
 import torch
 from tiny import assert_close
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from tilework.torch import report
 from tilework.torch.backend import compile_graph
@@ -62,8 +63,8 @@ def test_a_forgotten_no_grad_gives_results_and_gradients(make, inputs):
     model, inputs = make().eval(), inputs()
     twin, results = copy.deepcopy(model), []
     for function in (compiled(model), twin):
-        results.append(function(*inputs)[0])
-        results[-1].sin().sum().backward()
+        results.append(function(*inputs))
+        sum(x.sin().sum() for x in tree_leaves(results[-1])).backward()
     assert_close(*results)
     assert_close(
         *(torch.cat([p.grad.flatten() for p in m.parameters() if p.grad is not None]) for m in (model, twin))

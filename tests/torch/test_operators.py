@@ -108,7 +108,6 @@ FAMILIES = {
         x[0].gather(1, i),
         F.embedding(i, x[0]),
         x[0].scatter_add(0, i, x[1]),
-        F.one_hot(i, 4),
     ),
     "order": lambda x, i: (
         x.argmax(1),
@@ -204,6 +203,13 @@ def test_what_cannot_be_one_graph_is_still_right(function):
     for sign in (1, -1):
         assert_close(fast(x * sign), function(x * sign))
     assert report(fast).fallbacks
+
+
+def test_an_assertion_is_kept():
+    fast = optimize(Calls(lambda i: F.one_hot(i, 3)))
+    assert_close(fast(torch.tensor([2, 0])), torch.tensor([[0, 0, 1], [1, 0, 0]]))
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        fast(torch.tensor([3, 0]))
 
 
 @pytest.mark.parametrize("index", [-1, 5])

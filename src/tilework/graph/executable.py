@@ -27,8 +27,8 @@ from tilework.runtime.steps import Address, Frame, Word
 # From a number of bytes to an object that owns them, and their `address`, aligned to a cache line.
 Allocate = Callable[[int], Any]
 
-_STEP, _REQUEST, _THREADS, _FOR_EACH, _CLOCK = map(
-    Frame.index, ("step", "request", "threads", "for_each", "clock")
+_STEP, _REQUEST, _THREADS, _FOR_EACH, _CLOCK, _STAMPS = map(
+    Frame.index, ("step", "request", "threads", "for_each", "clock", "stamps")
 )
 _FRAME_WORDS = len(Frame.words())
 _STEPS_WORTH_HOLDING = 8  # it costs as much as one of their OpenMP regions, even if they need none
@@ -79,7 +79,9 @@ class Executable:
         self.segments: list[Segment | Callback] = []
         for is_native, run in itertools.groupby(range(len(self.work)), self.rows.__contains__):
             indices = [*run]
-            self.segments += [self._segment(indices)] if is_native else map(self._single, indices)
+            self.segments += (
+                [self._segment(indices)] if is_native else [self.work[index] for index in indices]
+            )  # type: ignore[misc]
 
     def _temporaries(self, index: int) -> list[Temporary]:
         item = self.work[index]
@@ -122,13 +124,6 @@ class Executable:
         except OverflowError:
             raise OutOfMemory(f"{self.operation}: cannot allocate {numbers[0]:,} bytes") from None
 
-    @functools.cached_property
-    def single_steps(self) -> list[Segment | Callback]:
-        return [*map(self._single, range(len(self.work)))]
-
-    def _single(self, index: int) -> Segment | Callback:
-        return item if isinstance(item := self.work[index], Callback) else self._segment([index])
-
     def window(self, tensor: Tensor, slots: Sequence[int], value: Callable[[int], int]) -> Values:
         """A tensor of a running call, as an array."""
         offset, bases = self._locate(tensor)
@@ -164,15 +159,24 @@ class Run(NamedTuple):
         slots = array("q", addresses)
         slots.extend((block.address, tail.buffer_info()[0] + tail.itemsize))
         slots += tail
-        if timings is None:
-            for segment in executable.segments:
+        for segment in executable.segments:
+            if timings is None:
                 self._run(segment, slots)
-            return
-        for segment, item in zip(executable.single_steps, executable.work, strict=True):
-            start = time.perf_counter()
+            else:
+                timings += self._timed(segment, slots)
+
+    def _timed(self, segment: Segment | Callback, slots: array[int]) -> list[Timing]:
+        if isinstance(segment, Callback):
+            start = time.clock_gettime(time.CLOCK_MONOTONIC)
             self._run(segment, slots)
-            kernel = item.step.program.kernel.name if isinstance(item, Native) else ""
-            timings.append(Timing(item.node, kernel, start, time.perf_counter() - start))
+            return [Timing(segment.node, "", start, time.clock_gettime(time.CLOCK_MONOTONIC) - start)]
+        stamps = array("q", [0] * (len(segment.work) + 1))
+        slots[len(slots) - _FRAME_WORDS + _STAMPS] = stamps.buffer_info()[0]
+        self._run(segment, slots)
+        return [
+            Timing(item.node, item.step.program.kernel.name, start / 1e9, (end - start) / 1e9)
+            for item, (start, end) in zip(segment.work, itertools.pairwise(stamps), strict=True)
+        ]
 
     def as_steps(self, places: Sequence[Address | int]) -> list[steps.Step]:
         """For the call gate, given where each input and output lies. There must be no callbacks."""

@@ -25,7 +25,7 @@ def _aligned(rows: Sequence[Sequence[str]], numeric: int) -> str:
 
 
 class Profile:
-    """The steps of one run. Each was started from Python, which adds a few microseconds to its time."""
+    """The steps of one run."""
 
     def __init__(self, steps: Sequence[Timing]) -> None:
         self.steps = steps

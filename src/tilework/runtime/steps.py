@@ -41,6 +41,7 @@ class Frame(jit.Record):
     step = IntField()
     request = IntField()
     clock = PointerField()  # `clock_gettime`, or null for work that is too brief to pause
+    stamps = PointerField()  # null, or room for the clock's time at each step's start and at the end
 
     def kernel(self, index: Int, needed: jit.Truth = True) -> Pointer:
         """One of the program's variants. The step returns here if it is needed and not yet loaded."""
@@ -214,13 +215,13 @@ def supply(step: Step, operation: str, status: int, request: int) -> None:
     step.program.load(request)
 
 
-def _is_due(frame: Frame, deadline: Var[Value]) -> Value:
-    """Whether it is time to pause. The first look at the clock sets the deadline."""
+def _now(frame: Frame, step: Value) -> Value:
     moment = jit.stack(2 * jit.WORD)
     jit.call(frame.clock, time.CLOCK_MONOTONIC, moment)
     now = moment.load() * 10**9 + moment.word(1).load()
-    deadline.value = jit.select(deadline.value == 0, now + _PAUSE_NANOSECONDS, deadline.value)
-    return now > deadline.value
+    with when(~frame.stamps.is_null):
+        frame.stamps.word(step).store(now)
+    return now
 
 
 def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, give_back: Pointer) -> Value:
@@ -228,7 +229,7 @@ def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, giv
     parameters = jit.stack(_Table(table).longest * jit.WORD)
     given, given_size = frame.scratch, frame.scratch_size
     place, status, borrowed = Var(table + _Table.nbytes), Var(DONE), Var(jit.NULL)
-    deadline = Var(0)
+    deadline, reads_clock = Var(0), ~frame.clock.is_null & ((_Table(table).steps > 1) | ~frame.stamps.is_null)
 
     def return_borrowed() -> None:
         with when(~borrowed.value.is_null):
@@ -247,8 +248,10 @@ def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, giv
                 total = parameters.word(word)
                 total.store(buffers.word(slot).load_pointer() + total.load())
             frame.step, frame.kernels = step, row.kernels
-            with when(~frame.clock.is_null & (_Table(table).steps > 1)):
-                status.value = jit.select(_is_due(frame, deadline), PAUSED, DONE)
+            with when(reads_clock):
+                now = _now(frame, step)
+                deadline.value = jit.select(deadline.value == 0, now + _PAUSE_NANOSECONDS, deadline.value)
+                status.value = jit.select(now > deadline.value, PAUSED, DONE)
             jit.break_if(status.value == PAUSED)
             with jit.repeat():
                 status.value = jit.call(row.entry, parameters, frame.pointer)
@@ -258,6 +261,8 @@ def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, giv
                 jit.break_if(borrowed.value.is_null)
                 frame.scratch, frame.scratch_size = borrowed.value + allocator.HEADER, frame.request
             jit.break_if(status.value != DONE)
+    with when(reads_clock):
+        _now(frame, _Table(table).steps)
     return_borrowed()
     frame.scratch, frame.scratch_size = given, given_size
     return status.value

@@ -23,7 +23,7 @@ _SPINS = 1 << 13
 
 
 class Seat(jit.Record):
-    """One thread's share of a job. What changes fits a cache line, and the neighbouring line is its own too."""
+    """One thread's share of a job. What changes fits one cache line, and it has the next one too."""
 
     state = Words()
     next_task = Words()

@@ -19,9 +19,8 @@ _numbers = itertools.count()
 class CompiledGraph:
     """One forward or backward graph. If it cannot be translated at all, PyTorch runs it."""
 
-    _boxed_call = True  # AOTAutograd passes the arguments as one list
-
     def __init__(self, module: Any, examples: Sequence[Any]) -> None:
+        self._boxed_call = True  # asks for the arguments as one list
         self.module, self.program = module, Program(module)
         self.number, self.refusal = next(_numbers), ""
         # Of the last call. `report` knows a model's graphs by the addresses of its weights.

@@ -55,6 +55,13 @@ class Call:
         )
 
 
+class Padding(NamedTuple):
+    """Which of a call's tensors are [batch, length, ...], and show its padded places."""
+
+    tokens: int
+    mask: int
+
+
 class _Cache(NamedTuple):
     """What a graph does to a cache. The sizes are PyTorch's."""
 
@@ -78,7 +85,7 @@ class _Program(Program):
         graph, nodes = super().graph(values, inputs, translation), translation.values
         for number, cache in enumerate(self.caches):
             past, present = [nodes[x] for x in cache.past], [nodes[x] for x in cache.present]
-            graph = appends.in_place(graph, past, present, values[f"capacity {number}"])
+            graph = appends.in_place(graph, past, present, values[f"capacity{number}"])
         if self.mask is not None:
             tokens = build.input("tokens", [values["tokens"]], s64)
             graph = padding.skip(graph, tokens, build.input("places", inputs[self.mask].shape, s64))
@@ -87,13 +94,21 @@ class _Program(Program):
 
 class Capture:
     def __init__(
-        self, module: Any, forward: Callable[..., Any], call: Call, casts: Mapping[Any, Any], mask: int | None
+        self,
+        module: Any,
+        forward: Callable[..., Any],
+        call: Call,
+        casts: Mapping[Any, Any],
+        padded: Padding | None,
     ) -> None:
-        """`casts` has the types that arguments are converted to. Tensor number `mask` shows the padding."""
+        """`casts` has the types that arguments are converted to."""
         from tilework.torch.tracing import Trace
 
         trace = Trace(module)
         inputs = [trace.tensor([*map(trace.size, tensor.shape)], tensor.dtype) for tensor in call.tensors]
+        if padded:  # one pair of symbols for both
+            for axis in (0, 1):
+                torch._check(inputs[padded.mask].shape[axis] == inputs[padded.tokens].shape[axis])
         for store in call.stores:
             batch, length = trace.size(store.batch), trace.size(store.length)
             inputs += [
@@ -118,7 +133,9 @@ class Capture:
         self._guard = trace.guard()
         self.program = _Program(traced, fixed, results[: len(found.leaves)])
         self.program.schemes = {weight.node.op: weight.scheme for weight in trace.weights if weight.scheme}
-        self.program.mask = mask if not found.caches else None
+        self.program.mask = (
+            padded.mask if padded and not found.caches and call.tensors[padded.mask].shape[1] > 1 else None
+        )
         past, present = (
             iter(placeholders[len(fixed) + len(call.tensors) :]),
             iter(results[len(found.leaves) :]),
@@ -142,7 +159,7 @@ class Capture:
             if stores[number] is EMPTY and cache.heads:
                 stores[number] = Store(cache.heads, known(cache.batch))
             stores[number].reserve(lengths[-1])
-            extra[f"capacity {number}"] = stores[number].capacity
+            extra[f"capacity{number}"] = stores[number].capacity
         tokens = [] if program.mask is None else _tokens(tensors[program.mask])
         if tokens:
             extra["tokens"] = len(tokens[0])

@@ -18,7 +18,7 @@ import torch
 
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.torch import clock, snapshot, tracing
-from tilework.torch.capture import Call, Capture
+from tilework.torch.capture import Call, Capture, Padding
 
 _MAX_STRUCTURES = 256  # only an argument such as a step number or a string, new in each call, reaches this
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -118,11 +118,15 @@ class Forward:
                 return run
             if key in self.refusals or len(self.captures) + len(self.refusals) >= _MAX_STRUCTURES:
                 raise Unimplemented(self.refusals.get(key, "its arguments keep changing"))
-            mask = self._padding_mask(call, args, keywords) if self.settings.skip_padding else None
+            padding = self._padding(call, args, keywords) if self.settings.skip_padding else None
             try:
                 with torch.inference_mode(False), torch.no_grad():
                     capture = Capture(
-                        self.module, self.__wrapped__, call, self.settings.casts if is_outermost else {}, mask
+                        self.module,
+                        self.__wrapped__,
+                        call,
+                        self.settings.casts if is_outermost else {},
+                        padding,
                     )
             except Exception as error:  # forward is the user's code, and may do anything
                 raise Unimplemented(
@@ -134,17 +138,15 @@ class Forward:
             self.captures[key] = [capture, *self.captures.get(key, ())[: _MAX_STRUCTURES - 1]]
             return run
 
-    def _padding_mask(self, call: Call, args: Any, keywords: dict[str, Any]) -> int | None:
+    def _padding(self, call: Call, args: Any, keywords: dict[str, Any]) -> Padding | None:
         named = dict(zip(inspect.signature(self).parameters, args, strict=False)) | keywords
-        holders = [named, *(value for value in named.values() if isinstance(value, dict))]
-        masks = [holder["attention_mask"] for holder in holders if "attention_mask" in holder]
-        found = (
-            i
-            for i, x in enumerate(call.tensors)
-            for mask in masks
-            if x is mask and x.ndim == 2 and x.shape[1] > 1
-        )
-        return next(found, None)
+        numbers = {id(tensor): number for number, tensor in enumerate(call.tensors)}
+        for holder in (named, *(value for value in named.values() if isinstance(value, dict))):
+            mask, ids = holder.get("attention_mask"), holder.get("input_ids")
+            tokens = holder.get("inputs_embeds") if ids is None else ids
+            if id(mask) in numbers and id(tokens) in numbers and mask.shape == tokens.shape[:2]:  # type: ignore[union-attr]
+                return Padding(numbers[id(tokens)], numbers[id(mask)])
+        return None
 
 
 def optimize(

@@ -10,7 +10,7 @@ from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.graph.layouts import dense
 from tilework.graph.nodes import Node, Op, Order, Type, Values
-from tilework.layout import DataType, MemoryDesc, f32, sizes
+from tilework.layout import Axis, DataType, MemoryDesc, f32, merge_axes, sizes
 from tilework.ops.reorder import reorder
 from tilework.runtime.memory import Memory
 from tilework.specs import post_ops
@@ -19,6 +19,9 @@ from tilework.specs.spec import Spec, indexed
 
 if TYPE_CHECKING:
     from tilework.graph.lowering import Lowering
+
+
+_LONG_RUN = 96  # rows that hide the reading of the weights
 
 
 class Primitive(Op):
@@ -30,6 +33,10 @@ class Primitive(Op):
 
     def spec(self, **descs: Any) -> Spec:
         raise NotImplementedError
+
+    def shares_weights(self, node: Node) -> bool:
+        """Whether all the leading axes of src are just rows, which meet the same matrix."""
+        return False
 
     def held(self) -> dict[str, Memory]:
         """The spec's arguments that belong to the operation itself, and are no node's values."""
@@ -62,6 +69,8 @@ class Primitive(Op):
         tensors = {
             name: self.readable(at.tensor(x), at) for name, x in inputs.items() if name not in prepared
         }
+        if self.shares_weights(node):
+            tensors["src"] = _with_even_rows(tensors["src"], at)
         tensors |= zip(names[len(inputs) :], results, strict=True)
         descs = {name: MemoryDesc(*x.type, "any") for name, x in prepared.items()}
         plan = at.plan(self.spec(**{name: descs.get(name) or tensors[name].desc for name in names}))
@@ -69,6 +78,18 @@ class Primitive(Op):
             tensors[name] = at.constant(x, self.preparation(plan.spec, name, dense(x.type)))
         at.run(plan, tensors | {name: Tensor(memory, memory.desc) for name, memory in self.held().items()})
         return results
+
+
+def _with_even_rows(src: Tensor, at: Lowering) -> Tensor:
+    """Rows at several strides would be many short products, each reading all the weights."""
+    rows = merge_axes(
+        Axis(size, (stride,)) for size, stride in zip(src.desc.shape[:-1], src.desc.strides, strict=False)
+    )
+    if len(rows) < 2 or sizes.example(rows[-1].size) >= _LONG_RUN:
+        return src
+    copy = at.temporary(Type(src.desc.shape, src.desc.dtype))
+    at.copy(src, copy)
+    return copy
 
 
 @dataclass(frozen=True)
@@ -92,6 +113,9 @@ class Fused(Primitive):
 
     def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
         return self.core.order(self.unfused(node.inputs), orders)
+
+    def shares_weights(self, node: Node) -> bool:
+        return self.core.shares_weights(node)
 
     def held(self) -> dict[str, Memory]:
         return self.core.held()

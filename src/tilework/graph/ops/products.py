@@ -44,6 +44,9 @@ class MatMul(Primitive):
     def prepares(self, name: str) -> bool:
         return name == "weights"
 
+    def shares_weights(self, node: Node) -> bool:
+        return node.inputs[1].ndim == 2
+
     def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
         return MatmulSpec(Attr(post_ops), **descs)
 

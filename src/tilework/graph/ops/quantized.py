@@ -42,6 +42,9 @@ class QuantizedLinear(Primitive):
     def arguments(self, node: Node) -> Sequence[str]:
         return "src", "dst"
 
+    def shares_weights(self, node: Node) -> bool:
+        return True
+
     def held(self) -> dict[str, Memory]:
         return self.weight.arguments
 

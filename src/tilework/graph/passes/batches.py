@@ -1,10 +1,11 @@
-"""Undoes the flattening of batch axes around a product, which PyTorch's `bmm` needs and ours does not.
+"""Undoes the flattening of batch axes around a product, which PyTorch's `bmm` and `mm` need.
 
-Flattening permuted heads would copy them, and it hides the attention pattern.
+Flattening permuted heads would copy them, and the reshapes hide attention and norms from later passes.
 """
 
 from tilework.graph import build
 from tilework.graph.nodes import Graph, Node, Shape
+from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.products import MatMul
 from tilework.graph.ops.views import Permute, Reshape
 from tilework.layout import sizes
@@ -38,5 +39,26 @@ def _unflatten(old: Node, node: Node) -> Node | None:
     return Reshape(node.shape)(node.op(*(_with_batch(x, batch) for x in node.inputs)))
 
 
+def _with_rows(x: Node, rows: Shape) -> Node | None:
+    """A product of two matrices, perhaps with a bias, with its rows in the shape `rows`."""
+    if isinstance(x.op, MatMul) and [source.ndim for source in x.inputs] == [2, 2]:
+        a, b = x.inputs
+        return x.op(Reshape((*rows, a.shape[1]))(a), b)
+    if isinstance(x.op, Formula) and x.op.axes is None and x.ndim == len(x.inputs) == 2:
+        product, bias = x.inputs
+        if isinstance(product.op, MatMul) and sizes.same((product.shape, bias.shape[0]), (x.shape, 1)):
+            shaped = _with_rows(product, rows)
+            return shaped and x.op(shaped, build.with_rank(bias, shaped.ndim))
+    return None
+
+
 def unflatten(graph: Graph) -> Graph:
-    return graph.mapped(_unflatten)
+    def replace(old: Node, node: Node) -> Node | None:
+        if isinstance(old.op, Reshape) and isinstance(node.op, Reshape) and node.ndim > 2:
+            (source,), (x,) = old.inputs, node.inputs
+            chain = [source, *(source.inputs[:1] if isinstance(source.op, Formula) else ())]
+            if sizes.same(x.shape[1:], node.shape[-1:]) and all(graph.uses[link] == 1 for link in chain):
+                return _with_rows(x, node.shape[:-1])
+        return _unflatten(old, node)
+
+    return graph.mapped(replace)
