@@ -128,7 +128,7 @@ class Driver:
         caches, patches = jit.cache_sizes(), self.grid.patches(p.batch, p.axes)
         threads = sharing.threads_for(self.cycles(p), available)
         weights = self.grid.weights * self._units(p) * self._panel_bytes(p)
-        tiles = jit.select(weights <= caches.l2 * 2 // 3, 2, jit.select(weights <= caches.l3 // 4, 4, 10))
+        tiles = jit.select(weights <= caches.l2 * 2 // 3, 2, jit.select(weights <= caches.l3 // 2, 4, 8))
         least = jit.select(self._units(p) < threads, jit.ceil_div(patches, threads), patches)
         return Rows.cut(patches, self._tallest, jit.minimum(tiles * self._tallest, least), threads), threads
 

@@ -25,6 +25,7 @@ from tilework.runtime.steps import Address, Step, program
 # errors grow less than in the usual F(4x4, 3x3).
 _MOST_POINTS = {1: 8, 2: 7}
 _PATCH_SIZES = (5, 4, 3, 2)
+_LARGEST_STRIDED = 4  # a larger patch has over a hundred points, whose transformed inputs leave the cache
 _CYCLES_PER_RESULT = 2
 _CYCLES_PER_PATCH = 50
 _SPILLED_BYTES_PER_CYCLE = 2000  # weights that outgrow L2 slow each patch by a cycle for these many
@@ -136,5 +137,6 @@ def methods(layer: Layer, target: jit.Target) -> list[Winograd]:
     require(max(longest) > 1, "neighbouring outputs share no inputs")
     most = _MOST_POINTS[sum(taps > 1 for taps in longest)] - max(longest) + 1
     require(most >= min(_PATCH_SIZES), "the kernel is too large to transform accurately")
+    most = most if max(strides) == 1 else min(most, _LARGEST_STRIDED)
     panels = Panels.of(filter.outputs, target.lanes, target.registers // 8)
     return [Winograd(target, size, strides, panels) for size in _PATCH_SIZES if size <= most]
