@@ -1,5 +1,6 @@
 """Scales, zero points and narrow types through `check`, between guard pages, and as `bench` runs them."""
 
+import json
 import math
 import subprocess
 import sys
@@ -69,11 +70,13 @@ def test_peers_get_the_same_problem(peer):
     if not PEERS[peer].locate():
         pytest.skip(f"{peer} is not installed")
     line = (
-        f"bench --time=0.001 --rounds=1 --peers={peer} matmul --dt=f32:u4:f32 {GROUPED} 1x64:64x32 --reset"
+        f"bench --time=0.001 --rounds=1 --json --peers={peer} matmul"
+        f" --dt=f32:u4:f32 {GROUPED} 1x64:64x32 --reset"
         " --dt=u8:s8:f32 --attr-scales=wei:per_oc --attr-zero-points=src:common:3 1x64:64x32"
     )
     result = subprocess.run([sys.executable, "-m", "tilework", *line.split()], capture_output=True, text=True)
-    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [case["contenders"][peer]["status"] for case in json.loads(result.stdout)["cases"]] == ["ok"] * 2
 
 
 @pytest.mark.parametrize(

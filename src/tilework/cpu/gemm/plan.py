@@ -66,7 +66,7 @@ def _is_better_transposed(target: jit.Target, dot: Dot, p: Product) -> bool:
         return False
     if blocks.is_transposed(a) and routes.is_narrow(target, dot, p.n, p.k) and p.m > p.n:
         return True
-    return c.transposed.is_contiguous and (p.n == 1 or not c.is_contiguous)
+    return c.transposed.is_contiguous and (bool(p.n == 1) or not c.is_contiguous)
 
 
 def gemm_step(
