@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework.jit.targets import Target
@@ -39,7 +40,8 @@ class Dot(NamedTuple):
         return self._replace(name=f"{self.name}_swapped", a=self.b, b=self.a, step=_Swapped(self.step))
 
 
-class _Swapped(NamedTuple):
+@dataclass(frozen=True)
+class _Swapped:
     """Not a closure, so that equal dots compare equal and find the same program."""
 
     step: DotStep
