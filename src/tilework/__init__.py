@@ -71,6 +71,7 @@ from tilework.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from tilework import graph, ukernel
+    from tilework.graph.fusing import fuse
 
 __all__ = [
     "RUNTIME",
@@ -113,6 +114,7 @@ __all__ = [
     "embedding",
     "erf",
     "exp",
+    "fuse",
     "gelu",
     "gelu_tanh",
     "get_num_threads",
@@ -175,4 +177,6 @@ def __getattr__(name: str) -> object:
     """Packages that most programs never need are imported when they are first named."""
     if name in ("graph", "ukernel"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "fuse":
+        return globals().setdefault(name, importlib.import_module(f"{__name__}.graph.fusing").fuse)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -187,7 +187,7 @@ class Run(NamedTuple):
         def leaf(word: Word) -> Address | int:
             parts = [slots[slot] for slot in word.slots]
             base = parts.pop(0) if parts else 0
-            offset: int = sum(parts, word.number)  # type: ignore[arg-type]  # only the first is an address
+            offset: int = sum(parts, word.number)  # type: ignore[assignment]  # only the first is an address
             return Address(base.name, base.offset + offset) if isinstance(base, Address) else base + offset
 
         def complain(step: steps.Step, number: int) -> str:

@@ -205,9 +205,10 @@ def _polynomial(terms: Terms) -> int:
         return terms.get((), 0)
     key = frozenset(terms.items())
     if (size := _sizes.get(key)) is None:
-        size = _sizes[key] = object.__new__(Size)
+        size = object.__new__(Size)
         ranges = [_product_bounds(factors, coefficient) for factors, coefficient in terms.items()]
         size.terms, size.bounds = terms, (sum(low for low, _ in ranges), sum(high for _, high in ranges))
+        size = _sizes.setdefault(key, size)  # only now, since another thread may find it at once
     return size
 
 

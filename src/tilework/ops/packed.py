@@ -52,7 +52,7 @@ class PackedWeight(Buffer):
 class PackedFilter(PackedWeight):
     """A convolution's weights. The forms that calls need besides are derived on first use, and kept."""
 
-    __slots__ = ("_forms",)
+    __slots__ = ("__weakref__", "_forms")
 
     def __init__(self, desc: MemoryDesc, handle: NDArray[Any]) -> None:
         super().__init__(desc, handle)

@@ -67,7 +67,9 @@ def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]
         "signature": signature,
         "table": steps.encode(call.steps, {**slots, calls.ARENA: gate_code.ARENA_SLOT}),
         "hazards": [word for hazard in hazards for word in hazard],
+        "written": [slots[name] for name in call.outputs if name in call.operands],
     }
+    fields["written_count"] = len(parts["written"])
     if scratchpad := call.operands.get(calls.SCRATCHPAD):
         low, high = scratchpad.desc.span
         fields.update(

@@ -15,7 +15,7 @@ from tilework.jit import IntField, Pointer, PointerField, Value, Var, call, call
 from tilework.layout import s32, s64
 from tilework.runtime import abi, allocator, steps
 
-MAX_ARGUMENTS = 128
+MAX_ARGUMENTS = 512  # the weights of a fused model are among them
 MAX_RESULTS = 32
 ARENA_SLOT, NEW_SLOT = MAX_ARGUMENTS, MAX_ARGUMENTS + 1  # buffers that the gate itself allocates
 NONE, ARGUMENT, NEW, NEW_TUPLE = range(4)  # what a call returns
@@ -91,6 +91,8 @@ class Recipe(jit.Record):
     scratchpad_size = IntField()
     result = IntField()
     result_slot = IntField()
+    written = IntField()  # the slots of the outputs that the caller gave
+    written_count = IntField()
     new = IntField()
     new_count = IntField()
 
@@ -394,6 +396,13 @@ def trace(symbol: str, links: Links) -> None:
         with when(call(run, entry, reading.buffers) == 0):
             call(links.Py_DecRef, made.value)
             jit.return_(jit.NULL)
+        for index in loop(recipe.written_count):
+            output = reading.objects.word(recipe.pointer.word(recipe.written + index).load())
+            with when(_is_tensor(links, abi.PyObject(output.load_pointer()).type)):  # autograd must know
+                _is_false(
+                    links,
+                    call_for_pointer(links.PyObject_Vectorcall, links.increment_version, output, 1, jit.NULL),
+                )
         with when(recipe.result >= NEW):
             jit.return_(made.value)
         result = (
@@ -401,12 +410,6 @@ def trace(symbol: str, links: Links) -> None:
             .load_pointer()
             .if_else(recipe.result == ARGUMENT, links.none)
         )
-        with when(_is_tensor(links, abi.PyObject(result).type)):  # autograd must know that it has changed
-            written = jit.stash(jit.ADDRESS, result)
-            _is_false(
-                links,
-                call_for_pointer(links.PyObject_Vectorcall, links.increment_version, written, 1, jit.NULL),
-            )
         call(links.Py_IncRef, result)
         return result
 

@@ -14,7 +14,7 @@ from tilework.specs.attr import Attr
 from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.spec import Arrays, Usage, agree, indexed
 
-MAX_SOURCES = 100  # the call gate reads 128 arguments, and post-ops need some
+MAX_SOURCES = 100  # each is an operand of one kernel
 SOURCES = tuple(indexed("src", index) for index in range(MAX_SOURCES))
 
 

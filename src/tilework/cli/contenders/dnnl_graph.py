@@ -51,7 +51,7 @@ _CODES = {
     for (first, suffix), names in _ATTRIBUTES.items()
     for code, name in enumerate(names.split(), first)
 }
-_C_TYPES = {"f32": c_float, "s64": c_int64, "bool": c_uint8}
+_C_TYPES: dict[str, Any] = {"f32": c_float, "s64": c_int64, "bool": c_uint8}
 _CPU, _VARIABLE, _CONSTANT, _STRIDED, _FUSION = 1, 1, 2, 2, 1
 _Dims = c_int64 * 12
 

@@ -25,7 +25,7 @@ _constants: WeakValueDictionary[tuple[object, ...], Node] = WeakValueDictionary(
 
 def constant(copy: Values) -> Node:
     """The node for a row-major array that nobody else has."""
-    key = copy.shape, copy.dtype, hashlib.sha256(copy.reshape(-1).view(np.uint8)).digest()
+    key = copy.shape, copy.dtype, hashlib.sha256(copy.reshape(-1).view(np.uint8).data).digest()
     with _lock:
         return _constants.get(key) or _constants.setdefault(key, build.constant(copy))
 

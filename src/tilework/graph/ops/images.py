@@ -27,6 +27,7 @@ class Conv(Primitive):
     window: Window
     groups: int = 1
     transposed: bool = False
+    algorithm: str = "auto"
 
     takes_epilogue = True
 
@@ -59,7 +60,7 @@ class Conv(Primitive):
 
     def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
         kind = DeconvolutionSpec if self.transposed else ConvolutionSpec
-        return kind(Attr(post_ops), self.window, self.groups, **descs)
+        return kind(Attr(post_ops), self.window, self.groups, self.algorithm, **descs)
 
 
 class _KeepsLayout(Primitive):
@@ -121,9 +122,10 @@ class Lrn(_KeepsLayout):
     beta: float
     k: float
     before: int | None = None
+    algorithm: str = "across_channels"
 
     def infer(self, *inputs: Node) -> Sequence[Type]:
         return [inputs[0].type]
 
     def spec(self, **descs: Any) -> Spec:
-        return LrnSpec(None, self.size, self.alpha, self.beta, self.k, before=self.before, **descs)
+        return LrnSpec(None, self.size, self.alpha, self.beta, self.k, self.algorithm, self.before, **descs)

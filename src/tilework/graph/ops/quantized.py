@@ -123,3 +123,22 @@ class QuantizeDynamically(Primitive):
         zero_point = expr.apply("round", -low / scale)
         codes = expr.apply("round", x / scale) + zero_point
         return FusedSpec([codes, scale, zero_point], [source], results, range(source.ndim))
+
+
+@dataclass(frozen=True)
+class QuantizedOperandLinear(Primitive):
+    """The same with a weight that each call brings. Its bytes are an input, once for each of its parts."""
+
+    format: QuantizedWeight  # any weight that has the same format
+    dtype: DataType
+
+    takes_epilogue = True
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        return QuantizedLinear(self.format, self.dtype).infer(inputs[0])
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "src", *self.format.arguments, "dst"
+
+    def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
+        return self.format.spec(descs["src"], descs["dst"], post_ops=post_ops)
