@@ -155,6 +155,7 @@ def test_empty_axes(rng):
     assert tw.conv(integers(rng, (2, 17, 5)), integers(rng, (0, 17, 3))).shape == (2, 0, 3)
     only_bias = np.broadcast_to(bias[:, None], (2, 20, 3))
     assert_exact(tw.conv(integers(rng, (2, 0, 5)), integers(rng, (20, 0, 3)), bias), only_bias)
+    assert_exact(tw.conv(np.ones((2, 0, 2**30 + 2), F32), np.ones((20, 0, 2**30), F32), bias), only_bias)
     assert_exact(tw.conv(integers(rng, (2, 17, 0)), integers(rng, (20, 17, 2)), bias, padding=2), only_bias)
 
 
@@ -167,6 +168,7 @@ def test_huge_strides_padding_and_dilation(rng):
     x, w, far = integers(rng, (1, 3, 4, 4)), integers(rng, (20, 3, 3, 3)), 2**30
     middle = w[:, :, 1:2, 1:2]
     assert_exact(tw.conv(x, w, padding=far, dilation=far, algorithm="direct"), pytorch(x, middle))
+    assert_close(tw.conv(x, w, padding=far, dilation=far, algorithm="winograd"), pytorch(x, middle), 1e-4)
     assert_exact(tw.conv(x, w, stride=far, padding=far)[:, :, 1, 1], pytorch(x, w)[:, :, 0, 0])
 
 

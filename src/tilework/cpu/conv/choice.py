@@ -17,6 +17,7 @@ from tilework.errors import Unimplemented
 from tilework.specs.convolution import ConvolutionSpec
 
 _PREPARED_BYTES_PER_CYCLE = 8
+_WORTH_ROUNDING = 10_000  # cycles that Winograd's method must save, as it is inexact even on small integers
 
 # Each gives the methods of its family that can do a layer, or raises Unimplemented with the reason.
 FAMILIES: dict[str, Callable[[Layer, jit.Target], Sequence[Method]]] = {
@@ -35,23 +36,21 @@ class Offer(NamedTuple):
 
 
 def best(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -> Offer:
-    wanted = spec.algorithm
-    require(
-        wanted == "auto" or wanted.startswith("winograd") == family.startswith("winograd"),
-        f"the algorithm is {wanted}",
-    )
+    wanted, is_winograd = spec.algorithm, family.startswith("winograd")
+    require(wanted == "auto" or wanted.startswith("winograd") == is_winograd, f"the algorithm is {wanted}")
     forms = [Form(layer.filter, method) for method in FAMILIES[family](layer, target)]
     if wanted.startswith("winograd_"):
         forms = [form for form in forms if form.method.name == wanted]
         require(forms, f"the kernel is too large for {wanted}")
     if spec.form:
-        require(spec.form in forms, f"the weights are prepared for {spec.form}")
-        return Offer(forms[forms.index(spec.form)], 0)  # type: ignore[arg-type]
+        forms = [form for form in forms if form == spec.form]
+        require(forms, f"the weights are prepared for {spec.form}")
+        return Offer(forms[0], 0)
 
     def offer(form: Form) -> Offer:
         is_ready = spec["weights"].is_any or is_prepared(spec, form)
         preparing = 0 if is_ready else form.starts()[1] // _PREPARED_BYTES_PER_CYCLE
-        return Offer(form, form.method.cycles(layer) + preparing)
+        return Offer(form, form.method.cycles(layer) + preparing + is_winograd * _WORTH_ROUNDING)
 
     return min(map(offer, forms), key=lambda offer: offer.cycles)
 

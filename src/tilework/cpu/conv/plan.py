@@ -14,6 +14,7 @@ from tilework.cpu.implementation import (
     Schedule,
     Tensors,
     arena_end,
+    dense_where_open,
     require,
     require_types,
     staged,
@@ -26,44 +27,39 @@ from tilework.specs.spec import Spec
 def _check_types(spec: ConvolutionSpec) -> None:
     require_types(spec, spec.descs, jit.CONVERTIBLE)
     require_types(spec, ("src",), (f32, bf16, f16, s8, u8))
-    is_float = spec["src"].dtype.is_float
-    dtype = weights_type(spec)
+    src, weights = spec["src"].dtype, weights_type(spec)
     require(
-        dtype in ((f32, bf16, f16) if is_float else (s8, u8)),
-        f"weights of {dtype} do not suit {spec['src'].dtype}",
+        weights in ((f32, bf16, f16) if src.is_float else (s8, u8)), f"{weights} weights do not suit {src}"
     )
+
+
+def _spans_by_output(spec: ConvolutionSpec) -> list[tuple[int | None, ...]]:
+    """The ways in which weights can have a value for each output channel."""
+    image = (None,) * spec.window.rank
+    if not isinstance(spec, DeconvolutionSpec):
+        return [(1, None, *image)]
+    by_group = (spec.weights_shape[0] // spec.groups, 1, *image)
+    return [by_group, (None, 1, *image)] if spec.groups == 1 else [by_group]
 
 
 def _check_quantization(spec: ConvolutionSpec) -> None:
     """Scales must be the same throughout a sum. Zero points may also vary with the channels of src."""
-    image, is_transposed = (1,) * spec.window.rank, isinstance(spec, DeconvolutionSpec)
-    by_output = (
-        *((spec.groups, spec.weights_shape[1]) if is_transposed else (spec.weights_shape[0], 1)),
-        *image,
-    )
     for name, how in spec.attr.quantization:
-        is_offset, values = how.field == "zero_points", spec[f"{name}_{how.field}"]
-        spans = [span or 1 for span in how.spans(values.ndim)]
-        if (
-            name == "weights" and is_transposed and how.mask & 1
-        ):  # its rows must be grouped as the channels are
-            spans[0] = int(spans[0] * spec.groups == spec.weights_shape[0])
-        shapes = {"src": (1, spec["src"].shape[1] if is_offset else 1, *image), "weights": by_output}
-        fits = values.shape == shapes.get(name, values.shape) and set(spans) == {1}
-        require(values.size == 1 or fits, f"{name} cannot have the {how.field} {how}")
+        is_offset, spans = how.field == "zero_points", how.spans(spec["dst"].ndim)
+        fits = {
+            "src": is_offset and spans == (None, 1, *(None,) * spec.window.rank),
+            "weights": spans in _spans_by_output(spec),
+            "dst": set(spans) <= {None, 1},
+        }
+        require(fits[name] or not how.mask, f"{name} cannot have the {how.field} {how}")
         is_integer = name == "dst" or not spec["src"].dtype.is_float
         require(is_integer or not is_offset, f"{name} has zero points, but is not an integer")
 
 
 def _with_images_chosen(spec: ConvolutionSpec) -> ConvolutionSpec:
-    left_open = {name: desc for name, desc in spec.descs.items() if desc.is_any and name != "weights"}
-    ndim = spec["dst"].ndim
-    return spec.replace(
-        **{
-            name: desc.with_layout(CHANNELS_LAST if desc.ndim == ndim else None)
-            for name, desc in left_open.items()
-        }
-    )
+    images = (name for name, desc in spec.descs.items() if desc.is_any and desc.ndim == spec["dst"].ndim)
+    chosen = spec.replace(**{name: spec[name].with_layout(CHANNELS_LAST) for name in images})
+    return cast(ConvolutionSpec, dense_where_open(chosen))
 
 
 def _implementation(family: str) -> Implementation:
@@ -81,9 +77,8 @@ def _implementation(family: str) -> Implementation:
     def schedule(given: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         spec = cast(ConvolutionSpec, given)
         layer = Layer.of(spec, target)
-        return Scheduler(
-            spec, layer, choice.best(family, spec, layer, target).form, tensors, target
-        ).schedule()
+        form = choice.best(family, spec, layer, target).form
+        return Scheduler(spec, layer, form, tensors, target).schedule()
 
     return Implementation(family, accept, schedule)
 

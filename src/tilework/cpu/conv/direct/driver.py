@@ -22,7 +22,7 @@ from tilework.layout import RUNTIME, s8, s64
 from tilework.runtime.steps import Frame
 
 _BLOCK_TILES = 16  # that share a block of weights, which may then take as long to arrive as memory needs
-_MOST_PIXELS = 768  # in a block, so that its table stays in L1
+_MOST_PIXELS = 768  # in a block; fewer if their table would fill half of L2
 _PIXEL_CYCLES = 6  # to list a pixel and to store a vector of it
 
 
@@ -134,9 +134,10 @@ class Driver:
         wanted = sharing.tasks_for(work, threads)
         enough = ceil_div(p.pixels, wanted)
         # With too few panels to go round, threads share the pixels even if blocks get short.
-        least = select(units < 2 * threads, ceil_div(p.pixels, threads), _MOST_PIXELS)
+        most = select(units < 2 * threads, ceil_div(p.pixels, threads), _MOST_PIXELS)
+        most = jit.minimum(most, jit.cache_sizes().l2 // 2 // (WORD * (p.taps + 1)) + self.tallest)
         usual = select(units > 1, _BLOCK_TILES * self.tallest, jit.minimum(enough, _MOST_PIXELS))
-        rows = Rows.cut(p.pixels, self.tallest, jit.minimum(usual, least), threads)
+        rows = Rows.cut(p.pixels, self.tallest, jit.minimum(usual, most), threads)
         column_parts = jit.clamp(ceil_div(wanted, rows.blocks), 1, units)
         column_parts = select(2 * column_parts > units, units, column_parts)
 

@@ -107,6 +107,8 @@ class Direct:
         from tilework.cpu.conv.direct.driver import Driver  # late, since costs are asked of every method
 
         p = _folded(p) if self.folds else p
+        if not jit.known(p.inputs):  # however many taps there are, none needs listing
+            p = p._replace(axes=tuple(axis._replace(kernel=0) for axis in p.axes))
         joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
         p = p._replace(groups=p.groups // joined, inputs=p.inputs * joined, outputs=p.outputs * joined)
         # A tap must be long enough to repay the test, and a branch that is hard to predict.

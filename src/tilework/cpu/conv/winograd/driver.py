@@ -129,8 +129,8 @@ class Driver:
         threads = sharing.threads_for(self.cycles(p), available)
         weights = self.grid.weights * self._units(p) * self._panel_bytes(p)
         tiles = jit.select(weights <= caches.l2 * 2 // 3, 2, jit.select(weights <= caches.l3 // 2, 4, 8))
-        least = jit.select(self._units(p) < threads, jit.ceil_div(patches, threads), patches)
-        return Rows.cut(patches, self._tallest, jit.minimum(tiles * self._tallest, least), threads), threads
+        most = jit.select(self._units(p) < threads, jit.ceil_div(patches, threads), patches)
+        return Rows.cut(patches, self._tallest, jit.minimum(tiles * self._tallest, most), threads), threads
 
     def _workspace(self, p: Problem, rows: Rows) -> _Workspace:
         row_bytes = _odd_lines(p.axes[0].kernel * p.inputs * 4)

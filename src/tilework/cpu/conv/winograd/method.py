@@ -12,7 +12,7 @@ from tilework.cpu.conv.layer import Filter, Layer
 from tilework.cpu.conv.method import Arena, Margins, cycles_with_weights
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem, Sweep
-from tilework.cpu.conv.winograd.patches import Grid
+from tilework.cpu.conv.winograd.patches import Grid, patches_along
 from tilework.cpu.conv.winograd.schemes import Scheme
 from tilework.cpu.conv.winograd.weights import Slabs, TransformWeights
 from tilework.cpu.implementation import require
@@ -116,9 +116,9 @@ def _expected_patches(grid: Grid, batch: int, axes: tuple[Sweep, ...]) -> int:
     """A symbolic size counts its average overhang, or else every other size would choose another method."""
     halves, divisor = batch * axes[0].outputs, 1
     for scheme, axis in zip(grid, axes[1:], strict=True):
-        span = scheme.outputs * axis.dilation
+        overhang = (scheme.outputs - 1) * axis.dilation
         is_open = sizes.is_symbolic(axis.outputs)
-        halves *= 2 * axis.outputs + span - 1 if is_open else 2 * jit.round_up(axis.outputs, span)
+        halves *= 2 * axis.outputs + overhang if is_open else 2 * scheme.outputs * patches_along(scheme, axis)
         divisor *= 2 * scheme.outputs
     return jit.known(halves // divisor)
 

@@ -44,9 +44,7 @@ class Grid(NamedTuple):
         return sorted((y * len(self.width.weights) + x, point) for point, (y, x) in enumerate(pairs))
 
     def sizes(self, batch: Int, axes: tuple[Sweep, ...]) -> tuple[Int, ...]:
-        along = zip(self, axes[1:], strict=True)
-        counts = (jit.ceil_div(a.outputs, s.outputs * a.dilation) * a.dilation for s, a in along)
-        return batch, axes[0].outputs, *counts
+        return batch, axes[0].outputs, *map(patches_along, self, axes[1:])
 
     def patches(self, batch: Int, axes: tuple[Sweep, ...]) -> Int:
         return product(self.sizes(batch, axes))
@@ -59,6 +57,11 @@ class Grid(NamedTuple):
             for column in jit.loop(first, first + length):
                 yield done.value, Patch(image, z, y, _start(column, self.width, p.axes[2]))
                 done.value += 1
+
+
+def patches_along(scheme: Scheme, axis: Sweep) -> Int:
+    span = scheme.outputs * axis.dilation
+    return axis.outputs // span * axis.dilation + jit.minimum(axis.outputs % span, axis.dilation)
 
 
 def _start(number: Int, scheme: Scheme, axis: Sweep) -> Int:
