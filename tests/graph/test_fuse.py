@@ -154,7 +154,7 @@ def test_channels_last_stays():
         (tw.InvalidArguments, "cannot be written", lambda x: np.broadcast_to(x, (2, *x.shape)).__iadd__(1)),
         (tw.InvalidArguments, "for a mask", lambda x: x[x > 0]),
         (tw.InvalidArguments, "must return arrays", lambda x: {x.sum}),
-        (tw.InvalidArguments, "out of range", lambda x: tw.embedding(IDS - 1, W)),
+        (tw.InvalidArguments, "-1", lambda x: tw.embedding((x * 0 - 1).astype(np.int32), W)),
         (tw.Unimplemented, "np.sort cannot be traced", lambda x: np.sort(x)),
         (TypeError, "tw.where", lambda x: x if x.sum() > 0 else -x),
         (IndexError, "index 3", lambda x: x[3]),

@@ -13,7 +13,7 @@ from tilework.graph.nodes import Order, Values
 from tilework.layout import MemoryDesc, sizes
 from tilework.runtime import allocator, calls
 from tilework.runtime.calls import Call, NewArray, Operand
-from tilework.runtime.gate_code import MAX_ARGUMENTS, MAX_RESULTS
+from tilework.runtime.gate_records import MAX_ARGUMENTS, MAX_RESULTS
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
 from tilework.runtime.steps import Address, Leaves

@@ -23,7 +23,7 @@ import numpy as np
 from tilework.errors import Unimplemented
 from tilework.expr import Expr
 from tilework.layout import DataType
-from tilework.runtime import abi, allocator, calls, gate_code, interop, log, steps, threads
+from tilework.runtime import abi, allocator, calls, gate_code, gate_records, interop, log, steps, threads
 from tilework.runtime.calls import Call, Interceptor, NewArray
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
@@ -38,7 +38,7 @@ _FASTCALL_WITH_KEYWORDS = 0x82
 
 
 class _Recipe(np.ndarray[Any, Any]):
-    """The words of a `gate_code.Recipe`, and the objects whose addresses are among them."""
+    """The words of a `gate_records.Recipe`, and the objects whose addresses are among them."""
 
     steps: Sequence[steps.Step]
     operation: str
@@ -58,14 +58,14 @@ def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]
         "arena_size": call.arena,
     }
     hazards = [
-        gate_code.Hazard.words(
+        gate_records.Hazard.words(
             output=slots[output], other=slots[other], low=low, high=high, may_coincide=same
         )
         for output, other, low, high, same in calls.hazards(call)
     ]
     parts = {
         "signature": signature,
-        "table": steps.encode(call.steps, {**slots, calls.ARENA: gate_code.ARENA_SLOT}),
+        "table": steps.encode(call.steps, {**slots, calls.ARENA: gate_records.ARENA_SLOT}),
         "hazards": [word for hazard in hazards for word in hazard],
         "written": [slots[name] for name in call.outputs if name in call.operands],
     }
@@ -76,17 +76,17 @@ def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]
             scratchpad_slot=slots[calls.SCRATCHPAD], scratchpad_offset=low, scratchpad_size=high - low
         )
     if call.result is not None:
-        fields.update(result=gate_code.ARGUMENT, result_slot=slots[call.result])
+        fields.update(result=gate_records.ARGUMENT, result_slot=slots[call.result])
     tail: list[int] = []
 
     def place(words: Sequence[int]) -> int:
         tail.extend(words)
-        return gate_code.Recipe.nbytes // 8 + len(tail) - len(words)
+        return gate_records.Recipe.nbytes // 8 + len(tail) - len(words)
 
     outputs: list[int] = []
     for new in call.new_arrays.values():
         desc, as_tensor, (code, bits) = new.desc, _is_tensor_like(new), new.desc.dtype.dlpack
-        outputs += gate_code.New.words(
+        outputs += gate_records.New.words(
             size=desc.nbytes,
             ndim=desc.ndim,
             shape=place(desc.shape),
@@ -95,10 +95,10 @@ def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]
             dlpack_dtype=code | bits << 8 | 1 << 16,
         )
     if call.new is not None or call.several is not None:
-        kind = gate_code.NEW if call.several is None else gate_code.NEW_TUPLE
+        kind = gate_records.NEW if call.several is None else gate_records.NEW_TUPLE
         fields.update(result=kind, new=place(outputs), new_count=len(call.new_arrays))
     fields |= {name: place(words) for name, words in parts.items()}
-    head = gate_code.Recipe.words(**fields, signature_length=len(signature), hazard_count=len(hazards))
+    head = gate_records.Recipe.words(**fields, signature_length=len(signature), hazard_count=len(hazards))
     recipe = np.array(head + tail, np.int64).view(_Recipe)
     recipe.steps, recipe.operation = call.steps, call.operation
     return recipe
@@ -123,7 +123,7 @@ class _Gate(ModuleType):
         for item in given:
             if isinstance(item, Interceptor):
                 return item.intercept(self._plan, args, keywords)
-        repeatable = len(given) < gate_code.MAX_ARGUMENTS and all(map(_native.can_read, given))
+        repeatable = len(given) < gate_records.MAX_ARGUMENTS and all(map(_native.can_read, given))
         # Operands are traced back to arguments by identity, so each must be an object of its own.
         arguments = [
             _alias(item) if repeatable and _seen_before(given, at) else item for at, item in enumerate(given)
@@ -135,10 +135,10 @@ class _Gate(ModuleType):
         positions = {id(argument): position for position, argument in enumerate(arguments)}
         if not isinstance(call, Call):
             return given[positions[id(call)]] if id(call) in positions else call
-        if len(call.operands) >= gate_code.MAX_ARGUMENTS:  # the recipe takes the last place
+        if len(call.operands) >= gate_records.MAX_ARGUMENTS:  # the recipe takes the last place
             raise Unimplemented(
                 f"{call.operation}: {len(call.operands)} operands are too many: "
-                f"one call takes {gate_code.MAX_ARGUMENTS - 1} arrays and numbers"
+                f"one call takes {gate_records.MAX_ARGUMENTS - 1} arrays and numbers"
             )
         calls.check(call)
 
@@ -183,7 +183,7 @@ def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tupl
     buffers: list[Memory | None] = [None] * (max(slots.values(), default=-1) + 1)
     for name, operand in call.operands.items():
         buffers[slots[name]] = operand.memory
-    slots |= {name: gate_code.NEW_SLOT + index for index, name in enumerate(call.new_arrays)}
+    slots |= {name: gate_records.NEW_SLOT + index for index, name in enumerate(call.new_arrays)}
     recipe = _write_recipe(call, slots, signature)
 
     started = time.perf_counter()
@@ -223,7 +223,7 @@ class _Native:
     """The one copy of the gate's machine code, and the builtins that lead to it."""
 
     def __init__(self) -> None:
-        self.service = Service("gate", gate_code.Links, gate_code.trace, self._links)
+        self.service = Service("gate", gate_records.Links, gate_code.trace, self._links)
         self.tensor_types: tuple[type, ...] = ()
         self._torch: Any = None
         self._definitions: dict[str, _Definition] = {}
@@ -259,7 +259,7 @@ class _Native:
         ):
             return True
         if type(item) is tuple:  # of axes, say, or of pairs of padding
-            return len(item) <= gate_code.MAX_RANK and all(
+            return len(item) <= gate_records.MAX_RANK and all(
                 type(element) is int or (type(element) is tuple and self.can_read(element))
                 for element in item
             )
@@ -268,7 +268,7 @@ class _Native:
     def _links(self) -> dict[str, int]:
         numpy_api = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
         return {
-            **c_functions(*gate_code.PythonApi.fields),
+            **c_functions(*gate_records.PythonApi.fields),
             "PyArray_NewFromDescr": abi.pointer_in(numpy_api, None, 94),
             "PyArray_SetBaseObject": abi.pointer_in(numpy_api, None, 282),
             "take": allocator.service.address(),

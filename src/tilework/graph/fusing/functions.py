@@ -23,6 +23,7 @@ from tilework.graph.fusing.trace import fail
 from tilework.graph.fusing.tracer import Tracer
 from tilework.graph.nodes import Node
 from tilework.graph.ops.images import Conv, Lrn, Pool, Resample
+from tilework.graph.ops.indexing import Embedding
 from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.products import Attention, Rotary
 from tilework.graph.ops.quantized import QuantizedOperandLinear
@@ -250,13 +251,6 @@ def _shuffle(call: _Planned) -> Node:
     return build.reshape(build.transpose(groups, 1, 2), x.shape)
 
 
-def _embedding(call: _Planned) -> Node:
-    """A gather counts a negative index from the end, and an embedding refuses it."""
-    table = call["weights"]
-    indices = build.apply(lambda i, n: expr.where(i < 0, i - n, i), call["src"], table.shape[0])
-    return build.take(table, indices)
-
-
 def _converted(x: Node, dtype: DataType) -> Node:
     """As a store does: integers are rounded and saturate."""
     return build.apply(lambda x: x, x, dtype=dtype)
@@ -276,7 +270,7 @@ _BUILDERS: dict[str, Callable[[_Planned], Any]] = {  # by the descriptor's kind
     "lrn": _lrn,
     "resampling": _resampling,
     "shuffle": _shuffle,
-    "embedding": _embedding,
+    "embedding": lambda call: Embedding()(call["src"], call["weights"]),
     "rotary": lambda call: Rotary(call.spec.interleaved)(call.real(), call["cos"], call["sin"]),
     "concat": lambda call: build.concat(
         [_converted(call[n], call.dtype) for n in call.spec.sources], call.spec.axis

@@ -14,6 +14,7 @@ from tilework.graph.ops.primitive import Primitive
 from tilework.layout import DataType, MemoryDesc, s64, sizes
 from tilework.specs.indexing import GatherSpec, IotaSpec, ScatterSpec
 from tilework.specs.lines import ArgExtremeSpec, CumulativeSpec, TopKSpec
+from tilework.specs.movement import EmbeddingSpec
 from tilework.specs.spec import Spec
 
 if TYPE_CHECKING:
@@ -41,6 +42,21 @@ class Gather(Primitive):
     def spec(self, **descs: Any) -> Spec:
         src, *indices, dst = descs.values()
         return GatherSpec(src, indices, dst, self.wraps)
+
+
+@dataclass(frozen=True)
+class Embedding(Primitive):
+    """`EmbeddingSpec` on indices and a table. Unlike a gather, it refuses a negative index."""
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        indices, table = inputs
+        return [Type((*indices.shape, *table.shape[1:]), table.dtype)]
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "src", "weights", "dst"
+
+    def spec(self, **descs: Any) -> Spec:
+        return EmbeddingSpec(**descs)
 
 
 @dataclass(frozen=True)
