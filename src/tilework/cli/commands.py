@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import StrEnum
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -22,6 +24,9 @@ from tilework.cli.contenders.ours import Tilework
 from tilework.cli.contenders.peers import PEERS, choose_peers
 from tilework.cli.contenders.runtimes import RUNTIMES, TileworkSession
 from tilework.cli.drivers import DRIVERS
+from tilework.cli.hf import cases as pretrained
+from tilework.cli.hf.llama import LlamaCpp
+from tilework.cli.hf.phases import by_phase
 from tilework.cli.outcome import Failure
 from tilework.cli.words import BadInput
 from tilework.runtime import disk_cache
@@ -34,6 +39,7 @@ app = typer.Typer(
 )
 
 _PASS_THROUGH = {"ignore_unknown_options": True}
+_hf_option = partial(typer.Option, rich_help_panel="Options for hf:NAME")
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
@@ -61,7 +67,10 @@ def info() -> None:
             "Threads": tw.get_num_threads(),
             "Kernel cache": disk_cache.directory(),
             "LLVM": jit.LLVM_VERSION,
-            **{peer.title: peer.locate() or "not found" for peer in (*PEERS.values(), *RUNTIMES.values())},
+            **{
+                peer.title: peer.locate() or "not found"
+                for peer in (*PEERS.values(), *RUNTIMES.values(), LlamaCpp())
+            },
         }
     )
 
@@ -90,13 +99,22 @@ def check(arguments: Arguments = None) -> None:
 @app.command(context_settings=_PASS_THROUGH)
 def bench(
     arguments: Arguments = None,
-    peers: Annotated[str, typer.Option(help=f"all, none, or a comma list of {', '.join(PEERS)}.")] = "all",
+    peers: Annotated[str, typer.Option(help=f"all, none, or a list such as {','.join(PEERS)}.")] = "all",
     threads: Annotated[int | None, typer.Option(min=1, help="For every contender.")] = None,
     api: Annotated[Api, typer.Option(help="Call array functions, or a bound primitive.")] = Api.array,
     cold: Annotated[bool, typer.Option("--cold", help="Keep the weights out of the caches.")] = False,
-    time: Annotated[float, typer.Option(min=0, max=3600, help="Seconds per contender and case.")] = 0.25,
+    time: Annotated[
+        float | None,
+        typer.Option(min=0, max=3600, help="Seconds per contender and case: 0.25, or 1 for hf:."),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that this time is split into.")] = 7,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    dtype: Annotated[str, _hf_option(help="A list of f32, bf16 and f16. By default, the model's own.")] = "",
+    weights: Annotated[str, _hf_option(help="A list of none, int8 and int4.")] = "",
+    skip_padding: Annotated[
+        bool, _hf_option("--skip-padding", help="Use sentences of mixed length.")
+    ] = False,
+    compile: Annotated[bool, _hf_option("--compile", help="Time torch.compile, not optimize.")] = False,
 ) -> None:
     """Time problems beside the hardware's limit and other libraries; by default, a BERT-base layer.
 
@@ -105,21 +123,31 @@ def bench(
     An ONNX file is timed beside onnxruntime and openvino, with the sizes that its inputs leave open.
 
     Example: tilework bench model.onnx 1x16 8x128
+
+    hf:NAME, from the Hugging Face Hub or a folder, is timed beside torch, inductor, onnxruntime and openvino,
+    or as a language model beside torch, llama.cpp and llama.cpp-flash. Sizes are BATCHxLENGTH+NEW_TOKENS.
+
+    Example: tilework bench hf:HuggingFaceTB/SmolLM2-135M 1x128+32 --weights=none,int8,int4
     """
+    words, options = arguments or [""], pretrained.Options(dtype, weights, skip_padding, compile)
+    is_pretrained = words[0].startswith(pretrained.PREFIX)
     with _one_line_errors():
-        ours: Contender = Tilework(api.value)
-        if arguments and arguments[0].endswith(".onnx"):
-            if cold or api is not Api.array:
-                raise BadInput("--cold and --api do not apply to a model")
-            ours, rivals, cases = (
-                TileworkSession(),
-                choose_peers(peers, RUNTIMES),
-                model.read_cases(arguments),
-            )
+        if any(options) and not is_pretrained:
+            raise BadInput("--dtype, --weights, --skip-padding and --compile apply only to hf:NAME")
+        if (is_pretrained or words[0].endswith(".onnx")) and (cold or api is not Api.array):
+            raise BadInput("--cold and --api do not apply to a model")
+        ours: Contender
+        if is_pretrained:
+            cases, ours, rivals = pretrained.read_lineup(words, options, peers)
+        elif words[0].endswith(".onnx"):
+            ours, rivals, cases = TileworkSession(), choose_peers(peers, RUNTIMES), model.read_cases(words)
         else:
-            cases, rivals = read_cases(arguments) if arguments else layer.layer_cases(), choose_peers(peers)
-    settings = Settings(threads or tw.get_num_threads(), time, rounds, cold)
-    report = measure(cases, ours, rivals, settings)
+            cases = read_cases(arguments) if arguments else layer.layer_cases()
+            ours, rivals = Tilework(api.value), choose_peers(peers)
+    seconds = (1 if is_pretrained else 0.25) if time is None else time
+    report = measure(cases, ours, rivals, Settings(threads or tw.get_num_threads(), seconds, rounds, cold))
+    report = replace(report, results=[row for result in report.results for row in by_phase(result)])
+    cases = [result.case for result in report.results]
     if as_json:
         typer.echo(json.dumps(report.as_json(), indent=2))
     else:

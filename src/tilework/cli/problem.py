@@ -32,6 +32,7 @@ class Problem(ABC):
     streamed: ClassVar[str]  # the argument that `--cold` keeps out of the caches
     leading: ClassVar[str] = "src"  # the input that each call brings, whose type sets the peak rate
     handles_quantized: ClassVar[bool] = False  # whether `tilework` and `onnx` heed `is_quantized`
+    rated_tokens = 0  # if there are any, times are shown as tokens a second
 
     def __init__(self, arguments: dict[str, Tensor], attributes: Attributes, **parameters: Any) -> None:
         """`parameters` are the primitive's keyword arguments other than descriptors and attributes."""

@@ -1,7 +1,6 @@
 """An ONNX file as a problem: `tilework bench model.onnx 1x16 8x128`."""
 
 import importlib.util
-import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from tilework.cli import syntax
-from tilework.cli.attributes import Attributes
+from tilework.cli.bench.whole import WholeModel, Work
 from tilework.cli.cases import Case
 from tilework.cli.contenders.runtimes import reference
-from tilework.cli.problem import Problem
-from tilework.cli.tensor import Array, Tensor
-from tilework.cli.verify import Mismatch
+from tilework.cli.tensor import Array
 from tilework.cli.words import BadInput
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph import work
@@ -25,8 +22,6 @@ from tilework.layout import sizes
 
 _LENGTH = 128  # of any open size but the first, unless it is given
 _TOKENS = 100  # few enough for any vocabulary
-_ERRORS = {64: 1e-3, 32: 1e-3, 16: 5e-2}  # relative, in the L2 norm, by the narrowest type's bits
-_CODE_ERROR = 0.3  # one code that rounds the other way changes many in the next layer
 
 
 def _data(name: str, shape: Sequence[int], dtype: Any, random: np.random.Generator) -> Array:
@@ -63,51 +58,27 @@ def _feed(session: Any, named: dict[str, int]) -> dict[str, Array]:
     return feed
 
 
-class WholeModel(Problem):
+class OnnxFile(WholeModel):
     """Its rate counts products and convolutions, and its limit is for the type that most of them have."""
-
-    streamed = "weights"
 
     def __init__(
         self, path: Path, session: Any, feed: dict[str, Array], expected: list[Array] | None
     ) -> None:
-        self.path, self.feed, self.expected = path, feed, expected
+        self.path = path
         translation, values = session.translation(feed)
         nodes, by_type = translation.source.nodes, Counter[str]()
         with sizes.assuming({symbol: values[name] for name, symbol in translation.symbols.items()}):
             products = [node for node in nodes if not node.is_constant and work.operations(node)]
             for node in products:
                 by_type[_beneath(node.inputs[0]).dtype.name] += sizes.example(work.operations(node))
-        self._operations = by_type.total()
         stored = {
             x for node in products for x in ancestry(node.inputs[1:2], stop=lambda x: not x.is_constant)
         }
         nbytes = sum(x.size * x.dtype.itemsize for x in stored if x.is_constant and not x.inputs)
         types = {x.dtype for x in nodes if x.dtype.is_float or (x.dtype.bits == 8 and x.dtype.kind != "bool")}
-        self._error = _ERRORS.get(min((dtype.bits for dtype in types), default=32), _CODE_ERROR)
-        tensors = {
-            "src": (0, max(by_type, key=by_type.__getitem__, default="f32")),
-            "weights": (nbytes, "u8"),
-            "dst": (0, "u8"),
-        }
-        super().__init__(
-            {name: Tensor((n,), dtype, "a", "a") for name, (n, dtype) in tensors.items()}, Attributes()
-        )
-
-    @property
-    def operations(self) -> int:
-        return self._operations
-
-    def verify(self, results: Sequence[Array]) -> None:
-        for index, (found, wanted) in enumerate(zip(results, self.expected or (), strict=False)):
-            if found.shape != wanted.shape:
-                raise Mismatch(f"output {index} has the shape {found.shape}, not {wanted.shape}")
-            found, wanted = (np.nan_to_num(a.astype(np.float64), posinf=0, neginf=0) for a in (found, wanted))
-            error, norm = np.linalg.norm(found - wanted), np.linalg.norm(wanted)
-            if not error <= self._error * norm:
-                raise Mismatch(
-                    f"output {index} is off by {error / norm if norm else math.inf:.2g} of ONNX Runtime's"
-                )
+        dtype = max(by_type, key=by_type.__getitem__, default="f32")
+        bits = min((each.bits for each in types), default=32)
+        super().__init__(feed, expected or (), Work(by_type.total(), dtype, nbytes), bits)
 
 
 def _beneath(x: Node) -> Node:
@@ -132,7 +103,7 @@ def read_cases(arguments: Sequence[str]) -> list[Case]:
                 )
             feed = _feed(session, named := dict(zip(names, numbers, strict=True)))
             label = " ".join(f"{name}={size}" for name, size in named.items()) or path.name
-            cases.append(Case(str(path), (), label, label, WholeModel(path, session, feed, expect(feed))))
+            cases.append(Case(str(path), (), label, label, OnnxFile(path, session, feed, expect(feed))))
     except (InvalidArguments, Unimplemented, OSError, MemoryError) as error:
         raise BadInput(str(error)) from None
     return cases

@@ -73,7 +73,7 @@ class Report:
         rate = (problem.operations or problem.nbytes) / ours.seconds / 1e9
         limit = f"{result.limit[1]:.0%} {result.limit[0]}" if result.limit else "-"
         peers = (_peer_cell(result, peer.name) for peer in self.peers)
-        return [_duration(ours.seconds), _figure(rate), limit, *peers]
+        return [_speed(result, ours), _figure(rate), limit, *peers]
 
 
 def _peer_cell(result: Result, name: str) -> str:
@@ -81,7 +81,12 @@ def _peer_cell(result: Result, name: str) -> str:
     if isinstance(timing, Failure):
         return "-" if timing.status == "unimplemented" else f"[yellow]{timing.status}"
     ratio = result.ratios[name]
-    return f"{_duration(timing.seconds)} [{'green' if ratio >= 1 else 'red'}]{ratio:.2f}x"
+    return f"{_speed(result, timing)} [{'green' if ratio >= 1 else 'red'}]{ratio:.2f}x"
+
+
+def _speed(result: Result, timing: Timing) -> str:
+    tokens = result.case.problem.rated_tokens
+    return f"{_figure(tokens / timing.seconds)} tok/s" if tokens else _duration(timing.seconds)
 
 
 def _duration(seconds: float) -> str:
@@ -103,6 +108,7 @@ def _case_json(result: Result) -> dict[str, Any]:
         "name": case.name,
         "operations": case.problem.operations,
         "bytes": case.problem.nbytes,
+        "tokens": case.problem.rated_tokens or None,
         "limit": limit,
         "share_of_limit": share,
         "ratios": result.ratios,

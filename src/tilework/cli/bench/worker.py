@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import math
 import signal
+import statistics
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +14,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from tilework.cli.bench.stopwatch import WARM_UP
 from tilework.cli.contenders.contender import Contender, Entry
 from tilework.cli.outcome import attempt
 from tilework.cli.problem import Problem
@@ -22,6 +25,7 @@ _PR_SET_PDEATHSIG = 1
 class Turn(NamedTuple):
     seconds: float
     waiting: float  # how many of the contender's threads, on average, were kept from a core
+    lap: float = 0  # the part of `seconds` that a call's first phase takes
 
 
 class Worker:
@@ -45,11 +49,18 @@ class Worker:
         start, waited = perf_counter(), _seconds_waited()
         per_call = self._entry.stopwatch.time(seconds)
         waiting = (_seconds_waited() - waited) / (perf_counter() - start)
-        return Turn(per_call * self._entry.scale, waiting)
+        return Turn(per_call * self._entry.scale, waiting, _take_median(self._entry.laps or [0, 0]))
 
     def leave(self) -> None:
         self._entry = None
         gc.collect()
+
+
+def _take_median(laps: list[float]) -> float:
+    """Of the calls that followed the warm-up."""
+    median = statistics.median(laps[math.ceil(WARM_UP * len(laps)) :])
+    laps.clear()
+    return median
 
 
 def _seconds_waited() -> float:

@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     implementation: str = ""
     scale: float = 1.0  # the problem's time over one call's
     owner: object = None  # keeps alive the memory that a foreign call knows only by address
+    laps: list[float] | None = None  # to which each call adds the time of its first phase
 
 
 class Call(NamedTuple):

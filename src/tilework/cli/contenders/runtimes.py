@@ -24,22 +24,28 @@ Feed = dict[str, Array]
 Runner = Callable[[Feed], Any]
 
 
-class Runtime(Peer):
-    """One session serves all the cases, as it would in a server."""
-
-    _runner: Runner | None = None
-
-    @abstractmethod
-    def load(self, path: Path, threads: int) -> Runner: ...
-
+class ModelPeer(Peer):
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
         raise Unimplemented("it runs only whole models")
 
+
+class Runtime(ModelPeer):
+    """One session serves all the cases of a file, as it would in a server."""
+
+    precisions: tuple[str, ...] = ("f32",)  # that it can be told to compute an f32 file in
+    _loaded: tuple[tuple[Path, str], Runner] | None = None
+
+    @abstractmethod
+    def load(self, path: Path, threads: int, precision: str) -> Runner: ...
+
     def enter(self, problem: Any, copies: int) -> Entry:
-        self._runner = self._runner or self.load(problem.path, tw.get_num_threads())
-        results = self._runner(problem.feed)
-        problem.verify([results[index] for index in range(len(results))])
-        return Entry(Stopwatch([partial(self._runner, problem.feed)]))
+        path, precision = problem.path, problem.precision if problem.precision in self.precisions else "f32"
+        if not self._loaded or self._loaded[0] != (path, precision):
+            self._loaded = (path, precision), self.load(path, tw.get_num_threads(), precision)
+        run = partial(self._loaded[1], problem.feed)
+        results = run()
+        error = problem.verify([results[index] for index in range(len(results))])
+        return Entry(Stopwatch([run]), f"{path.name} in {precision}, {error}")
 
 
 class TileworkSession(Runtime):
@@ -48,7 +54,7 @@ class TileworkSession(Runtime):
     def start(self, threads: int) -> str:
         return tw.__version__
 
-    def load(self, path: Path, threads: int) -> Runner:
+    def load(self, path: Path, threads: int, precision: str) -> Runner:
         from tilework.onnx import InferenceSession
 
         return partial(InferenceSession(path).run, None)
@@ -63,7 +69,7 @@ class OnnxRuntimeSession(Runtime):
 
         return str(onnxruntime.__version__)
 
-    def load(self, path: Path, threads: int) -> Runner:
+    def load(self, path: Path, threads: int, precision: str) -> Runner:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -73,15 +79,16 @@ class OnnxRuntimeSession(Runtime):
 
 class OpenVino(Runtime):
     name, title = "openvino", "OpenVINO"
+    precisions = ("f32", "bf16")
 
     def start(self, threads: int) -> str:
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would report home
         return str(importlib.import_module("openvino").__version__)
 
-    def load(self, path: Path, threads: int) -> Runner:
+    def load(self, path: Path, threads: int, precision: str) -> Runner:
         # Left to itself it would compute in bf16.
         options = {
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": precision,
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": threads,
         }
@@ -97,7 +104,7 @@ def reference(path: Path) -> Callable[[Feed], list[Array] | None]:
     runtime, runner = OnnxRuntimeSession(), None
     with suppress(Exception):  # its errors have no common class
         runtime.start(1)
-        runner = runtime.load(path, 1)
+        runner = runtime.load(path, 1, "f32")
 
     def results(feed: Feed) -> list[Array] | None:
         with suppress(Exception):
