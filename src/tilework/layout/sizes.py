@@ -60,6 +60,8 @@ def _arithmetic(
     """An operator and its reflection. With no `symbolic` form, or beside a float, it pins the size."""
 
     def apply(a: Any, b: Any) -> Any:
+        if symbolic and type(a) in (int, Size) and type(b) in (int, Size):
+            return symbolic(a, b)
         if not (_is_real(a) and _is_real(b)):
             return NotImplemented
         if symbolic and isinstance(a, numbers.Integral) and isinstance(b, numbers.Integral):
@@ -77,6 +79,8 @@ def _add(a: int, b: int, sign: int = 1) -> int:
 
 
 def _multiply(a: int, b: int) -> int:
+    if type(a) is int and a == 1:  # how every product of a shape begins
+        return b
     product: Terms = {}
     for (left, m), (right, n) in itertools.product(_terms(a).items(), _terms(b).items()):
         factors = tuple(sorted(left + right))
@@ -122,7 +126,11 @@ def _is_real(item: object) -> bool:
 
 
 def _comparison(relation: Relation, order: int = 1, margin: int = 0) -> Any:
-    def compare(a: int, b: Any) -> Any:
+    def compare(a: Size, b: Any) -> Any:
+        if a is b:
+            return _RELATIONS[relation](-margin, 0)
+        if type(b) is int and not a.bounds[0] <= b <= a.bounds[1]:  # as most checks of a shape are
+            return _RELATIONS[relation](order if b < a.bounds[0] else -order, 0)
         if not _is_real(b):
             return NotImplemented
         if not isinstance(b, Size) and abs(b) >= _UNREACHED:
