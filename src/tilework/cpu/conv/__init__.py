@@ -3,8 +3,8 @@
 A deconvolution is a few ordinary convolutions, its *phases*, whose outputs interleave. A *method*
 computes one such convolution on channels-last images, from weights in a form of its own.
 
-- `layer` and `choice` say what is to be done and by which method, `plan` and `staging` turn that into
-  steps, and `weights` prepares the weights. These run in Python.
-- `direct` and `winograd` are the methods. `problem`, `rows`, `lookahead` and `finish` are what their
-  kernels share.
+- `plan` lists the implementations. `layer` and `choice` say what is to be done and by which method,
+  `schedule` and `staging` turn that into steps, and `weights` prepares the weights. These run in Python.
+- `direct` and `winograd` are the methods. Their kernels share `problem`, `rows`, `panels`, `padding`,
+  `lookahead` and `finish`.
 """
