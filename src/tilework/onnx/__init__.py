@@ -1,6 +1,6 @@
 """Runs ONNX models, with ONNX Runtime's interface.
 
-- `loading` checks a model and turns it into a `program`; `tensors` reads its weights.
+- `loading` checks a model and turns it into a `program`; `files` and `tensors` read its weights.
 - `translation` turns instructions into a graph through `operators`, and `folding` follows shapes as they pass
   through tensors.
 - `stages` runs the graph. Where an operator needs a value that is computed, one stage ends and the next

@@ -129,8 +129,7 @@ def _formula(op: Formula, arrays: Sequence[Values], node: Node) -> Values | None
         if part.op in _REDUCTIONS:
             return np.asarray(_REDUCTIONS[part.op].reduce(args[0], op.axes, keepdims=True))
         spread = np.broadcast_arrays(*args)
-        items = zip(*(array.flat for array in spread), strict=True)
-        return objects([functions[part.op](*each) for each in items], spread[0].shape)
+        return objects([*map(functions[part.op], *(array.flat for array in spread))], spread[0].shape)
 
     if not all(map(is_known, expr.walk(op.formula))) or (not node.ndim and op.axes is not None):
         return None

@@ -50,7 +50,7 @@ class Loader:
             _define(scope, self._constant(tensor.name, tensor))
         for tensor in graph.sparse_initializer:
             _define(scope, self._constant(tensor.values.name, tensor))
-        given = {name: variable for name, variable in scope.maps[0].items() if variable}
+        given = dict(scope.maps[0])
         inputs = [
             given.pop(value.name, None) or _define(scope, Variable(value.name)) for value in graph.input
         ]

@@ -19,6 +19,7 @@ from tilework.graph.nodes import Values
 from tilework.graph.profile import Profile
 from tilework.layout import DataType
 from tilework.onnx import tensors
+from tilework.onnx.files import read_model
 from tilework.onnx.loading import Loader, opsets_of
 from tilework.onnx.program import Block, Declared, Variable, needed
 from tilework.onnx.stages import Arrays, Frontier, Stage, Template
@@ -73,7 +74,7 @@ class InferenceSession:
     ) -> None:
         origin = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         try:
-            model = _parsed(origin.read_bytes() if origin else path_or_bytes)
+            model = _parsed(origin or path_or_bytes)
             self._block = _load(model, origin)
         except (InvalidArguments, Unimplemented) as error:
             raise type(error)(f"InferenceSession: {f'{origin}: ' if origin else ''}{error}") from None
@@ -177,9 +178,9 @@ def _as_array(name: str, given: Any, dtype: DataType) -> Values:
 
 
 def _parsed(given: Any) -> Any:
-    if isinstance(given, bytes):
+    if isinstance(given, bytes | Path):
         try:
-            given = onnx.ModelProto.FromString(given)
+            given = read_model(given) if isinstance(given, Path) else onnx.ModelProto.FromString(given)
         except DecodeError as error:
             raise InvalidArguments(f"this is not an ONNX model: {error}") from None
     if not isinstance(given, onnx.ModelProto):

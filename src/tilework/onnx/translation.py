@@ -30,7 +30,7 @@ def blaming(instruction: Instruction) -> Iterator[None]:
     try:
         yield
     except Unimplemented as error:
-        raise Unimplemented(f"{instruction}: Tilework does not support {error}") from None
+        raise Unimplemented(f"{instruction}: unsupported: {error}") from None
     except (ValueError, LookupError, ArithmeticError, TypeError, AttributeError) as error:
         raise InvalidArguments(f"{instruction}: {error}") from error
 

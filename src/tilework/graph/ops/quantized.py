@@ -84,7 +84,9 @@ class Quantized(Primitive):
         return name.startswith("weights")
 
     def preparation(self, accepted: Spec, name: str, given: MemoryDesc) -> Spec:
-        return (self.core if name == "weights" else super()).preparation(accepted, name, given)
+        if name == "weights":
+            return self.core.preparation(accepted, name, given)
+        return super().preparation(accepted, name, given)
 
     def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
         hows: dict[str, Any] = {"scales": {}, "zero_points": {}}

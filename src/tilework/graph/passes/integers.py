@@ -124,22 +124,29 @@ def _is_row(x: Node) -> bool:
     return all(sizes.same(size, 1) for size in x.shape[:-1])
 
 
+def _two_scales(factor: Node) -> tuple[Node | None, Node] | None:
+    """As one number, and one for each column. Two that are constant may have been multiplied already."""
+    if not _is_row(factor) or factor.dtype is not f32:
+        return None
+    product = factor.inputs[0] if isinstance(factor.op, Reshape) else factor
+    if product.op != Formula(_PRODUCT, f32) or product.is_constant:
+        return (None, build.reshape(factor, (factor.size,))) if factor.is_constant else None
+    a, b = sorted(product.inputs, key=lambda x: x.is_constant)
+    return (build.reshape(a, ()), build.reshape(b, (b.size,))) if sizes.same(a.size, 1) else None
+
+
 def _scaled_sums(node: Node) -> Node | None:
-    """Integer sums times the product of two scales, as dynamic quantisation has it, take the scales in."""
-    if not isinstance(node.op, Formula) or node.op.formula is not _PRODUCT or len(node.inputs) != 2:
+    """Integer sums that are scaled afterwards, as dynamic quantisation has it, take the scales in."""
+    if node.op != Formula(_PRODUCT, f32) or len(node.inputs) != 2:
         return None
     for cast, factor in (node.inputs, node.inputs[::-1]):
         if cast.op != Formula(IDENTITY, f32) or not isinstance(op := (sums := cast.inputs[0]).op, Quantized):
             continue
-        factor = factor.inputs[0] if isinstance(factor.op, Reshape) and _is_row(factor) else factor
-        if factor.op != Formula(_PRODUCT, f32) or op.core != MatMul(s32):
-            continue
-        a, b = sorted(factor.inputs, key=lambda x: x.is_constant)
-        if sizes.same((a.size, sums.shape), (1, node.shape)) and _is_row(b):
+        if op.core == MatMul(s32) and sizes.same(sums.shape, node.shape) and (scales := _two_scales(factor)):
             given = dict(zip(op.arguments(sums), sums.inputs, strict=False))
-            rows = Coded(given["src"], build.reshape(a, ()), given.get("src_zero_points"))
-            weights = Coded(given["weights"], build.reshape(b, (b.size,)), given.get("weights_zero_points"))
-            return build.quantized_matmul(rows, weights, node.dtype)
+            rows = Coded(given["src"], scales[0], given.get("src_zero_points"))
+            weights = Coded(given["weights"], scales[1], given.get("weights_zero_points"))
+            return build.quantized_matmul(rows, weights, f32)
     return None
 
 

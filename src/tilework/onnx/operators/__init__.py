@@ -10,7 +10,10 @@ from tilework.onnx.operators import (  # noqa: F401 (each registers its own)
     quantization,
     recurrent,
     reductions,
+    sampling,
     shapes,
+    signals,
+    transformers,
 )
 from tilework.onnx.operators.registry import OPERATORS, objections
 

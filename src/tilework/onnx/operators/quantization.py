@@ -189,7 +189,7 @@ def _on_codes(name: str, inputs: int) -> None:
     formula = elementwise.FORMULAS[name]
 
     def translate(at: Site, *given: Any, **attributes: Any) -> Node:
-        *coded, scale, zero_point = (*given, None)[: 3 * inputs + 2]
+        coded, (scale, zero_point, *_) = given[: 3 * inputs], (*given[3 * inputs :], None)
         reals = [build.dequantize(*coded[start : start + 3]) for start in range(0, len(coded), 3)]
         result = build.apply(lambda *xs: formula(*xs, **attributes), *reals)
         return _requantized(result, scale, zero_point, coded[0])

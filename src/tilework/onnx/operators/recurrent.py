@@ -152,9 +152,9 @@ def recurrent(
     input_forget: int = 0,
 ) -> list[Node]:
     kind, backwards = _KINDS[at.instruction.operator], choose("direction", direction, _DIRECTIONS)
-    x, initial_h, initial_c = (
-        build.transpose(t, 0, 1) if t and layout else t for t in (x, initial_h, initial_c)
-    )
+    if layout:
+        x = build.transpose(x, 0, 1)
+        initial_h, initial_c = (t and build.transpose(t, 0, 1) for t in (initial_h, initial_c))
     (steps, batch, _), width, ways = x.shape, sizes.pinned(r.shape[-1]), len(backwards)
     rows = kind.gates * width
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class Site:
         return [*map(int, self.numbers(x))]
 
 
-def choose(name: str, value: object, choices: Mapping[object, T]) -> T:
+def choose(name: str, value: object, choices: Mapping[Any, T]) -> T:
     if value not in choices:
         raise Unimplemented(f"{name}={value!r}")
     return choices[value]
