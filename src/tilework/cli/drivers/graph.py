@@ -101,7 +101,7 @@ class WholeGraph(Problem):
             (op.kind, index) for op in self._ops for index, t in enumerate(op.inputs) if t.id == tensor.id
         }
         if tensor.desc.size == 1 and roles <= {("Select", 1), ("Select", 2)}:  # what masked scores become
-            return OneOf((-10000 if tensor.dtype.bits < 32 else -math.inf,))  # type: ignore[arg-type]
+            return OneOf((-10000 if tensor.dtype.bits < 32 else -math.inf,))
         if roles & {("DynamicQuantize", 1), ("DynamicDequantize", 1)}:
             return Uniform(0.03, 0.12)
         return Uniform(0.5, 2) if tensor.desc.size == 1 or roles & _POSITIVE.items() else Uniform(-1, 1)
