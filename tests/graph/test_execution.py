@@ -266,8 +266,8 @@ def test_a_signal_stops_a_long_run_between_steps():
     result[...] = 0
     previous = signal.signal(signal.SIGALRM, interrupt)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
         with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
             long(addresses)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -22,6 +22,7 @@ from tilework.graph.ops.leaves import Constant, Stored
 from tilework.graph.ops.views import Rearrangement, Slice, View
 from tilework.ops.reorder import reorder
 from tilework.primitives import dispatch
+from tilework.runtime import slabs
 from tilework.runtime.memory import Memory
 from tilework.specs.reorder import ReorderSpec
 from tilework.specs.spec import Spec
@@ -79,7 +80,7 @@ def _prepared(node: Node, preparation: Spec | None) -> Memory:
     given = Memory.from_array(value(node))
     if preparation is None:
         return given
-    result = Memory(preparation["dst"])
+    result = Memory(preparation["dst"], slabs.allocate(preparation["dst"].nbytes))
     lowering = Lowering(Graph([], []), [], [], _prepared)
     tensors = {"src": Tensor(given, given.desc), "dst": Tensor(result, result.desc)}
     lowering.run(dispatch.plan(preparation.replace(src=given.desc)), tensors)

@@ -18,7 +18,7 @@ from tilework.layout import DataType, DataTypeLike, MemoryDesc, bf16, data_type,
 from tilework.ops.arguments import Arguments
 from tilework.ops.reorder import reorder
 from tilework.primitives import Reorder
-from tilework.runtime import allocator
+from tilework.runtime import slabs
 from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
@@ -105,7 +105,7 @@ class QuantizedWeight(Buffer):
                 desc = layouts.panel_layout(desc, width, depth)
             parts[name] = MemoryDesc(desc.shape, desc.dtype, desc.tag, offset=end * 8 // desc.dtype.bits)
             end += desc.nbytes + -desc.nbytes % jit.CACHE_LINE
-        data = allocator.allocate(end)
+        data = slabs.allocate(end)
         for name, desc in parts.items():
             reorder(given[name], Memory(desc.permute((1, 0)), data))
         data.flags.writeable = False

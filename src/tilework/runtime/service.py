@@ -36,6 +36,7 @@ class Service(Generic[State]):
     ) -> None:
         self.name, self._state, self._trace, self._initial = name, state, trace, initial
         self._library: jit.Library | None = None
+        self._addresses: dict[str, int] = {}
 
     def __repr__(self) -> str:
         return self.name
@@ -49,6 +50,8 @@ class Service(Generic[State]):
 
     def address(self, symbol: str = "") -> int:
         """Where a function is: by default, the entry point."""
+        if symbol in self._addresses:
+            return self._addresses[symbol]
         with _starting:
             if self._library is None:
                 library = kernels.load(self, jit.GENERIC)
@@ -56,7 +59,8 @@ class Service(Generic[State]):
                 self._words: Any = ctypes.cast(library.address("state"), ctypes.POINTER(ctypes.c_int64))
                 self.update(**self._initial())
                 self._library = library
-        return self._library.address(symbol or kernels.symbol(self, jit.GENERIC))
+        self._addresses[symbol] = self._library.address(symbol or kernels.symbol(self, jit.GENERIC))
+        return self._addresses[symbol]
 
     def update(self, **fields: int) -> None:
         """Sets fields of a loaded service's state, in the order given."""

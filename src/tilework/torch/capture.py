@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +23,12 @@ from tilework.torch.tensors import Tensor
 from tilework.torch.translation import Translation
 
 
+@functools.cache
+def _caches() -> Any:
+    """It needs transformers, which whoever passes a cache has."""
+    return importlib.import_module("tilework.torch.caches")
+
+
 class Call:
     """The arguments of a call. Those with one `key` differ only in values, and in sizes above 1."""
 
@@ -38,8 +46,7 @@ class Call:
             if tensor.layout != torch.strided or tensor.is_neg() or tensor.is_nested:
                 raise Unimplemented("an argument is sparse, nested or lazily negated")
         if self.caches:
-            from tilework.torch import caches
-
+            caches = _caches()
             self.stores, self.windows = (
                 [*map(caches.store_of, self.caches)],
                 [*map(caches.windows_of, self.caches)],
@@ -193,8 +200,7 @@ def _tokens(mask: Tensor) -> list[Tensor]:
 def _stand_in_caches(call: Call, tensors: Sequence[Tensor]) -> list[Any]:
     if not call.caches:
         return []
-    from tilework.torch import caches
-
+    caches = _caches()
     unused = iter(tensors)
     given = zip(call.caches, call.windows, call.stores, strict=True)
     return [
@@ -203,14 +209,12 @@ def _stand_in_caches(call: Call, tensors: Sequence[Tensor]) -> list[Any]:
 
 
 def _contents(cache: Any) -> list[Tensor]:
-    from tilework.torch import caches
-
+    caches = _caches()
     return caches.tensors_of(cache)
 
 
 def _describe(cache: Any, past: Sequence[Any], present: Sequence[Any]) -> _Cache:
-    from tilework.torch import caches
-
+    caches = _caches()
     examples = [node.meta["val"] for node in present]
     if past and len(past) != len(present):
         raise Unimplemented("it fills only some layers of a cache")
@@ -222,8 +226,7 @@ def _describe(cache: Any, past: Sequence[Any], present: Sequence[Any]) -> _Cache
 def _advanced(
     call: Call, changes: Sequence[_Cache], stores: Sequence[Store], lengths: Sequence[int]
 ) -> list[Any]:
-    from tilework.torch import caches
-
+    caches = _caches()
     found = [*call.caches, *(caches.like(change.blank) for change in changes[len(call.caches) :])]
     for cache, change, store, length in zip(found, changes, stores, lengths, strict=True):
         store.length = length

@@ -16,13 +16,12 @@ from tilework import jit
 from tilework.errors import Unimplemented
 from tilework.graph import build
 from tilework.graph.compiled import Compiled, Plan, Strides
-from tilework.graph.layouts import dense
 from tilework.graph.nodes import Graph, Node, Order, Type
 from tilework.layout import data_type
 from tilework.runtime.lru import LruCache
 from tilework.torch import clock, symbols
 from tilework.torch.symbols import Symbols
-from tilework.torch.tensors import Allocation, Tensor
+from tilework.torch.tensors import Allocation, Tensor, allocation
 from tilework.torch.translation import FxNode, Translation, type_of
 
 MAX_PLANS = 512
@@ -81,11 +80,7 @@ class Results:
         ]
 
     def allocations(self, types: Sequence[Type]) -> list[Allocation]:
-        found = []
-        for type, order in zip(types, self.orders, strict=False):
-            desc = dense(type).permute(map(order.index, range(len(order))))
-            found.append(Allocation(Type(desc.shape, desc.dtype), desc.strides))
-        return found
+        return [*map(allocation, types, self.orders)]
 
     def numbers(self, sizes: Symbols) -> list[Any]:
         return [*map(sizes, self._sizes)]

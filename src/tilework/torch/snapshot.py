@@ -21,7 +21,7 @@ Choice = str | Mapping[str, Any] | None
 Weights = str | Mapping[str, Choice] | None
 
 _SCHEMES: dict[str, Mapping[str, Any]] = {
-    "int8": {"dtype": "int8", "activations": "int8"},
+    "int8": {"dtype": "int8", "group_size": 64, "activations": "int8"},
     "int4": {"dtype": "int4", "group_size": 32, "activations": "int8"},
 }
 

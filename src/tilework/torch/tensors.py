@@ -1,15 +1,20 @@
 """Between torch tensors and NumPy arrays, with no copy."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from tilework.graph.nodes import Type, Values
+from tilework.graph.layouts import dense
+from tilework.graph.nodes import Order, Type, Values
 from tilework.layout import DataType, data_type
 from tilework.runtime import allocator, interop
 
 Tensor = Any  # torch's types are not checked
+
+_SMALLEST_POOLED = 128 << 10  # below this, malloc keeps its pages, and they take no faults
 
 
 def torch_type(dtype: DataType) -> Any:
@@ -29,18 +34,19 @@ def as_tensor(array: Values) -> Tensor:
     return torch.from_dlpack(bits).view(torch_type(data_type(array.dtype)))
 
 
-class Allocation:
-    """Makes tensors of one type over blocks of the pool, whose pages take no faults."""
-
-    def __init__(self, type: Type, strides: tuple[int, ...]) -> None:
-        self._shape, self._strides, self._dtype = type.shape, strides, torch_type(type.dtype)
-        self._nbytes = int(np.prod(type.shape, dtype=object)) * type.dtype.itemsize
-
-    def __call__(self) -> Tensor:
-        if self._nbytes < _SMALLEST_POOLED:
-            return torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device="cpu")
-        flat = torch.frombuffer(allocator.allocate(self._nbytes), dtype=self._dtype)
-        return flat.set_(flat.untyped_storage(), 0, self._shape, self._strides)
+Allocation = Callable[[], Tensor]
 
 
-_SMALLEST_POOLED = 128 << 10  # below this, malloc keeps its pages
+@functools.lru_cache(maxsize=4096)
+def allocation(type: Type, order: Order) -> Allocation:
+    """Makes tensors that are row-major `type` once permuted by `order`. Large ones lie in the pool."""
+    desc = dense(type).permute(map(order.index, range(len(order))))
+    shape, strides, nbytes, dtype = desc.shape, desc.strides, desc.nbytes, torch_type(type.dtype)
+    if nbytes < _SMALLEST_POOLED:
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("cpu"))
+
+    def pooled() -> Tensor:
+        flat = torch.frombuffer(allocator.allocate(nbytes), dtype=dtype)
+        return flat.set_(flat.untyped_storage(), 0, shape, strides)
+
+    return pooled
