@@ -29,6 +29,7 @@ from tilework.specs.window import Slide, Window
 Algorithm = Annotated[str, syntax.one_of_any_case(*ALGORITHMS, "wino")]
 
 _WINOGRAD_ERROR = 1e-5, 2e-4  # for single values, where sums are a few units
+_HELD_BY_ANY_BYTE = OneOf((0, 1, 2, 3))
 _KEYS = ("g", "mb", "ic", "oc", *spatial_keys("iokspd"))
 
 
@@ -227,10 +228,9 @@ def _parser(kind: type[Convolution]) -> Any:
         algorithm = "winograd" if alg == "wino" else alg
         problem = kind(arguments, attributes, **geometry.keywords, groups=groups, algorithm=algorithm)
         problem.geometry = geometry
-        if (offsets := problem.tensors.get("src_zero_points")) and offsets.values == SmallIntegers():
-            problem.tensors["src_zero_points"] = replace(
-                offsets, values=OneOf((0, 1, 2, 3))
-            )  # src can hold these
+        offsets = problem.tensors.get("src_zero_points")
+        if offsets and offsets.values == SmallIntegers():
+            problem.tensors["src_zero_points"] = replace(offsets, values=_HELD_BY_ANY_BYTE)
         return problem
 
     return parse

@@ -53,4 +53,10 @@ class Rows(NamedTuple):
         return RowBlock(first * self.height - low_before, rows, tiles, (tiles - low) * self.height)
 
 
+def most_per_block(count: Int, panels: Int, threads: Int) -> Int:
+    """Threads that cannot share the panels evenly share the rows too, even if blocks get short."""
+    is_uneven = (panels % threads != 0) & (panels < 4 * threads)
+    return select(is_uneven, ceil_div(count, jit.maximum(ceil_div(threads, panels), 2)), count)
+
+
 ANY_ROWS = Rows(RUNTIME, RUNTIME, RUNTIME, RUNTIME)

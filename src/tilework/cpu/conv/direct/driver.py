@@ -15,7 +15,7 @@ from tilework.cpu.conv.direct.tiles import Block, Tiles
 from tilework.cpu.conv.lookahead import ANY_LOOKAHEAD, Lookahead
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
-from tilework.cpu.conv.rows import ANY_ROWS, RowBlock, Rows
+from tilework.cpu.conv.rows import ANY_ROWS, RowBlock, Rows, most_per_block
 from tilework.expr import Expr
 from tilework.jit import ADDRESS, WORD, Dot, Int, Pointer, Value, View, ceil_div, select, when
 from tilework.layout import RUNTIME, s8, s64
@@ -133,8 +133,7 @@ class Driver:
         threads, units = sharing.threads_for(work, available), p.groups * self.panels.number(p.outputs)
         wanted = sharing.tasks_for(work, threads)
         enough = ceil_div(p.pixels, wanted)
-        # With too few panels to go round, threads share the pixels even if blocks get short.
-        most = select(units < 2 * threads, ceil_div(p.pixels, threads), _MOST_PIXELS)
+        most = most_per_block(p.pixels, units, threads)
         most = jit.minimum(most, jit.cache_sizes().l2 // 2 // (WORD * (p.taps + 1)) + self.tallest)
         usual = select(units > 1, _BLOCK_TILES * self.tallest, jit.minimum(enough, _MOST_PIXELS))
         rows = Rows.cut(p.pixels, self.tallest, jit.minimum(usual, most), threads)

@@ -68,9 +68,8 @@ class Direct:
         return weights.with_layout(f"A{'cde'[: weights.ndim - 2]}B{self.panels.columns}a{self._stride}b")
 
     def elements(self, filter: Filter, kernel: tuple[int, ...]) -> int:
-        groups, outputs, inputs, *taps = self._as_multiplied(
-            (filter.groups, filter.outputs, filter.inputs, *kernel)
-        )
+        shape = filter.groups, filter.outputs, filter.inputs, *kernel
+        groups, outputs, inputs, *taps = self._as_multiplied(shape)
         padded = jit.round_up(outputs, self.panels.columns) * jit.round_up(inputs, self._stride)
         return groups * jit.known(padded) * math.prod(taps)
 
@@ -94,9 +93,8 @@ class Direct:
             vectors = groups * -(-outputs // self.panels.per_vector)
             steps = math.prod(taps) * (-(-inputs // self._stride) + 1) + self.lanes.closing_steps
             arithmetic = layer.pixels(phase) * (vectors * steps * step) // (4 * height * width)
-            total += cycles_with_weights(
-                arithmetic, self.elements(filter, phase.kernel) * self.dot.b.itemsize
-            )
+            weight_bytes = self.elements(filter, phase.kernel) * self.dot.b.itemsize
+            total += cycles_with_weights(arithmetic, weight_bytes)
         return total
 
     def _tallest(self, sums_src: bool) -> int:

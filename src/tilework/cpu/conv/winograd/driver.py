@@ -11,7 +11,7 @@ from tilework.cpu import contraction, sharing
 from tilework.cpu.conv import padding
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
-from tilework.cpu.conv.rows import ANY_ROWS, Rows
+from tilework.cpu.conv.rows import ANY_ROWS, Rows, most_per_block
 from tilework.cpu.conv.winograd import errands
 from tilework.cpu.conv.winograd.kernels import Block, Multiply, TransformInputs, TransformTotals
 from tilework.cpu.conv.winograd.patches import Grid
@@ -129,7 +129,7 @@ class Driver:
         threads = sharing.threads_for(self.cycles(p), available)
         weights = self.grid.weights * self._units(p) * self._panel_bytes(p)
         tiles = jit.select(weights <= caches.l2 * 2 // 3, 2, jit.select(weights <= caches.l3 // 2, 4, 8))
-        most = jit.select(self._units(p) < threads, jit.ceil_div(patches, threads), patches)
+        most = most_per_block(patches, self._units(p), threads)
         return Rows.cut(patches, self._tallest, jit.minimum(tiles * self._tallest, most), threads), threads
 
     def _workspace(self, p: Problem, rows: Rows) -> _Workspace:
@@ -184,10 +184,8 @@ class Driver:
         panels, units, space = self.panels.number(p.outputs), self._units(p), self._workspace(p, job.rows)
         unit, panel, panel_bytes = task % units, task % panels, self._panel_bytes(p)
         first, group = panel * self.panels.columns, unit // panels
-        taps, tap_bytes = (
-            p.weights + units * self.grid.weights * panel_bytes,
-            p.inputs * self.panels.columns * 4,
-        )
+        taps = p.weights + units * self.grid.weights * panel_bytes
+        tap_bytes = p.inputs * self.panels.columns * 4
         results = tuple(view.at(group * p.outputs + first) for view in p.results)
         here, rows = (
             p._replace(src=p.src.at(group * p.inputs), results=results),
