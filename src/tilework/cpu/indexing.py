@@ -19,7 +19,7 @@ from tilework.cpu.tensors import Tensor, axes_of, product
 from tilework.jit import Int, Pointer, Value, Var, View
 from tilework.layout import RUNTIME, Axis, boolean, f32, merge_axes, s32, s64, u64
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
-from tilework.specs.indexing import GatherSpec, IndexingSpec, ScatterSpec, select
+from tilework.specs.indexing import GatherSpec, IndexingSpec, ScatterSpec
 from tilework.specs.spec import Spec
 
 _BYTES_PER_CYCLE = 16  # rows come from all over the table, and rarely from a near cache
@@ -196,12 +196,15 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
 def _schedule_embedding(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     """A gather in which no index counts from the end."""
     src, weights, dst = tensors["src"], tensors["weights"], tensors["dst"]
-    (table, indices, _), steps = select(weights.desc, [src.desc]), []
+    steps = []
     if src.desc.size:
-        steps.append(_check_step(src, _Bounds(0, table.shape[0]), "a table of {} rows", target))
+        steps.append(_check_step(src, _Bounds(0, weights.desc.shape[0]), "a table of {} rows", target))
     if dst.desc.size:
-        renamed = {"src": weights._replace(desc=table), "index0": src._replace(desc=indices[0]), "dst": dst}
-        steps.append(_walk_step(GatherSpec(table, indices, dst.desc), renamed, target))
+        rows, *row = weights.desc.shape
+        table = weights.desc.reshape((rows, *[1] * src.desc.ndim, *row))
+        index = src.desc.reshape((*src.desc.shape, *[1] * len(row)))
+        renamed = {"src": weights._replace(desc=table), "index0": src._replace(desc=index), "dst": dst}
+        steps.append(_walk_step(GatherSpec(table, [index], dst.desc), renamed, target))
     return Schedule(steps)
 
 

@@ -1,4 +1,4 @@
-"""Gather and scatter, and the views that state every other kind of indexing in their terms.
+"""Gather and scatter, in whose terms `graph.build` states every other kind of indexing.
 
 Both work on a *table* of the shape (n0, ..., nk, *rest) and on k + 1 index tensors of type s32 or s64. The
 index tensors and `rest` have one rank, and broadcast to the shape of the *positions*. Position p stands for
@@ -6,96 +6,19 @@ index tensors and `rest` have one rank, and broadcast to the shape of the *posit
     table[index0[p], ..., indexk[p], *p]
 
 A negative index counts from the end. One that is out of range raises before anything is written.
-`select`, `along` and `coordinates` bring a tensor and its indices into this form without moving an element:
-
-    view = select(data, [None, indices])  # data[:, indices]
-    GatherSpec(view.table, view.indices, MemoryDesc(view.shape, data.dtype))
 """
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.errors import InvalidArguments
 from tilework.layout import MemoryDesc, s32, s64
 from tilework.specs.spec import Arrays, Spec, Usage, broadcast_shape
 
 Shape = tuple[int, ...]
-
-
-class Indexed(NamedTuple):
-    """Views of the same memory as the tensors that they were made from."""
-
-    table: MemoryDesc
-    indices: tuple[MemoryDesc, ...]
-    shape: Shape  # of the positions
-
-
-def _view(desc: MemoryDesc, axes: Sequence[int | None], skipped: int = 0) -> MemoryDesc:
-    """Some axes of a plain tensor, with one of length 1 for each None, from `skipped` elements on."""
-    if not desc.is_plain:
-        raise InvalidArguments(f"indexing needs a plain layout, got {desc}")
-    shape = [1 if axis is None else desc.shape[axis] for axis in axes]
-    strides = [0 if axis is None else desc.strides[axis] for axis in axes]
-    return MemoryDesc(shape, desc.dtype, strides, offset=desc.offset + skipped)
-
-
-def _indexed(table: MemoryDesc, indices: Sequence[MemoryDesc]) -> Indexed:
-    shapes = [table.shape[len(indices) :], *(index.shape for index in indices)]
-    return Indexed(table, tuple(indices), broadcast_shape("indexing", shapes))
-
-
-def select(data: MemoryDesc, indices: Sequence[MemoryDesc | None]) -> Indexed:
-    """NumPy's `data[indices]`, where None stands for a whole axis.
-
-    That is ONNX's Gather, and PyTorch's index, index_select, embedding, index_put and index_copy.
-    """
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if not given or len(indices) > data.ndim:
-        raise InvalidArguments(f"{data} takes 1 to {data.ndim} index tensors, got {indices}")
-    whole, rank = (
-        [axis for axis in range(data.ndim) if axis not in given],
-        max(i.ndim for i in given.values()),
-    )
-    before = min(given) if max(given) - min(given) < len(given) else 0  # indices that lie apart come first
-    table = _view(data, [*given, *whole[:before], *[None] * rank, *whole[before:]])
-    after = [None] * (len(whole) - before)
-    return _indexed(
-        table,
-        [_view(i, [*[None] * (before + rank - i.ndim), *range(i.ndim), *after]) for i in given.values()],
-    )
-
-
-def along(data: MemoryDesc, indices: MemoryDesc, axis: int) -> Indexed:
-    """An index for each position, along one axis. Along the others `data` may be longer than `indices`.
-
-    That is ONNX's GatherElements and ScatterElements, and PyTorch's gather and scatter.
-    """
-    if data.ndim != indices.ndim or not -data.ndim <= axis < data.ndim:
-        raise InvalidArguments(f"{indices} cannot index {data} along axis {axis}")
-    axis %= data.ndim
-    used = [data.shape[axis] if other == axis else size for other, size in enumerate(indices.shape)]
-    rest = [None if other == axis else other for other in range(data.ndim)]
-    return Indexed(_view(data.submemory(used, [0] * data.ndim), [axis, *rest]), (indices,), indices.shape)
-
-
-def coordinates(data: MemoryDesc, indices: MemoryDesc, batch_axes: int = 0) -> Indexed:
-    """The last axis of `indices` holds coordinates in the axes of `data` that follow the shared `batch_axes`.
-
-    That is ONNX's GatherND and ScatterND. Every index tensor of the result is a view of `indices`.
-    """
-    if not 0 <= batch_axes < indices.ndim or not 1 <= indices.shape[-1] <= data.ndim - batch_axes:
-        raise InvalidArguments(f"{indices} holds no coordinates in {data} after {batch_axes} batch axes")
-    named = range(batch_axes, batch_axes + indices.shape[-1])
-    whole, unshared = range(named.stop, data.ndim), [None] * (indices.ndim - 1 - batch_axes)
-    axes = [*range(indices.ndim - 1), *[None] * len(whole)]
-    return _indexed(
-        _view(data, [*named, *range(batch_axes), *unshared, *whole]),
-        [_view(indices, axes, which * indices.strides[-1]) for which in range(len(named))],
-    )
 
 
 class IndexingSpec(Spec):
@@ -120,7 +43,8 @@ class IndexingSpec(Spec):
     @property
     def rest(self) -> MemoryDesc:
         """The table where every index is zero."""
-        return _view(self[self.indexed], range(len(self.indices), self[self.indexed].ndim))
+        table, count = self[self.indexed], len(self.indices)
+        return MemoryDesc(table.shape[count:], table.dtype, table.strides[count:], offset=table.offset)
 
     @property
     def shape(self) -> Shape:
