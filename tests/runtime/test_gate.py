@@ -11,6 +11,7 @@ from guard import LAYOUTS
 from ops.samples import BF16, F16, F32, assert_exact, assert_same_bits, integers, nans, reals, wide
 
 import tilework as tw
+from tilework.runtime import gate
 
 clear_interpreter_caches = getattr(sys, "_clear_internal_caches", sys._clear_type_cache)
 
@@ -36,6 +37,50 @@ def test_a_repeated_call_is_native_and_gives_the_same_bits(rng, layout):
         first, before = call(), plans()
         assert_same_bits(call(), first)
         assert plans() == before
+
+
+def test_numbers_made_afresh_are_known_by_value(rng, monkeypatch):
+    x = integers(rng, (1, 2, 600)) * 100
+
+    def check(bound):
+        assert_exact(tw.clip(x, max=int(str(bound))), np.minimum(x, bound))
+        assert tw.interpolate(x, size=(int(str(bound)),)).shape == (1, 2, bound)
+
+    check(300), check(301)
+    monkeypatch.setattr(gate._Gate, "__call__", None)
+    check(300), check(301)
+
+
+def test_one_recipe_serves_every_number_of_a_type(rng, monkeypatch):
+    x, ids = integers(rng, (3, 5)), np.uint8([1, 200])
+
+    def check(real, whole):
+        assert_same_bits(tw.add(x, real), x + np.float32(real))
+        assert_same_bits(tw.sub(whole, x), np.float32(whole) - x)
+        assert_same_bits(tw.where(x > 0, real, 0.5), np.where(x > 0, np.float32(real), np.float32(0.5)))
+        np.testing.assert_array_equal(tw.binary(ids, whole, "mul"), ids * np.uint8(whole), strict=True)
+
+    check(0.5, 1)
+    monkeypatch.setattr(gate._Gate, "__call__", None)
+    for real, whole in [(0.1, 3), (-0.0, 127), (np.inf, 0)]:
+        check(real, whole)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64])
+def test_an_int_beyond_the_arrays_type_is_told_from_one_within_it(dtype):
+    zero, limits = np.zeros(3, dtype), np.iinfo(dtype)
+    edges = [
+        sign * 2**bits + step for bits in (0, 7, 8, 15, 16, 31, 32) for sign in (1, -1) for step in (-1, 0)
+    ]
+    for number in edges * 2:
+        assert tw.binary(zero, number, "gt").tolist() == [number < 0] * 3
+        if limits.min <= number <= limits.max:
+            assert tw.add(zero, number).tolist() == [number] * 3
+
+
+def test_ints_beyond_64_bits_are_floats():
+    for number, expected in [(2**70, 2.0**70), (2**71, 2.0**71), (-(10**400), -np.inf)] * 2:
+        assert tw.add(np.float32([0]), number) == expected
 
 
 def test_calls_that_differ_in_one_detail_are_told_apart(rng):

@@ -23,6 +23,8 @@ from tilework.specs.spec import Spec, indexed, stretches_to
 def as_array(item: object) -> Array:
     """A number as an f32 scalar array, so that it is an operand and its value is never compiled in."""
     if isinstance(item, numbers.Real) or (isinstance(item, np.generic) and np.can_cast(item.dtype, float)):
+        if isinstance(item, int) and item.bit_length() > 1000:  # too large even for Python's floats
+            item = np.inf if item > 0 else -np.inf
         with np.errstate(over="ignore"):
             return np.array(item, np.float32)
     return item

@@ -1,5 +1,6 @@
 """Elementwise functions. On arrays they compute; on the values inside an epilogue they are traced."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from tilework.ops.arguments import Arguments, as_array, memory_order
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
+from tilework.runtime.scalars import Number
 from tilework.specs.pointwise import SOURCES, BinarySpec, EltwiseSpec, PreluSpec, SumSpec, binary_formula
 from tilework.specs.post_ops import Eltwise
 
@@ -164,10 +166,13 @@ def _binary(
 ) -> Call | Array:
     if any(isinstance(source, Traced) for source in sources):
         return expr.lift(binary_formula(algorithm, *map(expr.operand, range(len(sources)))), *sources)
-    a, b, *condition = sources
+    a, b, *condition = (source.value if isinstance(source, Number) else source for source in sources)
     arrays = [_as_operand(a, b), _as_operand(b, a), *map(as_array, condition)]
-    if any(array is not source for array, source in zip(arrays, sources, strict=True)):
-        return _gated_binary(name, algorithm, out, out_dtype, *arrays)
+    for array, source in zip(arrays, sources, strict=True):
+        if isinstance(source, Number):
+            source.read_as(data_type(array.dtype))
+        elif array is not source:  # a scalar that the gate cannot read, such as NumPy's
+            return _gated_binary(name, algorithm, out, out_dtype, *arrays)
     arguments = Arguments(name)
     labelled = list(zip(SOURCES, ("a", "b", "condition"), sources, strict=False))
     labelled.sort(key=lambda item: getattr(item[2], "ndim", 1) == 0)  # a number must not choose the library
@@ -180,9 +185,10 @@ def _binary(
 
 
 _gated_binary = gated(_binary)
+_gated_with_numbers = functools.partial(gated, takes_numbers=True)
 
 
-@gated
+@_gated_with_numbers
 def binary(
     a: Array, b: Array, algorithm: str, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
 ) -> Array:
@@ -199,7 +205,7 @@ def _operator(name: str, meaning: str, algorithm: str = "") -> Callable[..., Arr
         return _binary(name, algorithm or name, out, out_dtype, a, b)
 
     function.__name__, function.__doc__ = name, f"{meaning}, elementwise and with broadcasting."
-    return gated(function)
+    return _gated_with_numbers(function)
 
 
 add = _operator("add", "a + b")
@@ -210,7 +216,7 @@ maximum = _operator("maximum", "The larger of a and b, or NaN if either is", "ma
 minimum = _operator("minimum", "The smaller of a and b, or NaN if either is", "min")
 
 
-@gated
+@_gated_with_numbers
 def where(
     condition: Array, a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
 ) -> Array:

@@ -27,6 +27,7 @@ from tilework.runtime import abi, allocator, calls, gate_code, gate_records, int
 from tilework.runtime.calls import Call, Interceptor, NewArray
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
+from tilework.runtime.scalars import Number, is_number
 from tilework.runtime.service import Service, c_functions
 
 P = ParamSpec("P")
@@ -107,13 +108,16 @@ def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]
 class _Gate(ModuleType):
     """A builtin's `self`. Being a module makes the builtin look, and pickle, like a plain function."""
 
-    __slots__ = ("_kept", "_recipes")  # the native side reads these
+    __slots__ = ("_kept", "_recipes", "_takes_numbers")  # the native side reads these
 
-    def __init__(self, plan: Callable[..., Any], kept: Mapping[str, Array]) -> None:
+    def __init__(
+        self, plan: Callable[..., Any], kept: Mapping[str, Array], takes_numbers: bool = False
+    ) -> None:
         super().__init__(plan.__module__)
         self._plan, self._kept_names = plan, tuple(kept)
         self._kept: tuple[Array, ...] = tuple(kept.values())
         self._recipes: dict[int, _Recipe] = {}
+        self._takes_numbers = takes_numbers
         _gates.add(self)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Array:
@@ -128,6 +132,8 @@ class _Gate(ModuleType):
         arguments = [
             _alias(item) if repeatable and _seen_before(given, at) else item for at, item in enumerate(given)
         ]
+        if repeatable and self._takes_numbers:
+            arguments = [Number(item) if is_number(item) else item for item in arguments]
         names = [*keywords, *self._kept_names]
         named = dict(reversed([*zip(names, arguments[len(args) :], strict=True)]))  # keywords beat kept ones
         before = self._signature(args, keywords) if repeatable else None
@@ -280,6 +286,7 @@ class _Native:
                 false=False,
                 ndarray_type=np.ndarray,
                 memmap_type=np.memmap,
+                int_type=int,
                 float_type=float,
                 tuple_type=tuple,
                 buffer_type=Buffer,
@@ -324,15 +331,18 @@ _gates: WeakSet[_Gate] = WeakSet()
 _native = _Native()
 
 
-def gated(plan: Callable[P, Call | Array], kept: Mapping[str, Array] = {}) -> Callable[P, Array]:
+def gated(
+    plan: Callable[P, Call | Array], kept: Mapping[str, Array] = {}, *, takes_numbers: bool = False
+) -> Callable[P, Array]:
     """The builtin for `plan`, with its name, signature and docstring.
 
     `kept` arguments are added to every call, by keyword, and read afresh each time. If `plan` returns
-    something other than a `Call`, that is the result.
+    something other than a `Call`, that is the result. If it `takes_numbers`, ints and floats are operands
+    whose values are read afresh too, and they reach it as `Number`s.
     """
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(plan).parameters.values()]
     doc = f"{plan.__name__}{inspect.Signature(parameters)}\n--\n\n{inspect.getdoc(plan) or ''}"
-    builtin: Callable[P, Array] = _native.public_builtin(plan.__name__, doc, _Gate(plan, kept))
+    builtin: Callable[P, Array] = _native.public_builtin(plan.__name__, doc, _Gate(plan, kept, takes_numbers))
     return builtin
 
 

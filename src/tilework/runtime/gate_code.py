@@ -1,8 +1,8 @@
 """The call gate's native side: a CPython builtin that repeats calls which Python has checked before.
 
-It spells the arguments out as a signature (types, shapes, strides, writability, and the identity of
-everything that is not an array) and looks that up. A hit leaves only the addresses to check, for
-overlap. Anything else, errors included, goes to Python.
+It spells the arguments out as a signature (types, shapes, strides, writability, the value of each
+number and the identity of everything else) and looks that up. A hit leaves only the addresses to check,
+for overlap. Anything else, errors included, goes to Python.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from types import ModuleType
 
 from tilework import jit
 from tilework.jit import IntField, Pointer, Value, Var, call, call_for_pointer, loop, when
-from tilework.layout import s32, s64
-from tilework.runtime import abi, allocator, steps
+from tilework.layout import f32, f64, s32, s64
+from tilework.runtime import abi, allocator, scalars, steps
 from tilework.runtime.gate_records import (
     ARENA_SLOT,
     ARGUMENT,
@@ -34,10 +34,9 @@ _LOW_ADDRESS = 1 << 36  # a view of freed storage has its offset for an address
 _HASH_MULTIPLIER = 0x2545_F491_4F6C_DD1D
 
 
-def _slots(instance: Pointer, base: type) -> tuple[Pointer, Pointer]:
-    """The first two `__slots__` of an instance whose class extends `base`, in alphabetical order."""
-    first = instance + base.__basicsize__
-    return first.load_pointer(), first.word(1).load_pointer()
+def _slots(instance: Pointer, base: type, count: int) -> list[Pointer]:
+    """The first `__slots__` of an instance whose class extends `base`, in alphabetical order."""
+    return [(instance + base.__basicsize__).word(index).load_pointer() for index in range(count)]
 
 
 def _same(a: Pointer, b: Pointer) -> Value:
@@ -99,22 +98,43 @@ def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointe
     return data.value
 
 
-def _read_constant(links: Links, place: Pointer, signature: _Signature) -> None:
-    """A float is known by its value and a tuple by its items, so that making them afresh does not miss."""
-    argument = place.load_pointer()
+def _read_int(links: Links, item: Pointer) -> tuple[Value, Value]:
+    """Whether the object is an int of 64 bits, and its value or else its identity."""
+    overflow, value = jit.stack(s32.itemsize), Var(0)
+    overflow.store(jit.constant(1, s32))
+    with when(_same(abi.PyObject(item).type, links.int_type)):
+        value.value = call(links.PyLong_AsLongLongAndOverflow, item, overflow)
+    is_int = overflow.load(s32) == 0
+    return is_int, jit.select(is_int, value.value, item.address)
+
+
+def _read_constant(links: Links, argument: Pointer, signature: _Signature, scalar: Pointer) -> None:
+    """Numbers are known by value and tuples by their items, so that making them afresh does not miss.
+
+    Unless `scalar` is null a number is an operand: it goes there, and its value stays out of the signature.
+    """
     kind = abi.PyObject(argument).type
     with when(_same(kind, links.tuple_type)):
         signature.add(abi.PyTuple(argument).length)
         for index in loop(jit.minimum(abi.PyTuple(argument).length, MAX_RANK)):
-            signature.add(abi.PyTuple(argument).items.word(index).load())
+            is_int, word = _read_int(links, abi.PyTuple(argument).items.word(index).load_pointer())
+            signature.add(is_int.cast(s64), word)
     with jit.otherwise():
-        signature.add((argument + abi.PyObject.nbytes).if_else(_same(kind, links.float_type), place).load())
+        is_int, word = _read_int(links, argument)
+        bits, real = Var(word), Var(word.cast(f64))
+        with when(is_float := _same(kind, links.float_type)):
+            place = argument + abi.PyObject.nbytes
+            bits.value, real.value = place.load(), place.load(f64)
+        with when((is_int | is_float) & ~scalar.is_null):
+            scalar.store(word)
+            scalar.word(1).store(real.value.cast(f32))
+            bits.value = sum((is_int & (word >= limit)).cast(s64) for limit in scalars.THRESHOLDS)
+        signature.add(is_int.cast(s64), bits.value)
 
 
 def _read_argument(
-    links: Links, place: Pointer, signature: _Signature, address: Pointer, held: Pointer
+    links: Links, argument: Pointer, signature: _Signature, address: Pointer, held: Pointer, scalar: Pointer
 ) -> None:
-    argument = place.load_pointer()
     kind = abi.PyObject(argument).type
     signature.add(kind)
     held.store(jit.NULL)
@@ -129,13 +149,14 @@ def _read_argument(
             address.store(_read_tensor(links, argument, signature))
         with jit.otherwise():
             with when(call(links.PyType_IsSubtype, kind, links.buffer_type, returns=s32) != 0):
-                desc, handle = _slots(argument, object)
+                desc, handle = _slots(argument, object, 2)
                 call(links.Py_IncRef, handle)  # another thread may replace it while we run
                 held.store(handle)
                 signature.add(desc, (abi.NdArray(handle).flags & abi.NPY_WRITEABLE).cast(s64))
                 address.store(abi.NdArray(handle).data)
             with jit.otherwise():
-                _read_constant(links, place, signature)
+                address.store(scalar)
+                _read_constant(links, argument, signature, scalar)
 
 
 class _Reading(jit.Record):
@@ -145,14 +166,16 @@ class _Reading(jit.Record):
     signature_length = IntField()
     objects = jit.Words(MAX_ARGUMENTS)
     held = jit.Words(MAX_ARGUMENTS)
+    numbers = jit.Words(MAX_ARGUMENTS * scalars.WORDS)
     buffers = jit.Words(NEW_SLOT + MAX_RESULTS)
     hash = IntField()
     signature = jit.Words(MAX_ARGUMENTS * (6 + 2 * MAX_RANK))
 
 
 def _read(
-    links: Links, reading: _Reading, arguments: Pointer, positional: Value, names: Pointer, kept: Pointer
+    links: Links, reading: _Reading, arguments: Pointer, positional: Value, names: Pointer, gate: Pointer
 ) -> None:
+    kept, _, takes_numbers = _slots(gate, ModuleType, 3)
     signature, count = _Signature(reading.signature), Var(positional)
     signature.add(positional)
     with when(~names.is_null):
@@ -163,8 +186,17 @@ def _read(
         signature.add(abi.PyTuple(names).items.word(index - positional).load_pointer())
     for index in loop(total):
         place = arguments.word(index).if_else(index < given, abi.PyTuple(kept).items.word(index - given))
-        reading.objects.word(index).store(place.load_pointer())
-        _read_argument(links, place, signature, reading.buffers.word(index), reading.held.word(index))
+        argument, address, held = place.load_pointer(), reading.buffers.word(index), reading.held.word(index)
+        reading.objects.word(index).store(argument)
+        scalar = reading.numbers.word(index * scalars.WORDS)
+        _read_argument(
+            links,
+            argument,
+            signature,
+            address,
+            held,
+            scalar.if_else(~_same(takes_numbers, links.false), jit.NULL),
+        )
     digest = Var(0)
     for index in loop(signature.length.value):
         digest.value = (digest.value + reading.signature.word(index).load()) * _HASH_MULTIPLIER
@@ -282,8 +314,8 @@ def trace(symbol: str, links: Links) -> None:
         return _run(links, entry, Recipe(abi.NdArray(entry).data), buffers, run_table)
 
     @jit.function("read_arguments", Pointer, Pointer, s64, Pointer, Pointer)
-    def read(reading: Pointer, arguments: Pointer, positional: Value, names: Pointer, kept: Pointer) -> None:
-        _read(links, _Reading(reading), arguments, positional, names, kept)
+    def read(reading: Pointer, arguments: Pointer, positional: Value, names: Pointer, gate: Pointer) -> None:
+        _read(links, _Reading(reading), arguments, positional, names, gate)
 
     @jit.function("allocate_output", Pointer, s64, Pointer, returns=Pointer)
     def allocate(entry: Pointer, index: Value, buffers: Pointer) -> Pointer:
@@ -338,8 +370,8 @@ def trace(symbol: str, links: Links) -> None:
             @jit.function(name, Pointer, Pointer, s64, Pointer, returns=Pointer)
             def entry(gate: Pointer, arguments: Pointer, positional: Value, names: Pointer) -> Pointer:
                 reading = _Reading(jit.stack(_Reading.nbytes))
-                kept, recipes = _slots(gate, ModuleType)
-                call(read, reading.pointer, arguments, positional, names, kept)
+                _, recipes = _slots(gate, ModuleType, 2)
+                call(read, reading.pointer, arguments, positional, names, gate)
                 result = Var(act(gate, recipes, reading))
                 for index in loop(reading.count):
                     with when(reading.held.word(index).load() != 0):
