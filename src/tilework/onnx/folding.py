@@ -57,6 +57,10 @@ def tensor(items: Sequence[int], shape: Sequence[int], dtype: DataType = s64) ->
     return build.reshape(build.concat(parts, 0), shape)
 
 
+def _is_small(node: Node) -> bool:
+    return not sizes.mentions_symbols(node.shape) and node.size <= constants.SMALL
+
+
 class Folder:
     def __init__(self) -> None:
         self._elements: dict[Node, Values | None] = {}
@@ -75,8 +79,7 @@ class Folder:
     def elements(self, node: Node) -> Values | None:
         """As ints and symbolic sizes, if they are that."""
         if node not in self._elements:
-            is_small = not sizes.mentions_symbols(node.shape) and node.size <= constants.SMALL
-            self._elements[node] = self._evaluate(node) if is_small and node.dtype in _TYPES else None
+            self._elements[node] = self._evaluate(node) if _is_small(node) and node.dtype in _TYPES else None
         return self._elements[node]
 
     def _evaluate(self, node: Node) -> Values | None:
@@ -104,11 +107,11 @@ class Folder:
         return sizes.pinned(op).evaluate(node, *arrays)[0]
 
     def pinned(self, node: Node) -> Values | None:
-        """The value of a node that depends on no input, with its sizes fixed at their present values."""
+        """The value of a node that depends only on sizes, which are fixed at their present values."""
         if node.is_constant:
             return constants.value(node)
         nodes = ancestry([node])
-        if not all(x.op.is_pure for x in nodes):
+        if not all(x.op.is_pure and _is_small(x) for x in nodes):
             return None
         values: dict[Node, Values] = {}
         for x in nodes:  # one at a time, so that each rounds to its type as it would in a kernel

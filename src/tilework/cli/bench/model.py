@@ -17,6 +17,7 @@ from tilework.cli.words import BadInput
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph import work
 from tilework.graph.nodes import Node, ancestry
+from tilework.graph.ops.quantized import Quantized
 from tilework.graph.passes import integers
 from tilework.layout import sizes
 
@@ -70,7 +71,7 @@ class OnnxFile(WholeModel):
         with sizes.assuming({symbol: values[name] for name, symbol in translation.symbols.items()}):
             products = [node for node in nodes if not node.is_constant and work.operations(node)]
             for node in products:
-                by_type[_beneath(node.inputs[0]).dtype.name] += sizes.example(work.operations(node))
+                by_type[_arithmetic(node)] += sizes.example(work.operations(node))
         stored = {
             x for node in products for x in ancestry(node.inputs[1:2], stop=lambda x: not x.is_constant)
         }
@@ -81,9 +82,9 @@ class OnnxFile(WholeModel):
         super().__init__(feed, expected or (), Work(by_type.total(), dtype, nbytes), bits)
 
 
-def _beneath(x: Node) -> Node:
-    """The codes of a dequantised tensor."""
-    return coded.codes if (coded := integers.coded(x)) else x
+def _arithmetic(product: Node) -> str:
+    rounds_rows = isinstance(product.op, Quantized) and product.op.rounds_rows
+    return "s8" if rounds_rows or integers.coded(product.inputs[0]) else product.inputs[0].dtype.name
 
 
 def read_cases(arguments: Sequence[str]) -> list[Case]:

@@ -104,6 +104,11 @@ def _simplest(zero_points: Node | None) -> Node | None:
 
 
 def _on_codes(core: MatMul | Conv, a: Coded, b: Coded, rounds_rows: bool = False) -> Node:
+    if a.scale and b.scale and a.scale.is_constant and sizes.same(a.scale.size, 1) and not b.group:
+        both = apply(
+            lambda x, y: x * y, b.scale, reshape(a.scale, ()), dtype=f32
+        )  # one step less for each sum
+        a, b = a._replace(scale=None), b._replace(scale=both)
     parameters = a.parameters("src") | b.parameters("weights")
     op = Quantized(core, tuple(parameters), b.group, b.stored, rounds_rows)
     return op(a.codes, b.codes, *parameters.values())

@@ -16,6 +16,7 @@ from tilework.graph.passes import (
     masks,
     positions,
     recompose,
+    requantising,
     rotary,
     scalars,
     siblings,
@@ -44,6 +45,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "epilogues": epilogues.fuse,
     "rows": chains.fuse_rows,
     "recompose": recompose.recompose,
+    "requantising": requantising.shorten,
     "bodies": lambda graph: graph.mapped(_optimise_body),
 }
 

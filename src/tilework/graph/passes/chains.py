@@ -10,6 +10,7 @@ from tilework import expr, jit
 from tilework.expr import Expr
 from tilework.graph.nodes import Graph, Node, Shape
 from tilework.graph.ops.formula import Formula, operands
+from tilework.graph.ops.quantized import Quantized
 from tilework.graph.passes.parts import FLOATS, TRUTHS, is_float_cast
 from tilework.layout import boolean, f64, s8, s64, sizes, u8
 
@@ -65,6 +66,8 @@ class _Group:
         types = {self.leader.dtype, *(x.dtype for x in (*self.inputs, *node.inputs) if x is not node)}
         if node.dtype is s64 and s64 not in types:  # only a tensor of that type makes the arithmetic so wide
             return False
+        if node.dtype in _CODES and any(isinstance(x.op, Quantized) for x in self.inputs):
+            return False  # it will be that product's epilogue, so another had better store codes than floats
         if not with_rows and (op.axes is not None or self.axes is not None):
             return False
         if op.axes is None:
