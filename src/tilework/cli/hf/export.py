@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,20 @@ def exported(checkpoint: Checkpoint, feed: dict[str, Array], weights: str | None
     return checkpoint.derived(f"{stem}-{weights}.onnx", partial(_QUANTIZERS[weights], plain))
 
 
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@_without_advice()
 def _export(checkpoint: Checkpoint, feed: dict[str, Array], path: Path) -> None:
+    from unittest import mock
+
     import torch
 
     class Positional(torch.nn.Module):  # type: ignore[misc]
@@ -36,24 +51,24 @@ def _export(checkpoint: Checkpoint, feed: dict[str, Array], path: Path) -> None:
 
     arguments = Positional().eval(), tuple(map(torch.from_numpy, feed.values())), str(path)
     export = partial(torch.onnx.export, *arguments, input_names=[*feed], opset_version=_OPSET, verbose=False)
-    with warnings.catch_warnings(action="ignore"):
-        try:
+    try:
+        with mock.patch.object(torch._C, "_jit_onnx_log"):  # on failing, it would print the whole graph
             export(dynamo=False)  # several times quicker
-        except Exception:
-            export(dynamo=True)
+    except Exception:
+        export(dynamo=True)
 
 
+@_without_advice()
 def _int8(source: Path, path: Path) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
-    logging.disable(logging.WARNING)
     quantize_dynamic(source, path, ["MatMul"], per_channel=True, use_external_data_format=True)
 
 
+@_without_advice()
 def _int4(source: Path, path: Path) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    logging.disable(logging.WARNING)
     int8_activations = 4
     quantizer = MatMulNBitsQuantizer(
         str(source), block_size=32, is_symmetric=True, accuracy_level=int8_activations
