@@ -78,6 +78,11 @@ def test_an_int_beyond_the_arrays_type_is_told_from_one_within_it(dtype):
             assert tw.add(zero, number).tolist() == [number] * 3
 
 
+def test_a_number_is_no_output():
+    with pytest.raises(tw.InvalidArguments, match="add: out is read-only"):
+        tw.add(1.0, 2.0, out=3.0)
+
+
 def test_ints_beyond_64_bits_are_floats():
     for number, expected in [(2**70, 2.0**70), (2**71, 2.0**71), (-(10**400), -np.inf)] * 2:
         assert tw.add(np.float32([0]), number) == expected

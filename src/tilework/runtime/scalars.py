@@ -27,6 +27,7 @@ class Number(Buffer):
         words = np.array([value if isinstance(value, int) else 0, 0], np.int64)
         with np.errstate(over="ignore"):
             words[1:].view(np.float32)[0] = float(value)
+        words.flags.writeable = False
         self.value, self._handle = value, words
         self.read_as(f32)
 
