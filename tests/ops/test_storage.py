@@ -60,6 +60,23 @@ def test_one_weight_comes_back_alone(tmp_path, name):
     assert_same(tw.load(tmp_path / "one"), sample()[name])
 
 
+@pytest.mark.parametrize("name", ["up", "head/weight"])
+def test_experts_come_back_in_order(tmp_path, rng, name):
+    make = tw.pack if name != "up" else lambda w: tw.quantize(w, "int4", group_size=8, symmetric=False)
+    experts = tw.pack_experts([make(w) for w in rng.standard_normal((11, 3, 19), np.float32)])
+    tw.save({"moe": experts, "moe/0": sample()[name]}, tmp_path / "experts")
+    loaded = tw.load(tmp_path / "experts")
+    assert type(loaded["moe"]) is tw.ExpertWeights
+    for got, expected in zip([*loaded["moe"], loaded["moe/0"]], [*experts, sample()[name]], strict=True):
+        assert_same(got, expected)
+
+
+def test_memory_of_four_bits_comes_back_as_such(tmp_path):
+    codes = np.arange(-8, 7, dtype=np.int8).reshape(3, 5)
+    tw.save(tw.reorder(codes, tw.Memory(tw.MemoryDesc((3, 5), "s4"))), tmp_path / "nibbles")
+    np.testing.assert_array_equal(tw.reorder(tw.load(tmp_path / "nibbles"), out_dtype="s8"), codes)
+
+
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     def disk_full(descriptor):
         raise OSError("no space left")
@@ -87,6 +104,7 @@ def test_a_truncated_file_is_refused(tmp_path, kept):
         (lambda header, tensors: header["weights"]["up"]["parts"].pop("zero_points"), "disagree"),
         (lambda header, tensors: header["weights"]["up"].update(group_size=8), "do not broadcast"),
         (lambda header, tensors: header["weights"]["up"].update(kind="sparse"), "unknown kind"),
+        (lambda header, tensors: header["weights"]["filter"]["parts"]["values"].__setitem__(0, "s32"), "s32"),
         (lambda header, tensors: tensors.update({"up/codes": np.zeros(28, np.uint8)}), "should hold 3x19"),
     ],
 )
@@ -107,5 +125,8 @@ def test_other_mistakes_are_named(tmp_path):
         tw.load(tmp_path / "missing")
     with pytest.raises(tw.InvalidArguments, match="and then a path"):
         tw.save(tmp_path / "swapped", sample())
-    with pytest.raises(tw.InvalidArguments, match="save: 'w'"):
-        tw.save({"w": "text"}, tmp_path / "text")
+    for wrong in ("text", None, np.ones(2)):
+        with pytest.raises(tw.InvalidArguments, match="save: 'w'"):
+            tw.save({"w": wrong}, tmp_path / "text")
+    with pytest.raises(FileNotFoundError, match="missing/weights"):
+        tw.save(sample(), tmp_path / "missing" / "weights")

@@ -12,35 +12,65 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.errors import InvalidArguments
+from tilework.errors import InvalidArguments, Unimplemented
 from tilework.layout import MemoryDesc
+from tilework.ops.arguments import Arguments
+from tilework.ops.grouped import ExpertWeights, pack_experts
 from tilework.ops.packed import PackedWeight, pack
 from tilework.ops.quantized import QuantizedWeight
 from tilework.ops.reorder import reorder
-from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
 
 FORMAT = 1
+_INCONSISTENT = ValueError, LookupError, TypeError, AttributeError, Unimplemented  # what odd metadata raises
 
-Weight = PackedWeight | QuantizedWeight | Array
+Weight = PackedWeight | QuantizedWeight | ExpertWeights | Array
+Entry = dict[str, Any]  # what the metadata says of a weight
 
 
-def _parts(name: str, weight: Weight) -> tuple[dict[str, Any], dict[str, Memory]]:
-    """What the metadata says of a weight, and its tensors."""
-    entry: dict[str, Any] = {"kind": "packed" if isinstance(weight, PackedWeight) else "array"}
-    parts: dict[str, Array] = {"values": weight}
+def _dense(label: str, array: Array) -> Memory:
+    dense = Memory(Arguments("save").read("src", label, array).with_layout(None))
+    reorder(array, dense)
+    return dense
+
+
+def _split(label: str, weight: Weight) -> tuple[Entry, dict[str, Memory]]:
+    """A weight's kind and options, and its tensors."""
+    if isinstance(weight, ExpertWeights):
+        entries, experts = zip(*(_split(label, weight[group]) for group in range(len(weight))), strict=True)
+        parts = {f"{group}.{part}": each[part] for group, each in enumerate(experts) for part in each}
+        return {"kind": "experts", "expert": entries[0]}, parts
     if isinstance(weight, QuantizedWeight):
-        entry = {"kind": "quantized", "group_size": weight.group_size, "activations": weight.activations}
         codes = reorder(weight.codes, Memory(MemoryDesc(weight.shape, weight.dtype)))
-        parts = {"codes": codes, "scales": weight.scales, "zero_points": weight.zero_points}
-    dense = {}
-    for part, array in parts.items():
-        if array is not None:
-            given = Operand.of("save", repr(name), array).memory
-            dense[part] = reorder(given, Memory(given.desc.with_layout(None)))
-    entry["parts"] = {part: [memory.desc.dtype.name, memory.desc.shape] for part, memory in dense.items()}
-    return entry, dense
+        arrays = {"codes": codes, "scales": weight.scales, "zero_points": weight.zero_points}
+        parts = {part: _dense(label, array) for part, array in arrays.items() if array is not None}
+        return {
+            "kind": "quantized",
+            "group_size": weight.group_size,
+            "activations": weight.activations,
+        }, parts
+    kind = "packed" if isinstance(weight, PackedWeight) else "array"
+    return {"kind": kind}, {"values": _dense(label, weight)}
+
+
+def _join(entry: Entry, parts: Mapping[str, Memory]) -> Weight:
+    match entry["kind"]:
+        case "experts":
+            experts: dict[int, dict[str, Memory]] = {}
+            for name, memory in parts.items():
+                group, part = name.split(".")
+                experts.setdefault(int(group), {})[part] = memory
+            return pack_experts([_join(entry["expert"], experts[group]) for group in range(len(experts))])
+        case "quantized":
+            return QuantizedWeight(**parts, group_size=entry["group_size"], activations=entry["activations"])  # type: ignore[arg-type]
+        case "packed":
+            return pack(parts["values"])
+        case "array":
+            values = parts["values"]
+            return np.array(values.numpy()) if values.desc.dtype.bits >= 8 else _dense("values", values)
+        case kind:
+            raise ValueError(f"a weight is of the unknown kind {kind!r}")
 
 
 def _stored(memory: Memory) -> NDArray[Any]:
@@ -67,18 +97,26 @@ def save(weights: Weight | Mapping[str, Weight], path: str | os.PathLike[str]) -
     for name, weight in named.items():
         if not isinstance(name, str):
             raise InvalidArguments(f"save: names must be strings, got {name!r}")
-        entries[name], parts = _parts(name, weight)
+        entry, parts = _split(repr(name), weight)
+        forms = {part: [memory.desc.dtype.name, memory.desc.shape] for part, memory in parts.items()}
+        entries[name] = entry | {"parts": forms}
         tensors |= {f"{name}/{part}": _stored(memory) for part, memory in parts.items()}
     header = {"format": FORMAT, "single": not isinstance(weights, Mapping), "weights": entries}
-    content = safetensors.numpy.save(tensors, {"tilework": json.dumps(header)})
+    _write(path, safetensors.numpy.save(tensors, {"tilework": json.dumps(header)}))
 
-    draft = Path(path).with_name(f".{os.urandom(16).hex()}.tmp")
+
+def _write(path: str | os.PathLike[str], content: bytes) -> None:
+    draft = Path(path).parent / f".{os.urandom(16).hex()}.tmp"
     try:
         with draft.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None  # the caller knows no draft
     finally:
         draft.unlink(missing_ok=True)
 
@@ -91,21 +129,14 @@ def _memory(stored: NDArray[Any], dtype: str, shape: list[int]) -> Memory:
     return Memory(desc, stored)
 
 
-def _weight(name: str, entry: Mapping[str, Any], tensor: Callable[[str], NDArray[Any]]) -> Weight:
-    parts = {part: _memory(tensor(f"{name}/{part}"), *form) for part, form in entry["parts"].items()}
-    match entry["kind"]:
-        case "quantized":
-            return QuantizedWeight(**parts, group_size=entry["group_size"], activations=entry["activations"])  # type: ignore[arg-type]
-        case "packed":
-            return pack(parts["values"])
-        case "array":
-            return np.array(parts["values"].numpy())
-        case kind:
-            raise ValueError(f"{name!r} is of the unknown kind {kind!r}")
+def _weight(name: str, entry: Entry, tensor: Callable[[str], NDArray[Any]]) -> Weight:
+    return _join(
+        entry, {part: _memory(tensor(f"{name}/{part}"), *form) for part, form in entry["parts"].items()}
+    )
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """What `save` was given, packed anew for this CPU. Plain arrays come back as NumPy's."""
+    """What `save` was given, packed anew for this CPU. Plain arrays of whole bytes come back as NumPy's."""
     import json
 
     import safetensors
@@ -129,6 +160,6 @@ def load(path: str | os.PathLike[str]) -> Any:
                 name: _weight(name, entry, file.get_tensor) for name, entry in header["weights"].items()
             }
             return weights["weight"] if header["single"] else weights
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (safetensors.SafetensorError, *_INCONSISTENT) as error:
         reason = f"its metadata lacks {error}" if isinstance(error, KeyError) else error
         raise InvalidArguments(f"load: cannot read {os.fspath(path)!r}: {reason}") from None
