@@ -140,3 +140,10 @@ def test_a_compressed_cache_does_not_swallow_nan(dtype, special):
 def test_a_cache_refuses_what_it_cannot_hold(options, message):
     with pytest.raises(tw.InvalidArguments, match=message):
         tw.KVCache(**options).append(*np.ones((2, 1, 1, 1, 33), F32))
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("f8_e4m3", 448), ("f8_e5m2", 57344)])
+def test_an_f8_cache_saturates(dtype, largest):
+    cache, ones = tw.KVCache(dtype=dtype), np.ones((1, 1, 1, 4), F32)
+    cache.append(ones, ones * np.float32([1e6, -1e6, 0.5, np.nan]))
+    np.testing.assert_array_equal(tw.attention(ones, cache).ravel(), [largest, -largest, 0.5, np.nan])

@@ -13,7 +13,7 @@ from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.specs.fused import FusedSpec
 
-_LARGEST = {f8_e4m3: 448.0, f8_e5m2: 57344.0}
+F8_LARGEST = {f8_e4m3: 448.0, f8_e5m2: 57344.0}
 _LEAST_RANGE = 2.0**-100  # of a group, so that one of zeros divides by something
 _HEADROOM = 1 + 2.0**-7  # so that rounding a scale to bf16 clips nothing
 
@@ -37,7 +37,7 @@ def _grid(w: Expr, codes: DataType, stretch: expr.ExprLike) -> tuple[Expr, Expr]
         return step, expr.ELTWISE["clip"](expr.apply("round", middle), low, high)
     if codes.bits == 4:  # of so few codes none can be spared: the extreme gets -8, whatever its sign
         return expr.where(top > -bottom, top, bottom) / low * stretch, expr.constant(0)
-    return expr.apply("max", top, -bottom) / _LARGEST.get(codes, high) * stretch, expr.constant(0)
+    return expr.apply("max", top, -bottom) / F8_LARGEST.get(codes, high) * stretch, expr.constant(0)
 
 
 def _improved(w: Expr, codes: DataType, stretch: Expr, best: list[Expr]) -> list[Expr]:

@@ -25,6 +25,8 @@ from tilework.layout import (
     u8,
 )
 from tilework.ops.arguments import Arguments
+from tilework.ops.calibration import F8_LARGEST
+from tilework.ops.elementwise import clip
 from tilework.ops.reorder import reorder
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -125,7 +127,9 @@ class _Store:
         return part, None if scales is None else scales[:, :, :length]
 
     def write(self, tokens: Array, start: int, stop: int) -> None:
-        if self.scales is None:
+        if largest := F8_LARGEST.get(self.dtype):  # one overflow would spoil every later step
+            clip(tokens, -largest, largest, out=self.elements[:, :, start:stop])
+        elif self.scales is None:
             reorder(tokens, self.elements[:, :, start:stop])
         else:
             _compress(tokens, self.elements[:, :, start:stop], self.scales[:, :, start:stop])
@@ -167,13 +171,13 @@ class KVCache:
                 f"dtype must be one of {', '.join(map(str, _FLOATS))}, int8 and int4, got {self._dtype}"
             )
         if group_size is not None and not (
-            self._dtype in (s8, s4) and isinstance(group_size, int) and group_size > 0
+            self._dtype in (s8, s4) and isinstance(group_size, numbers.Integral) and group_size > 0
         ):
             arguments.fail(
                 f"group_size is a positive integer for int8 and int4, got {group_size!r} for {self._dtype}"
             )
         self._capacity: int = int(capacity)
-        self._group_size: int | None = group_size
+        self._group_size: int | None = group_size and int(group_size)
         self._length: int = 0
         self._stores: list[_Store] = []
         self._lengths: Array = np.zeros(1, np.int64)  # an operand, so that a new length needs no new plan
