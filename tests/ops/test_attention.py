@@ -328,3 +328,11 @@ def test_the_primitive_matches_its_reference_in_scratch_of_a_fixed_size():
     np.testing.assert_allclose(result, in_float64(*values.values(), causal=True, softcap=3)[0], atol=3e-6)
     short, long = (describe(length).scratchpad_bookings for length in (4096, 32768))
     assert (short["workspaces"], short["sums"]) == (long["workspaces"], long["sums"])
+
+
+@pytest.mark.parametrize("wrap", [int, np.int32, np.array])
+def test_one_length_serves_all_sequences(rng, wrap):
+    q, k, v = rng.standard_normal((3, 2, 1, 5, 8), F32)
+    for length in (3, 4):
+        expected = tw.attention(q, k[:, :, :length], v[:, :, :length])
+        np.testing.assert_allclose(tw.attention(q, k, v, lengths=wrap(length)), expected, atol=1e-6)

@@ -46,6 +46,18 @@ def test_thin_and_empty_products(rng, sizes, k, n):
         np.testing.assert_array_equal(tw.grouped_linear(x, weights, offsets, bias), expected)
 
 
+def test_no_rows_whatever_their_strides(rng):
+    x, w = np.zeros((0, 3), F32), small(rng, 2, 4, 3)  # NumPy gives an empty array strides of zero
+    for weights in (w, tw.pack_experts(w), tw.pack_experts([tw.quantize(each) for each in w])):
+        assert tw.grouped_linear(x, weights, [0, 0], out=np.zeros((0, 4), F32)).shape == (0, 4)
+
+
+def test_offsets_may_be_a_list(rng):
+    a, b = small(rng, 3, 5), small(rng, 2, 5, 4)
+    for offsets, groups in [([1, 3], [0, 1, 1]), ((2, 3), [0, 0, 1]), ((0, 3), [1, 1, 1])]:
+        np.testing.assert_array_equal(tw.grouped_matmul(a, b, offsets), exact(a, b, groups))
+
+
 def test_any_strides(rng):
     (offsets, groups), b = by_group(SIZES), small(rng, 6, len(SIZES), 10).swapaxes(0, 1)[::-1, :, ::2]
     a, out = small(rng, 6, len(groups)).T, guarded(nans((5, len(groups)), F32)).T

@@ -71,6 +71,16 @@ class Arguments:
             self.fail(f"{label} of shape {operand.desc.shape} does not broadcast to {tuple(stretch_to)}")
         return operand.desc
 
+    def read_counts(self, name: str, counts: Array | Sequence[int] | int) -> MemoryDesc:
+        """A vector of lengths or offsets, which may be a list. One number is a vector of one."""
+        if isinstance(counts, list | tuple | numbers.Integral):
+            items = counts if isinstance(counts, list | tuple) else [counts]
+            if not all(isinstance(item, numbers.Integral) and abs(int(item)) < 2**63 for item in items):
+                self.fail(f"{name} must be integers, got {counts!r:.200}")
+            counts = np.array(items, np.int64)
+        desc = self.read(name, name, counts)
+        return desc if desc.ndim else desc.reshape((1,))
+
     def _check_type(self, label: str, dtype: DataType) -> None:
         if dtype is f64:
             cast = ".astype(np.float32) in NumPy or .float() in torch"

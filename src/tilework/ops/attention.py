@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
-
 import numpy as np
 
 from tilework.layout import DataTypeLike, MemoryDesc, f32
@@ -91,13 +89,10 @@ def _plan(
     if lse is not None:
         descs["lse"] = arguments.read("lse", "lse", lse)
     descs = {name: desc.reshape((1,) * (4 - rank) + desc.shape) for name, desc in descs.items()}
-    if isinstance(lengths, list | tuple):
-        if not all(isinstance(length, numbers.Integral) and abs(int(length)) < 2**63 for length in lengths):
-            arguments.fail(f"lengths must be integers, got {lengths!r:.200}")
-        lengths = np.array(lengths, np.int64)
-    for name, array in (("mask", mask), ("lengths", lengths)):
-        if array is not None:
-            descs[name] = arguments.read(name, name, array)
+    if mask is not None:
+        descs["mask"] = arguments.read("mask", "mask", mask)
+    if lengths is not None:
+        descs["lengths"] = arguments.read_counts("lengths", lengths)
     parameters, groups = {}, {}
     for name, array in zip(("key", "value"), scales, strict=False):  # of a compressed cache
         desc = parameters[f"{name}_scales"] = arguments.read(f"{name}_scales", "k", array)

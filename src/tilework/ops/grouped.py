@@ -147,7 +147,7 @@ def grouped_matmul(
     dst = arguments.output(
         (src.shape[0], weights.shape[2]), out, result_type(src, out, out_dtype, whole=True)
     )
-    ends = arguments.read("offsets", "offsets", offsets)
+    ends = arguments.read_counts("offsets", offsets)
     return arguments.call(GroupedMatmulSpec(src=src, weights=weights, offsets=ends, dst=dst))
 
 
@@ -181,7 +181,7 @@ def grouped_linear(
     formula = expr.operand(0) if activation is None else arguments.activation(activation)
     formula = formula * expr.operand(1) if operands else formula
     post_ops = [] if formula is expr.operand(0) else [Formula(formula, operands)]
-    ends = arguments.read("offsets", "offsets", offsets)
+    ends = arguments.read_counts("offsets", offsets)
     biases = None if bias is None else arguments.read("bias", "bias", bias)
     dst = arguments.output(shape, out, result_type(src, out, out_dtype, whole=False))
 

@@ -74,7 +74,7 @@ def _grouped(inner: Implementation) -> Implementation:
         spec = dense_where_open(spec)
         for name in ("src", "dst"):  # so that the product is not turned on its side
             require(
-                spec[name].strides[1] == 1 or spec[name].shape[1] <= 1,
+                spec[name].strides[1] == 1 or spec[name].shape[1] <= 1 or not spec[name].shape[0],
                 f"the rows of {name} are not contiguous",
             )
         return spec
