@@ -214,3 +214,13 @@ def test_one_plan_serves_any_number_of_rows(rng, form):
     for guard in assumptions.guards.values():
         difference = other.value(guard.difference)
         assert {"==": difference == 0, "!=": difference != 0, ">=": difference >= 0}[guard.relation], guard
+
+
+def test_one_scale_and_zero_point_may_be_any_kind_of_number():
+    codes = np.uint8([[1, 5]])
+    for scale, zero_point in [(0.5, 3), (np.float64(0.5), np.int64(3)), (np.float16(0.5), np.uint8(3))]:
+        assert tw.dequantize(tw.QuantizedWeight(codes, scale, zero_point)).tolist() == [[-1, 1]]
+    with pytest.raises(tw.InvalidArguments, match="QuantizedWeight: a zero point must fit in 32 bits"):
+        tw.QuantizedWeight(codes, 1, 2**31)
+    with pytest.raises(tw.InvalidArguments, match="dequantize: dtype must be a floating type, got s4"):
+        tw.dequantize(tw.QuantizedWeight(codes, 1), "int4")

@@ -251,3 +251,8 @@ def test_the_numba_example():
     example = Path(__file__).parents[2] / "examples" / "numba_matmul.py"
     finished = subprocess.run([sys.executable, example], capture_output=True, text=True)
     assert "agrees with NumPy" in finished.stdout, finished.stderr
+
+
+def test_scales_in_place_of_their_mask_are_named():
+    with pytest.raises(tw.InvalidArguments, match="b_scales must be the mask 0 or 2"):
+        Brgemm(2, 2, 2, 1, 2, 2, 2, "f32", "f32", b_scales=np.ones(2, F32))

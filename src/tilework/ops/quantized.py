@@ -14,8 +14,8 @@ from tilework import jit
 from tilework.cpu.nibbles import BYTES
 from tilework.cpu.quantized import codes as layouts
 from tilework.errors import InvalidArguments
-from tilework.layout import DataType, DataTypeLike, MemoryDesc, bf16, data_type, f32, s4, s8, u4, u8
-from tilework.ops.arguments import Arguments
+from tilework.layout import DataType, DataTypeLike, MemoryDesc, bf16, data_type, f32, s4, s8, s32, u4, u8
+from tilework.ops.arguments import Arguments, as_array
 from tilework.ops.reorder import reorder
 from tilework.primitives import Reorder
 from tilework.runtime import slabs
@@ -241,11 +241,13 @@ def _check_range(codes: Memory, stored: DataType) -> None:
 def _parameters(kind: type[Granularity], given: Array, full: tuple[int, int], codes: DataType) -> Memory:
     """Scales or zero points as a matrix that broadcasts to `full`, [out, groups]."""
     fail = Arguments("QuantizedWeight").fail
-    if isinstance(given, numbers.Real) and not isinstance(given, np.generic):
-        given = np.array(given, np.int32 if kind is ZeroPoints and isinstance(given, int) else np.float32)
-    memory = _read(
-        "QuantizedWeight", kind.field, np.asarray(given) if isinstance(given, np.generic) else given
-    )
+    if isinstance(given, np.generic) and given.itemsize < 8:
+        given = np.asarray(given)
+    elif kind is ZeroPoints and isinstance(given, numbers.Integral):
+        if not s32.limits[0] <= int(given) <= s32.limits[1]:
+            fail(f"a zero point must fit in 32 bits, got {given}")
+        given = np.array(given, np.int32)
+    memory = _read("QuantizedWeight", kind.field, as_array(given))
     desc = memory.desc
     if desc.dtype.name not in kind.types or (kind is ZeroPoints and codes.is_float):
         fail(f"{kind.field} of {desc.dtype} do not suit codes of {codes}")
@@ -311,6 +313,8 @@ def dequantize(weight: QuantizedWeight, dtype: DataTypeLike = "float32") -> NDAr
     """The numbers that quantised weights stand for, as a new array [out, in]."""
     if not isinstance(weight, QuantizedWeight):
         raise InvalidArguments(f"dequantize: expected a QuantizedWeight, got a {type(weight).__name__}")
-    result = np.empty(weight.shape, data_type(dtype).numpy)
+    if not (wanted := data_type(dtype)).is_float:
+        raise InvalidArguments(f"dequantize: dtype must be a floating type, got {wanted}")
+    result = np.empty(weight.shape, wanted.numpy)
     _convert(weight.codes, result, "src", weight.group_size, weight.scales, weight.zero_points)
     return result

@@ -187,8 +187,8 @@ class Brgemm:
 
         masks = dict(zip(_SCALES, (a_scales, b_scales, d_scales), strict=True))
         for name, mask in masks.items():
-            if mask not in (None, 0, 2 if name == "b_scales" else 0):
-                check.fail(f"{name} must be the mask 0{' or 2' * (name == 'b_scales')}, got {mask!r}")
+            if np.ndim(mask) or mask not in (None, 0, 2 if name == "b_scales" else 0):
+                check.fail(f"{name} must be the mask 0{' or 2' * (name == 'b_scales')}, got {mask!r:.200}")
         descs = map(MemoryDesc, ((m, k), (k, n), (m, n)), (a_type, b_type, d_type))
         try:
             attr = Attr(
