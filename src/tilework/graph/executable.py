@@ -79,9 +79,8 @@ class Executable:
         self.segments: list[Segment | Callback] = []
         for is_native, run in itertools.groupby(range(len(self.work)), self.rows.__contains__):
             indices = [*run]
-            self.segments += (
-                [self._segment(indices)] if is_native else [self.work[index] for index in indices]
-            )  # type: ignore[misc]
+            callbacks = [item for index in indices if isinstance(item := self.work[index], Callback)]
+            self.segments += [self._segment(indices)] if is_native else callbacks
 
     def _temporaries(self, index: int) -> list[Temporary]:
         item = self.work[index]

@@ -210,7 +210,7 @@ def _stand_in_caches(call: Call, tensors: Sequence[Tensor]) -> list[Any]:
 
 def _contents(cache: Any) -> list[Tensor]:
     caches = _caches()
-    return caches.tensors_of(cache)
+    return [*caches.tensors_of(cache)]
 
 
 def _describe(cache: Any, past: Sequence[Any], present: Sequence[Any]) -> _Cache:

@@ -21,7 +21,7 @@ def in_pytorch(
     """The nodes of the results. An operator that gives nothing, such as an assertion, gets one to keep it."""
     leaves, structure = pytree.tree_flatten((args, keywords))
     inputs = [leaf for leaf in leaves if isinstance(leaf, Node)]
-    others = [Node if isinstance(leaf, Node) else leaf for leaf in leaves]
+    others: list[Any] = [Node if isinstance(leaf, Node) else leaf for leaf in leaves]
 
     def run(arrays: Sequence[Values], outputs: Sequence[Values], value: Callable[[int], int]) -> None:
         started, tensors = time.perf_counter(), map(as_tensor, arrays)

@@ -40,7 +40,7 @@ class Forward:
     def __init__(self, module: Any, settings: Settings) -> None:
         self.module, self.settings = module, settings
         own = vars(module).get("forward")
-        self._own = own._own if isinstance(own, Forward) else own
+        self._own: Callable[..., Any] | None = own._own if isinstance(own, Forward) else own
         self._forget()
 
     def _forget(self) -> None:

@@ -95,7 +95,7 @@ def _schemes(model: Any, weights: Weights) -> dict[int, Scheme]:
     """By the identity of each parameter. Of the patterns that match its module's name, the last counts."""
     if not isinstance(weights, str | Mapping | None):
         raise InvalidArguments(f"optimize: weights must be a name or a dictionary, got {weights!r}")
-    modules, found = dict(model.named_modules(remove_duplicate=False)), {}
+    modules, found = dict(model.named_modules(remove_duplicate=False)), dict[int, Scheme]()
     for pattern, choice in (weights if isinstance(weights, Mapping) else {"*": weights}).items():
         if not (names := fnmatch.filter(modules, pattern)):
             raise InvalidArguments(f"optimize: the pattern {pattern!r} in weights matches no module's name")

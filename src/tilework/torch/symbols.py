@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,14 +18,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Mul": lambda *factors: math.prod(factors),
     "Max": lambda *terms: functools.reduce(sizes.maximum, terms),
     "Min": lambda *terms: functools.reduce(sizes.minimum, terms),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b),
-    "Equality": lambda a, b: a == b,
-    "Unequality": lambda a, b: a != b,
-    "LessThan": lambda a, b: a <= b,
-    "GreaterThan": lambda a, b: a >= b,
-    "StrictLessThan": lambda a, b: a < b,
-    "StrictGreaterThan": lambda a, b: a > b,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "GreaterThan": operator.ge,
+    "StrictLessThan": operator.lt,
+    "StrictGreaterThan": operator.gt,
 }
 
 

@@ -1,5 +1,6 @@
 """Turns "the past, joined with what is new" into a write at the end of a buffer that has room for it."""
 
+import itertools
 from collections.abc import Sequence
 
 from tilework.errors import Unimplemented
@@ -20,7 +21,7 @@ def in_place(graph: Graph, past: Sequence[Node], present: Sequence[Node], capaci
     ]
     holders = dict(zip(past, buffers, strict=False))
     growing: dict[Node, list[Node]] = {}
-    for buffer, before, after in zip(buffers, past or [None] * len(present), present, strict=True):
+    for buffer, before, after in itertools.zip_longest(buffers, past, present):
         if (
             before is not None
             and after is not before

@@ -86,7 +86,7 @@ def _within(dtype: DataType, x: Any) -> Operand:
 
 
 def formula(call: Call, function: Callable[..., Expr], *operands: Any) -> Node:
-    given = [_within(call.dtype, x) for x in operands]
+    given: list[Any] = [_within(call.dtype, x) for x in operands]
     require(call.dtype is not f64, "there is no kernel for f64")
     if not any(isinstance(x, Node) for x in given):
         given[0] = build.scalar(given[0], call.dtype)

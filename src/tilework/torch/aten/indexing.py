@@ -1,6 +1,7 @@
 """Operators that take or give indices."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tilework import expr
@@ -58,7 +59,7 @@ def index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node,
     return chosen.scatter(values, "add" if accumulate else "replace")
 
 
-def _scatter(x: Node, axis: int, indices: Node, values: Any, algorithm: str) -> Node:
+def _scatter(algorithm: str, call: Call, x: Node, axis: int, indices: Node, values: Any) -> Node:
     require(x.ndim == indices.ndim > 0, "the ranks differ, or there are no axes")
     if not isinstance(values, Node):
         return build.along(x, indices, axis).scatter(build.scalar(values, x.dtype), algorithm)
@@ -67,8 +68,8 @@ def _scatter(x: Node, axis: int, indices: Node, values: Any, algorithm: str) -> 
     return build.along(x, indices, axis).scatter(values, algorithm)
 
 
-TRANSLATIONS["scatter.src"] = TRANSLATIONS["scatter.value"] = lambda call, *given: _scatter(*given, "replace")
-TRANSLATIONS["scatter_add"] = lambda call, *given: _scatter(*given, "add")
+TRANSLATIONS["scatter.src"] = TRANSLATIONS["scatter.value"] = partial(_scatter, "replace")
+TRANSLATIONS["scatter_add"] = partial(_scatter, "add")
 
 
 def _arg_extreme(algorithm: str, call: Call, x: Node, axis: int | None, keep: bool) -> Node:
