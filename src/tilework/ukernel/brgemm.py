@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -187,7 +188,8 @@ class Brgemm:
 
         masks = dict(zip(_SCALES, (a_scales, b_scales, d_scales), strict=True))
         for name, mask in masks.items():
-            if np.ndim(mask) or mask not in (None, 0, 2 if name == "b_scales" else 0):
+            allowed = (0, 2) if name == "b_scales" else (0,)
+            if mask is not None and not (isinstance(mask, Integral) and mask in allowed):
                 check.fail(f"{name} must be the mask 0{' or 2' * (name == 'b_scales')}, got {mask!r:.200}")
         descs = map(MemoryDesc, ((m, k), (k, n), (m, n)), (a_type, b_type, d_type))
         try:
