@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from onnx.shape_inference import InferenceError
+
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph.nodes import Node
 from tilework.onnx import schemas
@@ -31,7 +33,7 @@ def blaming(instruction: Instruction) -> Iterator[None]:
         yield
     except Unimplemented as error:
         raise Unimplemented(f"{instruction}: unsupported: {error}") from None
-    except (ValueError, LookupError, ArithmeticError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, ArithmeticError, TypeError, AttributeError, InferenceError) as error:
         raise InvalidArguments(f"{instruction}: {error}") from error
 
 

@@ -131,7 +131,13 @@ def arange(at: Site, start: Node, limit: Node, delta: Node, *, stash_type: int =
         length = (last - first + step + (-1 if step > 0 else 1)) // step
         return build.iota(max(length, 0), start.dtype, first, step)
     counts = build.iota(max(math.ceil((last - first) / step), 0), f64 if start.dtype is f64 else f32)
-    return build.apply(lambda i, a, d: a + i * d, counts, start, delta, dtype=start.dtype)
+    return build.apply(
+        lambda i, a, d: a + i * d,
+        counts,
+        build.reshape(start, ()),
+        build.reshape(delta, ()),
+        dtype=start.dtype,
+    )
 
 
 @operator("Pad")
