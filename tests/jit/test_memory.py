@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from jit.kernels import run
 
 from tilework import jit
-from tilework.layout import RUNTIME, f32, s16, s32, u8
+from tilework.layout import RUNTIME, f32, s16, s32, s64, u8
 
 
 class Header(jit.Record):
@@ -107,3 +108,18 @@ def test_a_callee_fetches_what_its_caller_stashed(target):
         return jit.call(jit.function("callee", jit.Pointer)(callee), words)
 
     assert run(target, trace, np.arange(20, dtype=np.float32), 2) == 13
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [(s32, u8), (s32, s16), (s16, u8), (s64, s32), (s64, u8)])
+def test_a_narrowed_store_of_a_known_count_leaves_its_neighbours(target, wide, narrow):
+    cases = [(lanes, count) for lanes in (4, 8, 16, 32) for count in (1, 2, lanes // 2 + 1, lanes - 1)]
+    source, rows = np.arange(1, 33, dtype=wide.numpy), np.full((len(cases), 40), 99, narrow.numpy)
+
+    def trace(values, output):
+        for row, (lanes, count) in enumerate(cases):
+            for _ in jit.loop(1):  # a block of its own, so that the cases share no instruction
+                view = jit.View(output + row * rows.strides[0], narrow, (narrow.itemsize,))
+                view.store(values.load(wide, lanes).cast(narrow), count)
+
+    run(target, trace, source, rows)
+    assert rows.tolist() == [[*range(1, count + 1), *[99] * (40 - count)] for _, count in cases]

@@ -256,3 +256,11 @@ def test_the_numba_example():
 def test_scales_in_place_of_their_mask_are_named():
     with pytest.raises(tw.InvalidArguments, match="b_scales must be the mask 0 or 2"):
         Brgemm(2, 2, 2, 1, 2, 2, 2, "f32", "f32", b_scales=np.ones(2, F32))
+
+
+@pytest.mark.parametrize("d_dtype", ["s8", "bf16", "f8_e4m3"])
+def test_a_last_vector_of_one_narrow_column_stays_inside_d(target, d_dtype):
+    ones, d = np.ones((2, 17), F32), guarded(np.full((2, 20), 7, data_type(d_dtype).numpy))
+    kernel = Brgemm(2, 17, 2, 1, 17, 17, 17, "f32", "f32", ldd=20, d_dtype=d_dtype)
+    kernel.execute_postops(ones, ones, [(0, 0)], None, d[:, :17])
+    assert d.astype(F32).tolist() == [[2] * 17 + [7] * 3] * 2

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tilework.jit.builder import body, module
+from tilework.jit.builder import body, module, target
 from tilework.jit.values import Int, Truth, Value, as_value, constant, ir_type, overload_suffix
-from tilework.layout import DataType, boolean, s64, u8
+from tilework.layout import DataType, boolean, f32, s64, u8
 
 WORD = 8
 
@@ -64,6 +64,7 @@ class Pointer:
             item = item.cast(u8)
         if isinstance(item, Value) and mask is not None:
             _masked_write("store", str(self), "p0", item, mask)
+            _keep_unfused(item)
         else:
             body().effect(f"store {item}, {self}, align 1")
 
@@ -121,6 +122,16 @@ def _masked_write(kind: str, place: str, place_suffix: str, value: Value, mask: 
     name = f"llvm.masked.{kind}.{overload_suffix(value.dtype, value.lanes)}.{place_suffix}"
     body().declare(name, "void", [value.type, place.rpartition(" ")[0], "i32", mask.type])
     body().effect(f"call void @{name}({value}, {place}, i32 1, {mask})")
+
+
+def _keep_unfused(stored: Value) -> None:
+    """Gives a value a second use, so that the truncation which made it cannot join its masked store.
+
+    With a constant mask of one lane, LLVM 22 turns AVX-512's truncating store into one of the wide element.
+    """
+    if target().has("avx512f") and stored.dtype is not f32 and stored.dtype.bits < 64:
+        body().declare("llvm.fake.use", "void", ["..."])
+        body().effect(f"call void (...) @llvm.fake.use({stored})")
 
 
 def stack(nbytes: Int) -> Pointer:
