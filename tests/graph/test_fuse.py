@@ -26,7 +26,7 @@ def assigned(x, y):
 
 
 def accumulated(x):
-    total = np.zeros((5, 16), np.float32)
+    total = np.zeros_like(x[0])
     for part in x:
         total += part
     return total

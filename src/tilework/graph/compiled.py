@@ -58,9 +58,11 @@ def _stride_class(stride: int) -> int | None:
 class Translation:
     """The optimised graph for the values that pass its guards, and its lowerings."""
 
-    def __init__(self, operation: str, build: Build, values: Mapping[str, int]) -> None:
+    def __init__(
+        self, operation: str, build: Build, values: Mapping[str, int], kind: type[sizes.Size]
+    ) -> None:
         self.operation = operation
-        self.symbols = {name: sizes.symbol(name) for name, value in values.items() if value > 0}
+        self.symbols = {name: sizes.symbol(name, kind=kind) for name, value in values.items() if value > 0}
         self.examples = {symbol: values[name] for name, symbol in self.symbols.items()}
         with sizes.assuming(self.examples) as assumptions:
             self.source = build({**values, **self.symbols})
@@ -132,15 +134,15 @@ class Compiled:
     never symbolic.
     """
 
-    def __init__(self, operation: str, build: Build) -> None:
-        self.operation, self._build = operation, build
+    def __init__(self, operation: str, build: Build, size_class: type[sizes.Size] = sizes.Size) -> None:
+        self.operation, self._build, self._size_class = operation, build, size_class
         self.translations: list[Translation] = []
 
     def translation(self, values: Mapping[str, int]) -> Translation:
         for translation in self.translations:
             if translation.serves(values):
                 return translation
-        translation = Translation(self.operation, self._build, values)
+        translation = Translation(self.operation, self._build, values, self._size_class)
         self.translations = [translation, *self.translations[: _MAX_VARIANTS - 1]]
         return translation
 

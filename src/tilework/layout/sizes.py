@@ -27,10 +27,11 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {"//": operator.floordiv, "mi
 class Atom:
     """A factor that is not a polynomial: a symbol, or one of `OPERATIONS` on two sizes."""
 
-    __slots__ = ("__weakref__", "args", "high", "low", "name", "serial")
+    __slots__ = ("__weakref__", "args", "high", "kind", "low", "name", "serial")
     _serials = itertools.count()
 
-    def __init__(self, name: str, args: tuple[int, ...], low: float, high: float) -> None:
+    def __init__(self, name: str, args: tuple[int, ...], low: float, high: float, kind: type[Size]) -> None:
+        self.kind = kind  # the class of the sizes that are made of it
         self.name, self.args, self.low, self.high, self.serial = name, args, low, high, next(self._serials)
 
     def __lt__(self, other: Atom) -> bool:
@@ -213,7 +214,7 @@ def _polynomial(terms: Terms) -> int:
         return terms.get((), 0)
     key = frozenset(terms.items())
     if (size := _sizes.get(key)) is None:
-        size = object.__new__(Size)
+        size = object.__new__(next(filter(None, terms))[0].kind)
         ranges = [_product_bounds(factors, coefficient) for factors, coefficient in terms.items()]
         size.terms, size.bounds = terms, (sum(low for low, _ in ranges), sum(high for _, high in ranges))
         size = _sizes.setdefault(key, size)  # only now, since another thread may find it at once
@@ -229,12 +230,13 @@ def _product_bounds(factors: Iterable[Atom], coefficient: int) -> tuple[float, f
 
 def _atom(name: str, a: int, b: int, low: float, high: float) -> int:
     key = (name, *(frozenset(_terms(arg).items()) for arg in (a, b)))
-    return _polynomial({(_atoms.setdefault(key, Atom(name, (a, b), low, high)),): 1})
+    kind = next(type(arg) for arg in (a, b) if isinstance(arg, Size))
+    return _polynomial({(_atoms.setdefault(key, Atom(name, (a, b), low, high, kind)),): 1})
 
 
-def symbol(name: str, least: int = 1) -> int:
+def symbol(name: str, least: int = 1, kind: type[Size] = Size) -> int:
     """A new unknown, distinct from any other of that name."""
-    return _polynomial({(Atom(name, (), least, math.inf),): 1})
+    return _polynomial({(Atom(name, (), least, math.inf, kind),): 1})
 
 
 def bounds(number: int) -> tuple[float, float]:

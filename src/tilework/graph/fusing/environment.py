@@ -7,37 +7,22 @@ is traced once, and yet reads what it captures afresh on every call.
 
 from __future__ import annotations
 
-import dis
 import enum
 import functools
-import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tilework.layout import DataType
-from tilework.runtime import interop
+from tilework.graph.fusing import reach
 from tilework.runtime.memory import Buffer
 
 MISS = object()  # what a reader returns for a call of another structure
 
 _MOST_OBJECTS = 20_000
-_CONSTANTS = (types.NoneType, int, str, bytes, range, enum.Enum, np.integer, np.bool_, np.dtype, DataType)
-_PURE_PACKAGES = ("tilework", "numpy", "ml_dtypes", "math", "operator", "functools", "itertools")
-_FOREIGN_PACKAGES = sys.stdlib_module_names | {"torch"}  # their code reaches far, and takes no tracers
-# Names by which code could read or change what no walk can see.
-_IMPURE_BUILTINS = frozenset(
-    {"callable", "delattr", "eval", "exec", "getattr", "globals", "hasattr", "id", "input", "open", "setattr"}
-    | {"type", "vars", "__import__"}
-)
-_IMPURE_ATTRIBUTES = frozenset(
-    {"random", "load", "loadtxt", "genfromtxt", "fromfile", "memmap", "attrgetter"}
-)
 _SPECIAL_METHODS = ("__call__", "__getitem__", "__iter__", "__len__", "__bool__", "__contains__")
-_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
 
 wrappers: set[types.CodeType] = set()  # of functions that stand for their `__wrapped__`
 
@@ -72,52 +57,18 @@ class _Part(NamedTuple):
     fill: Callable[[Any, Get], object] | None = None
 
 
-class _Names(NamedTuple):
-    globals: tuple[str, ...]
-    attributes: tuple[str, ...]
-    writes: bool  # to what outlives the call
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> _Names:
-    def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-        yield from dis.get_instructions(code)
-        for inner in code.co_consts:
-            yield from instructions(inner) if isinstance(inner, types.CodeType) else ()
-
-    found = [(each.opname, each.argval) for each in instructions(code)]
-    return _Names(
-        tuple({name: None for op, name in found if op in ("LOAD_GLOBAL", "LOAD_NAME")}),
-        tuple({name: None for op, name in found if op in ("LOAD_ATTR", "LOAD_METHOD")}),
-        any(op in _WRITES or (op == "STORE_DEREF" and name in code.co_freevars) for op, name in found),
-    )
-
-
 def is_array(item: object) -> bool:
     return isinstance(item, np.ndarray | Buffer) or hasattr(type(item), "__dlpack__")
 
 
-def _is_constant(item: object) -> bool:
-    if isinstance(item, slice):
-        return all(map(_is_constant, (item.start, item.stop, item.step)))
-    torch = interop.loaded_torch()
-    return (
-        item is ... or isinstance(item, _CONSTANTS) or (torch is not None and isinstance(item, torch.dtype))
-    )
+def contents(objects: Iterable[Any]) -> list[list[object]]:
+    """Of the lists and dicts among them."""
+    containers = (item for item in objects if type(item) in (list, dict, OrderedDict))
+    return [[*item, *(item.values() if isinstance(item, dict) else ())] for item in containers]
 
 
-def _is_pure(item: Any) -> bool:
-    """Whether it is a part of a library that computes from its arguments alone."""
-    if isinstance(item, type):
-        if item.__module__ == "builtins" or (issubclass(item, tuple) and hasattr(item, "_fields")):
-            return True
-    elif isinstance(item, types.BuiltinFunctionType):
-        if not isinstance(item.__self__, types.ModuleType):
-            return False
-    elif not isinstance(item, types.ModuleType | types.FunctionType):
-        return isinstance(item, np.ufunc) or type(item) is type(np.sum)
-    origin = item.__name__ if isinstance(item, types.ModuleType) else item.__module__ or ""
-    return origin.lstrip("_").partition(".")[0] in _PURE_PACKAGES and "random" not in origin
+def are_same(before: list[list[object]], after: list[list[object]]) -> bool:
+    return [[*map(id, items)] for items in before] == [[*map(id, items)] for items in after]
 
 
 class _Standin:
@@ -126,7 +77,11 @@ class _Standin:
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise Touched(f"the attribute {name} is written")
 
+    def __eq__(self, *args: object) -> NoReturn:
+        raise Touched(f"a {type(self).__name__} is compared, hashed or printed")
+
     __delattr__ = __setattr__
+    __hash__ = __repr__ = __eq__
 
 
 class Environment:
@@ -144,6 +99,8 @@ class Environment:
         self._seen: dict[int, tuple[int, object]] = {}
         self._objects: list[tuple[int, object, dict[str, int]]] = []  # each with its attributes' parts
         self._attributes: dict[str, None] = {}
+        self._arrays: dict[int, object] = {}  # by part
+        self._compares_identities = False
         try:
             # The arguments come first, since sizes are named after the first array.
             code = getattr(function, "__code__", None)
@@ -164,11 +121,14 @@ class Environment:
             }
             self._root = self._visit(function, "function", "function")
             self._visit_attributes()
+            if self._compares_identities:
+                self._keep_apart()
             self.is_closed = True
         except (_Opaque, RecursionError):
             self.is_closed, self._leaves = False, {}
         self.labels = [self._labels[index] for index in self._leaves]
-        del self._seen, self._objects
+        self.types = [type(self._arrays.get(index)) for index in self._leaves]  # of those that are arrays
+        del self._seen, self._objects, self._arrays
 
     def reader(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """From a function, its arguments and its keywords to `run(*leaves)`, or to MISS.
@@ -194,15 +154,11 @@ class Environment:
                     fill(made[index], get)
             return made[index]
 
-        def contents() -> list[list[object]]:
-            containers = (item for item in made.values() if type(item) in (list, dict, OrderedDict))
-            return [[*item, *(item.values() if isinstance(item, dict) else ())] for item in containers]
-
         function, args = get(self._root), [*map(get, self._args)]
         keywords = {key: get(part) for key, part in self._keywords.items()}
-        before = contents()
+        before = contents(made.values())
         result = function(*args, **keywords)
-        if [[*map(id, items)] for items in before] != [[*map(id, items)] for items in contents()]:
+        if not are_same(before, contents(made.values())):
             raise Touched("the function changes a list or a dict that outlives it")
         return result
 
@@ -212,6 +168,14 @@ class Environment:
 
     def _unless(self, condition: str) -> None:
         self._lines.append(f"if {condition}: return MISS")
+
+    def _keep_apart(self) -> None:
+        """For code that uses `is`: objects whose copies are distinct must be so themselves."""
+        objects = dict(self._seen.values()) | self._arrays
+        distinct = len({*map(id, objects.values())})
+        self._unless(f"len({{{', '.join(f'id(v{index})' for index in objects)}}}) != {distinct}")
+        if distinct < len(objects):
+            raise _Opaque
 
     def _visit(self, item: Any, expression: str, label: str) -> int:
         """Adds the lines that read and check an object, and gives the index of its part."""
@@ -228,7 +192,7 @@ class Environment:
         if isinstance(item, types.FunctionType) and item.__code__ in wrappers:
             self._unless(f"{name}.__code__ is not {self._constant(item.__code__)}")
             return self._visit(item.__wrapped__, f"{name}.__wrapped__", label)  # type: ignore[attr-defined]
-        if _is_constant(item) or _is_pure(item):
+        if reach.is_constant(item) or reach.is_pure(item):
             same = self._constant(item)
             self._unless(f"{name} is not {same} and (type({name}) is not type({same}) or {name} != {same})")
             self._parts[index] = _Part(lambda get: item)
@@ -237,6 +201,7 @@ class Environment:
             self._unless(f"type({name}) is not {self._constant(kind)}")
         if isinstance(item, float | np.floating) or is_array(item):
             self._leaves[index] = f"float({name})" if isinstance(item, np.floating) else name
+            self._arrays |= {index: item} if is_array(item) else {}
             return index
         if kind not in (tuple, types.MethodType):
             self._seen[id(item)] = index, item
@@ -248,14 +213,14 @@ class Environment:
 
     def _composite(self, item: Any, index: int) -> _Part:
         kind, name, label = type(item), f"v{index}", self._labels[index]
-        if kind in (tuple, list) or (isinstance(item, tuple) and hasattr(kind, "_make")):
+        if kind in (tuple, list) or reach.is_named_tuple(kind):
             self._unless(f"len({name}) != {len(item)}")
             parts = [
                 self._visit(each, f"{name}[{position}]", f"{label}[{position}]")
                 for position, each in enumerate(item)
             ]
             return _Part(lambda get: getattr(kind, "_make", kind)(map(get, parts)))
-        if kind in (dict, OrderedDict) and all(map(_is_constant, item)):
+        if kind in (dict, OrderedDict) and all(map(reach.is_constant, item)):
             self._unless(f"[*{name}] != {self._constant([*item])}" if item else name)
             entries = {
                 key: self._visit(each, f"{name}[{self._constant(key)}]", f"{label}[{key!r}]")
@@ -281,13 +246,11 @@ class Environment:
         return self._object(item, index)
 
     def _function(self, function: types.FunctionType, name: str) -> _Part:
-        code, names = function.__code__, _names(function.__code__)
+        code, names = function.__code__, reach.names(function.__code__)
         self._unless(f"{name}.__code__ is not {self._constant(code)}")
-        if str(function.__globals__.get("__name__")).partition(".")[0] in _FOREIGN_PACKAGES:
+        if not reach.is_copyable(function):
             raise _Opaque
-        builtins = {each for each in names.globals if each not in function.__globals__}
-        if names.writes or builtins & _IMPURE_BUILTINS or _IMPURE_ATTRIBUTES.intersection(names.attributes):
-            raise _Opaque
+        self._compares_identities |= names.compares_identities
         self._attributes |= dict.fromkeys(names.attributes)
         try:
             captured = [cell.cell_contents for cell in function.__closure__ or ()]
@@ -300,7 +263,7 @@ class Environment:
         scope = {
             each: self._visit(function.__globals__[each], f"{name}.__globals__[{each!r}]", each)
             for each in names.globals
-            if each not in builtins
+            if each in function.__globals__
         }
         defaults = {
             each: self._visit(getattr(function, each), f"{name}.{each}", "defaults")
@@ -324,6 +287,8 @@ class Environment:
         kind, attributes = type(item), dict[str, int]()
         special = [name for name in _SPECIAL_METHODS if any(name in vars(base) for base in kind.__mro__)]
         special = [] if isinstance(item, type) else special
+        if isinstance(item, int | str | bytes | enum.Enum):  # a copy would not have its value
+            raise _Opaque
         if type(item).__module__.startswith("tilework.") or not (
             special or hasattr(item, "__dict__") or hasattr(kind, "__slots__")
         ):

@@ -54,7 +54,7 @@ class Float:
     def _compare(self, other: object) -> Any:
         return self.pin() if isinstance(other, numbers.Real) else NotImplemented
 
-    __bool__ = __float__ = __int__ = __round__ = __hash__ = __format__ = __array__ = pin
+    __bool__ = __float__ = __int__ = __round__ = __hash__ = __format__ = __repr__ = __array__ = pin
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compare
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _compare
 

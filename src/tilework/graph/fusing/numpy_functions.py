@@ -88,11 +88,11 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], options: dict[
         result = _elementwise(ufunc, args, functools.partial(_ufunc_type, ufunc))
     if out is None:
         return result
-    if not isinstance(out, Tracer) and out is not args[0]:  # as in `total += x`, which binds the name anew
-        fail("out must be an array that the function was given or has computed")
-    if result.node.dtype.is_float and not Tracer.of(out).node.dtype.is_float:
+    if not isinstance(out, Tracer):  # its other names and its views would not see the change
+        fail("only a traced array can be written to: start from np.zeros_like(x), or write `a = a + x`")
+    if result.node.dtype.is_float and not out.node.dtype.is_float:
         fail(f"a result of {result.dtype} cannot be written to an array of {out.dtype}")
-    return Tracer.of(out).assign(result.node)
+    return out.assign(result.node)
 
 
 def _method(name: str) -> Callable[..., Any]:

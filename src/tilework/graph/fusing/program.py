@@ -12,8 +12,9 @@ import numpy as np
 from tilework.graph import build, calling
 from tilework.graph.compiled import Compiled, Translation
 from tilework.graph.fusing import results, symbols, trace
-from tilework.graph.fusing.environment import Environment, Touched, is_array
+from tilework.graph.fusing.environment import Environment, Touched, are_same, contents, is_array
 from tilework.graph.fusing.floats import Compute, Float, ValueNeeded
+from tilework.graph.fusing.posing import Length
 from tilework.graph.fusing.results import ARRAY, Results
 from tilework.graph.fusing.trace import Trace
 from tilework.graph.fusing.tracer import Tracer
@@ -129,7 +130,11 @@ class Program:
         def candidates() -> Any:
             yield from [*known]
             for pattern in (symbols.choose(shapes, known[-1][2] if known else shapes), tuple(shapes)):
-                yield pattern, Compiled(self._name, functools.partial(self._trace, kind, pattern)), shapes
+                yield (
+                    pattern,
+                    Compiled(self._name, functools.partial(self._trace, kind, pattern), Length),
+                    shapes,
+                )
 
         for entry in candidates():
             pattern, compiled, _ = entry
@@ -174,7 +179,8 @@ class Program:
             else:
                 desc = each.desc if isinstance(each, QuantizedWeight) else each
                 type = Type(desc.shape, desc.dtype)
-            return Tracer.of_input(traced.input(type, index, self._environment.labels[index]), each)
+            node = traced.input(type, index, self._environment.labels[index])
+            return Tracer.of_input(node, each, self._environment.types[index])
 
         with traced.running():
             made = Results.of(self._environment.call([standin(*pair) for pair in enumerate(kind)]))
@@ -200,8 +206,15 @@ def bind_live(
     results.mapped((args, keywords), arrays.append)
     traced = Trace(True, any(map(interop.is_tensor, arrays)))
     with traced.running():
-        args, keywords = _with_tracers((args, keywords))
+        args, keywords = _with_tracers((args, keywords), copies := list[Any]())
+        before, traced.snapshots = contents(copies), {}
         made = Results.of(function(*args, **keywords))
+        if not are_same(before, contents(copies)):
+            trace.fail(
+                "a list or a dict of arrays that is an argument cannot be changed: return the new arrays"
+            )
+        for key in [*traced.snapshots]:
+            traced.notice_change(key)
     targets = [trace.shared_input(~index, node.type) for index, node in enumerate(made.nodes)]
     graph = _graph(traced, made, targets)
     key = name, *graph.inputs, *graph.updates
@@ -209,14 +222,16 @@ def bind_live(
     return _bind(compiled, {}, [_place(source, ()) for source in traced.inputs.values()], made.form)
 
 
-def _with_tracers(nest: Any) -> Any:
+def _with_tracers(nest: Any, copies: list[Any]) -> Any:
     """A list or a dict that holds no array stays the caller's own, which the function may change."""
     arrays: list[bool] = []
     results.mapped(nest, lambda item: arrays.append(is_array(item)))
     if not any(arrays):
         return nest
     if isinstance(nest, dict):
-        return {key: _with_tracers(item) for key, item in nest.items()}
-    if isinstance(nest, tuple | list):
-        return getattr(nest, "_make", type(nest))([*map(_with_tracers, nest)])
-    return Tracer.of(nest)
+        copies.append({key: _with_tracers(item, copies) for key, item in nest.items()})
+    elif isinstance(nest, tuple | list):
+        copies.append(getattr(nest, "_make", type(nest))([_with_tracers(item, copies) for item in nest]))
+    else:
+        return Tracer.of(nest)
+    return copies[-1]

@@ -16,13 +16,13 @@ import numpy as np
 from tilework.errors import InvalidArguments
 from tilework.graph import build
 from tilework.graph.fusing.floats import Compute, Float
-from tilework.graph.nodes import Node, Type
+from tilework.graph.nodes import Node, Type, Values
 from tilework.layout import MemoryDesc, f32, f64
 from tilework.ops.packed import PackedFilter
 from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
-from tilework.runtime.memory import memory_of
+from tilework.runtime.memory import Buffer, memory_of
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 _filters: WeakKeyDictionary[PackedFilter, Node] = WeakKeyDictionary()
@@ -82,6 +82,7 @@ class Trace:
         self.inputs: dict[Node, int | Compute | Operand] = {}
         self.tracers: dict[Node, Any] = {}  # of the inputs that are arrays
         self.met: dict[int, Any] = {}  # a live trace's tracers, by the id of their array
+        self.snapshots: dict[int, tuple[Node, Values, Values]] | None = None  # once Python could write arrays
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -95,6 +96,21 @@ class Trace:
         node = shared_input(len(self.inputs), type) if self.is_live else build.input(label, *type)
         self.inputs[node] = source
         return node
+
+    def watch(self, node: Node, array: Operand) -> None:
+        """The graph runs later, and by then Python may have written to an array that is not an argument."""
+        if self.snapshots is not None and not isinstance(array.source, Buffer):
+            elements = array.memory.numpy()
+            self.snapshots[id(array.source)] = node, elements, elements.copy()
+
+    def notice_change(self, key: int) -> None:
+        """If it has, the nodes so far read the snapshot, and the array counts as new."""
+        if self.snapshots and key in self.snapshots:
+            node, elements, snapshot = self.snapshots[key]
+            bits = f"u{elements.itemsize}"
+            if not np.array_equal(elements.view(bits), snapshot.view(bits)):
+                self.inputs[node] = Operand.of("fuse", "an array that the function uses", snapshot)
+                del self.met[key], self.snapshots[key]
 
     def number(self, number: Any) -> Node | float:
         """A float that may differ in another call is an input. A whole number stays, as does a size."""

@@ -13,12 +13,14 @@ from tilework.errors import Unimplemented
 from tilework.graph import build
 from tilework.graph.fusing import subscripts, trace
 from tilework.graph.fusing.environment import is_array
+from tilework.graph.fusing.posing import asking_code
 from tilework.graph.fusing.trace import fail
 from tilework.graph.nodes import Node, Shape, Type, describe
 from tilework.layout import DataTypeLike, data_type, f32, sizes
 from tilework.ops import reductions
 from tilework.ops.packed import PackedFilter
 from tilework.ops.quantized import QuantizedWeight
+from tilework.runtime import interop
 from tilework.runtime.calls import Interceptor
 
 Change = Callable[[Node], Node]
@@ -63,6 +65,7 @@ class Tracer(Interceptor):
     """An array, or a view of one. A view shows later writes to its base, and passes its own on."""
 
     format: QuantizedWeight | None = None  # if the node is the bytes of a quantised weight
+    _replaced: type | None = None  # the class of an input
 
     def __init__(self, node: Node) -> None:
         self._trace, self._node = trace.current(), node
@@ -88,16 +91,18 @@ class Tracer(Interceptor):
         operand = trace.operand("fuse", "an array that the function uses", item)
         if not current.is_live and not isinstance(item, QuantizedWeight):
             return Tracer(build.constant(operand.memory.numpy().copy()))
+        current.notice_change(id(item))
         if id(item) not in current.met:
-            current.met[id(item)] = Tracer.of_input(
-                current.input(Type(operand.desc.shape, operand.desc.dtype), operand), item
-            )
+            node = current.input(Type(operand.desc.shape, operand.desc.dtype), operand)
+            current.met[id(item)] = Tracer.of_input(node, item, type(item))
+            current.watch(node, operand)
         found: Tracer = current.met[id(item)]
         return found
 
     @staticmethod
-    def of_input(node: Node, example: object) -> Tracer:
+    def of_input(node: Node, example: object, replaced: type) -> Tracer:
         tracer = trace.current().tracers[node] = Tracer(node)
+        tracer._replaced = replaced
         tracer.format = trace.format_of(example) if isinstance(example, QuantizedWeight) else None
         return tracer
 
@@ -192,8 +197,28 @@ class Tracer(Interceptor):
         return math.prod(self.shape)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._node.dtype.numpy if self.format is None else self.format.dtype
+    def dtype(self) -> Any:
+        dtype = self._node.dtype.numpy if self.format is None else self.format.dtype
+        return getattr(interop.loaded_torch(), dtype.name) if self._is_tensor and asking_code() else dtype
+
+    @property
+    def _is_tensor(self) -> bool:
+        return self._trace.is_torch and issubclass(self._class, interop.loaded_torch().Tensor)
+
+    @property
+    def _class(self) -> type:
+        return self._replaced or (interop.loaded_torch().Tensor if self._trace.is_torch else np.ndarray)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. It must not pose as a tensor: PyTorch's C++ would believe it, and crash."""
+        if (code := asking_code()) is None:
+            return Tracer
+        if self._is_tensor and {"isinstance", "Tensor"} <= {*code.co_names}:
+            raise Unimplemented(
+                "fuse: isinstance(x, torch.Tensor) cannot be traced: test for None, or a number"
+            )
+        return Tracer if self._is_tensor else self._class
 
     def __len__(self) -> int:
         return int(self.shape[0])
