@@ -17,7 +17,7 @@ clear_interpreter_caches = getattr(sys, "_clear_internal_caches", sys._clear_typ
 
 
 def plans():
-    """It grows whenever a call goes through Python."""
+    """It grows whenever a call is planned in Python."""
     statistics = tw.primitive_cache.statistics()
     return statistics.hits + statistics.misses
 
