@@ -149,6 +149,18 @@ def test_the_bits_do_not_depend_on_the_threads(rng, set_threads, algorithm):
     assert_same_bits(results[0], results[2])
 
 
+@pytest.mark.parametrize("channels", [20, 600], ids=["one block of K", "several"])
+def test_an_infinite_weight_spares_the_padding_whatever_shares_a_tile(rng, set_threads, channels):
+    x, w = channels_last(integers(rng, (2, channels, 30, 31))), integers(rng, (20, channels, 3, 3))
+    x[:, 5] = 1
+    expected = pytorch(x, w, padding=1)
+    w[3, 5, 0, 0], expected[:, 3, 1:, 1:] = np.inf, np.inf
+    w[19, 7, 2, 1], expected[:, 19, :-1] = np.nan, np.nan
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        assert_exact(tw.conv(x, w, padding=1, algorithm="direct"), expected)
+
+
 def test_empty_axes(rng):
     bias = integers(rng, (20,))
     assert tw.conv(integers(rng, (0, 17, 5)), integers(rng, (20, 17, 3)), bias).shape == (0, 20, 3)

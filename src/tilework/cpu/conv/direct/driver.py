@@ -253,7 +253,7 @@ class Driver:
 
     def _run_tiles(self, kernels: _Kernels, block: Block, rows: RowBlock, height: Int, steps: Int) -> None:
         def run(kernel: Pointer, top: Int, count: Int, block: Block) -> None:
-            part = block._replace(rows=count, table=block.table.at(top), partial=block.partial.at(top, 0))
+            part = block.from_row(top)._replace(rows=count)
             with when(count > 0):
                 jit.call(kernel, jit.stash(self._block, part))
 

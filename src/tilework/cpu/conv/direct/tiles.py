@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilework import jit
@@ -20,6 +22,8 @@ from tilework.jit import Dot, Int, Pointer, Value, Var, View, loop, when
 from tilework.layout import s32
 
 _INLINE_EPILOGUE = 6  # instructions; a longer one runs in a loop, as unrolling it only slows compiling
+
+Variables = list[list[Var[Value]]]
 
 
 class Block(NamedTuple):
@@ -40,6 +44,9 @@ class Block(NamedTuple):
     results: tuple[View, ...]
     baseline: View | None  # the totals of a window that holds only padding, if those are not zero
     weights_zero_points: View | None
+
+    def from_row(self, row: Int) -> Block:
+        return self._replace(table=self.table.at(row), partial=self.partial.at(row, 0))
 
 
 @dataclass(frozen=True)
@@ -68,25 +75,43 @@ class Tiles:
             block = jit.fetch(self.template, arguments)
             prefetcher = Prefetcher(block.lookahead, self.width.vectors)
             for row in loop(0, block.rows, self.height):
-                self._tile(
-                    block._replace(table=block.table.at(row), partial=block.partial.at(row, 0)), prefetcher
-                )
+                self._tile(block.from_row(row), prefetcher)
 
     def _tile(self, block: Block, prefetcher: Prefetcher) -> None:
-        zeros = contraction.zeros(self.dot, self.height, self._registers)
-        start = [[Var(zero) for zero in row] for row in zeros]
-        with when(block.resumes != 0):
-            for i, row in enumerate(start):
-                for total, value in zip(row, self._load(block.partial.at(i, 0)), strict=True):
-                    total.value = value
         with when(block.finishes != 0):
             self._prefetch_results(block)
-        initial = [[total.value for total in row] for row in start]
-        totals = contraction.contract(self.dot, initial, self._taps(block, prefetcher))
+        totals = self._multiply(block, prefetcher)
+        if block.to_padding is not None and self.height > 1 and self.dot.total.is_float:
+            totals = self._mended(block, totals, prefetcher)
         with when(block.finishes != 0):
             self._finish(block, totals)
         with jit.otherwise():
             _store(block.partial, totals)
+
+    def _multiply(self, block: Block, prefetcher: Prefetcher) -> Totals:
+        start = _variables(contraction.zeros(self.dot, self.height, self._registers))
+        with when(block.resumes != 0):
+            self._reload(start, block.partial)
+        return contraction.contract(self.dot, _values(start), self._taps(block, prefetcher))
+
+    def _mended(self, block: Block, totals: Totals, prefetcher: Prefetcher) -> Totals:
+        """A weight that is not finite spoils every row, also those in which it meets only padding.
+
+        Which pixels share a tile depends on the threads, so each is then done again on its own.
+        """
+        mended, single = _variables(totals), replace(self, height=1)
+        probe = functools.reduce(operator.add, totals[0])
+        with when(jit.rarely(jit.any_lane(probe - probe != 0))):
+            for row in loop(self.height):
+                pixel = block.from_row(row)
+                _store(pixel.partial, single._multiply(pixel, prefetcher))
+            self._reload(mended, block.partial)
+        return _values(mended)
+
+    def _reload(self, totals: Variables, view: View) -> None:
+        for i, row in enumerate(totals):
+            for total, value in zip(row, self._load(view.at(i, 0)), strict=True):
+                total.value = value
 
     def _taps(self, block: Block, prefetcher: Prefetcher) -> Iterator[Term]:
         lines = block.table.at(table.result_lines(block.results), 0)
@@ -147,6 +172,14 @@ class Tiles:
     def _load(self, row: View) -> list[Value]:
         lanes = jit.target().lanes
         return [row.at(j * lanes).load(lanes) for j in range(self._registers)]
+
+
+def _variables(totals: Totals) -> Variables:
+    return [[Var(total) for total in row] for row in totals]
+
+
+def _values(totals: Variables) -> Totals:
+    return [[total.value for total in row] for row in totals]
 
 
 def _store(view: View, totals: Totals) -> None:
