@@ -96,6 +96,16 @@ def test_narrow_floats_are_summed_in_f32(dtype):
     assert_exact(result, np.full((1, 16, 3, 3), 1024))
 
 
+@pytest.mark.parametrize(("image", "dtype"), [(F32, np.int8), (BF16, np.uint8)], ids=str)
+@pytest.mark.parametrize(("groups", "algorithm"), [(1, "direct"), (1, "winograd_4"), (20, "direct")])
+def test_float_images_take_weights_in_bytes(rng, image, dtype, groups, algorithm):
+    x = channels_last(reals(rng, (1, 20, 9, 7), image))
+    w = rng.integers(0, 256, (20, 20 // groups, 3, 3), np.uint8).view(dtype)
+    for given in (w, tw.pack(w)):
+        result = tw.conv(x, given, padding=1, groups=groups, algorithm=algorithm, out_dtype="f32")
+        assert relative_error(result, pytorch(x, w, padding=1, groups=groups)) < 3e-6
+
+
 @pytest.mark.parametrize("layout", ["dense", "fortran", "padded", "reversed", "odd_bytes"])
 @pytest.mark.parametrize("kernel", [1, 3])
 def test_any_strides(rng, layout, kernel):

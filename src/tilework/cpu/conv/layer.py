@@ -76,7 +76,7 @@ class Layer(NamedTuple):
             phases,
             _dot(spec, target),
             offsets_by_channel="src_zero_points" in spec.descs and spec["src_zero_points"].size > 1,
-            sums_src="weights_zero_points" in spec.descs or dtype is u8,
+            sums_src="weights_zero_points" in spec.descs or (dtype is u8 and not src.dtype.is_float),
         )
 
     def pixels(self, phase: Phase) -> int:
@@ -91,6 +91,8 @@ def _dot(spec: ConvolutionSpec, target: jit.Target) -> Dot:
     types = spec["src"].dtype, weights_type(spec)
     if not types[0].is_float:
         return jit.choose_dot(target, u8, s8)
+    if not types[1].is_float:  # bytes are exact in every float type
+        types = types[0], types[0]
     may_round = spec.attr.fpmath in ("bf16", "any") and {*types} <= {f32, bf16}
     return jit.choose_dot(target, *((bf16, bf16) if may_round else types))
 

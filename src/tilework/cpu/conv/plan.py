@@ -28,9 +28,8 @@ def _check_types(spec: ConvolutionSpec) -> None:
     require_types(spec, spec.descs, jit.CONVERTIBLE)
     require_types(spec, ("src",), (f32, bf16, f16, s8, u8))
     src, weights = spec["src"].dtype, weights_type(spec)
-    require(
-        weights in ((f32, bf16, f16) if src.is_float else (s8, u8)), f"{weights} weights do not suit {src}"
-    )
+    suits = weights in (s8, u8) or (src.is_float and weights in (f32, bf16, f16))
+    require(suits, f"{weights} weights do not suit {src}")
 
 
 def _spans_by_output(spec: ConvolutionSpec) -> list[tuple[int | None, ...]]:
@@ -53,7 +52,7 @@ def _check_quantization(spec: ConvolutionSpec) -> None:
         }
         require(fits[name] or not how.mask, f"{name} cannot have the {how.field} {how}")
         is_integer = name == "dst" or not spec["src"].dtype.is_float
-        require(is_integer or not is_offset, f"{name} has zero points, but is not an integer")
+        require(is_integer or not is_offset, f"{name} has zero points, but src is not an integer")
 
 
 def _with_images_chosen(spec: ConvolutionSpec) -> ConvolutionSpec:

@@ -12,7 +12,7 @@ from tilework.cpu.mapping import map_steps, padding_steps
 from tilework.cpu.tensors import Tensor, view_of
 from tilework.expr import Expr
 from tilework.jit import View
-from tilework.layout import MemoryDesc, s32, u8
+from tilework.layout import MemoryDesc, s8, s32, u8
 from tilework.runtime.steps import Address, Step
 from tilework.specs.convolution import ConvolutionSpec
 
@@ -77,7 +77,7 @@ class Scheduler:
 
     def _weights_offsets(self) -> View | None:
         given = self._tensors.get("weights_zero_points")
-        if self._form.filter.dtype is not u8:
+        if (self._form.filter.dtype, self._layer.dot.b) != (u8, s8):
             return given and _by_channel(given)
         # Unsigned weights are prepared less 128, and so their zero points must be.
         shifted = self._arena.take(given.desc.with_dtype(s32) if given else MemoryDesc((1,), s32))

@@ -153,7 +153,7 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
     require(spec.groups > 1 or spec["dst"].shape[CHANNELS] < target.lanes, "all outputs share one input")
     require(spec.algorithm in ("auto", "direct"), "another algorithm was asked for")
     require(0 not in src.shape[2:], "the image is all padding")
-    require_types(spec, ("src", "weights"), (f32, bf16, f16) if src.dtype.is_float else (s8, u8))
+    require_types(spec, ("src", "weights"), (f32, bf16, f16, s8, u8) if src.dtype.is_float else (s8, u8))
     _check_quantization(spec)
     by_taps = weights.with_layout("b" + "cde"[: spec.window.rank] + "a")
     accepted = plan.accept_layouts(spec.replace(weights=by_taps), lambda: _rules(spec), target)

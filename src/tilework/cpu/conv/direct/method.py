@@ -19,7 +19,7 @@ from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.jit import Dot
-from tilework.layout import DataType, MemoryDesc, u8
+from tilework.layout import DataType, MemoryDesc, s8, u8
 from tilework.runtime.steps import Step, program
 
 _TALLEST = 10  # each row takes a general register for its address
@@ -79,7 +79,7 @@ class Direct:
             dense = arena.take(weights.desc.with_layout("abdefc"))
             steps, shape = map_steps(COPY, dense, [weights], self.target), self._as_multiplied(shape)
             weights = dense._replace(desc=MemoryDesc(shape, weights.desc.dtype, "abdefc"))
-        formula = expr.operand(0) - 128 if weights.desc.dtype is u8 else COPY
+        formula = expr.operand(0) - 128 if (weights.desc.dtype, self.dot.b) == (u8, s8) else COPY
         return steps + map_steps(formula, out._replace(desc=self._packed(shape)), [weights], self.target)
 
     def cycles(self, layer: Layer) -> int:
