@@ -200,6 +200,7 @@ def test_local_response_norm_within_a_channel(lay_out):
         (lambda x: tw.max_pool(x, 2, indices=np.empty((1, 2, 4, 4), np.int8)), "indices must be s32 or s64"),
         (lambda x: tw.max_pool(x, 2, indices=np.empty((1, 2, 4), np.int64)), "indices must have the shape"),
         (lambda x: tw.max_pool(x, 3, 1, 1, out=x), "out overlaps x"),
+        (lambda x: tw.max_pool(x, 2, 2, [(0, -1)], ceil_mode=True), "ceil_mode cannot go with a padding"),
         (lambda x: tw.lp_pool(x, 0, 2), "p must be positive"),
         (lambda x: tw.adaptive_avg_pool(x, (1, 2, 3)), "output_size needs one value"),
         (lambda x: tw.local_response_norm(x, 0), "size must be an integer from 1"),

@@ -104,6 +104,8 @@ class Window(NamedTuple):
         self._check_rank(operation, sizes)
         shape = tuple(a.output_size(size, self.ceil_mode) for a, size in zip(self.axes, sizes, strict=True))
         for number, (axis, size, outputs) in enumerate(zip(self.axes, sizes, shape, strict=True)):
+            if self.ceil_mode and axis.after < 0:  # the overhang would read what is cropped
+                _fail(operation, f"ceil_mode cannot go with a padding after that crops, got {axis.after}")
             if outputs < 1:
                 dilated = f" (dilated to {axis.extent})" * (axis.extent != axis.kernel)
                 _fail(
