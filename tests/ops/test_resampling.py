@@ -34,6 +34,7 @@ def test_up_and_down(lay_out, mode):
 def test_scales_corners_and_ranks(lay_out):
     x = lay_out(normal(1, 5, 9, 23))
     assert_like_pytorch(x, scale_factor=(1.7, 0.6), mode="bilinear")
+    assert_like_pytorch(x, scale_factor=1.1, mode="bilinear")  # the height stays, and is copied
     assert_like_pytorch(x, scale_factor=1.7, mode="nearest", recompute_scale_factor=True)
     assert_like_pytorch(x, size=(1, 40), mode="bilinear", align_corners=True)
     assert_like_pytorch(lay_out(normal(2, 5, 30)), scale_factor=2.5, mode="linear")

@@ -85,4 +85,6 @@ def _interpolate(
     dst = output(shape, out, out_dtype, memory_order(src))
     rules = "align_corners" if align_corners else coordinates or usual_coordinates, rounding or usual_rounding
     scales = None if recompute_scale_factor else scales
+    if scales and algorithm == "linear" and coordinates is None:  # PyTorch copies an axis that keeps its size
+        scales = [1.0 if old == new else s for s, old, new in zip(scales, image, shape[2:], strict=True)]
     return arguments.call(ResamplingSpec(None, algorithm, *rules, scales, src=src, dst=dst))
