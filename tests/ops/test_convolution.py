@@ -101,8 +101,8 @@ def test_narrow_floats_are_summed_in_f32(dtype):
 def test_float_images_take_weights_in_bytes(rng, image, dtype, groups, algorithm):
     x = channels_last(reals(rng, (1, 20, 9, 7), image))
     w = rng.integers(0, 256, (20, 20 // groups, 3, 3), np.uint8).view(dtype)
-    for given in (w, tw.pack(w)):
-        result = tw.conv(x, given, padding=1, groups=groups, algorithm=algorithm, out_dtype="f32")
+    for weights in (w, tw.pack(w)):
+        result = tw.conv(x, weights, padding=1, groups=groups, algorithm=algorithm, out_dtype="f32")
         assert relative_error(result, pytorch(x, w, padding=1, groups=groups)) < 3e-6
 
 
