@@ -127,6 +127,14 @@ def test_what_is_no_model_is_refused(given):
         InferenceSession(given)
 
 
+def test_names_that_are_not_text():
+    relu = model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    with pytest.raises(Unimplemented, match="Rel"):
+        InferenceSession(relu.SerializeToString().replace(b"Relu", b"Rel\xff"))
+    with pytest.raises(InvalidArguments, match="list of output names"):
+        InferenceSession(relu).run(iter(["y"]), {"x": random(2)})
+
+
 def test_a_tensor_must_fill_its_shape():
     proto = linear()
     proto.graph.initializer[0].dims[0] = 7000

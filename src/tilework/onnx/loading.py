@@ -99,7 +99,7 @@ class Loader:
 
     def _instructions(self, node: Any, scope: ChainMap[str, Any]) -> Sequence[Instruction]:
         domain, attributes = schemas.domain(node.domain), self._attributes(node)
-        operator = f"{domain}.{node.op_type}" if domain else node.op_type
+        operator = f"{domain}.{node.op_type}" if domain else str(node.op_type)  # bytes, if it is not UTF-8
         instruction = Instruction(operator, node.name or next(iter(node.output), ""), [], [])
         if missing := [name for name in node.input if name and name not in scope]:
             raise InvalidArguments(f"{instruction} reads {missing[0]!r}, which nothing computes")

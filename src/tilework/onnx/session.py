@@ -131,7 +131,8 @@ class InferenceSession:
         return function.translation(values), values
 
     def _stage(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Array]) -> Stage:
-        if isinstance(output_names, str) or not isinstance(input_feed, Mapping):
+        is_list = isinstance(output_names, list | tuple) and all(isinstance(n, str) for n in output_names)
+        if not (output_names is None or is_list) or not isinstance(input_feed, Mapping):
             _fail("expected a list of output names or None, and a dict of arrays by input name")
         key = tuple(output_names or ()), *input_feed
         return self._stages.get(key) or self._stages.put(key, self._new_stage(output_names, input_feed))
