@@ -25,6 +25,18 @@ def assigned(x, y):
     return z, view + 0
 
 
+def aliased(x):
+    z = x * 2
+    element, total, same, column = z[0, 0, 0], z.sum(), z.astype(np.float32, copy=False), z[:, 1][..., None]
+    z[0, 0, 0], z[0, 0, 1] = z[0, 0, 1], z[0, 0, 0]
+    first_total, flat = total, (x + 1).T.reshape(-1)
+    total += 1
+    same += 1
+    column *= 2
+    flat += 1
+    return z, element + first_total, flat
+
+
 def accumulated(x):
     total = np.zeros_like(x[0])
     for part in x:
@@ -79,6 +91,7 @@ CASES = {
     "sizes": (lambda x: x / x.shape[1] + np.arange(x.shape[1], dtype=np.float32)[:, None], X),
     "types": (lambda x: (tw.reorder(x, out_dtype="f16") * 2, (x * 9).astype(np.int32), np.ones_like(x)), X),
     "assignments": (assigned, X, Y),
+    "aliased": (aliased, X),
     "accumulated": (accumulated, X),
 }
 

@@ -150,3 +150,14 @@ def test_a_sum_into_an_array_that_has_another_name():
 def test_a_change_to_a_dict_of_arrays_is_not_lost_in_silence():
     with pytest.raises(tw.InvalidArguments, match="return the new"):
         tw.fuse(lambda x, state: state.update(h=state["h"] + x) or x)(X, {"h": X})
+
+
+def test_a_reshape_that_may_be_a_view_or_a_copy():
+    def function(x):
+        y = x * 2
+        flat = y[1:].reshape(-1)
+        y += 1
+        return flat
+
+    with pytest.raises(tw.InvalidArguments, match="a view or a copy"):
+        tw.fuse(function)(X)

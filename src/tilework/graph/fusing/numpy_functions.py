@@ -53,7 +53,8 @@ def _elementwise(
     rest = iter(arrays)
     dtype = result_type([x if plain else next(rest) for x, plain in zip(args, is_plain, strict=True)])
     operands = [*arrays, *map(trace.current().number, numbers)]
-    return Tracer(build.apply(lambda *values: expr.substitute(captured, values), *operands, dtype=dtype))
+    result = build.apply(lambda *values: expr.substitute(captured, values), *operands, dtype=dtype)
+    return Tracer(result).laid_out_like(args)
 
 
 def _operand(item: Any) -> Node | float:

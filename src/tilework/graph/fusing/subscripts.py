@@ -22,6 +22,7 @@ class Key:
         missing = x.ndim - sum(item is not None and item is not ... for item in items)
         if missing < 0 or len(gaps) > 1:
             raise IndexError(f"fuse: {key!r:.200} has too many indices for the shape {describe(x.shape)}")
+        self.is_one_element = len(items) == x.ndim and all(isinstance(i, numbers.Integral) for i in items)
         items[gaps[0] : gaps[0] + 1] = [slice(None)] * missing
         self.has_arrays = not all(isinstance(item, numbers.Integral | slice | None) for item in items)
         self._spaced: list[int] = []  # the shape with an axis for each None

@@ -25,6 +25,11 @@ from tilework.runtime.calls import Interceptor
 
 Change = Callable[[Node], Node]
 
+_MAY_BE_A_VIEW = (
+    "a reshape of a slice or a transpose may be a view or a copy, so a write to either is ambiguous: "
+    "reshape a .copy(), or write to a slice of the array itself"
+)
+
 
 def _unpacked(items: Sequence[Any]) -> Sequence[Any]:
     """Sizes or axes, given one by one or as a sequence."""
@@ -33,8 +38,10 @@ def _unpacked(items: Sequence[Any]) -> Sequence[Any]:
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(
-        self: Tracer, axis: Any = None, keepdims: bool = False, *, dtype: Any = None, **torch: Any
+        self: Tracer, axis: Any = None, keepdims: Any = False, *, dtype: Any = None, **torch: Any
     ) -> Any:
+        if not isinstance(keepdims, int | np.bool_):
+            fail(f"give a reduction's dtype and keepdims by keyword, got {keepdims!r:.200} after the axis")
         axis, keepdims = torch.pop("dim", axis), torch.pop("keepdim", keepdims)
         return function(self, axis, keepdims, out_dtype=dtype, **torch)
 
@@ -54,10 +61,17 @@ def _extreme(reduction: Callable[..., Any]) -> Callable[..., Any]:
 
 def _operators(ufunc: np.ufunc) -> list[Callable[..., Any]]:
     """An operator, its reflection, and its form in place. NumPy's mixin would refuse symbolic sizes."""
+
+    def in_place(self: Tracer, other: Any) -> Any:
+        is_scalar = not (
+            self.ndim or self._base is not None or self._replaced or self._is_tensor
+        )  # NumPy's are immutable
+        return self.__array_ufunc__(ufunc, "__call__", self, other, out=(None if is_scalar else self,))
+
     return [
         lambda self, *other: self.__array_ufunc__(ufunc, "__call__", self, *other),
         lambda self, other: self.__array_ufunc__(ufunc, "__call__", other, self),
-        lambda self, other: self.__array_ufunc__(ufunc, "__call__", self, other, out=(self,)),
+        in_place,
     ]
 
 
@@ -73,6 +87,8 @@ class Tracer(Interceptor):
         self._read: Change
         self._write: Change | None  # from a new value of the view to that of its base
         self._is_row_major = True  # if its root is
+        self._twins: list[Tracer] = []  # in NumPy, they may or may not share its memory
+        self._is_in_doubt = False  # because a twin was written
 
     @staticmethod
     def of(item: Any) -> Tracer:
@@ -110,6 +126,8 @@ class Tracer(Interceptor):
     def node(self) -> Node:
         if self._trace is not trace.current():
             fail("a traced value was kept from another call and cannot be used here")
+        if self._is_in_doubt:
+            fail(_MAY_BE_A_VIEW)
         if self.format is not None:
             fail("only linear takes a quantised weight")
         return self._node if self._base is None else self._read(self._base.node)
@@ -126,10 +144,19 @@ class Tracer(Interceptor):
         value = build.reshape(build.cast(value, self.node.dtype), self.shape)
         if self._base is None:
             self._node = value
+            for twin in self._twins:
+                twin._is_in_doubt = True
+                if twin._replaced:  # the caller will read it
+                    fail(_MAY_BE_A_VIEW)
         elif self._write is None:
             fail("this view cannot be written: write to a slice of the array itself")
         else:
             self._base.assign(self._write(value))
+        return self
+
+    def laid_out_like(self, operands: Sequence[Any]) -> Tracer:
+        """NumPy gives an elementwise result the order of its operands."""
+        self._is_row_major = all(x._is_row_major or x.ndim < 2 for x in operands if isinstance(x, Tracer))
         return self
 
     def viewed(self, read: Change, write: Change | None = None, is_row_major: bool = False) -> Tracer:
@@ -230,7 +257,7 @@ class Tracer(Interceptor):
 
     def __getitem__(self, key: Any) -> Tracer:
         key = subscripts.Key(self.node, key, lambda item: Tracer.of(item).node)
-        if key.has_arrays:
+        if key.has_arrays or (key.is_one_element and not self._is_tensor):
             return Tracer(key.read(self.node))
         return self.viewed(key.read, lambda value: key.write(self.node, value))
 
@@ -239,15 +266,23 @@ class Tracer(Interceptor):
         self.assign(key.write(self.node, build.cast(Tracer.of(value).node, self.node.dtype)))
 
     def reshape(self, *shape: Any) -> Tracer:
+        if not all(isinstance(size, numbers.Integral) for size in _unpacked(shape)):
+            fail(f"a shape must be made of integers, got {shape!r:.200}")
         new, old = build.reshape(self.node, _unpacked(shape)).shape, self.shape
-        # Whether NumPy would copy other layouts depends on their strides, so those cannot be written.
-        write = (lambda value: build.reshape(value, old)) if self._is_row_major else None
-        root = self
+        long_axes = [tuple(size for size in each if not sizes.same(size, 1)) for each in (new, old)]
+        if self._is_row_major or sizes.same(*long_axes):
+            return self.viewed(lambda x: build.reshape(x, new), lambda x: build.reshape(x, old), True)
+        return self._twin(build.reshape(self.node, new))
+
+    def _twin(self, node: Node) -> Tracer:
+        """A view or a copy, as the strides decide. That shows only if one is written and the other read."""
+        root, twin = self, Tracer(node)
         while root._base is not None:
             root = root._base
-        if write is None and not any(root is tracer for tracer in self._trace.tracers.values()):
-            return Tracer(build.reshape(self.node, new))
-        return self.viewed(lambda x: build.reshape(x, new), write, is_row_major=True)
+        for relative in [root, *root._twins]:
+            relative._twins.append(twin)
+            twin._twins.append(relative)
+        return twin
 
     def permute(self, *axes: Any) -> Tracer:
         order = [build.axis_of(self.node, int(axis)) for axis in _unpacked(axes)]
@@ -296,7 +331,14 @@ class Tracer(Interceptor):
     def astype(self, dtype: DataTypeLike, copy: bool = True) -> Tracer:
         if data_type(dtype).bits == 64 and data_type(dtype).is_float:
             fail("float64 is not supported")
-        return Tracer(build.cast(self.node, data_type(dtype)))
+        is_same = data_type(dtype) is self.node.dtype and not copy
+        return self if is_same else Tracer(build.cast(self.node, data_type(dtype))).laid_out_like([self])
+
+    def to(self, dtype: DataTypeLike, copy: bool = False) -> Tracer:
+        return self.astype(dtype, copy)
+
+    def contiguous(self) -> Tracer:
+        return self if self._is_row_major else self._twin(self.node)
 
     def copy(self) -> Tracer:
         return Tracer(self.node)
@@ -321,7 +363,7 @@ class Tracer(Interceptor):
     def std(self, *args: Any, **options: Any) -> Any:
         return np.sqrt(self.var(*args, **options))
 
-    to, clone, contiguous = astype, copy, copy
+    clone = copy
     sum, mean, prod = map(_reduction, (reductions.sum, reductions.mean, reductions.prod))
     amax, amin = map(_reduction, (reductions.amax, reductions.amin))
     max, min = map(_extreme, (amax, amin))
