@@ -12,8 +12,8 @@ def normal(*shape, dtype=np.float32, seed=0):
     return guarded(np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype))
 
 
-def channels_last(x):
-    return np.moveaxis(guarded(np.moveaxis(x, 1, -1)), -1, 1)
+def channels_last(x, side="end"):
+    return np.moveaxis(guarded(np.moveaxis(x, 1, -1), side), -1, 1)
 
 
 def exact(item):

@@ -37,6 +37,13 @@ def strided(array, strides, side="end"):
     return copy
 
 
+def sparse(shape, dtype, strides):
+    """Zeros with byte strides that may span gigabytes: only the touched pages ever exist."""
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    nbytes = sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    return np.ndarray(shape, dtype, mmap.mmap(-1, nbytes, flags), 0, strides)
+
+
 def _strides(array, order=None, spacing=None, row_gap=0):
     strides, step = [0] * array.ndim, spacing or array.itemsize
     for axis in reversed(range(array.ndim) if order is None else order):

@@ -1,9 +1,12 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from guard import LAYOUTS, SIDES, guarded
+import torch
+from agreement import channels_last
+from guard import LAYOUTS, SIDES, guarded, sparse, strided
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ops.samples import (
@@ -20,12 +23,6 @@ from ops.samples import (
 )
 
 import tilework as tw
-
-torch = pytest.importorskip("torch")
-
-
-def channels_last(array, side="end"):
-    return np.moveaxis(guarded(np.moveaxis(array, 1, -1), side), -1, 1)
 
 
 def pytorch(x, w, bias=None, transposed=False, **geometry):
@@ -136,7 +133,7 @@ def test_uneven_and_negative_padding(rng):
 @pytest.mark.parametrize("algorithm", ["direct", "winograd_4"])
 def test_a_residual_block_in_place(rng, algorithm):
     x, residual = (channels_last(reals(rng, (2, 20, 9, 7))) for _ in range(2))
-    w, bias, gate = reals(rng, (20, 20, 3, 3)) / 8, reals(rng, (20,)), reals(rng, (2, 20, 1, 1))
+    w, bias, gate = reals(rng, (20, 20, 3, 3)) / 8, reals(rng, (20,)), guarded(reals(rng, (2, 20, 1, 1)))
     expected = np.tanh(np.maximum(pytorch(x, w, bias, padding=1), 0) + residual) * gate
     options = {"activation": "relu", "residual": residual, "epilogue": lambda v: tw.tanh(v) * gate}
     assert tw.conv(x, w, bias, padding=1, algorithm=algorithm, **options, out=residual) is residual
@@ -192,6 +189,26 @@ def test_huge_strides_padding_and_dilation(rng):
     assert_exact(tw.conv(x, w, padding=far, dilation=far, algorithm="direct"), pytorch(x, middle))
     assert_close(tw.conv(x, w, padding=far, dilation=far, algorithm="winograd"), pytorch(x, middle), 1e-4)
     assert_exact(tw.conv(x, w, stride=far, padding=far)[:, :, 1, 1], pytorch(x, w)[:, :, 0, 0])
+
+
+WINDOWS = {
+    "direct": lambda x, w, **more: tw.conv(x, w, padding=1, algorithm="direct", **more),
+    "winograd": lambda x, w, **more: tw.conv(x, w, padding=1, algorithm="winograd_4", **more),
+    "transposed": lambda x, w, **more: tw.conv_transpose(x, w, padding=1, algorithm="direct", **more),
+    "depthwise": lambda x, w, **more: tw.conv(x, w[:, :1], padding=1, groups=20, **more),
+    "pooling": lambda x, w, **more: tw.max_pool(x, 3, 1, 1, **more),
+    "resampling": lambda x, w, **more: tw.interpolate(x[:, :, 1:], (9, 1), mode="linear", **more),
+    "lrn": lambda x, w, **more: tw.local_response_norm(x, 5, **more),
+}
+
+
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_offsets_beyond_32_bits_and_meaningless_strides(rng, kind):
+    x, w = channels_last(reals(rng, (1, 20, 9, 1))), reals(rng, (20, 20, 3, 3))
+    expected, (far, out) = WINDOWS[kind](x, w), (sparse(x.shape, F32, (0, 4, 5 << 28, 80)) for _ in range(2))
+    far[...] = x
+    assert_same_bits(WINDOWS[kind](far, w, out=out), expected)
+    assert_same_bits(WINDOWS[kind](strided(x, (-12, 4, 80, 0)), w), expected)
 
 
 def test_a_large_dilation_with_chained_post_ops(rng):
@@ -281,6 +298,16 @@ def test_packed_weights_derive_and_keep_their_own_forms(rng):
     for twin in (copy.copy(packed[0]), pickle.loads(pickle.dumps(packed[0]))):
         assert_same_bits(twin.unpack(), plain[0])
         assert_same_bits(*(tw.conv(x, given, algorithm="winograd_4") for given in (twin, plain[0])))
+
+
+def test_threads_may_race_to_derive_the_forms(rng):
+    x, w = channels_last(reals(rng, (1, 20, 9, 9))), reals(rng, (20, 20, 3, 3))
+    kinds = ["winograd", "winograd", "transposed", "transposed"]
+    with ThreadPoolExecutor(len(kinds)) as pool:
+        for packed in [tw.pack(w) for _ in range(10)]:
+            results = [pool.submit(WINDOWS[kind], x, packed) for kind in kinds]
+            for kind, result in zip(kinds, results, strict=True):
+                assert_same_bits(result.result(), WINDOWS[kind](x, w))
 
 
 @pytest.mark.parametrize(

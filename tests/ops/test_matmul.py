@@ -1,8 +1,6 @@
-import mmap
-
 import numpy as np
 import pytest
-from guard import LAYOUTS, SIDES, guarded, strided
+from guard import LAYOUTS, SIDES, guarded, sparse, strided
 from ops.samples import BF16, F16, F32, FLOATS, assert_exact, integers, nans, reals, wide
 
 import tilework as tw
@@ -152,15 +150,14 @@ def test_empty_axes(rng, a, b, dtype):
 
 
 def test_offsets_beyond_32_bits(rng):
-    rows, stride = 9, 5 << 28  # 2^31 elements are passed at row 7; only the touched pages ever exist
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
-    sparse = np.ndarray((rows, 20), F32, mmap.mmap(-1, rows * stride, flags), 0, (stride, 4))
+    rows = 9
+    far = sparse((rows, 20), F32, (5 << 28, 4))  # 2^31 elements are passed at row 7
     a, b = integers(rng, (rows, rows)), integers(rng, (rows, 20))
     expected = wide(a) @ wide(b)
-    assert_exact(tw.matmul(a, b, out=sparse), expected)
-    assert_exact(tw.matmul(a, sparse), wide(a) @ expected)
-    assert_exact(tw.matmul(sparse, sparse.T), expected @ expected.T)
-    assert_exact(tw.reorder(sparse.T), expected.T)
+    assert_exact(tw.matmul(a, b, out=far), expected)
+    assert_exact(tw.matmul(a, far), wide(a) @ expected)
+    assert_exact(tw.matmul(far, far.T), expected @ expected.T)
+    assert_exact(tw.reorder(far.T), expected.T)
 
 
 def ones(*shape, dtype=F32):

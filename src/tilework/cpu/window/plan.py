@@ -40,10 +40,6 @@ class Work(NamedTuple):
     ceil_mode: bool = False
 
 
-def channels_last(desc: MemoryDesc) -> MemoryDesc:
-    return desc.with_layout("a" + "cdefghijkl"[: desc.ndim - 2] + "b")
-
-
 def _block(desc: MemoryDesc) -> int:
     return desc.blocks[0][1] if desc.blocks else 0
 
@@ -74,7 +70,7 @@ def _fill_layouts(spec: Spec, images: Collection[str]) -> Spec:
         if desc.ndim != spec["dst"].ndim:
             return desc.with_layout(None)
         if tag is None or (given[0].blocks and desc.shape[CHANNELS] == 1):
-            return channels_last(desc)
+            return desc.with_layout("axb")
         return desc.with_layout(tag)
 
     return spec.replace(**{name: chosen(desc) for name, desc in spec.descs.items() if desc.is_any})
