@@ -14,6 +14,7 @@ from tilework.graph.ops.primitive import Primitive
 from tilework.layout import DataType, sizes
 from tilework.specs.attention import AttentionSpec, Causal
 from tilework.specs.attr import Attr
+from tilework.specs.grouped import GroupedMatmulSpec
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.movement import RotarySpec
 from tilework.specs.post_ops import PostOp
@@ -49,6 +50,23 @@ class MatMul(Primitive):
 
     def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
         return MatmulSpec(Attr(post_ops), **descs)
+
+
+@dataclass(frozen=True)
+class GroupedMatMul(Primitive):
+    """[M, K] times [groups, K, N], given the row at which each group ends."""
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        return [Type((inputs[0].shape[0], inputs[1].shape[2]), inputs[0].dtype)]
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "src", "weights", "offsets", "dst"
+
+    def prepares(self, name: str) -> bool:
+        return name == "weights"
+
+    def spec(self, **descs: Any) -> Spec:
+        return GroupedMatmulSpec(None, **descs)
 
 
 @dataclass(frozen=True)

@@ -8,32 +8,31 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from tilework.torch.aten import elementwise, indexing, layers, reductions, shapes  # noqa: F401 (they register)
+from tilework.torch.aten.resampling import whole_resampling
+from tilework.torch.aten.rewrites import REWRITES
 from tilework.torch.aten.table import TRANSLATIONS, Call
 
-__all__ = ["Call", "decompositions", "translation"]
+__all__ = ["Call", "decompositions", "translation", "whole_resampling"]
 
 _ALSO_DECOMPOSED = (
     *("_adaptive_avg_pool2d_backward", "_log_softmax_backward_data", "_softmax_backward_data", "addcmul"),
     *("_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm_backward"),
     *("native_layer_norm_backward", "native_group_norm_backward", "nll_loss_forward", "nll_loss_backward"),
     *("linalg_vector_norm", "logsumexp", "std", "std_mean", "_weight_norm_interface", "_fused_rms_norm"),
+    "grid_sampler_2d",
 )
 
 
 def translation(operator: Any) -> Callable[..., Any] | None:
-    space, _, name = str(operator).partition(".")
-    return (
-        TRANSLATIONS.get(name) or TRANSLATIONS.get(name.partition(".")[0])
-        if space in ("aten", "prims")
-        else None
-    )
+    name = str(operator).removeprefix("aten.").removeprefix("prims.")
+    return TRANSLATIONS.get(name) or TRANSLATIONS.get(name.rpartition(".")[0])
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's, for the operators that have no translation."""
+    """PyTorch's and our own, for the operators that have no translation."""
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    table = {**core_aten_decompositions(), **extra}
+    table = {**core_aten_decompositions(), **extra, **REWRITES}
     return {
         operator: decompose
         for operator, decompose in table.items()

@@ -16,7 +16,7 @@ from tilework.layout import DataType, boolean, f64, sizes
 from tilework.torch.aten.table import TRANSLATIONS, Call, require, translates
 
 _SAME_NAME = (
-    *("abs", "neg", "sign", "floor", "ceil", "trunc", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf"),
+    *("abs", "neg", "floor", "ceil", "trunc", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf"),
     *(
         "sin",
         "cos",
@@ -36,7 +36,6 @@ _SAME_NAME = (
 )
 _RENAMED = {
     "round.default": "round",
-    "sgn": "sign",
     "sigmoid": "logistic",
     "maximum": "max",
     "minimum": "min",
@@ -60,6 +59,9 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
         name: lambda x, formula=ACTIVATIONS[name]: expr.substitute(formula, [x])
         for name in ("relu", "silu", "mish", "hardsigmoid", "hardswish")
     },
+    **dict.fromkeys(("sign", "sgn"), lambda x: expr.where(x > 0, 1, expr.where(x < 0, -1, 0))),  # 0 for NaN
+    "fmax": lambda a, b: expr.where(expr.apply("or", a > b, expr.apply("isnan", b)), a, b),
+    "fmin": lambda a, b: expr.where(expr.apply("or", a < b, expr.apply("isnan", b)), a, b),
     "reciprocal": lambda x: 1 / x,
     "log2": lambda x: expr.apply("log", x) * (1 / math.log(2)),
     "log10": lambda x: expr.apply("log", x) * (1 / math.log(10)),
@@ -101,6 +103,8 @@ def _comparison(name: str, call: Call, x: Node, other: Any) -> Node:
     if not isinstance(other, Node) and x.dtype.is_float and not sizes.is_symbolic(other):
         with np.errstate(over="ignore"):  # PyTorch compares in the tensor's type
             other = float(np.array(other).astype(x.dtype.numpy))
+    elif type(other) is int and x.dtype.kind in ("int", "uint"):
+        other = int(np.array(other).astype(x.dtype.numpy))
     return formula(call, expr.BINARY[name], x, other)
 
 

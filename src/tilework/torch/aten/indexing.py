@@ -72,6 +72,42 @@ TRANSLATIONS["scatter.src"] = TRANSLATIONS["scatter.value"] = partial(_scatter, 
 TRANSLATIONS["scatter_add"] = partial(_scatter, "add")
 
 
+@translates("scatter_reduce")
+def scatter_reduce(
+    call: Call, x: Node, axis: int, indices: Node, values: Node, how: str, include_self: bool
+) -> Node:
+    algorithms = {"sum": "add", "prod": "mul", "amin": "min", "amax": "max"}
+    require(how in algorithms and include_self, "it takes a mean, or leaves the old values out")
+    return _scatter(algorithms[how], call, x, axis, indices, values)
+
+
+@translates("masked_scatter")
+def masked_scatter(call: Call, x: Node, mask: Node, source: Node) -> Node:
+    require(source.size, "the source is empty")
+    x, mask = (build.reshape(each, [each.size]) for each in build.broadcast(x, mask))
+    counts = Cumulative(0, s64, "add")(build.cast(mask, s64))
+    places = build.apply(lambda count: expr.apply("max", count - 1, 0), counts)
+    taken = build.take(build.reshape(source, [source.size]), places)
+    return build.reshape(build.apply(expr.where, mask, taken, x, dtype=x.dtype), call.shape)
+
+
+@translates("unfold")
+def unfold(call: Call, x: Node, axis: int, size: int, step: int) -> Node:
+    require(x.ndim, "the tensor has no axes")
+    axis = build.axis_of(x, axis)
+    starts = build.unsqueeze(build.iota(call.shape[axis], step=step), 1)
+    windows = build.take(x, build.apply(expr.BINARY["add"], starts, build.iota(size)), axis)
+    return build.permute(windows, [*(a for a in range(windows.ndim) if a != axis + 1), axis + 1])
+
+
+@translates("diagonal")
+def diagonal(call: Call, x: Node, offset: int, *axes: int) -> Node:
+    named = [build.axis_of(x, axis) for axis in axes]
+    others = [axis for axis in range(x.ndim) if axis not in named]
+    rows, columns = (build.iota(call.shape[-1], start=max(start, 0)) for start in (-offset, offset))
+    return build.index(build.permute(x, others + named), [*[None] * len(others), rows, columns]).gather()
+
+
 def _arg_extreme(algorithm: str, call: Call, x: Node, axis: int | None, keep: bool) -> Node:
     x, axis = (build.reshape(x, [x.size]), 0) if axis is None or not x.ndim else (x, axis)
     return build.reshape(ArgExtreme(build.axis_of(x, axis), algorithm)(x), call.shape)

@@ -8,6 +8,7 @@ from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.graph.ops.images import Pool, Resample
 from tilework.graph.ops.leaves import Pick
+from tilework.graph.ops.products import GroupedMatMul
 from tilework.layout import sizes
 from tilework.specs.window import Window
 from tilework.torch.aten.table import TRANSLATIONS, Call, require, require_floats, translates
@@ -26,6 +27,14 @@ def add_matmul(call: Call, bias: Node, a: Node, b: Node, beta: float, alpha: flo
     if beta == 0:  # not even a NaN is added
         return product
     return build.apply(lambda x, bias: x + (bias if beta == 1 else bias * beta), product, bias)
+
+
+@translates("tilework.grouped_mm", "transformers.grouped_mm_fallback")
+def grouped_matmul(call: Call, x: Node, weights: Node, ends: Node) -> Node:
+    """PyTorch leaves the rows after the last group undefined. Here that group takes them."""
+    require_floats(x, weights)
+    last = build.full([1], x.shape[0], ends.dtype)
+    return GroupedMatMul()(x, weights, build.concat([build.slice(ends, 0, stop=-1), last], 0))
 
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")
@@ -60,12 +69,15 @@ def _image(x: Node, rank: int) -> Node:
     return build.with_rank(x, rank + 2)
 
 
+def _results(call: Call, pooled: Node) -> list[Node]:
+    return [build.reshape(Pick(index)(pooled), call.shape) for index in range(len(pooled.types))]
+
+
 def _max_pool(
     rank: int, call: Call, x: Node, kernel: Sequence[int], stride: Sequence[int], *more: Any
 ) -> list[Node]:
     window = Window.of("max_pool", x.shape[-rank:], kernel, stride or kernel, *more)
-    pooled = Pool("max", window, numbering="image" if 1 in call.used else None)(_image(x, rank))
-    return [build.reshape(Pick(index)(pooled), call.shape) for index in range(len(pooled.types))]
+    return _results(call, Pool("max", window, numbering="image" if 1 in call.used else None)(_image(x, rank)))
 
 
 def _avg_pool(
@@ -81,7 +93,13 @@ def _adaptive_avg_pool(rank: int, call: Call, x: Node, size: Sequence[int]) -> N
     return build.reshape(Pool("avg_exclude_padding", None, call.shape[-rank:])(_image(x, rank)), call.shape)
 
 
+def _adaptive_max_pool(rank: int, call: Call, x: Node, size: Sequence[int]) -> list[Node]:
+    pool = Pool("max", None, call.shape[-rank:], numbering="image" if 1 in call.used else None)
+    return _results(call, pool(_image(x, rank)))
+
+
 for _rank in (2, 3):
+    TRANSLATIONS[f"adaptive_max_pool{_rank}d"] = partial(_adaptive_max_pool, _rank)
     TRANSLATIONS[f"max_pool{_rank}d_with_indices"] = partial(_max_pool, _rank)
     TRANSLATIONS[f"avg_pool{_rank}d"] = partial(_avg_pool, _rank)
     TRANSLATIONS[f"_adaptive_avg_pool{_rank}d"] = partial(_adaptive_avg_pool, _rank)
@@ -92,6 +110,10 @@ def _resample(call: Call, x: Node, scales: Sequence[float | None], *rules: str) 
     require(all(scales) or not any(scales), "only some of its axes have a scale")
     require(not sizes.mentions_symbols(tuple(scales)), "its scales vary")
     algorithm, coordinates, rounding = rules
+    for scale, old, new in zip(scales, x.shape[2:], call.shape[2:], strict=True):
+        for factor in (1, 2) if algorithm == "nearest" else (1,):  # PyTorch's shortcuts may ignore the scale
+            is_near = scale and factor < scale < factor + 1
+            require(not (is_near and new == old * factor), "its scale is lost in rounding the size")
     given = tuple(scale for scale in scales if scale) or None
     return Resample(call.shape[2:], algorithm, coordinates, rounding, given)(x)
 

@@ -1,5 +1,6 @@
 """Reductions, softmax and the norms."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ def _reduce(
 ) -> Node:
     """No axes stand for all of them."""
     axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
+    require(len(axes) < x.ndim or math.prod(call.shape) == 1, "it reduces no axis")
     if not (x.dtype.is_float and call.dtype.is_float):
         x = build.cast(x, call.dtype) if x.dtype is not boolean else x
     return build.reshape(build.reduce(function, x, axes if x.ndim else [], dtype=call.dtype), call.shape)

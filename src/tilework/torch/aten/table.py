@@ -13,7 +13,8 @@ from tilework.layout import DataType, bf16, f16, f32
 
 Translate = TypeVar("Translate", bound=Callable[..., Any])
 
-TRANSLATIONS: dict[str, Callable[..., Any]] = {}  # by "name" for all overloads, or by "name.overload"
+# By "name" for all overloads, or by "name.overload". Those from outside ATen start with their namespace.
+TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 
 
 class Call(NamedTuple):
