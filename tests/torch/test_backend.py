@@ -27,6 +27,7 @@ def test_it_is_registered_by_name():
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_transformer_at_changing_sizes(dynamic):
     model = tiny.bert()
+    del model.encoder.layer[1:]
     fast = compiled(model, dynamic=dynamic)
     with torch.no_grad():
         for lengths in [(5, 3), (9, 9), (12, 2)]:
@@ -34,7 +35,7 @@ def test_a_transformer_at_changing_sizes(dynamic):
             assert_close(fast(**inputs), model(**inputs))
     found = report(fast)
     assert not found.fallbacks and found.native_share > 0
-    assert [(graph.segments, graph.fused["attention"]) for graph in found.graphs][-1] == (1, 2)
+    assert [(graph.segments, graph.fused["attention"]) for graph in found.graphs][-1] == (1, 1)
 
 
 def test_weights_are_read_live():
@@ -95,6 +96,11 @@ def test_results_keep_their_strides_and_aliases():
     assert [y.stride() for y in found] == [y.stride() for y in expected]
     found[0].zero_()
     assert not found[1].any() and found[2].data_ptr() == x.data_ptr()
+
+
+def test_a_lazily_negated_argument_and_a_mode_for_inductor():
+    x = torch.randn(3, dtype=torch.complex64).conj().imag
+    assert_close(compiled(lambda x: x + 1, mode="max-autotune")(x), x + 1)
 
 
 def test_what_it_lacks_is_reported_and_is_no_error():

@@ -33,6 +33,7 @@ def kernel(*shape):
 
 
 W1, W2, WT = kernel(6, 5, 3), kernel(4, 1, 3, 3), kernel(5, 2, 3)
+EXPERTS = kernel(4, 4, 8)
 
 FAMILIES = {
     "arithmetic": lambda x, i: (
@@ -56,6 +57,7 @@ FAMILIES = {
         ~(i > 0) | (i == 2),
         i.clamp(max=1),
         (x * 9).to(torch.int8),
+        (i - 1).to(torch.uint8) == -1,
     ),
     "activations": lambda x, i: (
         F.gelu(x),
@@ -77,6 +79,8 @@ FAMILIES = {
         x.triu(),
         x.bfloat16() == 0.1,
         x.log().nan_to_num(0),
+        x.log().sign(),
+        x.log().fmax(x),
     ),
     "views": lambda x, i: (
         x.mT.reshape(-1) + 1,
@@ -108,6 +112,10 @@ FAMILIES = {
         x[0].gather(1, i),
         F.embedding(i, x[0]),
         x[0].scatter_add(0, i, x[1]),
+        x[0].scatter_reduce(0, i, x[1], "amax"),
+        x.masked_scatter(x[0] > 0, x * 2),
+        x.unfold(1, 3, 2) + 1,
+        x.diagonal(1, 2, 1) + 1,
     ),
     "order": lambda x, i: (
         x.argmax(1),
@@ -146,6 +154,11 @@ FAMILIES = {
         torch.baddbmm(x[..., :1], x, x.mT, beta=0.5, alpha=2),
         F.linear(x, x[0], x[0, :, 0]),
     ),
+    "experts": lambda x, i: F.grouped_mm(
+        x[0, :, :4].repeat(2, 1)[:6],
+        EXPERTS,
+        offs=i.float().pow(2).histc(4, 0, 4).cumsum(0, dtype=torch.int32),
+    ),
     "attention": lambda x, i: (
         F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True),
         F.scaled_dot_product_attention(x, x, x, x[0, :, :5] > 0),
@@ -159,6 +172,8 @@ FAMILIES = {
         *F.max_pool2d(x, 2, ceil_mode=True, return_indices=True),
         F.avg_pool1d(x, 3, 2, 1),
         F.adaptive_avg_pool2d(x, (2, 3)),
+        F.adaptive_avg_pool1d((x * 2).mT, 1),
+        F.adaptive_max_pool2d(x, (2, 3)),
     ),
     "resampling": lambda x, i: (
         F.interpolate(x, scale_factor=2),
@@ -175,6 +190,7 @@ def test_a_family_runs_natively(family):
         x, i = torch.randn(rows, 5, columns), torch.stack([torch.randperm(3), torch.randperm(3)])
         assert_close(fast(x, i), FAMILIES[family](x, i))
     assert not report(fast).fallbacks
+    assert family != "resampling" or report(fast).graphs[0].fused["resample"] == 3
 
 
 def test_an_operator_with_no_translation_runs_in_pytorch():
@@ -194,6 +210,8 @@ def test_an_operator_with_no_translation_runs_in_pytorch():
     [
         lambda x: x[x > 0] * 2,
         lambda x: x * 2 if x.sum() > 0 else x,
+        lambda x: F.interpolate(x[None, None], scale_factor=1.1),
+        lambda x: (x > 0).any(dim=()),
         lambda x: torch.fft.rfft(x).abs(),
         lambda x: (x.mT * 2).as_strided((2, 2), (1, 2), 1) + 1,
     ],
@@ -203,6 +221,18 @@ def test_what_cannot_be_one_graph_is_still_right(function):
     for sign in (1, -1):
         assert_close(fast(x * sign), function(x * sign))
     assert report(fast).fallbacks
+
+
+def test_a_seed_gives_pytorch_s_random_numbers():
+    def function(x):
+        first, second = torch.rand(3), torch.randn(3)
+        return second + x, first - x
+
+    results = []
+    for each in (optimize(Calls(function)), function):
+        torch.manual_seed(1)
+        results.append(each(torch.ones(3)))
+    assert_close(*results)
 
 
 def test_an_assertion_is_kept():

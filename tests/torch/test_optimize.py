@@ -1,7 +1,9 @@
 import copy
 import gc
 import inspect
+import io
 import pickle
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +43,7 @@ def test_an_encoder_keeps_its_interface_and_is_traced_once_for_each_kind_of_size
 
 def test_options_and_the_configuration_are_followed():
     model, inputs = tiny.bert(), tiny.batch(5, 3)
+    del model.encoder.layer[1:]
     fast = optimize(model)
     assert_close(fast(*inputs.values(), return_dict=False), model(*inputs.values(), return_dict=False))
     assert fast(**inputs).hidden_states is None
@@ -123,6 +126,82 @@ def test_children_are_captured_where_their_parent_cannot_be():
     assert_close([fast(x), fast(-x)], [model(x), model(-x)])
     assert {graph.name for graph in report(fast).graphs} == {"experts.0", "experts.1"}
     assert [name for name, _ in report(fast).fallbacks] == ["Router"]
+
+
+def test_changes_after_the_first_call_are_followed():
+    model, x, seen = mlp(), torch.randn(3, 64), []
+    fast, hidden = optimize(model), model[0](x).relu()
+    fast(x)
+    with fast[1].register_forward_hook(lambda module, args, result: seen.append(result)):
+        assert_close([fast(x), fast(x), *seen], [model(x), model(x), hidden, hidden])
+    fast[3] = nn.Identity()
+    assert_close(fast(x), hidden)
+    assert len(seen) == 2 and not report(fast).fallbacks
+    fast = optimize(nn.Softmax(0))
+    fast(x)
+    fast.dim = 1
+    assert_close(fast(x), x.softmax(1))
+
+
+class Keeps(nn.Module):
+    def __init__(self, what):
+        super().__init__()
+        self.what, self.calls, self.last, self.log = what, 0, None, []
+
+    def forward(self, x, given):
+        match self.what:
+            case "count":
+                self.calls += 1
+            case "tensor":
+                self.last = x = x if self.last is None else x + self.last
+            case "list":
+                self.log.append(x)
+            case "argument":
+                given.append(x)
+        return x + self.calls + len(self.log)
+
+
+@pytest.mark.parametrize("what", ["count", "tensor", "list", "argument"])
+def test_what_forward_keeps_is_kept(what):
+    model, x, ours, theirs = Keeps(what), torch.randn(3), [], []
+    fast = optimize(model)
+    for _ in range(3):
+        assert_close([fast(x, ours), ours], [model(x, theirs), theirs])
+    assert report(fast).fallbacks
+
+
+def test_weight_norm_torchscript_and_complex_buffers_are_taken_and_the_state_can_be_saved():
+    with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        model = nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4)), torch.jit.script(nn.Linear(4, 4)))
+    model.register_buffer("phases", torch.ones(2, dtype=torch.complex64))
+    fast, x, file = optimize(model), torch.randn(3, 4), io.BytesIO()
+    assert_close(fast(x), model(x))
+    assert report(fast).graphs
+    torch.save(fast.state_dict(), file)
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), model.state_dict())
+
+
+def test_sizes_that_are_padded_again_and_again_are_traced_as_they_are():
+    class Halves(nn.Module):
+        def forward(self, x):
+            for _ in range(8):
+                x = nn.functional.pad(x, (0, (3 - x.shape[1] % 3) % 3))[:, ::2]
+            return x + 1
+
+    fast = optimize(Halves())
+    for shape in [(2, 700), (3, 700), (2, 901)]:
+        assert_close(fast(x := torch.randn(shape)), Halves()(x))
+    assert len(report(fast).graphs) == 2 and not report(fast).fallbacks
+
+
+def test_pytorch_s_own_transformer_and_lstm():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    fast, x, is_padding = optimize(model), torch.randn(2, 3, 8), tiny.batch(3, 2)["attention_mask"] == 0
+    with warnings.catch_warnings(action="ignore"):
+        assert_close(*(each(x, src_key_padding_mask=is_padding)[~is_padding] for each in (fast, model)))
+    assert not report(fast).fallbacks
+    model = nn.LSTM(8, 4, batch_first=True)
+    assert_close(optimize(model)(x), model(x))
 
 
 def test_concurrent_callers():

@@ -47,7 +47,9 @@ class CompiledGraph:
         return self.module(*arguments)
 
 
-def compile_graph(module: Any, examples: Sequence[Any]) -> Any:
+@aten.whole_resampling()
+def compile_graph(module: Any, examples: Sequence[Any], mode: Any = None, options: Any = None) -> Any:
+    """`mode` and `options` tune Inductor, and change nothing here."""
     from torch._dynamo.backends.common import aot_autograd
 
     return aot_autograd(

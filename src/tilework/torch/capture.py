@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
 from tilework import jit
 from tilework.errors import Unimplemented
@@ -107,12 +109,21 @@ class Capture:
         call: Call,
         casts: Mapping[Any, Any],
         padded: Padding | None,
+        takes_areas: bool,
+        pinned_rank: float = math.inf,
     ) -> None:
-        """`casts` has the types that arguments are converted to."""
+        """`casts` has the types that arguments are converted to.
+
+        Of an argument with at least `pinned_rank` axes, only the first is symbolic.
+        """
         from tilework.torch.tracing import Trace
 
-        trace = Trace(module)
-        inputs = [trace.tensor([*map(trace.size, tensor.shape)], tensor.dtype) for tensor in call.tensors]
+        trace = Trace(module, takes_areas)
+        shapes = [
+            [trace.size(size, not axis or x.ndim < pinned_rank) for axis, size in enumerate(x.shape)]
+            for x in call.tensors
+        ]
+        inputs = [trace.tensor(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
         if padded:  # one pair of symbols for both
             for axis in (0, 1):
                 torch._check(inputs[padded.mask].shape[axis] == inputs[padded.tokens].shape[axis])
@@ -130,7 +141,7 @@ class Capture:
             )
             args, keywords = filling(call.template)
             found.pairs = filling.pairs
-            self._template = found.flatten((forward(*args, **keywords), [*found.pairs]))
+            self._template = found.flatten((_without_effects(forward, args, keywords), [*found.pairs]))
             contents.extend(map(_contents, found.caches))
             return [*found.leaves, *(tensor for tensors in contents for tensor in tensors)]
 
@@ -187,6 +198,16 @@ class Capture:
             return Filling(leaves, caches, call.pairs)(self._template)[0]
 
         return run
+
+
+def _without_effects(forward: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """A list or dictionary that it changes would stay as it was for the caller, unless it is the result."""
+    given = [(x, pytree.tree_leaves(x)) for x in (*args, *keywords.values()) if isinstance(x, list | dict)]
+    result = forward(*args, **keywords)
+    for container, leaves in given:
+        if container is not result and [*map(id, pytree.tree_leaves(container))] != [*map(id, leaves)]:
+            raise Unimplemented(f"it changes a {type(container).__name__} that it is given")
+    return result
 
 
 def _tokens(mask: Tensor) -> list[Tensor]:

@@ -7,7 +7,10 @@ wrappers that take strings or branch on values, all need no knowledge of them he
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
+import math
 import time
 import types
 from collections.abc import Callable, Hashable
@@ -17,8 +20,9 @@ from typing import Any
 import torch
 
 from tilework.errors import InvalidArguments, Unimplemented
-from tilework.torch import clock, snapshot, tracing
+from tilework.torch import changes, clock, snapshot, tracing
 from tilework.torch.capture import Call, Capture, Padding
+from tilework.torch.intricacy import TooIntricate
 
 _MAX_STRUCTURES = 256  # only an argument such as a step number or a string, new in each call, reaches this
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -46,8 +50,7 @@ class Forward:
     def _forget(self) -> None:
         self.captures: dict[Hashable, list[Capture]] = {}
         self.refusals: dict[Hashable, str] = {}
-        self._seen: tuple[Any, ...] = ()
-        self._slot: tuple[dict[str, Any], str] | None = None
+        self._state: changes.State | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"module": self.module, "settings": self.settings, "_own": self._own}
@@ -59,12 +62,6 @@ class Forward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return self._own or types.MethodType(type(self.module).forward, self.module)
-
-    def _state(self) -> tuple[Any, ...]:
-        """What users change on a model: its configuration, or all its weights at once, as `to` does."""
-        self._slot = self._slot or next(snapshot.slots(self.module), ({}, ""))
-        holder, name = self._slot
-        return id(holder.get(name)), *getattr(vars(self.module).get("config"), "__dict__", {}).values()
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if tracing.thread.is_tracing:
@@ -93,18 +90,19 @@ class Forward:
             return run()
         with tracing.lock, torch.no_grad():
             result = self.__wrapped__(*args, **keywords)
-        if (
-            len(self.refusals) < _MAX_STRUCTURES
-        ):  # only now: the arguments, not forward, may have been at fault
+            if self._state and not self._state.holds():  # what forward itself changes merits no new trace
+                self.captures, self._state = {}, changes.State(self.module)
+        # Only now: the arguments, not forward, may have been at fault.
+        if len(self.refusals) < _MAX_STRUCTURES:
             self.refusals[key] = refusal
         return result
 
     def _bind(self, key: Hashable, call: Call) -> Callable[[], Any] | None:
-        if self._state() != self._seen:
+        if not (self._state and self._state.holds()):
             with tracing.lock:  # another thread's trace may have put stand-ins there
-                if (state := self._state()) != self._seen:
+                if not (self._state and self._state.holds()):
                     self._forget()
-                    self._seen = state
+                    self._state = changes.State(self.module)
         for capture in self.captures.get(key, ()):
             if run := capture.bind(call):
                 return run
@@ -118,21 +116,15 @@ class Forward:
                 return run
             if key in self.refusals or len(self.captures) + len(self.refusals) >= _MAX_STRUCTURES:
                 raise Unimplemented(self.refusals.get(key, "its arguments keep changing"))
+            if self._state and self._state.has_hooks:
+                raise Unimplemented("a module inside it has a hook")
             padding = self._padding(call, args, keywords) if self.settings.skip_padding else None
-            try:
-                with torch.inference_mode(False), torch.no_grad():
-                    capture = Capture(
-                        self.module,
-                        self.__wrapped__,
-                        call,
-                        self.settings.casts if is_outermost else {},
-                        padding,
-                    )
-            except Exception as error:  # forward is the user's code, and may do anything
-                raise Unimplemented(
-                    f"tracing failed: {type(error).__name__}: {error}".splitlines()[0]
-                ) from error
-            self._seen = self._state()
+            casts = self.settings.casts if is_outermost else {}
+            sizes_vary = len(self.captures.get(key, ())) >= 2
+            capture = _traced(
+                functools.partial(Capture, self.module, self.__wrapped__, call, casts, padding, sizes_vary)
+            )
+            self._state = changes.State(self.module)
             if not (run := capture.bind(call)):
                 raise Unimplemented("its trace does not hold for its own arguments")
             self.captures[key] = [capture, *self.captures.get(key, ())[: _MAX_STRUCTURES - 1]]
@@ -147,6 +139,20 @@ class Forward:
             if id(mask) in numbers and id(tokens) in numbers and mask.shape == tokens.shape[:2]:  # type: ignore[union-attr]
                 return Padding(numbers[id(tokens)], numbers[id(mask)])
         return None
+
+
+def _traced(capture: Callable[..., Capture]) -> Capture:
+    """With all sizes symbolic if that is practical. Else those of images are pinned, and then lengths too."""
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            for pinned_rank in (math.inf, 3):
+                with contextlib.suppress(TooIntricate):
+                    return capture(pinned_rank)
+            return capture(2)
+    except Unimplemented:
+        raise
+    except Exception as error:  # forward is the user's code, and may do anything
+        raise Unimplemented(f"tracing failed: {type(error).__name__}: {error}".splitlines()[0]) from error
 
 
 def optimize(
@@ -167,7 +173,8 @@ def optimize(
         )
     fast = snapshot.frozen_copy(getattr(model, "_orig_mod", model), dtype, weights)
     settings = Settings(dict.fromkeys(_FLOATS, dtype) if dtype else {}, skip_padding)
-    for module in fast.modules():
+    for module in changes.python_modules(fast):
+        changes.count_writes(module)
         if type(module).forward is not torch.nn.Module.forward and not isinstance(
             module, torch.nn.Identity | torch.nn.Dropout
         ):

@@ -166,6 +166,8 @@ class Program:
                 for size, (index, axis) in self.sources.items()
             }
             tensors = self.tensors(arguments)
+            if any(tensor.is_neg() for tensor in tensors):
+                raise Unimplemented("an argument is lazily negated")
             prepared = self.prepare(values, [strides_of(tensor) for tensor in tensors])
             translation = self.compiled.translation(values)
             for tensor, type in zip(

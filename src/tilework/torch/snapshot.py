@@ -14,7 +14,9 @@ from torch.utils import _pytree as pytree
 from tilework.errors import InvalidArguments
 from tilework.graph import build, constants
 from tilework.graph.passes.weights import Scheme
+from tilework.layout import data_type
 from tilework.ops.quantized import quantize
+from tilework.torch.changes import python_modules
 from tilework.torch.tensors import Tensor, as_array, as_tensor
 
 Choice = str | Mapping[str, Any] | None
@@ -45,6 +47,12 @@ class Frozen(torch.Tensor):  # type: ignore[misc]
     def thawed(self) -> Tensor:
         return as_tensor(np.array(constants.value(self.node)))
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.thawed().numpy()
+
+    def tolist(self) -> Any:
+        return self.thawed().tolist()
+
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
         if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
@@ -71,11 +79,23 @@ def frozen(values: Tensor, scheme: Scheme, is_parameter: bool) -> Any:
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
+def _can_be_constant(tensor: Tensor) -> bool:
+    try:
+        data_type(tensor.dtype)
+    except InvalidArguments:
+        return False
+    return bool(tensor.layout == torch.strided)
+
+
 def slots(module: Any) -> Iterator[tuple[dict[str, Any], str]]:
     """The dictionary and the key of each parameter and buffer in a module and its children."""
-    for part in module.modules():
+    for part in python_modules(module):
         for holder in (part._parameters, part._buffers):
-            yield from ((holder, name) for name, tensor in holder.items() if tensor is not None)
+            yield from (
+                (holder, name)
+                for name, tensor in holder.items()
+                if tensor is not None and _can_be_constant(tensor)
+            )
 
 
 def _scheme(choice: Choice) -> Scheme:
@@ -104,8 +124,20 @@ def _schemes(model: Any, weights: Weights) -> dict[int, Scheme]:
     return found
 
 
+def _thaw_state(module: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """So that what is saved are ordinary tensors, and tied ones stay so."""
+    thawed: dict[Any, Tensor] = {}
+    for name, tensor in state.items():
+        if isinstance(tensor, Frozen) and not isinstance(tensor, torch.nn.Parameter):
+            if id(tensor.node) not in thawed:
+                thawed[id(tensor.node)] = tensor.thawed()
+            state[name] = thawed[id(tensor.node)]
+
+
 def frozen_copy(model: Any, dtype: Any, weights: Weights) -> Any:
     """`dtype` goes to the floating tensors that are saved with the model, as when it is loaded so."""
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise InvalidArguments("optimize: the model has lazy parameters: call it once first")
     schemes, saved = _schemes(model, weights), {*map(id, model.state_dict(keep_vars=True).values())}
     memo: dict[int, Any] = {}
     for holder, name in slots(model):
@@ -119,4 +151,9 @@ def frozen_copy(model: Any, dtype: Any, weights: Weights) -> Any:
             memo[id(tensor)] = frozen(
                 values, schemes.get(id(tensor), ()), isinstance(tensor, torch.nn.Parameter)
             )
-    return copy.deepcopy(model, memo).eval()
+    for part in python_modules(model):  # PyTorch cannot copy a computed weight, such as weight norm leaves
+        computed = (x for x in vars(part).values() if isinstance(x, torch.Tensor) and not x.is_leaf)
+        memo |= {id(x): x.detach().clone() for x in computed}
+    twin = copy.deepcopy(model, memo).eval()
+    twin._register_state_dict_hook(_thaw_state)
+    return twin

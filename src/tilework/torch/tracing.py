@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import dispatch_functionalize
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
 from tilework.errors import Unimplemented
 from tilework.torch import aten, snapshot
+from tilework.torch.changes import python_modules
+from tilework.torch.intricacy import WatchfulMode
 from tilework.torch.snapshot import Frozen
 from tilework.torch.symbols import Symbols
 from tilework.torch.tensors import Tensor
@@ -26,21 +30,27 @@ from tilework.torch.tensors import Tensor
 lock = threading.RLock()
 os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
+_BOOKS = frozenset(vars(torch.nn.Module()))  # what every module has
+
 
 class _Thread(threading.local):
     is_tracing = False
 
 
 thread = _Thread()
+# An operator that cannot be traced is a line of `report`, not a traceback on the user's screen.
+logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda record: not thread.is_tracing)
 
 
 class Trace:
     """Sizes of 0 and 1 are traced as they are, since PyTorch treats them specially. Others are symbols."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, takes_areas: bool) -> None:
         self._module, self._shapes = module, ShapeEnv(duck_shape=False)
-        self._mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self._mode = WatchfulMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self._mode.takes_areas = takes_areas
         self._symbols: list[Any] = []
+        self._pinned: dict[Any, Any] = {}
         self._slots = [*snapshot.slots(module)]
         for holder, name in self._slots:
             if not isinstance(holder[name], Frozen):  # it has been replaced since the snapshot
@@ -49,8 +59,12 @@ class Trace:
             *{id(holder[name]): holder[name] for holder, name in self._slots}.values()
         ]
 
-    def size(self, value: int) -> Any:
+    def size(self, value: int, varies: bool = True) -> Any:
         if value < 2:
+            return value
+        if not varies:
+            self._symbols.append(sympy.Dummy())
+            self._pinned[self._symbols[-1]] = sympy.Integer(value)
             return value
         source = ConstantSource(f"size{len(self._symbols)}")
         self._symbols.append(self._shapes.create_symbol(value, source, DimDynamic.DYNAMIC))
@@ -63,18 +77,34 @@ class Trace:
     @contextlib.contextmanager
     def _standing_in(self, weights: Sequence[Tensor]) -> Iterator[None]:
         stand_ins = dict(zip(map(id, self.weights), weights, strict=True))
-        holders = [h for m in self._module.modules() for h in (vars(m), m._parameters, m._buffers)]
-        saved = [dict(holder) for holder in holders]
         for holder, name in self._slots:
             holder[name] = stand_ins[id(holder[name])]
+        holders = [(m, h) for m in python_modules(self._module) for h in (vars(m), m._parameters, m._buffers)]
+        saved, kept = [dict(holder) for _, holder in holders], []
         thread.is_tracing = True
         try:
             yield
-        finally:  # also takes back what forward has kept of its tensors
+        finally:
             thread.is_tracing = False
-            for holder, before in zip(holders, saved, strict=True):
-                for name in [name for name, value in holder.items() if _is_traced(value)]:
-                    holder.update({name: before[name]}) if name in before else holder.pop(name)
+            for (module, holder), before in zip(holders, saved, strict=True):
+                for name, value in [*holder.items()]:
+                    if value is before.get(name) and (name in _BOOKS or type(value) not in (list, dict)):
+                        continue
+                    if self._is_state(module, before.get(name), value):
+                        kept.append(f"{type(module).__name__}.{name}")
+                    if _traced(value) or _is_counted(before.get(name), value):
+                        _take_back(holder, name, before)
+            originals = dict(zip(map(id, weights), self.weights, strict=True))
+            for holder, name in self._slots:
+                holder[name] = originals.get(id(holder[name]), holder[name])
+        if kept:
+            raise Unimplemented(f"it keeps state in {kept[0]}")
+
+    def _is_state(self, module: Any, before: Any, now: Any) -> bool:
+        """Whether forward has left what a later call, or the user, may read. A cached table is not that."""
+        tensors = [x for x in _traced(now) if isinstance(x, FakeTensor)]
+        is_replaced = isinstance(before, torch.Tensor) and now is not before and not module._forward_pre_hooks
+        return is_replaced or _is_counted(before, now) or _reads_inputs(tensors, len(self.weights))
 
     def run(self, function: Callable[[list[Tensor]], list[Any]], inputs: Sequence[Tensor]) -> Any:
         """The graph of `function(inputs)`. Its placeholders are the weights, and then the inputs."""
@@ -82,7 +112,7 @@ class Trace:
         examples = [*(self.tensor(weight.shape, weight.dtype) for weight in self.weights), *inputs]
 
         def flat(*tensors: Tensor) -> list[Any]:
-            with self._standing_in(tensors[:count]):
+            with self._standing_in(tensors[:count]), _without_fast_paths():
                 return function([*tensors[count:]])
 
         module = self._graph(flat, examples)
@@ -94,9 +124,10 @@ class Trace:
         ):
             module = self._graph(dispatch_functionalize(module), examples)
         self._conditions = [guard.expr for guard in self._shapes.guards]
-        self._replacements = dict(self._shapes.replacements)
+        self._replacements = self._pinned | self._shapes.replacements
         return module
 
+    @aten.whole_resampling()
     def _graph(self, function: Callable[..., Any], examples: Sequence[Tensor]) -> Any:
         return make_fx(function, aten.decompositions(), "symbolic", _allow_non_fake_inputs=True)(*examples)
 
@@ -112,6 +143,45 @@ class Trace:
         return check
 
 
-def _is_traced(value: Any) -> bool:
-    leaves = pytree.tree_leaves(value) if type(value) in (list, tuple) else [value]
-    return any(isinstance(leaf, FakeTensor | torch.SymInt) for leaf in leaves)
+@contextlib.contextmanager
+def _without_fast_paths() -> Iterator[None]:
+    """Those of `nn.Transformer` would hide whole layers in one operator, on nested tensors."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+def _traced(value: Any) -> list[Any]:
+    leaves = pytree.tree_leaves(value) if type(value) in (list, tuple, dict) else [value]
+    return [leaf for leaf in leaves if isinstance(leaf, FakeTensor | torch.SymInt)]
+
+
+def _is_counted(before: Any, now: Any) -> bool:
+    return type(before) in (int, float) and type(now) in (int, float) and now is not before and now != before
+
+
+def _reads_inputs(tensors: Sequence[Tensor], weights: int) -> bool:
+    """Whether they are computed from the values of any placeholder after the first `weights`."""
+    slots = (get_proxy_slot(x, get_proxy_mode().tracer, None) for x in tensors)
+    pending, seen = [slot.proxy.node for slot in slots if slot is not None], set()
+    while pending:
+        if (node := pending.pop()) not in seen and not isinstance(node.meta.get("val"), torch.SymInt):
+            seen.add(node)
+            pending += node.all_input_nodes
+    return any(x.op == "placeholder" and x in x.graph.find_nodes(op="placeholder")[weights:] for x in seen)
+
+
+def _take_back(holder: dict[str, Any], name: str, before: dict[str, Any]) -> None:
+    value = holder[name]
+    if name not in before:
+        del holder[name]
+    elif value is not before[name]:
+        holder[name] = before[name]
+    elif isinstance(value, list):
+        value[:] = [item for item in value if not _traced(item)]
+    elif isinstance(value, dict):
+        for key in [key for key, item in value.items() if _traced(item)]:
+            del value[key]

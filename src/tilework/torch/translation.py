@@ -13,7 +13,7 @@ from tilework.graph.nodes import Node, Type
 from tilework.layout import data_type
 from tilework.torch import aten
 from tilework.torch.fallback import in_pytorch
-from tilework.torch.symbols import SYMBOLIC, Symbols
+from tilework.torch.symbols import SYMBOLIC, Symbols, expression
 from tilework.torch.tensors import as_array
 
 FxNode = Any
@@ -34,6 +34,16 @@ def type_of(example: Any, symbols: Symbols) -> Type:
         raise Unimplemented(f"a tensor is of {example.dtype}") from None
 
 
+def _lie_alike(a: Any, b: Any) -> bool:
+    """Pooling to one pixel sets new strides, but only for its axes of length 1."""
+
+    def places(x: Any) -> list[Any]:
+        axes = zip(map(expression, x.shape), map(expression, x.stride()), strict=True)
+        return [expression(x.storage_offset()), *((size, size != 1 and stride) for size, stride in axes)]
+
+    return places(a) == places(b)
+
+
 def _with_defaults(
     schema: Any, args: Sequence[Any], given: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
@@ -49,6 +59,7 @@ class Translation:
         self.values, self._symbols = dict(placeholders), symbols
         self.updates: list[tuple[Node, Node]] = []
         self.effects: list[Node] = []  # to be run although nothing reads them
+        self._drawn: list[Node] = []  # the last random numbers: a seed gives them in the order of the source
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 self.values[node] = self._attribute(operator.attrgetter(node.target)(module))
@@ -68,6 +79,8 @@ class Translation:
             return args[0][args[1]] if node.users else None
         if name.startswith(_PROVED):
             return None
+        if node.target is torch.ops.aten.as_strided.default and _lie_alike(node.args[0].meta["val"], example):
+            return args[0]
         if not isinstance(node.target, torch._ops.OpOverload) or name.startswith(_READ_STRIDES):
             raise Unimplemented(f"{name} cannot be run apart from its graph")
         if node.target is torch.ops.aten.copy_.default and node.args[0].op == "placeholder":
@@ -82,7 +95,10 @@ class Translation:
         try:
             return self._translate(node, args, keywords, types)
         except Unimplemented as reason:
-            results = in_pytorch(node.target, args, keywords, types, str(reason))
+            is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+            results = in_pytorch(node, args, keywords, types, str(reason), self._drawn * is_random)
+        if is_random:
+            self._drawn = [*filter(None, results)]
         self.effects += [] if any(types) else filter(None, results)
         return results if is_several else results[0]
 
