@@ -127,6 +127,12 @@ def test_what_is_no_model_is_refused(given):
         InferenceSession(given)
 
 
+def test_an_empty_tensor_is_resized():
+    text = 'g (float[n, m] x) => (float[?, ?] y) { y = Resize <mode = "linear"> (x, "", scales) }'
+    session = InferenceSession(model(text, scales=np.float32([1, 1.5])))
+    assert session.run(None, {"x": random(2, 0)})[0].shape == (2, 0)
+
+
 def test_names_that_are_not_text():
     relu = model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
     with pytest.raises(Unimplemented, match="Rel"):

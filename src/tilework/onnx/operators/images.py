@@ -161,6 +161,8 @@ def _resampled(
     changed = [a for a, n in sorted(lengths.items()) if factors.get(a, 1) != 1 or n != x.shape[a]]
     if not changed:
         return x
+    if 0 in (shape := [lengths.get(axis, n) for axis, n in enumerate(x.shape)]):
+        return build.full(shape, 0, x.dtype)
     if len(changed) > MAX_RANK:
         raise Unimplemented(f"resizing {len(changed)} axes")
     is_image = changed[0] >= 2 and x.ndim - 2 <= MAX_RANK
