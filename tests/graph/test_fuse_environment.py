@@ -24,6 +24,7 @@ X, SCALE = random(3, 8), 2.0
 
 @pytest.fixture
 def compilations(monkeypatch):
+    program._live.clear()  # an earlier test may have made the same graph
     graphs, optimise = [], passes.optimise
     monkeypatch.setattr(passes, "optimise", lambda graph: graphs.append(None) or optimise(graph))
     return graphs

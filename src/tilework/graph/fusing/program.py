@@ -213,8 +213,8 @@ def bind_live(
             trace.fail(
                 "a list or a dict of arrays that is an argument cannot be changed: return the new arrays"
             )
-        for key in [*traced.snapshots]:
-            traced.notice_change(key)
+        for identity in [*traced.snapshots]:
+            traced.notice_change(identity)
     targets = [trace.shared_input(~index, node.type) for index, node in enumerate(made.nodes)]
     graph = _graph(traced, made, targets)
     key = name, *graph.inputs, *graph.updates
