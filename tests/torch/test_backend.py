@@ -38,6 +38,16 @@ def test_a_transformer_at_changing_sizes(dynamic):
     assert [(graph.segments, graph.fused["attention"]) for graph in found.graphs][-1] == (1, 1)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_path_of_pytorch_s_encoder_layer(norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
+    fast, x, is_padding = compiled(layer), torch.randn(2, 3, 8), tiny.batch(3, 2)["attention_mask"] == 0
+    masks = {"src_mask": torch.ones(3, 3).triu(1) > 0} if norm_first else {"src_key_padding_mask": is_padding}
+    with torch.no_grad():
+        assert_close(fast(x, **masks), layer(x, **masks))
+    assert report(fast).graphs and not report(fast).fallbacks
+
+
 def test_weights_are_read_live():
     model, other, x = mlp(), mlp(), torch.randn(5, 8)
     fast = compiled(model)

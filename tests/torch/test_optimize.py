@@ -79,6 +79,12 @@ def test_it_can_be_pickled_copied_and_converted():
     assert_close(fast.bfloat16()(x.bfloat16()).float(), model(x), 2e-2)
 
 
+def test_transformers_can_save_it(tmp_path):
+    for model in (tiny.bert(), tiny.llama()):
+        optimize(model).save_pretrained(tmp_path)
+        torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
 def test_a_dtype_converts_weights_and_arguments():
     model, x = mlp(), torch.randn(3, 64)
     found = optimize(model, torch.bfloat16)(x)

@@ -68,7 +68,7 @@ class State:
 
     def _entries(self) -> list[Any]:
         registries = (getattr(part, name) for part in python_modules(self._module) for name in _REGISTRIES)
-        return [entry for registry in registries for entry in registry.values()]
+        return [entry for registry in registries for entry in [*registry.values()]]
 
     def holds(self) -> bool:
         if (writes := _writes) != self._writes:

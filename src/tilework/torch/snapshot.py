@@ -42,6 +42,7 @@ class Frozen(torch.Tensor):  # type: ignore[misc]
             else build.constant(np.array(as_array(values), order="C"))
         )
         self.scheme = scheme
+        self.origin = getattr(values, "origin", object())  # small constants share a node if they are equal
         return self
 
     def thawed(self) -> Tensor:
@@ -129,9 +130,9 @@ def _thaw_state(module: Any, state: dict[str, Any], prefix: str, metadata: Any) 
     thawed: dict[Any, Tensor] = {}
     for name, tensor in state.items():
         if isinstance(tensor, Frozen) and not isinstance(tensor, torch.nn.Parameter):
-            if id(tensor.node) not in thawed:
-                thawed[id(tensor.node)] = tensor.thawed()
-            state[name] = thawed[id(tensor.node)]
+            if tensor.origin not in thawed:
+                thawed[tensor.origin] = tensor.thawed()
+            state[name] = thawed[tensor.origin]
 
 
 def frozen_copy(model: Any, dtype: Any, weights: Weights) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from tilework.torch.tensors import Tensor
 lock = threading.RLock()
 os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
+_SKIPS_MEMOS = "is_torchdynamo_compiling"
 _BOOKS = frozenset(vars(torch.nn.Module()))  # what every module has
 
 
@@ -112,7 +114,7 @@ class Trace:
         examples = [*(self.tensor(weight.shape, weight.dtype) for weight in self.weights), *inputs]
 
         def flat(*tensors: Tensor) -> list[Any]:
-            with self._standing_in(tensors[:count]), _without_fast_paths():
+            with self._standing_in(tensors[:count]), _without_shortcuts():
                 return function([*tensors[count:]])
 
         module = self._graph(flat, examples)
@@ -144,14 +146,15 @@ class Trace:
 
 
 @contextlib.contextmanager
-def _without_fast_paths() -> Iterator[None]:
-    """Those of `nn.Transformer` would hide whole layers in one operator, on nested tensors."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
+def _without_shortcuts() -> Iterator[None]:
+    """`nn.Transformer` would use nested tensors, and transformers would memoise ours, which hold nothing."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if hasattr(memoising := sys.modules.get("transformers.pytorch_utils"), _SKIPS_MEMOS):
+            stack.callback(setattr, memoising, _SKIPS_MEMOS, getattr(memoising, _SKIPS_MEMOS))
+            setattr(memoising, _SKIPS_MEMOS, lambda: True)
         yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _traced(value: Any) -> list[Any]:

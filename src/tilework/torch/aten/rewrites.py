@@ -37,4 +37,40 @@ def _histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> A
     return x.new_zeros(bins).scatter_add(0, places, counts.to(x.dtype))
 
 
-REWRITES = {aten._grouped_mm.default: _grouped_mm, aten.histc.default: _histogram}
+def _encoder_layer(x: Tensor, width: int, heads: int, *more: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`. What its mask holds other than 0 is left out."""
+    qkv, out, (is_gelu, norm_first, eps) = more[:2], more[2:4], more[4:7]
+    norms, up, down, (mask, kind) = (
+        (more[7:9], more[9:11]),
+        more[11:13],
+        more[13:15],
+        (*more[15:], None, None)[:2],
+    )
+    if mask is not None:
+        mask = mask[:, None, None] if kind == 1 else mask
+        mask = x.new_zeros(()).expand(mask.shape).masked_fill(mask != 0, -torch.inf)
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.addmm(bias, x.flatten(0, 1), weight.T).unflatten(0, x.shape[:2])
+
+    def attention(x: Tensor) -> Tensor:
+        q, k, v = linear(x, *qkv).unflatten(2, (3, heads, width // heads)).permute(2, 0, 3, 1, 4).unbind()
+        mixed, _ = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
+        return linear(mixed.transpose(1, 2).flatten(2), *out)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return linear((aten.gelu if is_gelu else aten.relu)(linear(x, *up)), *down)
+
+    def normed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return aten.native_layer_norm(x, [width], weight, bias, eps)[0]
+
+    for block, norm in zip((attention, feed_forward), norms, strict=True):
+        x = x + block(normed(x, *norm)) if norm_first else normed(x + block(x), *norm)
+    return x
+
+
+REWRITES = {
+    aten._grouped_mm.default: _grouped_mm,
+    aten.histc.default: _histogram,
+    aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+}
