@@ -47,6 +47,15 @@ def test_beams_of_an_encoder_decoder():
     assert_same_tokens("bart", tiny.batch(4, 2, 3), num_beams=2)
 
 
+def test_a_static_cache_is_written_in_place():
+    model = pair("gpt2")[1]
+    fast = optimize(model)
+    for inputs in (tiny.batch(4, 2, left=True), tiny.batch(7, 3, 5, left=True)):
+        options = {"max_new_tokens": 5, "cache_implementation": "static", **inputs}
+        assert torch.equal(fast.generate(**options), model.generate(**options))
+    assert [graph.segments for graph in report(fast).graphs if graph.name == type(model).__name__] == [1]
+
+
 def test_a_streamer_gets_each_token():
     class Streamer(list):
         put, end = list.append, lambda self: None

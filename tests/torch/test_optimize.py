@@ -142,7 +142,7 @@ def test_changes_after_the_first_call_are_followed():
         assert_close([fast(x), fast(x), *seen], [model(x), model(x), hidden, hidden])
     fast[3] = nn.Identity()
     assert_close(fast(x), hidden)
-    assert len(seen) == 2 and not report(fast).fallbacks
+    assert len(seen) == 2 and "Sequential" not in dict(report(fast).fallbacks.keys())
     fast = optimize(nn.Softmax(0))
     fast(x)
     fast.dim = 1
@@ -153,6 +153,7 @@ class Keeps(nn.Module):
     def __init__(self, what):
         super().__init__()
         self.what, self.calls, self.last, self.log = what, 0, None, []
+        self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x, given):
         match self.what:
@@ -162,17 +163,21 @@ class Keeps(nn.Module):
                 self.last = x = x if self.last is None else x + self.last
             case "list":
                 self.log.append(x)
+            case "buffer":
+                x = x + self.total.add_(1)
+            case "input":
+                x[0] += 1
             case "argument":
                 given.append(x)
         return x + self.calls + len(self.log)
 
 
-@pytest.mark.parametrize("what", ["count", "tensor", "list", "argument"])
+@pytest.mark.parametrize("what", ["count", "tensor", "list", "buffer", "input", "argument"])
 def test_what_forward_keeps_is_kept(what):
     model, x, ours, theirs = Keeps(what), torch.randn(3), [], []
-    fast = optimize(model)
+    fast, y = optimize(model), x.clone()
     for _ in range(3):
-        assert_close([fast(x, ours), ours], [model(x, theirs), theirs])
+        assert_close([fast(x, ours), x, ours], [model(y, theirs), y, theirs])
     assert report(fast).fallbacks
 
 

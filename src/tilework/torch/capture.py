@@ -38,6 +38,7 @@ class Call:
         parts = Parts()
         self.template = parts.flatten((args, keywords))
         self.tensors, self.caches, self.pairs = parts.leaves, parts.caches, parts.pairs
+        self.statics, self.written = parts.statics, parts.written
         self.stores: list[Store] = []
         self.windows: list[tuple[int | None, ...]] = []
         for tensor in self.tensors:
@@ -136,16 +137,18 @@ class Capture:
 
         def function(tensors: list[Tensor]) -> list[Any]:
             found.caches, past = _stand_in_caches(call, tensors[len(call.tensors) :]), tensors
+            given = enumerate(past[: len(call.tensors)])
             filling = Filling(
-                [x.to(casts.get(x.dtype, x.dtype)) for x in past[: len(call.tensors)]], found.caches
+                [x if i in call.written else x.to(casts.get(x.dtype, x.dtype)) for i, x in given],
+                found.caches,
             )
             args, keywords = filling(call.template)
-            found.pairs = filling.pairs
+            found.pairs, found.statics = filling.pairs, [*filling.statics]
             self._template = found.flatten((_without_effects(forward, args, keywords), [*found.pairs]))
             contents.extend(map(_contents, found.caches))
             return [*found.leaves, *(tensor for tensors in contents for tensor in tensors)]
 
-        traced = trace.run(function, inputs)
+        traced = trace.run(function, inputs, call.written)
         placeholders, results = traced.graph.find_nodes(op="placeholder"), traced.graph.output_node().args[0]
         fixed = {place: weight.node for place, weight in zip(placeholders, trace.weights, strict=False)}
         self._guard = trace.guard()
@@ -195,7 +198,7 @@ class Capture:
                 addresses += store.addresses
             leaves = program.run(prepared, tensors, addresses + [tensor.data_ptr() for tensor in tokens])
             caches = _advanced(call, program.caches, stores, lengths) if stores else []
-            return Filling(leaves, caches, call.pairs)(self._template)[0]
+            return Filling(leaves, caches, call.pairs, call.statics)(self._template)[0]
 
         return run
 

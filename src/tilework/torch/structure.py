@@ -18,6 +18,7 @@ from tilework.torch.tensors import Tensor
 Template = tuple[Any, ...]  # a method of `Filling`, and its arguments
 
 _PLAIN = (NoneType, bool, int, float, str, torch.dtype, torch.device, enum.Enum)
+_STATIC_TENSORS = ("keys", "values", "cumulative_length")
 
 
 class Parts:
@@ -27,6 +28,8 @@ class Parts:
         self.leaves: list[Tensor] = []
         self.caches: list[Any] = []
         self.pairs: list[Any] = []  # of an encoder-decoder's two caches
+        self.statics: list[Any] = []  # static caches, whose tensors are leaves that forward may write
+        self.written: list[int] = []  # the numbers of those leaves
 
     def flatten(self, item: Any) -> Template:
         kind = type(item)
@@ -42,6 +45,8 @@ class Parts:
         if caches := sys.modules.get("transformers.cache_utils"):
             if kind is caches.DynamicCache and not item.offloading:
                 return Filling.cache, _number(self.caches, item)
+            if kind is caches.StaticCache and not item.offloading:
+                return self._static(item, caches.StaticLayer)
             if kind is caches.EncoderDecoderCache:
                 halves = map(self.flatten, (item.self_attention_cache, item.cross_attention_cache))
                 return Filling.pair, _number(self.pairs, item), kind, tuple(item.is_updated.items()), *halves
@@ -49,6 +54,17 @@ class Parts:
             fields = [field.name for field in dataclasses.fields(item) if field.init]
             return Filling.mapping, kind, *[(name, self.flatten(getattr(item, name))) for name in fields]
         raise Unimplemented(f"a {kind.__name__} cannot pass into or out of a graph")
+
+    def _static(self, cache: Any, layer_kind: Any) -> Template:
+        known = len(self.statics)
+        if (number := _number(self.statics, cache)) < known:
+            return Filling.static, number
+        if not all(type(layer) is layer_kind and layer.is_initialized for layer in cache.layers):
+            raise Unimplemented("a static cache slides, or has yet to allocate its tensors")
+        tensors = [getattr(layer, name) for layer in cache.layers for name in _STATIC_TENSORS]
+        self.written += range(len(self.leaves), len(self.leaves) + len(tensors))
+        self.leaves += tensors
+        return Filling.static, number, len(cache.layers)
 
 
 def _number(items: list[Any], item: Any) -> int:
@@ -62,9 +78,15 @@ def _number(items: list[Any], item: Any) -> int:
 class Filling:
     """Makes a template's structure around new leaves. Pairs that are given are brought up to date."""
 
-    def __init__(self, leaves: Sequence[Any], caches: Sequence[Any], pairs: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        leaves: Sequence[Any],
+        caches: Sequence[Any],
+        pairs: Sequence[Any] = (),
+        statics: Sequence[Any] = (),
+    ) -> None:
         self._leaves: Iterator[Any] = iter(leaves)
-        self._caches, self.pairs = caches, [*pairs]
+        self._caches, self.pairs, self.statics = caches, [*pairs], [*statics]
 
     def __call__(self, template: Template) -> Any:
         return template[0](self, *template[1:])
@@ -84,6 +106,20 @@ class Filling:
 
     def cache(self, number: int) -> Any:
         return self._caches[number]
+
+    def static(self, number: int, layers: int = 0) -> Any:
+        if number == len(self.statics):
+            caches = sys.modules["transformers.cache_utils"]
+            self.statics.append(cache := object.__new__(caches.StaticCache))
+            caches.Cache.__init__(cache, [self._static_layer(caches.StaticLayer) for _ in range(layers)])
+        return self.statics[number]
+
+    def _static_layer(self, kind: Any) -> Any:
+        tensors = {name: self.leaf() for name in _STATIC_TENSORS}
+        layer = kind(tensors["keys"].shape[2])
+        vars(layer).update(tensors, is_initialized=True, device=tensors["keys"].device)
+        layer.batch_size, layer.num_heads = tensors["keys"].shape[:2]
+        return layer
 
     def pair(self, number: int, kind: Any, is_updated: Any, *halves: Template) -> Any:
         if number == len(self.pairs):

@@ -108,26 +108,50 @@ class Trace:
         is_replaced = isinstance(before, torch.Tensor) and now is not before and not module._forward_pre_hooks
         return is_replaced or _is_counted(before, now) or _reads_inputs(tensors, len(self.weights))
 
-    def run(self, function: Callable[[list[Tensor]], list[Any]], inputs: Sequence[Tensor]) -> Any:
-        """The graph of `function(inputs)`. Its placeholders are the weights, and then the inputs."""
+    def run(
+        self, function: Callable[[list[Tensor]], list[Any]], inputs: Sequence[Tensor], written: Sequence[int]
+    ) -> Any:
+        """The graph of `function(inputs)`. Its placeholders are the weights, and then the inputs.
+
+        `written` numbers the inputs that it may change.
+        """
         count = len(self.weights)
         examples = [*(self.tensor(weight.shape, weight.dtype) for weight in self.weights), *inputs]
 
+        changed: list[int] = []
+
         def flat(*tensors: Tensor) -> list[Any]:
+            versions = [tensor._version for tensor in tensors]
             with self._standing_in(tensors[:count]), _without_shortcuts():
-                return function([*tensors[count:]])
+                results = function([*tensors[count:]])
+            changed.extend(i for i, tensor in enumerate(tensors) if tensor._version != versions[i])
+            return results
 
         module = self._graph(flat, examples)
-        if any(example._version for example in examples):
+        if any(number - count not in written for number in changed):
+            self._thaw([self.weights[number] for number in changed if number < count])
             raise Unimplemented("it writes into its arguments or its weights")
         if any(
             getattr(node.target, "_schema", None) and node.target._schema.is_mutable
             for node in module.graph.nodes
         ):
-            module = self._graph(dispatch_functionalize(module), examples)
+            module = self._graph(_functional(module, changed), examples)
         self._conditions = [guard.expr for guard in self._shapes.guards]
         self._replacements = self._pinned | self._shapes.replacements
         return module
+
+    def _thaw(self, weights: Sequence[Frozen]) -> None:
+        """Makes them ordinary tensors, which the module's own code can write.
+
+        So too their neighbours, as batch norm writes its statistics unnoticed, but for their count.
+        """
+        holders = {id(holder) for holder, name in self._slots if any(holder[name] is x for x in weights)}
+        for weight in [holder[name] for holder, name in self._slots if id(holder) in holders]:
+            tensor = weight.thawed()
+            tensor = torch.nn.Parameter(tensor, False) if isinstance(weight, torch.nn.Parameter) else tensor
+            for holder, name in self._slots:
+                if holder[name] is weight:
+                    holder[name] = tensor
 
     @aten.whole_resampling()
     def _graph(self, function: Callable[..., Any], examples: Sequence[Tensor]) -> Any:
@@ -143,6 +167,19 @@ class Trace:
             return known if is_same and all(map(known.value, conditions)) else None
 
         return check
+
+
+def _functional(module: Any, changed: Sequence[int]) -> Callable[..., Any]:
+    """The same, but it writes only at its end, into the `changed` arguments."""
+    pure = dispatch_functionalize(lambda *tensors: (module(*tensors), [tensors[i] for i in changed]))
+
+    def function(*tensors: Tensor) -> Any:
+        results, values = pure(*tensors)
+        for number, value in zip(changed, values, strict=True):
+            tensors[number].copy_(value)
+        return results
+
+    return function
 
 
 @contextlib.contextmanager

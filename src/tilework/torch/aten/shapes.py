@@ -121,6 +121,7 @@ def full(call: Call, *arguments: Any, **options: Any) -> Node:
 @translates("arange")
 def arange(call: Call, *bounds: Any, **options: Any) -> Node:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    start, step = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, step))
     if not isinstance(start, float) and not isinstance(step, float):
         return build.iota(call.shape[0], call.dtype, start, step)
     require(call.dtype.is_float and not sizes.mentions_symbols((start, step)), "its bounds are not whole")
