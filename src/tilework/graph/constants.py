@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tilework import jit
 from tilework.cpu.nibbles import BYTES
 from tilework.cpu.tensors import Tensor
 from tilework.graph import reference
@@ -90,8 +89,7 @@ def _prepared(node: Node, preparation: Spec | None) -> Memory:
 
 def _own_memory(nbytes: int) -> SimpleNamespace:
     """Not from the pool, which would keep a block as large as the largest weights for nothing."""
-    data = np.empty(nbytes + jit.CACHE_LINE, np.uint8)
-    data = data[-data.ctypes.data % jit.CACHE_LINE :]
+    data = slabs.allocate(nbytes, briefly=True)
     return SimpleNamespace(data=data, address=data.ctypes.data)
 
 

@@ -304,7 +304,8 @@ def quantize(
     )
     scales = reorder(found[0], out_dtype=scale_type)
     zero_points = None if symmetric else reorder(found[1], out_dtype=u8)
-    codes = Memory(MemoryDesc(floats.shape, stored))
+    desc = MemoryDesc(floats.shape, stored)
+    codes = Memory(desc, slabs.allocate(desc.nbytes, briefly=True))
     _convert(floats, codes, "dst", group, scales, zero_points)
     return QuantizedWeight(codes, scales, zero_points, group_size=group_size, activations=activations)
 

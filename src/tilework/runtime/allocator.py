@@ -91,13 +91,17 @@ def _trace(symbol: str, pool: _Pool) -> None:
         _size(block).store(size)
         return block
 
+    @jit.function("drain", s64)
+    def drain(_: Value) -> None:
+        for index in loop(_CLASSES * _SLOTS):
+            _replace(pool, pool.slots.word(index), jit.NULL)
+
     @jit.function("give_back", Pointer)
     def give_back(block: Pointer) -> None:
         size, slots = _class_of(pool, _size(block).load())
         with when(size <= MAX_POOLED):
             with when(pool.pooled.atomic_load() + size > MAX_POOLED):  # old sizes make room for this one
-                for index in loop(_CLASSES * _SLOTS):
-                    _replace(pool, pool.slots.word(index), jit.NULL)
+                jit.call(drain, 0)
             for index in loop(_SLOTS):
                 with when(slots.word(index).atomic_load() == 0):
                     _count(pool, block, +1)
@@ -119,6 +123,11 @@ service = Service("allocator", _Pool, _trace, _initial)
 @functools.cache
 def _function(symbol: str) -> Callable[[int], int]:
     return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(service.address(symbol))
+
+
+def drain() -> None:
+    """Frees the waiting blocks, after work that will not come again."""
+    _function("drain")(0)
 
 
 class Block:

@@ -1,20 +1,33 @@
-"""Memory for weights: neighbours share huge pages, which most of them are too small to fill alone.
+"""Memory for weights. Unlike the pool and `malloc`, it goes back to the system when it is freed.
 
-Decoding reads every weight once for each token, and on small pages it waits for the page tables.
+Packed weights share huge pages, which most of them are too small to fill alone: decoding reads every weight
+once for each token, and on small pages it waits for the page tables.
 """
 
 import mmap
 import threading
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilework.errors import OutOfMemory
 from tilework.runtime import allocator
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 16 * _HUGE_PAGE  # addresses only: pages are taken as they are written
 _LEAST = 16 * mmap.PAGESIZE  # below this, rounding up to pages would waste too much
+
+
+def _map(nbytes: int) -> mmap.mmap:
+    try:
+        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise OutOfMemory(f"cannot allocate {nbytes:,} bytes") from None
+    with suppress(AttributeError, OSError):  # the system has no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 class _Piece:
@@ -30,19 +43,14 @@ class _Piece:
 
 
 class _Slab(threading.local):
-    end = 0
-
-    def open(self) -> None:
-        self.memory = mmap.mmap(-1, _SLAB + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # the system has no huge pages
-            self.memory.madvise(mmap.MADV_HUGEPAGE)
-        self.address = np.frombuffer(self.memory, np.uint8).ctypes.data
-        self.next = -self.address % _HUGE_PAGE
-        self.end = self.next + _SLAB
+    next = end = 0
 
     def take(self, nbytes: int) -> _Piece:
-        if not self.end or self.next + nbytes > self.end:
-            self.open()
+        if self.next + nbytes > self.end:
+            self.memory = _map(_SLAB + _HUGE_PAGE)
+            self.address = np.frombuffer(self.memory, np.uint8).ctypes.data
+            self.next = -self.address % _HUGE_PAGE
+            self.end = self.next + _SLAB
         self.next += nbytes
         return _Piece(self.memory, self.address, self.next - nbytes, nbytes)
 
@@ -50,10 +58,19 @@ class _Slab(threading.local):
 _slab = _Slab()
 
 
-def allocate(nbytes: int) -> NDArray[np.uint8]:
-    """Zeros, aligned to a cache line."""
-    if not _LEAST <= nbytes <= _SLAB // 2:
+def allocate(nbytes: int, *, briefly: bool = False) -> NDArray[np.uint8]:
+    """Zeros, aligned to a cache line. What is needed `briefly` lies apart, since a gap splits a huge page."""
+    if nbytes < _LEAST:
         block = allocator.allocate(nbytes)
         block.fill(0)
         return block
+    if briefly or nbytes > _SLAB // 2:
+        return np.frombuffer(_map(nbytes), np.uint8)
     return np.asarray(_slab.take(nbytes + -nbytes % mmap.PAGESIZE))[:nbytes]
+
+
+def copy_of(array: NDArray[Any]) -> NDArray[Any]:
+    """Row-major, and kept until it is packed."""
+    copy = np.ndarray(array.shape, array.dtype, allocate(array.nbytes, briefly=True))
+    copy[...] = array
+    return copy

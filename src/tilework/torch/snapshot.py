@@ -16,6 +16,7 @@ from tilework.graph import build, constants
 from tilework.graph.passes.weights import Scheme
 from tilework.layout import data_type
 from tilework.ops.quantized import quantize
+from tilework.runtime import slabs
 from tilework.torch.changes import python_modules
 from tilework.torch.tensors import Tensor, as_array, as_tensor
 
@@ -37,9 +38,7 @@ class Frozen(torch.Tensor):  # type: ignore[misc]
     def __new__(cls: Any, values: Tensor, scheme: Scheme = ()) -> Any:
         self = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device="cpu")
         self.node = (
-            values.node
-            if isinstance(values, Frozen)
-            else build.constant(np.array(as_array(values), order="C"))
+            values.node if isinstance(values, Frozen) else build.constant(slabs.copy_of(as_array(values)))
         )
         self.scheme = scheme
         self.origin = getattr(values, "origin", object())  # small constants share a node if they are equal

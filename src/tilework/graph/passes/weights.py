@@ -11,6 +11,7 @@ from tilework.graph.ops.products import MatMul
 from tilework.graph.ops.quantized import QuantizedLinear
 from tilework.graph.ops.views import beneath_rearrangements
 from tilework.ops.quantized import dequantize, quantize
+from tilework.runtime import allocator
 
 Scheme = tuple[tuple[str, Any], ...]  # the keyword arguments of `tw.quantize`
 
@@ -52,4 +53,6 @@ def quantise(graph: Graph) -> Graph:
             constants.release(matrix, functools.partial(dequantize, weight, matrix.dtype), keep=exact)
         return QuantizedLinear(matrix.forms[scheme], node.dtype, matrix)(node.inputs[0])
 
-    return graph.mapped(replace)
+    quantised = graph.mapped(replace)
+    allocator.drain()  # it holds blocks as large as the largest weights
+    return quantised
