@@ -7,7 +7,7 @@ from tilework.expr import rows
 from tilework.layout import MemoryDesc, sizes
 from tilework.primitives import dispatch
 from tilework.specs.fused import FusedSpec
-from tilework.specs.indexing import GatherSpec, IotaSpec, ScatterSpec, along, select
+from tilework.specs.indexing import GatherSpec, IotaSpec, ScatterSpec
 from tilework.specs.lines import ArgExtremeSpec, CumulativeSpec, TopKSpec
 from tilework.specs.movement import ConcatSpec, EmbeddingSpec, RotarySpec
 from tilework.specs.norms import GroupNormSpec, LayerNormSpec
@@ -22,14 +22,6 @@ def f32(*shape, layout=None):
 
 def s64(*shape):
     return MemoryDesc(shape, "s64")
-
-
-def gather(view):
-    return GatherSpec(view.table, view.indices, f32(*view.shape))
-
-
-def scatter(view):
-    return ScatterSpec(f32(*view.shape), view.indices, view.table, "add")
 
 
 SPECS = {
@@ -50,8 +42,8 @@ SPECS = {
     ),
     "concat": lambda: ConcatSpec(None, [f32(B, S, 8), f32(B, 1, 8)], 1, f32(B, S + 1, 8)),
     "embedding": lambda: EmbeddingSpec(src=s64(B, S), weights=f32(100, 64), dst=f32(B, S, 64)),
-    "gather": lambda: gather(select(f32(B, S, 64), [None, s64(S)])),
-    "scatter": lambda: scatter(along(f32(B, S), s64(B, S), 1)),
+    "gather": lambda: GatherSpec(f32(S, B, 1, 64, layout="bacd"), [s64(1, S, 1)], f32(B, S, 64)),
+    "scatter": lambda: ScatterSpec(f32(B, S), [s64(B, S)], f32(S, B, 1, layout="bac"), "add"),
     "iota": lambda: IotaSpec(s64(B, S), 1, start=S),
     "argmax": lambda: ArgExtremeSpec(f32(B, S), s64(B, 1), 1),
     "top-k": lambda: TopKSpec(f32(B, S), f32(B, S // 2), s64(B, S // 2), 1),

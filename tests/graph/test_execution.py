@@ -1,7 +1,9 @@
+import _thread
 import functools
 import gc
 import math
 import signal
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -265,12 +267,13 @@ def test_a_signal_stops_a_long_run_between_steps():
     short(addresses)  # so that no kernel is left for Python to load
     result[...] = 0
     previous = signal.signal(signal.SIGALRM, interrupt)
+    timer = threading.Timer(0.05, _thread.interrupt_main, [signal.SIGALRM])
     try:
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            timer.start()
             long(addresses)
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        timer.join()
         signal.signal(signal.SIGALRM, previous)
     assert not result.any()  # the last step was never reached
     short(addresses)

@@ -150,7 +150,7 @@ def test_an_epilogue_may_capture_a_great_many_numbers(layer):
 def test_more_operands_than_a_call_holds_are_refused(layer):
     x, w, _ = layer
     with pytest.raises(tw.Unimplemented, match=r"linear: .*operands"):
-        tw.linear(x[0], w[:1], epilogue=lambda v: sum(range(140), v))
+        tw.linear(x[0], w[:1], epilogue=lambda v: sum(range(520), v))
 
 
 @pytest.mark.parametrize(
