@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tilework.cli.contenders.ort import Graph
 
 Arrays = Mapping[str, Array]
+Results = Array | Arrays  # the only output, or all of them by name
 
 
 class Problem(ABC):
@@ -31,7 +32,9 @@ class Problem(ABC):
     primitive: ClassVar[Callable[..., PrimitiveDesc]]
     streamed: ClassVar[str]  # the argument that `--cold` keeps out of the caches
     leading: ClassVar[str] = "src"  # the input that each call brings, whose type sets the peak rate
+    outputs: tuple[str, ...] = ("dst",)  # the tensors that it writes
     handles_quantized: ClassVar[bool] = False  # whether `tilework` and `onnx` heed `is_quantized`
+    onednn_indices: ClassVar[Mapping[str, int]] = {}  # DNNL_ARG_* of the arguments that only it has
     rated_tokens = 0  # if there are any, times are shown as tokens a second
 
     def __init__(self, arguments: dict[str, Tensor], attributes: Attributes, **parameters: Any) -> None:
@@ -44,6 +47,11 @@ class Problem(ABC):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def written(self) -> int:
+        """The bytes of the outputs."""
+        return sum(self.tensors[name].nbytes for name in self.outputs)
 
     @property
     def is_quantized(self) -> bool:
@@ -61,6 +69,10 @@ class Problem(ABC):
         """The relative and absolute error that the operation itself may have on the test data."""
         return 0, 0
 
+    def magnitude(self, name: str) -> float:
+        """What an output's absolute error is relative to. It is more than 1 for a long sum."""
+        return 1
+
     @property
     def grain(self) -> dict[str, int]:
         """For the axes that cannot be checked in any pieces: what a piece must be a multiple of."""
@@ -74,12 +86,21 @@ class Problem(ABC):
         """The same, for an operation that needs to know where in dst the piece lies."""
         return self.reference(arrays)
 
+    def references_at(self, arrays: Arrays, where: tuple[slice, ...]) -> Mapping[str, Array]:
+        """A piece of every output. Pieces are cut along the axes that all outputs have."""
+        if self.outputs == ("dst",):
+            return {"dst": self.reference_at(arrays, where)}
+        return self.primitive_desc().spec.references(arrays)
+
     def operands(self) -> Operands:
-        """The inputs filled with test data, and room for the result."""
-        inputs = {
-            name: Operand(name, tensor).fill() for name, tensor in self.tensors.items() if name != "dst"
-        }
-        return inputs | {"dst": Operand("dst", self.tensors["dst"])}
+        """The inputs filled with test data, and room for the results."""
+        operands = {name: Operand(name, tensor) for name, tensor in self.tensors.items()}
+        return {name: each if name in self.outputs else each.fill() for name, each in operands.items()}
+
+    def results(self, operands: Operands) -> Results:
+        """What the outputs' operands now hold."""
+        found = {name: operands[name].values() for name in self.outputs}
+        return found if len(found) > 1 else found[self.outputs[0]]
 
     def primitive_desc(self) -> PrimitiveDesc:
         descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
@@ -95,7 +116,7 @@ class Problem(ABC):
         """In place of both the primitive and the array function, for `tw.ukernel` or `tw.graph`."""
         return None
 
-    def verify_whole(self, operands: Operands, run: Callable[[], Array]) -> bool:
+    def verify_whole(self, operands: Operands, run: Callable[[], Any]) -> bool:
         """In place of `reference`, for a problem that cannot be cut into pieces. False if this one can."""
         return False
 
@@ -115,7 +136,7 @@ class Problem(ABC):
         return []
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
-        """Each call that might be the fastest."""
+        """Each call that might be the fastest. It returns a tensor, or a tuple in the order of `outputs`."""
         raise Unimplemented("no such function")
 
     def onnx(self, graph: "Graph", arrays: Arrays) -> str:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from tilework.cli.operand import Operand, Operands
-from tilework.cli.problem import Problem
+from tilework.cli.problem import Problem, Results
 from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import epsilon, round_to
 from tilework.layout import data_type
@@ -39,44 +40,49 @@ class Tolerance(NamedTuple):
     @classmethod
     def lenient(cls, problem: Problem) -> "Tolerance":
         """For peers, which may round to the result's type after each step, at magnitudes of a few units."""
-        step = max(2 * epsilon(problem.tensors["dst"].numpy_type), 1e-4)
+        step = max(*(2 * epsilon(problem.tensors[name].numpy_type) for name in problem.outputs), 1e-4)
         return cls(step, 4 * step)
 
 
-def verify(problem: Problem, operands: Operands, run: Callable[[], Array], tolerance: Tolerance) -> None:
+def verify(problem: Problem, operands: Operands, run: Callable[[], Results], tolerance: Tolerance) -> None:
     """Make one call, and raise Mismatch unless what it gives is the reference's result."""
     if problem.verify_whole(operands, run):
         return
-    dst = operands["dst"]
-    inputs = {name: operand.values() for name, operand in operands.items() if name != "dst"}
+    outputs = {name: operands[name] for name in problem.outputs}
+    inputs = {name: operand.values() for name, operand in operands.items() if name not in outputs}
+    for operand in outputs.values():
+        operand.poison()
     if problem.attributes.reads_dst:
-        dst.fill()
-        inputs["dst"] = Operand("dst", dst.tensor).fill().values()
-    else:
-        dst.poison()
+        inputs["dst"] = Operand("dst", operands["dst"].fill().tensor).fill().values()
 
-    result = run()
-    if (result.shape, result.dtype) != (dst.tensor.shape, dst.tensor.numpy_type):
-        raise Mismatch(f"the result is {result.dtype} of shape {result.shape}")
-    if not dst.has_zero_padding():
-        raise Mismatch("the padding is not zero")
+    found = run()
+    results = found if isinstance(found, Mapping) else {problem.outputs[0]: found}
+    for name, operand in outputs.items():
+        result = results[name]
+        if (result.shape, result.dtype) != (operand.tensor.shape, operand.tensor.numpy_type):
+            raise Mismatch(f"the result is {result.dtype} of shape {result.shape}")
+        if not operand.has_zero_padding():
+            raise Mismatch("the padding is not zero")
 
-    count, example = 0, ""
+    counts, examples = Counter[str](), dict[str, str]()
     for piece in _pieces(problem):
-        where = _index(dst.tensor, piece)
+        parts = {name: array[_index(problem.tensors[name], piece)] for name, array in inputs.items()}
         with np.errstate(all="ignore"):
-            got = result[where]
-            parts = {name: array[_index(problem.tensors[name], piece)] for name, array in inputs.items()}
-            exact = problem.reference_at(parts, where)
-            exact = exact.clip(*data_type(dst.tensor.dtype).limits) if dst.tensor.bits < 8 else exact
-            wrong = _differences(got, exact, tolerance)
-        if wrong.any() and not example:
-            first = np.unravel_index(wrong.argmax(), wrong.shape)
-            place = [int(i) + (span.start or 0) for i, span in zip(first, where, strict=True)]
-            example = f"dst{place} is {float(got[first]):.9g}, not {exact[first]:.9g}"
-        count += int(np.count_nonzero(wrong))
-    if count:
-        raise Mismatch(f"{count:,} of {result.size:,} values differ; {example}")
+            references = problem.references_at(parts, _index(problem.tensors[problem.outputs[0]], piece))
+        for name in outputs:
+            tensor, exact = problem.tensors[name], references[name]
+            where, absolute = _index(tensor, piece), tolerance.absolute * problem.magnitude(name)
+            got = results[name][where]
+            with np.errstate(all="ignore"):
+                exact = exact.clip(*data_type(tensor.dtype).limits) if tensor.bits < 8 else exact
+                wrong = _differences(got, exact, tolerance._replace(absolute=absolute))
+            if wrong.any() and name not in examples:
+                first = np.unravel_index(wrong.argmax(), wrong.shape)
+                place = [int(i) + (span.start or 0) for i, span in zip(first, where, strict=True)]
+                examples[name] = f"{name}{place} is {float(got[first]):.9g}, not {exact[first]:.9g}"
+            counts[name] += int(np.count_nonzero(wrong))
+    for name, example in examples.items():
+        raise Mismatch(f"{counts[name]:,} of {results[name].size:,} values differ; {example}")
 
 
 def _differences(got: Array, exact: Array, tolerance: Tolerance) -> Array:
@@ -93,10 +99,11 @@ def _differences(got: Array, exact: Array, tolerance: Tolerance) -> Array:
 
 
 def _pieces(problem: Problem) -> Iterator[Piece]:
-    """Cover dst, halving whichever axis shrinks a piece's operands most until they are small enough."""
-    dst = problem.tensors["dst"]
-    whole = dict(zip(dst.axes, dst.shape, strict=True))
-    if 0 in dst.shape:
+    """Cover the outputs, halving the axis that shrinks a piece's operands most until they are small."""
+    first, *others = (problem.tensors[name] for name in problem.outputs)
+    sizes = zip(first.axes, first.shape, strict=True)
+    whole = {axis: size for axis, size in sizes if all(axis in other.axes for other in others)}
+    if 0 in whole.values():
         return
 
     def elements(extents: dict[str, int]) -> int:
@@ -106,7 +113,7 @@ def _pieces(problem: Problem) -> Iterator[Piece]:
         )
 
     extents, grain = whole, dict.fromkeys(whole, 1) | problem.grain
-    while elements(extents) > PIECE_ELEMENTS and extents != grain:
+    while elements(extents) > PIECE_ELEMENTS and any(extents[axis] > grain[axis] for axis in whole):
         halves = (
             extents | {axis: -(-size // (2 * grain[axis])) * grain[axis]}
             for axis, size in extents.items()

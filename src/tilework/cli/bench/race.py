@@ -100,5 +100,5 @@ class Race(ExitStack):
             if copies > MOST_COPIES:
                 raise MemoryError(f"--cold would take {copies:,} copies of {problem.streamed}")
         # Libraries allocate their own result, and hold a few packed forms while the fastest is chosen.
-        require_memory(footprint(problem) + problem.tensors["dst"].nbytes + 3 * (copies - 1) * streamed)
+        require_memory(footprint(problem) + problem.written + 3 * (copies - 1) * streamed)
         return copies

@@ -8,8 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from tilework.cli.bench.stopwatch import Stopwatch
 from tilework.cli.operand import Operand, Operands
-from tilework.cli.problem import Problem
-from tilework.cli.tensor import Array
+from tilework.cli.problem import Problem, Results
 from tilework.cli.verify import Tolerance, verify
 
 TRIAL_SECONDS = 0.02  # enough to tell apart a library's ways of doing one problem
@@ -27,10 +26,10 @@ class Entry(NamedTuple):
 
 class Call(NamedTuple):
     run: partial[Any]  # all that is timed
-    read: Callable[[Any], Array]  # from what `run` returns to the result
+    read: Callable[[Any], Results]  # from what `run` returns to the results
     implementation: str
 
-    def once(self) -> Array:
+    def once(self) -> Results:
         return self.read(self.run())
 
 

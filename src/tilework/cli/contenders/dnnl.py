@@ -15,7 +15,7 @@ from typing import Any
 from tilework.errors import Unimplemented
 
 # From dnnl_types.h and dnnl_common_types.h; these keep their values throughout version 3.
-FORWARD_INFERENCE = 96
+FORWARD_TRAINING, FORWARD_INFERENCE, BACKWARD, BACKWARD_DATA = 64, 96, 128, 160
 _CPU, _IN_ORDER, _ALLOCATE = 1, 1, c_void_p(-1)
 _REFUSALS = (2, 3)  # invalid arguments, unimplemented
 _QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
@@ -123,6 +123,9 @@ class Dnnl:
         """The layout that `pd` has settled on, valid for as long as `pd` is."""
         desc: Handle = self._function("primitive_desc_query_md", Handle)(pd, _QUERY_ARGUMENT, index)
         return desc
+
+    def nbytes(self, desc: Handle) -> int:
+        return int(self._function("memory_desc_get_size", ctypes.c_size_t)(desc))
 
     def equal(self, a: Handle, b: Handle) -> bool:
         return bool(self._function("memory_desc_equal", c_int)(a, b))

@@ -44,7 +44,7 @@ class Traffic(Limit):
             # Speed depends on which cache the data fits, so read as much as one cycle through the copies.
             footprint = problem.nbytes + (copies - 1) * problem.tensors[problem.streamed].nbytes
             return Entry(Stopwatch([partial(limits.read(footprint))]), scale=problem.nbytes / footprint)
-        written = problem.tensors["dst"].nbytes
+        written = problem.written
         run = limits.copy(copies * (problem.nbytes - written), copies * written)
         return Entry(Stopwatch([partial(run)]), scale=1 / copies)
 

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 from ctypes import c_float
 from pathlib import Path
 
+from tilework.cli.backward import Backward
 from tilework.cli.contenders.contender import Call, Peer
 from tilework.cli.contenders.dnnl import Dnnl, Handle, c_dims, find_library
 from tilework.cli.drivers.streaming import ManySources
 from tilework.cli.operand import Operand, Operands
-from tilework.cli.problem import Problem
-from tilework.cli.tensor import Array
+from tilework.cli.problem import Problem, Results
 
 # The DNNL_ARG_* constants.
 _SRC, _SRC_1, _DST, _WEIGHTS, _BIAS, _POST_OP = 1, 2, 17, 33, 41, 32768
-_MULTIPLE_SRC = 1024
+_WORKSPACE, _DIFF, _MULTIPLE_SRC = 64, 128, 1024
 _PARAMETERS = {"scales": 4096, "zero_points": 8192}
 _OTHERS = {"src_1": _SRC_1, "src_2": 3, "mean": 49, "variance": 50, "scale": 51, "shift": 52}
 
@@ -39,34 +39,64 @@ class OneDnn(Peer):
             yield from graphs
             return
         stored = {name: self._desc(problem, operand) for name, operand in operands.items()}
-        asked = {
-            name: self._desc(problem, operands[name], "any") if tensor.tag == "any" else stored[name]
-            for name, tensor in problem.tensors.items()
-        }
-        pd = problem.onednn(dnnl, asked, self._attr(problem, asked))
+        if isinstance(problem, Backward):
+            forward = problem.forward
+            inputs = {name: each for name, each in operands.items() if name in forward.tensors}
+            inputs |= {name: Operand(name, forward.tensors[name]) for name in forward.outputs}
+            asked = self._asked(forward, inputs)
+            hint = forward.onednn(dnnl, asked, self._attr(forward, asked))
+            asked = self._asked(problem, operands)
+            pd = problem.onednn_backward(dnnl, asked, hint, self._attr(problem, asked))
+            workspace = self._workspace(hint)
+            if workspace:
+                dnnl.bind(hint, self._memories(forward, hint, inputs) | workspace)()
+            operands = {name: operands[name] for name in problem.arguments}
+        else:
+            asked = self._asked(problem, operands)
+            pd = problem.onednn(dnnl, asked, self._attr(problem, asked))
+            workspace = self._workspace(pd)
+        indices, used = _indices(problem), self._memories(problem, pd, operands)
 
-        indices = _indices(problem)
-        given = {name: dnnl.memory(stored[name], operands[name].bytes.ctypes.data) for name in operands}
-        used = dict(given)
-        chosen = {
-            name: desc
-            for name, tensor in problem.tensors.items()
-            if tensor.tag == "any"
-            and not dnnl.equal(desc := dnnl.argument_desc(pd, indices[name]), stored[name])
-        }
-        for name, desc in chosen.items():
-            used[name] = dnnl.memory(desc)
-            dnnl.bind(dnnl.reorder_desc(stored[name], desc), {_SRC: given[name], _DST: used[name]})()
-
-        def read(status: int) -> Array:
+        def read(status: int) -> Results:
             if status:
                 raise RuntimeError(f"dnnl_primitive_execute returned {status}")
-            if "dst" in chosen:
-                back = dnnl.reorder_desc(dnnl.argument_desc(pd, _DST), stored["dst"])
-                dnnl.bind(back, {_SRC: used["dst"], _DST: given["dst"]})()
-            return operands["dst"].values()
+            for name in problem.outputs:
+                if chosen := self._chosen(problem, pd, operands[name]):
+                    given = dnnl.memory(stored[name], operands[name].bytes.ctypes.data)
+                    dnnl.bind(
+                        dnnl.reorder_desc(chosen, stored[name]), {_SRC: used[indices[name]], _DST: given}
+                    )()
+            return problem.results(operands)
 
-        yield Call(dnnl.bind(pd, {indices[name]: used[name] for name in used}), read, dnnl.implementation(pd))
+        yield Call(dnnl.bind(pd, used | workspace), read, dnnl.implementation(pd))
+
+    def _asked(self, problem: Problem, operands: Operands) -> dict[str, Handle]:
+        return {
+            name: self._desc(problem, operand, "any" if operand.tensor.tag == "any" else "")
+            for name, operand in operands.items()
+        }
+
+    def _chosen(self, problem: Problem, pd: Handle, operand: Operand) -> Handle | None:
+        """The layout that oneDNN wants, if it was free to choose and that is not the test data's."""
+        if operand.tensor.tag != "any":
+            return None
+        desc = self._dnnl.argument_desc(pd, _indices(problem)[operand.name])
+        return None if self._dnnl.equal(desc, self._desc(problem, operand)) else desc
+
+    def _memories(self, problem: Problem, pd: Handle, operands: Operands) -> dict[int, Handle]:
+        """The operands by oneDNN's indices, copied where it has chosen another layout."""
+        dnnl, indices, memories = self._dnnl, _indices(problem), dict[int, Handle]()
+        for name, operand in operands.items():
+            stored = self._desc(problem, operand)
+            memories[indices[name]] = given = dnnl.memory(stored, operand.bytes.ctypes.data)
+            if chosen := self._chosen(problem, pd, operand):
+                memories[indices[name]] = used = dnnl.memory(chosen)
+                dnnl.bind(dnnl.reorder_desc(stored, chosen), {_SRC: given, _DST: used})()
+        return memories
+
+    def _workspace(self, pd: Handle) -> dict[int, Handle]:
+        desc = self._dnnl.argument_desc(pd, _WORKSPACE)
+        return {_WORKSPACE: self._dnnl.memory(desc)} if desc and self._dnnl.nbytes(desc) else {}
 
     def _desc(self, problem: Problem, operand: Operand, tag: str = "") -> Handle:
         """By default in the layout of the test data."""
@@ -112,7 +142,11 @@ class OneDnn(Peer):
 
 
 def _indices(problem: Problem) -> dict[str, int]:
-    indices = {"src": _SRC, "weights": _WEIGHTS, "bias": _BIAS, "dst": _DST} | _OTHERS
+    indices = (
+        {"src": _SRC, "weights": _WEIGHTS, "bias": _BIAS, "dst": _DST} | _OTHERS | problem.onednn_indices
+    )
+    indices |= {f"diff_{name}": _DIFF + index for name, index in indices.items()}
+    indices |= {"diff_scale": 255, "diff_shift": 256}
     if isinstance(problem, ManySources):
         indices |= {name: _MULTIPLE_SRC + index for index, name in enumerate(problem.sources)}
     for position, (op, names) in enumerate(problem.attributes.chain(), start=1):

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 import tilework as tw
+from tilework.cli.backward import Backward
 from tilework.cli.contenders.contender import Call, Library
 from tilework.cli.operand import Operand, Operands
-from tilework.cli.problem import Problem
-from tilework.cli.tensor import Array
+from tilework.cli.problem import Problem, Results
 from tilework.cli.verify import Tolerance
 from tilework.errors import Unimplemented
 from tilework.primitives import Primitive, PrimitiveDesc
@@ -37,23 +37,32 @@ class Tilework(Library):
 
 
 def primitive_call(problem: Problem, operands: Operands) -> Call:
-    """The primitive with all but its leading input and dst bound, as a framework would hold it."""
+    """The primitive with all but its leading input and its outputs bound, as a framework would hold it."""
     if call := problem.direct_call(operands):
         return call
     pd = problem.primitive_desc()
     primitive = pd.create()
-    memories = {
+    memories = _memories(pd, primitive, operands)
+    if isinstance(problem, Backward) and "workspace" in memories:
+        forward = (hint := problem.forward.primitive_desc()).create()
+        inputs = {name: each for name, each in operands.items() if name not in problem.forward.outputs}
+        forward.bind(**_memories(hint, forward, inputs))(workspace=memories["workspace"])
+    brought = {name: memories.pop(name) for name in (problem.leading, *problem.outputs)}
+
+    def read(_: object) -> Results:
+        for name in problem.outputs:
+            if brought[name].desc != (stored := operands[name].tensor.stored_desc()):
+                tw.reorder(brought[name], out=tw.Memory(stored, operands[name].bytes))
+        return problem.results(operands)
+
+    return Call(partial(primitive.bind(**memories), **brought), read, pd.impl_name)
+
+
+def _memories(pd: PrimitiveDesc, primitive: Primitive, operands: Operands) -> dict[str, tw.Memory]:
+    return {
         name: _memory(pd, primitive, operands[name]) if name in operands else primitive.make_memory(name)
         for name in pd.arguments
     }
-    src, dst = memories.pop(problem.leading), memories.pop("dst")
-
-    def read(_: object) -> Array:
-        if dst.desc != operands["dst"].tensor.stored_desc():
-            tw.reorder(dst, out=tw.Memory(operands["dst"].tensor.stored_desc(), operands["dst"].bytes))
-        return operands["dst"].values()
-
-    return Call(partial(primitive.bind(**memories), **{problem.leading: src}, dst=dst), read, pd.impl_name)
 
 
 def _memory(pd: PrimitiveDesc, primitive: Primitive, operand: Operand) -> tw.Memory:

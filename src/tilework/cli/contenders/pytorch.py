@@ -7,7 +7,7 @@ from typing import Any
 from tilework.cli.contenders.contender import Call, Peer
 from tilework.cli.contenders.unfused import with_post_ops
 from tilework.cli.operand import Operands
-from tilework.cli.problem import Problem
+from tilework.cli.problem import Problem, Results
 from tilework.cli.tensor import Array
 from tilework.errors import Unimplemented
 
@@ -32,10 +32,15 @@ class PyTorch(Peer):
         def to_torch(array: Array) -> Any:
             return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
-        def read(result: Any) -> Array:
-            dtype = problem.tensors["dst"].numpy_type
-            bits: Array = result.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy()
+        def from_torch(name: str, tensor: Any) -> Array:
+            dtype = problem.tensors[name].numpy_type
+            bits: Array = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy()
             return bits.view(dtype)
+
+        def read(result: Any) -> Results:
+            results = zip(problem.outputs, result if isinstance(result, tuple) else (result,), strict=True)
+            found = {name: from_torch(name, tensor) for name, tensor in results}
+            return found if len(found) > 1 else found[problem.outputs[0]]
 
         tensors = {name: to_torch(operand.array) for name, operand in operands.items()}
         for run in problem.pytorch(tensors):
