@@ -149,6 +149,39 @@ def test_the_callers_allocator_holds_the_temporaries():
             partition.compile(allocator=bad).execute([values])
 
 
+def test_the_callers_allocator_holds_the_kernels_scratch():
+    x, buffers = LogicalTensor("x", "f32", (200, 300)), []
+    (partition,) = Graph([Op("MatMul", [x, x], [T["y"]], transpose_b=True)]).get_partitions()
+    values = np.full(x.shape, 3, np.float32)
+    compiled = partition.compile(allocator=lambda n: buffers.append(bytearray(n)) or buffers[-1])
+    assert_array_equal(compiled.execute([values])[0], values @ values.T)
+    assert values[0, :64].tobytes() in buffers[-1]  # a packed panel
+
+
+def test_axes_and_sizes_may_be_tensors():
+    x, values = LogicalTensor("x", "f32", (2, 3, 4)), np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    axes = LogicalTensor("axes", "s32", (1,), constant=True)
+    (partition,) = Graph([Op("ReduceSum", [x, axes], [T["y"]])]).get_partitions()
+    compiled, given = partition.compile(), np.int32([0])
+    for given[0] in (1, 2, 0, -2, 1):
+        assert_array_equal(compiled.execute([values, given])[0], values.sum(given[0]))
+    assert compiled.query_logical_tensor("y", {"axes.0": -1}).shape == (2, 3)
+    with pytest.raises(tw.InvalidArguments, match="axis"):
+        compiled.execute([values, np.int32([3])])
+    assert_array_equal(partition.compile(constants={"axes": given}).execute([values])[0], values.sum(1))
+
+    halves, sizes = LogicalTensor("halves", "f32", (1,)), LogicalTensor("sizes", "s32")
+    graph = Graph([Op("Add", [halves, halves], [T["a"]]), Op("TypeCast", [T["a"]], [sizes])])
+    graph.add("Interpolate", [x, sizes], [T["y"]], mode="nearest", data_format="NCX")
+    first, second = graph.get_partitions()
+    resize = second.compile([LogicalTensor("sizes", "s32", (1,))])
+    for factor in (2, 3):
+        (size,) = first.compile().execute([np.float32([2 * factor])])
+        assert_array_equal(resize.execute([values, size])[0], values.repeat(factor, 2))
+    with pytest.raises(tw.InvalidArguments):
+        resize.execute([values, np.int32([-1])])
+
+
 def test_unsupported_operations_are_alone_and_partitions_have_no_cycle():
     x, codes = LogicalTensor("x", "f32", (4,)), LogicalTensor("q", "s8", (4,))
     graph = Graph()

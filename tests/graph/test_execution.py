@@ -19,6 +19,7 @@ from tilework.graph.ops.host import Host
 from tilework.graph.ops.leaves import Pick
 from tilework.layout import f32
 from tilework.runtime import kernels
+from tilework.specs.window import Window
 
 
 def gelu(x):
@@ -286,3 +287,16 @@ def test_an_input_that_is_written_and_then_transposed_in_place_keeps_what_was_wr
         return {"outputs": [], "updates": [(x, g.transpose(written))]}
 
     Model(function, (4, 4), (2, 2)).check(random(4, 4), random(2, 2))
+
+
+@pytest.mark.parametrize("shape", [(64, 32, 3, 3), (35, 47, 3, 3)])
+def test_winograds_weights_are_held_once_and_can_be_restored(shape):
+    filters = weights(*shape)
+    given, copy = weakref.ref(filters.op.array), filters.op.array.copy()
+    window = Window.of("conv", (40, 40), 3, 1, 1, 1, False)
+    model = Model(lambda x: g.conv(x, filters, None, window, 1), (1, shape[1], 40, 40))
+    model.check(random(1, shape[1], 40, 40), tolerance=1e-5)
+    gc.collect()
+    assert any("winograd" in item.step.program.kernel.name for item in model.executable.work)
+    assert given() is None
+    np.testing.assert_array_equal(filters.op.array, copy)

@@ -85,7 +85,7 @@ def _run_item(job: _Job, item: Value, thread: Value) -> None:
     frame = Frame(jit.stack(Frame.nbytes))
     frame.step, frame.threads, frame.for_each, frame.clock = 0, 1, outer.for_each, jit.NULL
     frame.stamps = jit.NULL
-    frame.scratch, frame.scratch_size = jit.NULL, 0
+    frame.scratch, frame.scratch_size, frame.is_supplied = jit.NULL, 0, 0
     assert isinstance(p.run_table, Pointer)
     status = jit.call(p.run_table, p.table, slots, frame.pointer)
     with when(status != DONE):  # where memory has run out, ask for more until that fails too

@@ -87,7 +87,7 @@ class Binding:
         return call._replace(steps=steps, result=name, new=new)
 
     def run(self, allocate: Allocate = allocator.Block, timings: list[Timing] | None = None) -> Array:
-        """From Python, with the arena from `allocate`."""
+        """From Python, with all temporary memory from `allocate`."""
         calls.check(self._call)
         made = {name: Memory(new.desc) for name, new in self._new.items()}
         addresses = [

@@ -23,6 +23,7 @@ from tilework.ops.reorder import reorder
 from tilework.primitives import dispatch
 from tilework.runtime import slabs
 from tilework.runtime.memory import Memory
+from tilework.specs.convolution import PreparationSpec
 from tilework.specs.reorder import ReorderSpec
 from tilework.specs.spec import Spec
 
@@ -59,13 +60,18 @@ def memory(node: Node, preparation: Spec | None = None) -> Memory:
     """A constant as steps read it. All graphs that have this node share the one copy."""
     if (found := node.forms.get(preparation)) is None:
         found = node.forms[preparation] = _prepared(node, preparation)
-        if (
-            isinstance(preparation, ReorderSpec)
-            and BYTES.get(found.desc.dtype, found.desc.dtype) is node.dtype
-        ):
-            release(node, functools.partial(reorder, found, out_dtype=node.dtype))
+        copy = _lossless_part(found, preparation)
+        if copy is not None and BYTES.get(copy.desc.dtype, copy.desc.dtype) is node.dtype:
+            release(node, functools.partial(reorder, copy, out_dtype=node.dtype))
     result: Memory = found
     return result
+
+
+def _lossless_part(prepared: Memory, preparation: Spec | None) -> Memory | None:
+    if isinstance(preparation, PreparationSpec):
+        desc = preparation.form.lossless_part(preparation["src"])
+        return None if desc is None else Memory(desc, prepared.numpy())
+    return prepared if isinstance(preparation, ReorderSpec) else None
 
 
 def release(node: Node, restore: Callable[[], Values], keep: Container[Op] = ()) -> None:

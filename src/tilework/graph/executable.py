@@ -30,6 +30,7 @@ Allocate = Callable[[int], Any]
 _STEP, _REQUEST, _THREADS, _FOR_EACH, _CLOCK, _STAMPS = map(
     Frame.index, ("step", "request", "threads", "for_each", "clock", "stamps")
 )
+_SCRATCH, _SCRATCH_SIZE, _IS_SUPPLIED = map(Frame.index, ("scratch", "scratch_size", "is_supplied"))
 _FRAME_WORDS = len(Frame.words())
 _STEPS_WORTH_HOLDING = 8  # it costs as much as one of their OpenMP regions, even if they need none
 
@@ -160,18 +161,18 @@ class Run(NamedTuple):
         slots += tail
         for segment in executable.segments:
             if timings is None:
-                self._run(segment, slots)
+                self._run(segment, slots, allocate)
             else:
-                timings += self._timed(segment, slots)
+                timings += self._timed(segment, slots, allocate)
 
-    def _timed(self, segment: Segment | Callback, slots: array[int]) -> list[Timing]:
+    def _timed(self, segment: Segment | Callback, slots: array[int], allocate: Allocate) -> list[Timing]:
         if isinstance(segment, Callback):
             start = time.clock_gettime(time.CLOCK_MONOTONIC)
-            self._run(segment, slots)
+            self._run(segment, slots, allocate)
             return [Timing(segment.node, "", start, time.clock_gettime(time.CLOCK_MONOTONIC) - start)]
         stamps = array("q", [0] * (len(segment.work) + 1))
         slots[len(slots) - _FRAME_WORDS + _STAMPS] = stamps.buffer_info()[0]
-        self._run(segment, slots)
+        self._run(segment, slots, allocate)
         return [
             Timing(item.node, item.step.program.kernel.name, start / 1e9, (end - start) / 1e9)
             for item, (start, end) in zip(segment.work, itertools.pairwise(stamps), strict=True)
@@ -201,7 +202,7 @@ class Run(NamedTuple):
             found.append(steps.Step(program, leaves, value(item.step.cycles), complaint=complaint))
         return found
 
-    def _run(self, segment: Segment | Callback, slots: array[int]) -> None:
+    def _run(self, segment: Segment | Callback, slots: array[int], allocate: Allocate) -> None:
         if isinstance(segment, Callback):
             value = sizes.Assumptions(self.symbols).value
             inputs, outputs = (
@@ -214,8 +215,13 @@ class Run(NamedTuple):
         start, frame = slots.buffer_info()[0], len(slots) - _FRAME_WORDS
         slots[frame + _STEP], slots[frame + _FOR_EACH], slots[frame + _CLOCK] = 0, for_each, clock
         slots[frame + _THREADS] = threads.get_num_threads()
+        slots[frame + _IS_SUPPLIED], slots[frame + _SCRATCH_SIZE] = allocate is not allocator.Block, 0
         run, table = _run_table(entry, segment.holds_team), segment.table.buffer_info()[0]
         while status := run(table, start, start + frame * slots.itemsize):
+            if status == steps.NEEDS_SCRATCH and slots[frame + _IS_SUPPLIED]:
+                scratch = allocate(nbytes := slots[frame + _REQUEST])
+                slots[frame + _SCRATCH], slots[frame + _SCRATCH_SIZE] = scratch.address, nbytes
+                continue
             step = segment.work[slots[frame + _STEP]].step
             with sizes.assuming(self.symbols):  # an error may quote sizes
                 steps.supply(step, self.executable.operation, status, slots[frame + _REQUEST])

@@ -38,6 +38,7 @@ class Frame(jit.Record):
     for_each = PointerField()
     scratch = PointerField()
     scratch_size = IntField()
+    is_supplied = IntField()  # whether the caller sees to scratch memory, instead of the pool
     step = IntField()
     request = IntField()
     clock = PointerField()  # `clock_gettime`, or null for work that is too brief to pause
@@ -255,7 +256,7 @@ def run_table(table: Pointer, buffers: Pointer, frame: Frame, take: Pointer, giv
             jit.break_if(status.value == PAUSED)
             with jit.repeat():
                 status.value = jit.call(row.entry, parameters, frame.pointer)
-                jit.break_if(status.value != NEEDS_SCRATCH)
+                jit.break_if((status.value != NEEDS_SCRATCH) | (frame.is_supplied != 0))
                 return_borrowed()
                 borrowed.value = jit.call_for_pointer(take, frame.request)
                 jit.break_if(borrowed.value.is_null)

@@ -29,6 +29,9 @@ class WeightsForm(Protocol):
     def dtype(self) -> DataType:
         """That of the weights before they are prepared."""
 
+    def lossless_part(self, weights: MemoryDesc) -> MemoryDesc | None:
+        """Where the prepared bytes hold the weights themselves, if they do."""
+
 
 class ConvolutionSpec(Spec):
     """dst[N, OC, ...] = src[N, IC, ...] correlated with weights[OC, IC / groups, *kernel], plus bias[OC].

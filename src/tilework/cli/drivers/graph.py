@@ -57,6 +57,9 @@ class WholeGraph(Problem):
     def __init__(self, graph: tw.graph.Graph, shapes: Mapping[Id, tuple[int, ...]]) -> None:
         self._ops, partitions = graph.ops, graph.get_partitions()
         self._obstacle = next((f"{p.ops[0]}: {p.reason}" for p in partitions if p.reason), "")
+        for op in self._ops:
+            if op.shaper:
+                self._obstacle = f"{op}: a file does not hold the values of tensor {op.shaper.id!r}"
         if not partitions:
             raise InvalidArguments("the graph has no operations")
         self._order, self._inputs, self._outputs = (
@@ -112,7 +115,8 @@ class WholeGraph(Problem):
             t.id: build.input(str(t.id), t.desc.shape, BYTES.get(t.dtype, t.dtype)) for t in self._inputs
         }
         for op in self._order:
-            found |= zip((t.id for t in op.outputs), op.nodes([found[t.id] for t in op.inputs]), strict=True)
+            made = op.nodes([found[t.id] for t in op.inputs], {})
+            found |= zip((t.id for t in op.outputs), made, strict=True)
         return found
 
     @property

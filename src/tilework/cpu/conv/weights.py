@@ -9,6 +9,7 @@ from tilework.cpu.blocks import COPY
 from tilework.cpu.conv.direct.method import Direct
 from tilework.cpu.conv.layer import Filter, Taps
 from tilework.cpu.conv.method import Arena, Method
+from tilework.cpu.conv.winograd.method import Winograd
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.layout import DataType, MemoryDesc
@@ -41,6 +42,13 @@ class Form(NamedTuple):
     def desc(self) -> MemoryDesc:
         dtype = self.method.weights_type
         return MemoryDesc((self.starts()[1] // dtype.itemsize,), dtype)
+
+    def lossless_part(self, weights: MemoryDesc) -> MemoryDesc | None:
+        if not isinstance(self.method, Winograd) or len(self.filter.parts) != 1:
+            return None
+        plain = self._replace(method=self.method.plain)
+        layout = plain.as_layout(weights)
+        return layout and layout.with_offset(self.desc.size - plain.desc.size)
 
     def as_layout(self, weights: MemoryDesc) -> MemoryDesc | None:
         """The same bytes as a blocked layout of the weights, if they are one."""

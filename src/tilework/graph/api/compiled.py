@@ -19,6 +19,7 @@ from tilework.graph.layouts import dense
 from tilework.graph.nodes import Type
 from tilework.graph.profile import Profile
 from tilework.layout import MemoryDesc
+from tilework.ops.reorder import reorder
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
@@ -39,11 +40,12 @@ class CompiledPartition:
         build: Build,
         inputs: Sequence[LogicalTensor],
         outputs: Sequence[LogicalTensor],
+        shapers: Mapping[Id, Sequence[str]],
         typical: Mapping[str, int],
         allocator: Allocator | None,
     ) -> None:
         self.inputs, self.outputs, self._allocator = tuple(inputs), tuple(outputs), allocator
-        self._ports = _Ports(Compiled("graph", build), self.inputs, self.outputs)
+        self._ports = _Ports(Compiled("graph", build), self.inputs, self.outputs, shapers)
         self._typical, self._gate = dict(typical), gated(self._ports.execute)
         if typical or not self._ports.names:
             values = self._values({})
@@ -54,8 +56,9 @@ class CompiledPartition:
         values, names = {**self._typical, **given}, self._ports.names
         if values.keys() != {*names}:
             _fail(f"sizes must have a value for each of {names}, got {values}")
-        if not all(isinstance(size, numbers.Integral) and size >= 0 for size in values.values()):
-            _fail(f"sizes must be integers from 0 up, got {values}")
+        for name, size in values.items():
+            if not isinstance(size, numbers.Integral) or (size < 0 and name in self._ports.lengths):
+                _fail(f"sizes must be integers from 0 up, got {values}")
         return {name: int(values[name]) for name in names}
 
     def query_logical_tensor(self, id: Id, sizes: Mapping[str, int] = {}) -> LogicalTensor:
@@ -90,10 +93,10 @@ class CompiledPartition:
         return self._run(arrays)
 
     def _run(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
-        results: tuple[Array, ...] = (
-            self._ports.bind(arrays).run(self._allocate) if self._allocator else self._gate(*arrays)
-        )
-        return results
+        if self._allocator:
+            return tuple(self._ports.bind(arrays).run(self._allocate))
+        # The gate remembers a call by its arrays' shapes, and not by their values.
+        return tuple(self._ports.bind(arrays).run() if self._ports.shapers else self._gate(*arrays))
 
     def _allocate(self, nbytes: int) -> SimpleNamespace:
         assert self._allocator
@@ -133,10 +136,16 @@ class _Ports:
     """Checks arrays against the ports, and binds them to a plan."""
 
     def __init__(
-        self, compiled: Compiled, inputs: Sequence[LogicalTensor], outputs: Sequence[LogicalTensor]
+        self,
+        compiled: Compiled,
+        inputs: Sequence[LogicalTensor],
+        outputs: Sequence[LogicalTensor],
+        shapers: Mapping[Id, Sequence[str]],
     ) -> None:
-        self.compiled, self._inputs, self._outputs = compiled, inputs, outputs
-        self.names = [*{size: None for t in inputs for size in t.shape or () if isinstance(size, str)}]
+        """`shapers` names the elements of the inputs that hold axes or sizes."""
+        self.compiled, self._inputs, self._outputs, self.shapers = compiled, inputs, outputs, shapers
+        self.lengths = [*{size: None for t in inputs for size in t.shape or () if isinstance(size, str)}]
+        self.names = [*self.lengths, *(name for names in shapers.values() for name in names)]
 
     def descs(self, translation: Translation, values: Mapping[str, int]) -> list[MemoryDesc]:
         """The ports as they were declared, with "any" outputs in the layout that they are computed in."""
@@ -168,6 +177,9 @@ class _Ports:
             if len(shape) != desc.ndim or (tuple(wanted), port.dtype) != (desc.shape, desc.dtype):
                 known = "".join(f", with {name} = {values[name]}" for name in values if name in shape)
                 port.fail(f"it must be {port.dtype} {shape}{known}; got {desc.dtype} {desc.shape}")
+            if port.id in self.shapers:
+                elements = reorder(operands[index].memory).ravel().tolist()
+                values.update(zip(self.shapers[port.id], elements, strict=True))
         translation = self.compiled.translation(values)
         like = operands[0].source if count else None
         places: list[calling.Place] = []

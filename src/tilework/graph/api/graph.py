@@ -108,18 +108,22 @@ class Graph:
         return [self._partition(index, group, readers) for index, group in enumerate(groups)]
 
     def _groups(self, ops: Sequence[Op], readers: dict[Id, list[Op]]) -> list[list[Op]]:
-        """By stage: the most unsupported operations on a path to each. No path returns to a stage."""
+        """By stage: the most breaks on a path to each operation. No path returns to a stage."""
+
+        def is_break(source: Op, op: Op) -> bool:
+            return bool(source.obstacle or (op.shaper and self._producers.get(op.shaper.id) is source))
+
         stages: dict[Op, int] = {}
         movable: dict[Op, None] = {}
         for op in ops:
             stages[op] = max(
-                (stages[source] + bool(source.obstacle) for source in self._sources(op)), default=0
+                (stages[source] + is_break(source, op) for source in self._sources(op)), default=0
             )
             if op.kind in _PREPARATIONS and not op.obstacle and all(s in movable for s in self._sources(op)):
                 movable[op] = None
         for op in reversed(movable):
-            later = [stages[user] for tensor in op.outputs for user in readers[tensor.id] if user in stages]
-            stages[op] = min(later, default=0)
+            users = [user for tensor in op.outputs for user in readers[tensor.id] if user in stages]
+            stages[op] = min((stages[user] - is_break(op, user) for user in users), default=0)
 
         def place(op: Op) -> tuple[int, bool]:
             return stages[op], bool(op.obstacle)

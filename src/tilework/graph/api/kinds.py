@@ -142,7 +142,7 @@ def _reduction(algorithm: str, p: float = 2) -> Builder:
     def builder(dtype: DataType, src: Node, *, axes: Ints = (), keep_dims: bool = False) -> Node:
         if not axes:
             return src
-        return build.reduce(lambda x: rows.REDUCE[algorithm](x, p, 0), src, axes, keep_dims, dtype)
+        return build.reduce(lambda x: rows.REDUCE[algorithm](x, p, 0), src, map(int, axes), keep_dims, dtype)
 
     return builder
 

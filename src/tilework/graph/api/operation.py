@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
@@ -13,13 +13,15 @@ from tilework.graph.api import kinds
 from tilework.graph.api.schema import schema
 from tilework.graph.api.tensors import Id, LogicalTensor
 from tilework.graph.nodes import Node
-from tilework.layout import f64
+from tilework.layout import f64, s32, s64
 
 END = "End"  # marks its input as a result, even if other operations read it
 KINDS = frozenset({*kinds.BUILDERS, *kinds.UNSUPPORTED, END})
 
 _SPELLINGS = {kind.lower(): kind for kind in KINDS}
-_SIZES_AS_DATA = ("Reduce", "Interpolate")  # the kinds whose second input would be axes or sizes
+
+# The attribute that a kind may take as its last input instead.
+_AS_DATA = {kind: "axes" for kind in KINDS if kind.startswith("Reduce")} | {"Interpolate": "sizes"}
 
 
 class Op:
@@ -51,6 +53,8 @@ class Op:
                         f"the {side} must be a list of logical tensors, got {tensors!r:.200}"
                     )
             self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+            # The input, if any, whose values decide the shape of the result.
+            self.shaper = inputs[1] if self.kind in _AS_DATA and len(inputs) == 2 else None
             self.obstacle = self._obstacle()  # why it is not supported, if it is not
             if self.kind == END and (len(inputs), len(outputs)) != (1, 0):
                 raise InvalidArguments("it takes one input and no output")
@@ -80,8 +84,6 @@ class Op:
     def _obstacle(self) -> str:
         if self.kind in kinds.UNSUPPORTED or self.kind == END:
             return kinds.UNSUPPORTED.get(self.kind, "")
-        if self.kind.startswith(_SIZES_AS_DATA) and len(self.inputs) == 2:
-            return "the shape of its result depends on the values of a tensor"
         may_be_narrow = self.inputs if self.kind.endswith("Dequantize") else ()
         for tensor in (*self.inputs, *self.outputs):
             if tensor.dtype is f64 or (tensor.dtype.bits < 8 and tensor not in may_be_narrow):
@@ -90,7 +92,9 @@ class Op:
 
     def _checked(self, attributes: dict[str, Any]) -> dict[str, Any]:
         wanted = schema(kinds.BUILDERS[self.kind])
-        if len(self.inputs) not in wanted.inputs:
+        if self.shaper and self.shaper.dtype not in (s32, s64):
+            raise InvalidArguments(f"the {_AS_DATA[self.kind]} must be s32 or s64, got {self.shaper.dtype}")
+        if len(self.inputs) - bool(self.shaper) not in wanted.inputs:
             least, most = wanted.inputs[0], wanted.inputs[-1]
             count = least if least == most else f"{least} to {most}" if most < 100 else f"at least {least}"
             raise InvalidArguments(f"the number of inputs must be {count}, got {len(self.inputs)}")
@@ -98,10 +102,13 @@ class Op:
             raise InvalidArguments("it has no output")
         return wanted.attributes(attributes)
 
-    def nodes(self, inputs: Sequence[Node]) -> list[Node]:
-        """Its results, in the types that its outputs have."""
+    def nodes(self, inputs: Sequence[Node], shapers: Mapping[Id, Sequence[int]]) -> list[Node]:
+        """Its results, in the types that its outputs have. `shapers` has the values of its `shaper`."""
+        attributes = dict(self.attributes)
+        if self.shaper:
+            inputs, attributes[_AS_DATA[self.kind]] = inputs[:-1], tuple(shapers[self.shaper.id])
         with self.blamed():
-            made = kinds.BUILDERS[self.kind](self.outputs[0].dtype, *inputs, **self.attributes)
+            made = kinds.BUILDERS[self.kind](self.outputs[0].dtype, *inputs, **attributes)
             results = [made] if isinstance(made, Node) else made
             if len(self.outputs) > len(results):
                 raise InvalidArguments(

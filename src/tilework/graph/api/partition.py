@@ -12,9 +12,11 @@ from tilework.graph.api import shared
 from tilework.graph.api.compiled import Allocator, CompiledPartition
 from tilework.graph.api.operation import Op
 from tilework.graph.api.tensors import Id, LogicalTensor
+from tilework.graph.constants import value
 from tilework.graph.nodes import Node, Type, describe
 from tilework.graph.ops.nibbles import Unpack
 from tilework.layout import MemoryDesc
+from tilework.layout.geometry import MAX_RANK
 from tilework.ops.reorder import reorder
 from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
@@ -56,7 +58,7 @@ class Partition:
 
         `constants` has values for constant inputs, which are copied, packed, and then no longer inputs.
         With typical `sizes` for the names in the shapes it compiles now, and else on first use; either way it
-        serves other sizes too. `allocator(nbytes)` gives each execution a buffer for its temporary tensors.
+        serves other sizes too. `allocator(nbytes)` gives each execution buffers for all its temporary data.
         """
         if self.reason:
             raise Unimplemented(f"graph: {self.ops[0]} is not supported: {self.reason}")
@@ -67,6 +69,9 @@ class Partition:
             raise InvalidArguments(f"graph: the constant {unknown[0]!r} is not among the inputs {[*ports]}")
         fixed = {id: _constant(ports.pop(id), array) for id, array in constants.items()}
         variables = [*map(_with_names, ports.values())]
+        shapers = {op.shaper.id for op in self.ops if op.shaper}
+        known = {id: value(fixed[id]).ravel().tolist() for id in shapers & fixed.keys()}
+        named = {t.id: _value_names(t) for t in variables if t.id in shapers}
         # The graph's shapes for later tensors follow from its own for the inputs.
         is_reshaped = any(self._tensors[t.id].shape not in (None, t.shape) for t in inputs)
         declared = ({} if is_reshaped else dict(self._tensors)) | {t.id: t for t in outputs}
@@ -77,8 +82,10 @@ class Partition:
                 for t in variables
             ]
             found = fixed | dict(zip(ports, map(Unpack(), given), strict=True))
+            numbers = known | {id: [values[name] for name in names] for id, names in named.items()}
             for op in self.ops:
-                for tensor, node in zip(op.outputs, op.nodes([found[t.id] for t in op.inputs]), strict=True):
+                made = op.nodes([found[t.id] for t in op.inputs], numbers)
+                for tensor, node in zip(op.outputs, made, strict=True):
                     found[tensor.id] = node
                     _check_shape(op, declared.get(tensor.id), node, values)
             targets = [build.input(f"tensor {id!r}", *found[id].type) for id in results]
@@ -86,7 +93,7 @@ class Partition:
                 [*given, *targets], [], [*zip(targets, map(found.__getitem__, results), strict=True)]
             )
 
-        return CompiledPartition(make, variables, [*results.values()], sizes, allocator)
+        return CompiledPartition(make, variables, [*results.values()], named, sizes, allocator)
 
 
 def _replaced(
@@ -112,6 +119,14 @@ def _with_names(tensor: LogicalTensor) -> LogicalTensor:
         f"{tensor.id!r}[{axis}]" if size is None else size for axis, size in enumerate(tensor.shape)
     )
     return dataclasses.replace(tensor, shape=shape)
+
+
+def _value_names(tensor: LogicalTensor) -> list[str]:
+    """The elements of a tensor of axes or sizes count among the named sizes."""
+    shape = tensor.shape or (1,)
+    if len(shape) > 1 or not isinstance(shape[0], int) or shape[0] > MAX_RANK:
+        tensor.fail(f"axes and sizes need a fixed length of up to {MAX_RANK}, got the shape {shape}")
+    return [f"{tensor.id}.{index}" for index in range(shape[0])]
 
 
 def _fits(declared: LogicalTensor, shape: Sequence[int], values: Mapping[str, int]) -> bool:

@@ -52,7 +52,7 @@ class Winograd:
         return []
 
     @property
-    def _plain(self) -> Direct:
+    def plain(self) -> Direct:
         return Direct("direct", self.target, jit.FLOAT_DOT, Outputs(), self.panels)
 
     def _grid(self, kernel: tuple[int, ...]) -> Grid:
@@ -60,10 +60,10 @@ class Winograd:
         return Grid(*(Scheme(self.size if taps > 1 else 1, taps, stride) for taps, stride in along))
 
     def _transformed(self, filter: Filter, kernel: tuple[int, ...]) -> int:
-        return self._plain.elements(filter, (kernel[0], self._grid(kernel).weights, 1))
+        return self.plain.elements(filter, (kernel[0], self._grid(kernel).weights, 1))
 
     def elements(self, filter: Filter, kernel: tuple[int, ...]) -> int:
-        return self._transformed(filter, kernel) + self._plain.elements(filter, kernel)
+        return self._transformed(filter, kernel) + self.plain.elements(filter, kernel)
 
     def prepare(self, weights: Tensor, out: Tensor, arena: Arena) -> list[Step]:
         groups, outputs, inputs, depth, *_ = weights.desc.shape
@@ -72,7 +72,7 @@ class Winograd:
         plain = out._replace(start=out.start + panels * kernel.grid.weights * depth * slab * 4)
         slabs = Slabs(panels, depth, slab, Address(plain.buffer, plain.start), Address(out.buffer, out.start))
         step = Step(program(kernel, self.target), slabs, jit.known(kernel.cycles(slabs, self.target.lanes)))
-        return [*self._plain.prepare(weights, plain, arena), step]
+        return [*self.plain.prepare(weights, plain, arena), step]
 
     def cycles(self, layer: Layer) -> int:
         filter, lanes, total = layer.filter, self.target.lanes, 0
