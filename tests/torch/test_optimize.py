@@ -229,18 +229,33 @@ def test_weights_are_quantised_with_overrides():
     assert errors[0] < 1e-6 < errors[1] < 0.02 < errors[2] < errors[3] < 0.2
 
 
+def assert_skips_padding(model, fast, inputs, **options):
+    found, expected = fast(**inputs, **options), model(**inputs, **options)
+    assert_close(found[0], expected[0] * inputs["attention_mask"][..., None])
+    ((capture,),) = fast.forward.captures.values()
+    nodes = capture.program.last.plan.graph.nodes
+    attentions = [node for node in nodes if node.op.name == "attention"]
+    assert attentions and all(str(node.shape[2]) == "tokens" for node in attentions)
+    return found, expected, nodes
+
+
 @pytest.mark.parametrize("lengths", [(9, 3, 1, 6), (5,)])
 def test_skipped_padding_gives_zeros_and_leaves_the_rest(lengths):
     model, inputs = tiny.bert(), tiny.batch(*lengths)
     inputs["attention_mask"][0, -1] = 0
     fast = optimize(model, skip_padding=True)
-    found, expected = fast(**inputs), model(**inputs)
-    assert_close(found.last_hidden_state, expected.last_hidden_state * inputs["attention_mask"][..., None])
+    found, expected, nodes = assert_skips_padding(model, fast, inputs)
     assert_close(found.pooler_output, expected.pooler_output)
-    ((capture,),) = fast.forward.captures.values()
-    products = [node for node in capture.program.last.plan.graph.nodes if node.op.name.startswith("matmul")]
-    assert sum(str(node.shape[0]) == "tokens" for node in products) == 8
+    assert sum("tokens" in str(node.shape) for node in nodes if node.op.name.startswith("matmul")) == 8
     assert not fast(inputs["input_ids"], inputs["attention_mask"] * 0).last_hidden_state.any()
+
+
+def test_padding_is_skipped_wherever_it_lies():
+    model, inputs = tiny.llama(), tiny.batch(9, 3, 6, left=True)
+    inputs["attention_mask"][0, 4] = 0
+    fast = optimize(model, skip_padding=True)
+    for each in (inputs, tiny.batch(2, 7)):
+        assert_skips_padding(model, fast, each, use_cache=False)
 
 
 @pytest.mark.parametrize(

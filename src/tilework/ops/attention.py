@@ -29,6 +29,7 @@ def attention(
     softcap: float | None = None,
     lengths: Array | None = None,
     *,
+    offsets: Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     out_dtype: DataTypeLike | None = None,
@@ -41,9 +42,12 @@ def attention(
     than `window` positions from its own, and only the first `lengths[b]` of sequence b. `softcap`
     squashes scores to `softcap * tanh(scores / softcap)` before the mask. A query that sees no key
     gives zeros. With `return_lse` the result is a pair, with each query's log-sum-exp in f32.
+
+    With `offsets`, a batch of 1 holds sequences end to end, and sequence s is the tokens from `offsets[s]` to
+    `offsets[s + 1]`. A mask is then [sequences, heads, queries, keys], by the positions within each.
     """
     if not isinstance(k, KVCache) and not return_lse:
-        return _plan(q, k, v, mask, causal, scale, window, softcap, lengths, None, out, out_dtype)
+        return _plan(q, k, v, mask, causal, scale, window, softcap, lengths, offsets, None, out, out_dtype)
     scales: list[Array] = []
     if isinstance(k, KVCache):
         if v is not None:
@@ -54,7 +58,9 @@ def attention(
     if return_lse:
         memory = Memory(MemoryDesc(Arguments("attention").read("query", "q", q).shape[:-1], f32))
         lse = (interop.library_of(q) or np).from_dlpack(memory)
-    result = _attend(q, k, v, mask, causal, scale, window, softcap, lengths, lse, out, out_dtype, *scales)
+    result = _attend(
+        q, k, v, mask, causal, scale, window, softcap, lengths, offsets, lse, out, out_dtype, *scales
+    )
     return (result, lse) if return_lse else result
 
 
@@ -68,6 +74,7 @@ def _plan(
     window: int | None,
     softcap: float | None,
     lengths: Array | None,
+    offsets: Array | None,
     lse: Array | None,
     out: Array | None,
     out_dtype: DataTypeLike | None,
@@ -93,6 +100,8 @@ def _plan(
         descs["mask"] = arguments.read("mask", "mask", mask)
     if lengths is not None:
         descs["lengths"] = arguments.read_counts("lengths", lengths)
+    if offsets is not None:
+        descs["offsets"] = arguments.read_counts("offsets", offsets)
     parameters, groups = {}, {}
     for name, array in zip(("key", "value"), scales, strict=False):  # of a compressed cache
         desc = parameters[f"{name}_scales"] = arguments.read(f"{name}_scales", "k", array)

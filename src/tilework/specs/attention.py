@@ -24,15 +24,18 @@ class AttentionSpec(Spec):
 
     Two f32 scalars may come with each execution: `cap` in place of `softcap`, and `fill`, the score of the
     keys that a boolean mask turns off. A row that sees no key gives zeros, or without `zero_if_masked` NaN.
+
+    With `offsets`, a batch of 1 holds sequences end to end. Sequence s is the tokens from `offsets[s]` to
+    `offsets[s + 1]`, which see only each other. The mask then has a batch of sequences, padded to one length.
     """
 
     kind = "attention"
     table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys(("query", "key", "value", "mask", "lengths", "cap", "fill"), "input"),
+        **dict.fromkeys(("query", "key", "value", "mask", "lengths", "offsets", "cap", "fill"), "input"),
         "dst": "output",
         "lse": "output",
     }
-    optional = frozenset({"mask", "lengths", "cap", "fill", "lse"})
+    optional = frozenset({"mask", "lengths", "offsets", "cap", "fill", "lse"})
     takes_scales = takes_zero_points = frozenset({"query", "key", "value", "dst"})
 
     def __init__(
@@ -86,10 +89,12 @@ class AttentionSpec(Spec):
                 "say 'top_left' or 'bottom_right'"
             )
         scores = (batch, heads, queries, key[2])
-        if "mask" in self.descs and not stretches_to(self["mask"].shape, scores):
+        if "offsets" in self.descs:
+            self._check_sequences()
+        if "mask" in self.descs and not stretches_to(self["mask"].shape, self.mask_extent):
             self.fail(
                 f"mask of shape {self['mask'].shape} does not broadcast to "
-                f"[batch, heads, queries, keys] = {scores}"
+                f"[batch, heads, queries, keys] = {self.mask_extent}"
             )
         for name, shape in (("dst", (*scores[:3], value[3])), ("lse", scores[:3])):
             self.check_shape(name, shape)
@@ -101,6 +106,39 @@ class AttentionSpec(Spec):
             self.fail("fill needs a boolean mask")
         self.check_no_post_ops()
         super().validate()
+
+    def _check_sequences(self) -> None:
+        (batch, _, queries, _), keys = self["query"].shape, self["key"].shape[2]
+        if self["offsets"].ndim != 1 or self["offsets"].shape[0] in (0, 1):
+            self.fail(
+                f"offsets must be a vector of the sequences' starts and their end, got {self['offsets']}"
+            )
+        if not (agree(batch, 1) and agree(queries, keys)):
+            self.fail(
+                f"offsets needs a batch of 1 and as many queries as keys, got {batch}, {queries} and {keys}"
+            )
+        if "lengths" in self.descs:
+            self.fail("give lengths or offsets, not both")
+
+    @property
+    def mask_extent(self) -> tuple[int, ...]:
+        """The shape that the mask is broadcast to."""
+        scores = (*self["query"].shape[:3], self["key"].shape[2])
+        if "offsets" not in self.descs:
+            return scores
+        given = (1, 1, *(self["mask"].shape if "mask" in self.descs else ()))[-2:]
+        count = self["offsets"].shape[0]
+        return count - 1 if count > 0 else count, scores[1], *(scores[2] if n == 1 else n for n in given)
+
+    def _between_tokens(self, arrays: Arrays) -> tuple[NDArray[np.bool_], Arrays]:
+        """Which tokens share a sequence, and the arrays with a mask that is [tokens, tokens]."""
+        offsets = arrays["offsets"].astype(np.intp)
+        sequence = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        position, together = np.arange(len(sequence)) - offsets[sequence], sequence[:, None] == sequence
+        if "mask" in arrays:
+            by_head = np.broadcast_to(arrays["mask"], self.mask_extent).swapaxes(0, 1)
+            arrays = {**arrays, "mask": by_head[:, sequence[:, None], position[:, None], position]}
+        return together, arrays
 
     def scores(self, arrays: Arrays) -> NDArray[np.float64]:
         """All that the softmax is taken of, with -inf for the keys that a query does not see."""
@@ -118,6 +156,9 @@ class AttentionSpec(Spec):
             & (abs(ahead) < (self.window or np.inf))
             & ((ahead <= 0) | (not self.causal))
         )
+        if "offsets" in arrays:
+            together, arrays = self._between_tokens(arrays)
+            seen = seen & together
         if "mask" in self.descs and self["mask"].dtype is boolean:
             scores = np.where(arrays["mask"] != 0, scores, arrays.get("fill", -np.inf))
         elif "mask" in self.descs:

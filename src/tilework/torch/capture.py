@@ -8,15 +8,14 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
 from tilework import jit
 from tilework.errors import Unimplemented
-from tilework.graph import build
 from tilework.graph.nodes import Graph, Node
 from tilework.graph.passes import appends, padding, weights
-from tilework.layout import s64
 from tilework.runtime.lru import LruCache
 from tilework.torch.program import MAX_PLANS, Prepared, Program, strides_of
 from tilework.torch.stores import EMPTY, Head, Store
@@ -85,7 +84,7 @@ class _Cache(NamedTuple):
 
 
 class _Program(Program):
-    """Its inputs are the tensors, each cache's buffers, and with a `mask` the tokens and their places."""
+    """Its inputs are the tensors, each cache's buffers, and with a `mask` `padding.Tokens`."""
 
     caches: Sequence[_Cache] = ()
     schemes: Mapping[Any, weights.Scheme] = {}
@@ -97,8 +96,9 @@ class _Program(Program):
             past, present = [nodes[x] for x in cache.past], [nodes[x] for x in cache.present]
             graph = appends.in_place(graph, past, present, values[f"capacity{number}"])
         if self.mask is not None:
-            tokens = build.input("tokens", [values["tokens"]], s64)
-            graph = padding.skip(graph, tokens, build.input("places", inputs[self.mask].shape, s64))
+            batch, length = inputs[self.mask].shape
+            tokens = padding.Tokens.inputs(values["tokens"], batch, length, "scattered" in values)
+            graph = padding.skip(graph, tokens)
         return weights.mark(graph, self.schemes)
 
 
@@ -184,6 +184,8 @@ class Capture:
         tokens = [] if program.mask is None else _tokens(tensors[program.mask])
         if tokens:
             extra["tokens"] = len(tokens[0])
+        if len(tokens) == len(padding.Tokens._fields):
+            extra["scattered"] = 0  # as a value that is never symbolic, it gets a translation of its own
 
         strides = [*map(strides_of, tensors)]
         key = jit.current_target(), *call.sizes, *strides, *extra.values()
@@ -214,11 +216,14 @@ def _without_effects(forward: Callable[..., Any], args: Sequence[Any], keywords:
 
 
 def _tokens(mask: Tensor) -> list[Tensor]:
-    """What `padding.skip` takes. If all is padding, the first place is computed, and then dropped."""
-    is_real = mask.contiguous() != 0
-    tokens = is_real.view(-1).nonzero().view(-1)
-    places = torch.where(is_real, is_real.view(-1).cumsum(0).view(mask.shape) - 1, -1)
-    return [tokens if len(tokens) else tokens.new_zeros(1), places]
+    """The values of `padding.Tokens`. If all is padding, the first place is computed, and then dropped."""
+    is_real = (mask != 0).numpy()
+    places = np.where(is_real, is_real.cumsum().reshape(mask.shape) - 1, -1)
+    is_real[0, 0] |= not is_real.any()
+    arrays = [*is_real.nonzero(), places, np.append(0, is_real.sum(1).cumsum())]
+    if (is_real[:, 1:] > is_real[:, :-1]).any():
+        arrays.append(np.argsort(~is_real, kind="stable"))
+    return [torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]
 
 
 def _stand_in_caches(call: Call, tensors: Sequence[Tensor]) -> list[Any]:

@@ -8,6 +8,7 @@ from tilework import jit
 from tilework.cpu.attention import program as attention
 from tilework.cpu.attention.coded import Coded, Matrix, Nibbles, Parameter, map_views
 from tilework.cpu.attention.problem import UNBOUNDED, Problem, Shape
+from tilework.cpu.attention.ragged import RaggedAttention, Sequences, even_cycles
 from tilework.cpu.implementation import (
     Implementation,
     Schedule,
@@ -45,7 +46,7 @@ _TYPES = {
     **dict.fromkeys(("key", "value"), (*_WHOLE_BYTES, s4, u4)),
     **dict.fromkeys(("query_zero_points", "dst_zero_points"), (s32, s8, u8)),
     "mask": (*_FLOATS, boolean),
-    "lengths": (s32, s64),
+    **dict.fromkeys(("lengths", "offsets"), (s32, s64)),
     **dict.fromkeys(("cap", "fill", "lse"), (f32,)),
 }
 
@@ -160,7 +161,7 @@ def _problem(spec: AttentionSpec, tensors: Tensors) -> Problem:
         k=_matrix(spec, tensors, "key", (batch, kv_heads, keys, depth)),
         v=_matrix(spec, tensors, "value", (batch, kv_heads, keys, value_depth)),
         out=_matrix(spec, tensors, "dst", spec["dst"].shape),
-        mask=optional("mask", batch, heads, queries, keys),
+        mask=optional("mask", *spec.mask_extent),
         lse=optional("lse", batch, heads, queries, 1),
         lengths=optional("lengths", batch),
         cap=optional("cap", 1, 1, 1, 1),
@@ -196,6 +197,18 @@ def _dot(spec: Spec, p: Problem, target: jit.Target) -> Dot:
     return jit.choose_dot(target, bf16, bf16) if suits else jit.FLOAT_DOT
 
 
+def _ragged_step(spec: AttentionSpec, shape: Shape, p: Problem, offsets: View) -> Step:
+    count, _, *room = spec.mask_extent
+    s = Sequences(p, count, offsets, jit.minimum(*room))
+    kernel = RaggedAttention(shape, Sequences(_class_of(p), RUNTIME, offsets.template(), RUNTIME))
+
+    def complaint(offset: int) -> str:
+        steps = f" in steps of at most the mask's {s.longest}" if s.longest != p.queries else ""
+        return f"offsets must rise from 0 to the {p.queries} tokens{steps}, but holds {offset}"
+
+    return Step(program(kernel, shape.target), s, jit.known(even_cycles(shape, s)), complaint=complaint)
+
+
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, AttentionSpec)
     if 0 in spec["query"].shape[:3]:
@@ -205,6 +218,8 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     # A few rows use each decoded vector too briefly to repay its narrowing.
     few_dot = jit.FLOAT_DOT if any(isinstance(each, Coded) for each in (p.q, p.k, p.v)) else dot
     shape = Shape(target, dot, few_dot, p.depth, p.value_depth)
+    if "offsets" in tensors:
+        return Schedule([_ragged_step(spec, shape, p, view_of(tensors["offsets"]))])
 
     def scratch(threads: int) -> Mapping[str, int]:
         sizes = attention.scratch(shape, p, attention.cut(shape, p, p.keys, threads))

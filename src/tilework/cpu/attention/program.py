@@ -77,7 +77,7 @@ def scratch(shape: Shape, p: Problem, cut: Cut) -> dict[str, Int]:
     }
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     problem: Problem
     cut: Cut
     workspaces: Pointer
@@ -114,7 +114,7 @@ class Attention:
     def _variant_for(self, rows: Int, is_few: jit.Truth) -> Int:
         return select(is_few, rows, self.shape.few + ceil_div(rows, self.shape.target.lanes)) - 1
 
-    def _rows(self, job: _Job, number: Int) -> Rows:
+    def _rows(self, job: Job, number: Int) -> Rows:
         """Late queries come first: under a causal mask theirs are the long tasks."""
         p, panels, wide = job.problem, job.cut.panels, job.cut.wide_panels
         head, panel, wide_rows = number // panels, panels - 1 - number % panels, p.rows - job.cut.few_rows
@@ -125,42 +125,44 @@ class Attention:
     def define(self, symbol: str) -> None:
         shape, lanes = self.shape, self.shape.target.lanes
         division = Cut(RUNTIME, RUNTIME, RUNTIME, RUNTIME)
-        template = _Job(self.template, division, ADDRESS, ADDRESS, ADDRESS, ADDRESS)
+        template = Job(self.template, division, ADDRESS, ADDRESS, ADDRESS, ADDRESS)
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             p, frame = jit.fetch(self.template, parameters), Frame(place)
-            scale = as_bits(times(as_float(p.scale), p.score_factors))
-            softcap = p.softcap if p.cap is None else as_bits(p.cap.load())
-            job = self._prepare(p._replace(scale=scale, softcap=softcap), frame)
+            job = self._prepare(with_scalars(p), frame)
             threads, parts, panels = job.cut.threads, job.cut.parts, p.batch * p.kv_heads * job.cut.panels
 
             @frame.parallel(panels * parts, threads, template, job)
-            def attend(job: _Job, number: Value, thread: Value) -> None:
-                self._attend(job, number, thread)
+            def attend(job: Job, number: Value, thread: Value) -> None:
+                self.attend(job, number, thread)
 
             with when(parts > 1):
                 work = panels * parts * jit.minimum(p.rows, shape.panel) * (p.value_depth // lanes + 20)
 
                 @frame.parallel(panels, sharing.threads_for(work, threads), template, job)
-                def join(job: _Job, number: Value, thread: Value) -> None:
+                def join(job: Job, number: Value, thread: Value) -> None:
                     self._join(job, number)
 
-    def _prepare(self, p: Problem, frame: Frame) -> _Job:
-        lanes, division = self.shape.target.lanes, cut(self.shape, p, _longest(p, frame), frame.threads)
+    def ask_for_kernels(self, p: Problem, division: Cut, frame: Frame) -> None:
+        lanes = self.shape.target.lanes
         vectors, wide = ceil_div(p.rows - division.few_rows, lanes), jit.maximum(division.wide_panels, 1)
         frame.kernel(self._variant_for(jit.maximum(division.few_rows, 1), True), needed=division.few_rows > 0)
         for width in (vectors // wide, ceil_div(vectors, wide)):
             frame.kernel(self._variant_for(width * lanes, False), needed=width > 0)
+
+    def _prepare(self, p: Problem, frame: Frame) -> Job:
+        division = cut(self.shape, p, _longest(p, frame), frame.threads)
+        self.ask_for_kernels(p, division, frame)
         sizes = scratch(self.shape, p, division)
         workspaces = frame.book(sum(sizes.values()))
         sums = workspaces + sizes["workspaces"]
         summaries = sums + sizes["sums"]
         for offset in loop(0, sizes["mask_summaries"], jit.WORD):
             (summaries + offset).store(0)
-        return _Job(p, division, workspaces, sums, summaries, frame.kernels)
+        return Job(p, division, workspaces, sums, summaries, frame.kernels)
 
-    def _attend(self, job: _Job, number: Value, thread: Value) -> None:
+    def attend(self, job: Job, number: Value, thread: Value) -> None:
         (_, panels, _, parts), per_panel = job.cut, _summaries_per_panel(job.problem)
         rows = self._rows(job, number // parts)
         workspace = job.workspaces + thread * job.cut.workspace_bytes(self.shape)
@@ -171,7 +173,7 @@ class Attention:
         kernel = job.kernels.word(self._variant_for(rows.size, is_few)).load_pointer()
         jit.call(kernel, jit.stash(self._task, task))
 
-    def _join(self, job: _Job, number: Value) -> None:
+    def _join(self, job: Job, number: Value) -> None:
         """Brings each part's sums to the largest score of them all, and adds them in order."""
         shape, lanes, rows, parts = (
             self.shape,
@@ -206,6 +208,12 @@ class Attention:
 
         for row in rows.each():
             join_row(*row)
+
+
+def with_scalars(p: Problem) -> Problem:
+    """With the scale and the cap that this execution brings."""
+    scale = as_bits(times(as_float(p.scale), p.score_factors))
+    return p._replace(scale=scale, softcap=p.softcap if p.cap is None else as_bits(p.cap.load()))
 
 
 def _longest(p: Problem, frame: Frame) -> Int:
