@@ -67,6 +67,7 @@ from tilework.runtime.threads import get_num_threads, set_num_threads
 from tilework.specs import post_ops
 from tilework.specs.attr import Attr
 from tilework.specs.quantization import Scales, ZeroPoints
+from tilework.specs.sparse import SparseDesc
 from tilework.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ __all__ = [
     "PackedWeight",
     "QuantizedWeight",
     "Scales",
+    "SparseDesc",
     "Stream",
     "Unimplemented",
     "ZeroPoints",

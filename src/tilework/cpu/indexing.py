@@ -27,7 +27,7 @@ _CYCLES_PER_INDEX = 3
 _COLUMN_UNIT = 64  # so that threads share no cache line
 
 
-class _Bounds(NamedTuple):
+class Bounds(NamedTuple):
     """An index must lie from `least` up to below `size`."""
 
     least: Int
@@ -55,7 +55,7 @@ class _Check(PlainKernel):
     def _visit(self, part: Part) -> None:
         """Leaves the culprit a mark, and one of the indices that are wrong."""
         (view,), culprit, lanes = part.views, part.extras[1], jit.target().lanes // 2
-        least, size = _Bounds(*part.extras[0])
+        least, size = Bounds(*part.extras[0])
 
         def is_wrong(index: Value) -> Value:
             return (index.cast(s64) - least).cast(u64) >= jit.as_value(size - least).cast(u64)
@@ -149,10 +149,10 @@ def _offset(indices: Sequence[View], axes: Sequence[tuple[Int, Int]]) -> Int:
     return total
 
 
-def _check_step(index: Tensor, bounds: _Bounds, extent: str, target: jit.Target) -> Step:
+def check_step(index: Tensor, bounds: Bounds, extent: str, target: jit.Target) -> Step:
     axes = [axis for axis in axes_of([index]) if axis.strides[0] != 0]
     nest = Nest.over(merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[0]))), [index], bounds)
-    kernel = _Check(nest.template(_Bounds(RUNTIME, RUNTIME)))
+    kernel = _Check(nest.template(Bounds(RUNTIME, RUNTIME)))
 
     def complaint(found: int) -> str:
         return f"the index {found} is out of range for {extent.format(bounds[1])}"
@@ -186,7 +186,7 @@ def _walk_step(spec: IndexingSpec, tensors: Tensors, target: jit.Target) -> Step
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, IndexingSpec)
     steps = [
-        _check_step(tensors[name], _Bounds(-size if spec.wraps else 0, size), "an axis of length {}", target)
+        check_step(tensors[name], Bounds(-size if spec.wraps else 0, size), "an axis of length {}", target)
         for name, size in zip(spec.indices, spec[spec.indexed].shape, strict=False)
         if spec[name].size
     ]
@@ -198,7 +198,7 @@ def _schedule_embedding(spec: Spec, tensors: Tensors, target: jit.Target) -> Sch
     src, weights, dst = tensors["src"], tensors["weights"], tensors["dst"]
     steps = []
     if src.desc.size:
-        steps.append(_check_step(src, _Bounds(0, weights.desc.shape[0]), "a table of {} rows", target))
+        steps.append(check_step(src, Bounds(0, weights.desc.shape[0]), "a table of {} rows", target))
     if dst.desc.size:
         rows, *row = weights.desc.shape
         table = weights.desc.reshape((rows, *[1] * src.desc.ndim, *row))

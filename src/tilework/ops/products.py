@@ -8,6 +8,7 @@ import numpy as np
 from tilework import expr
 from tilework.expr import Expr
 from tilework.layout import DataTypeLike, MemoryDesc
+from tilework.ops import sparse
 from tilework.ops.arguments import Arguments, as_array, result_type
 from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.calls import Call
@@ -25,7 +26,14 @@ def _with_axis(desc: MemoryDesc, position: int) -> MemoryDesc:
 
 @gated
 def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None) -> Array:
-    """The matrix product `a @ b`, with NumPy's rules for vectors and for broadcasting."""
+    """The matrix product `a @ b`, with NumPy's rules for vectors and for broadcasting.
+
+    One of them may be a sparse matrix of SciPy's or PyTorch's.
+    """
+    for side, given, dense in (("src", a, b), ("weights", b, a)):
+        if matrix := sparse.Sparse.of("matmul", given):
+            fused = None, None, None, out, out_dtype, expr.operand(0)
+            return sparse.product("matmul", side, dense, *matrix, *fused)
     arguments = Arguments("matmul")
     src, weights = arguments.read("src", "a", a), arguments.read("weights", "b", b)
     shapes = f"a of shape {src.shape} and b of shape {weights.shape}"
@@ -60,8 +68,9 @@ def linear(
 ) -> Array:
     """`epilogue(activation(x @ w.T + bias) + residual)` in one pass.
 
-    `w` is [out, in], as an array or from `pack` or `quantize`. `epilogue` is any elementwise Python function;
-    the arrays and numbers that it captures are read afresh on every call. `out` may be `residual`.
+    `w` is [out, in], as an array, a sparse matrix, or from `pack` or `quantize`. `epilogue` is any
+    elementwise Python function; the arrays and numbers that it captures are read afresh on every call. `out`
+    may be `residual`.
     """
     if epilogue is None:
         return _plan_linear(x, w, bias, activation, residual, out, out_dtype, expr.operand(0))
@@ -81,7 +90,10 @@ def _plan_linear(
     out_dtype: DataTypeLike | None,
     epilogue: Expr,
     *captured: Array,
-) -> Call:
+) -> Call | Array:
+    if matrix := sparse.Sparse.of("linear", w):
+        fused = bias, activation, residual, out, out_dtype, epilogue
+        return sparse.product("linear", "weights", x, *matrix.transposed, *fused, *captured)
     arguments = Arguments("linear")
     src, weights = arguments.read("src", "x", x), arguments.read("weights", "w", w)
     w_shape = w.shape if isinstance(w, QuantizedWeight) else weights.shape

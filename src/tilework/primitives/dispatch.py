@@ -26,11 +26,13 @@ from tilework.specs.movement import EmbeddingSpec
 from tilework.specs.pooling import LrnSpec, PoolingSpec
 from tilework.specs.reorder import ReorderSpec
 from tilework.specs.resampling import ResamplingSpec
+from tilework.specs.sparse import SparseMatmulSpec
 from tilework.specs.spec import Spec
 
 IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a name is imported on first use
     MatmulSpec: matmul.MATMUL,
     InnerProductSpec: matmul.INNER_PRODUCT,
+    SparseMatmulSpec: "tilework.cpu.sparse.plan:IMPLEMENTATIONS",
     GroupedMatmulSpec: "tilework.cpu.grouped.plan:IMPLEMENTATIONS",
     AttentionSpec: "tilework.cpu.attention.plan:IMPLEMENTATIONS",
     ReorderSpec: reorder.IMPLEMENTATIONS,

@@ -1,6 +1,6 @@
 """The primitives by name. Each is a constructor of its descriptor."""
 
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from tilework.layout import MemoryDesc
 from tilework.primitives.descriptor import PrimitiveDesc
@@ -10,6 +10,7 @@ from tilework.specs.attr import Attr
 from tilework.specs.grouped import GroupedMatmulSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
 from tilework.specs.reorder import ReorderSpec
+from tilework.specs.sparse import SparseDesc, SparseMatmulSpec
 
 
 class Options(TypedDict, total=False):
@@ -19,18 +20,27 @@ class Options(TypedDict, total=False):
 
 
 class Matmul(PrimitiveDesc):
-    """dst[..., M, N] = src[..., M, K] @ weights[..., K, N] + bias. Leading axes and the bias broadcast."""
+    """dst[..., M, N] = src[..., M, K] @ weights[..., K, N] + bias. Leading axes and the bias broadcast.
+
+    In a product of two matrices, one may be a `SparseDesc`.
+    """
 
     def __init__(
         self,
-        src: MemoryDesc,
-        weights: MemoryDesc,
+        src: MemoryDesc | SparseDesc,
+        weights: MemoryDesc | SparseDesc,
         dst: MemoryDesc,
         bias: MemoryDesc | None = None,
         attr: Attr | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(MatmulSpec(attr, src=src, weights=weights, bias=bias, dst=dst), **options)
+        descs: dict[str, Any] = {"src": src, "weights": weights, "bias": bias, "dst": dst}
+        name = "src" if isinstance(src, SparseDesc) else "weights"
+        if isinstance(sparse := descs[name], SparseDesc):
+            descs |= sparse.descs(name)
+            super().__init__(SparseMatmulSpec(attr, name, sparse.encoding, sparse.shape, **descs), **options)
+        else:
+            super().__init__(MatmulSpec(attr, **descs), **options)
 
 
 class GroupedMatmul(PrimitiveDesc):

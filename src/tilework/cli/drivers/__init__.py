@@ -18,6 +18,7 @@ from tilework.cli.drivers import (
     reductions,
     reorder,
     sdpa,
+    sparse,
     windows,
 )
 from tilework.cli.problem import Problem
@@ -29,6 +30,7 @@ DRIVERS: dict[str, Callable[..., Problem]] = {
     "deconv": conv.parse_deconv,
     "brgemm": brgemm.parse,
     "grouped": grouped.parse,
+    "sparse": sparse.parse,
     "reorder": reorder.parse,
     "eltwise": pointwise.parse_eltwise,
     "binary": pointwise.parse_binary,
