@@ -66,6 +66,7 @@ from tilework.runtime.memory import Memory
 from tilework.runtime.threads import get_num_threads, set_num_threads
 from tilework.specs import post_ops
 from tilework.specs.attr import Attr
+from tilework.specs.draws import Dropout
 from tilework.specs.quantization import Scales, ZeroPoints
 from tilework.specs.sparse import SparseDesc
 from tilework.version import VERSION as __version__
@@ -78,6 +79,7 @@ __all__ = [
     "RUNTIME",
     "Attr",
     "DataType",
+    "Dropout",
     "Engine",
     "Event",
     "ExpertWeights",

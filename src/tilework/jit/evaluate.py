@@ -13,7 +13,7 @@ from tilework.jit import division, doubles, integers, maths, trigonometry
 from tilework.jit.conversions import convert_wrapping, round_to_even
 from tilework.jit.floats import maximum_or_nan, minimum_or_nan
 from tilework.jit.values import Value, constant, multiply_add, select, splat
-from tilework.layout import WHOLE_BYTES, DataType, boolean, f32, f64
+from tilework.layout import WHOLE_BYTES, DataType, boolean, f32, f64, s32
 
 
 class _Operation(NamedTuple):
@@ -80,6 +80,7 @@ _REAL = _ANY | {
 }
 _DOUBLE = _REAL | {op: _Operation(getattr(doubles, op)) for op in ("exp", "expm1", "log", "log1p")}
 _SINGLE = _REAL | {
+    "binade": _Operation(lambda x: (x.bitcast(s32) & 0x7F80_0000).bitcast(f32)),  # the power of two below |x|
     "exp": _Operation(maths.exp, cost=9),
     "expm1": _Operation(maths.expm1, cost=17),
     "log": _Operation(maths.log, cost=15),

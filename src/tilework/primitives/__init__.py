@@ -1,5 +1,6 @@
 """oneDNN's primitive model in Python's idiom, for framework authors: describe, create, execute or bind."""
 
+from tilework.primitives.attention_backward import AttentionBackward
 from tilework.primitives.convolution_kinds import Convolution, Deconvolution
 from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.primitives.formula_kinds import (
@@ -21,6 +22,7 @@ from tilework.primitives.window_kinds import Lrn, Pooling, Resampling
 
 __all__ = [
     "Attention",
+    "AttentionBackward",
     "BatchNorm",
     "Binary",
     "Concat",

@@ -16,11 +16,13 @@ from tilework.runtime import log, settings
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.lru import MAX_CAPACITY, LruCache
 from tilework.specs.attention import AttentionSpec
+from tilework.specs.attention_backward import AttentionBackwardSpec
 from tilework.specs.convolution import ConvolutionSpec, PreparationSpec
 from tilework.specs.formulation import FormulaSpec
 from tilework.specs.grouped import GroupedMatmulSpec
 from tilework.specs.indexing import IndexingSpec, IotaSpec
 from tilework.specs.lines import LineSpec
+from tilework.specs.masks import MaskSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
 from tilework.specs.movement import EmbeddingSpec
 from tilework.specs.pooling import LrnSpec, PoolingSpec
@@ -35,6 +37,7 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     SparseMatmulSpec: "tilework.cpu.sparse.plan:IMPLEMENTATIONS",
     GroupedMatmulSpec: "tilework.cpu.grouped.plan:IMPLEMENTATIONS",
     AttentionSpec: "tilework.cpu.attention.plan:IMPLEMENTATIONS",
+    AttentionBackwardSpec: "tilework.cpu.attention.backward.plan:IMPLEMENTATIONS",
     ReorderSpec: reorder.IMPLEMENTATIONS,
     EmbeddingSpec: "tilework.cpu.indexing:EMBEDDING",
     IndexingSpec: "tilework.cpu.indexing:IMPLEMENTATIONS",
@@ -45,13 +48,17 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     ResamplingSpec: "tilework.cpu.window.resampling:RESAMPLING",
     ConvolutionSpec: "tilework.cpu.conv.plan:IMPLEMENTATIONS",
     PreparationSpec: "tilework.cpu.conv.plan:PREPARATIONS",
+    MaskSpec: "tilework.cpu.draws:MASK",
     FormulaSpec: formulas.IMPLEMENTATIONS,
 }
 
 
 def _implementations(spec: Spec) -> tuple[Implementation, ...]:
     found = next(IMPLEMENTATIONS[kind] for kind in type(spec).__mro__ if kind in IMPLEMENTATIONS)
-    return pkgutil.resolve_name(found) if isinstance(found, str) else found
+    listed = pkgutil.resolve_name(found) if isinstance(found, str) else found
+    if spec.attr.stochastic or (spec.attr.dropout and spec.drops == "dst"):
+        return tuple(map(pkgutil.resolve_name("tilework.cpu.draws:with_draws"), listed))
+    return listed
 
 
 class Plan(NamedTuple):

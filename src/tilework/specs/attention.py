@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tilework.layout import MemoryDesc, boolean
 from tilework.specs.attr import Attr
+from tilework.specs.draws import PER_COUNTER
 from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
 
 Causal = bool | Literal["top_left", "bottom_right"]
@@ -37,6 +38,7 @@ class AttentionSpec(Spec):
     }
     optional = frozenset({"mask", "lengths", "offsets", "cap", "fill", "lse"})
     takes_scales = takes_zero_points = frozenset({"query", "key", "value", "dst"})
+    drops = "itself"  # the weights
 
     def __init__(
         self,
@@ -119,6 +121,8 @@ class AttentionSpec(Spec):
             )
         if "lengths" in self.descs:
             self.fail("give lengths or offsets, not both")
+        if self.attr.dropout:
+            self.fail("there is no dropout with offsets")
 
     @property
     def mask_extent(self) -> tuple[int, ...]:
@@ -165,10 +169,18 @@ class AttentionSpec(Spec):
             seen, scores = seen & (arrays["mask"] != -np.inf), scores + arrays["mask"]
         return np.where(seen, scores, -np.inf)
 
+    def dropped(self, weights: NDArray[np.float64], arrays: Arrays) -> NDArray[np.float64]:
+        """Draws are numbered as if each query's keys were a multiple of `PER_COUNTER`."""
+        if (dropout := self.attr.dropout) is None:
+            return weights
+        *rows, keys = weights.shape
+        kept = dropout.kept((*rows, keys + -keys % PER_COUNTER), arrays)
+        return np.where(kept[..., :keys], weights * dropout.factor, 0)
+
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
         scores, value = self.scores(arrays), arrays["value"]
         largest = scores.max(-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - largest)
-        totals = weights @ np.repeat(value, scores.shape[1] // value.shape[1], axis=1)
+        totals = self.dropped(weights, arrays) @ np.repeat(value, scores.shape[1] // value.shape[1], axis=1)
         empty = 0 if self.zero_if_masked else np.nan
         return np.where(largest == -np.inf, empty, totals / weights.sum(-1, keepdims=True))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilework.errors import InvalidArguments
+from tilework.specs.draws import Dropout
 from tilework.specs.post_ops import Function, PostOp
 from tilework.specs.quantization import Granularity, Scales, ZeroPoints
 
@@ -25,6 +26,9 @@ class Attr:
 
     `quantize_src` lets a product round floating src to int8 as it goes, with a scale for each "row" or for
     each group of so many values, and then multiply integers.
+
+    `dropout` comes after the bias and before the post-ops. `rounding` maps an output's name to "nearest" or
+    "stochastic". With the latter, every execution takes an s64 `rounding_seed`.
     """
 
     post_ops: tuple[PostOp, ...]
@@ -32,6 +36,8 @@ class Attr:
     scratchpad: str
     quantization: tuple[tuple[str, Granularity], ...]  # each with the name of the argument that it is for
     quantize_src: int | Literal["row"] | None
+    dropout: Dropout | None
+    stochastic: tuple[str, ...]  # the outputs that are rounded at random
 
     def __init__(
         self,
@@ -41,6 +47,8 @@ class Attr:
         scales: Mapping[str, Scales | int] | None = None,
         zero_points: Mapping[str, ZeroPoints | int] | None = None,
         quantize_src: int | Literal["row"] | None = None,
+        dropout: Dropout | float | None = None,
+        rounding: Mapping[str, str] | None = None,
     ) -> None:
         chain = tuple(Function(op) if callable(op) and not isinstance(op, type) else op for op in post_ops)
         if len(chain) > MAX_POST_OPS:
@@ -58,6 +66,8 @@ class Attr:
             raise InvalidArguments(f"quantize_src must be 'row' or a group size, got {quantize_src!r}")
         quantization = (*_by_argument(Scales, scales), *_by_argument(ZeroPoints, zero_points))
         vars(self).update(modes, post_ops=chain, quantization=quantization, quantize_src=quantize_src)
+        dropout = dropout if isinstance(dropout, Dropout | None) else Dropout(dropout)
+        vars(self).update(dropout=dropout, stochastic=_stochastic({} if rounding is None else rounding))
 
     @property
     def scales(self) -> dict[str, Scales]:
@@ -73,6 +83,8 @@ class Attr:
             f"{name}:{mode}" for name in _CHOICES if (mode := getattr(self, name)) != _CHOICES[name][0]
         ]
         fields += [f"quantize_src:{self.quantize_src}"] if self.quantize_src else []
+        fields += [f"dropout:{self.dropout.probability}"] if self.dropout else []
+        fields += [f"{name}_rounding:stochastic" for name in self.stochastic]
         return " ".join([*fields, *(f"{name}_{how.field}:{how}" for name, how in self.quantization)])
 
 
@@ -84,6 +96,17 @@ def _by_argument(
     if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
         raise InvalidArguments(f"{kind.field} must map names of arguments to masks, got {given!r}")
     return [(name, how if isinstance(how, kind) else kind(how)) for name, how in sorted(given.items())]  # type: ignore[arg-type]
+
+
+def _stochastic(rounding: Mapping[str, str]) -> tuple[str, ...]:
+    if not isinstance(rounding, Mapping) or not all(
+        isinstance(name, str) and isinstance(mode, str) and mode in ("nearest", "stochastic")
+        for name, mode in rounding.items()
+    ):
+        raise InvalidArguments(
+            f"rounding must map names of outputs to 'nearest' or 'stochastic', got {rounding!r}"
+        )
+    return tuple(sorted(name for name, mode in rounding.items() if mode == "stochastic"))
 
 
 def _short_name(op: PostOp) -> str:

@@ -22,6 +22,7 @@ class _Product(Spec):
     elementwise_inputs = frozenset({"bias"})
     takes_scales = takes_zero_points = frozenset({"src", "weights", "dst"})
     quantizes_src = True
+    drops = "dst"
 
     def validate(self) -> None:
         super().validate()

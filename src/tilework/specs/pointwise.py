@@ -27,6 +27,7 @@ def name_sources(spec: FormulaSpec, descs: Sequence[MemoryDesc]) -> dict[str, Me
 class _Pointwise(FormulaSpec):
     table: ClassVar[Mapping[str, Usage]] = {**dict.fromkeys((*SOURCES, "weights"), "input"), "dst": "output"}
     elementwise_inputs = frozenset(SOURCES)
+    drops = "dst"
 
     @property
     def sources(self) -> list[str]:

@@ -18,6 +18,7 @@ _SOFTMAX = {"accurate": rows.softmax, "log": rows.log_softmax}
 
 class SoftmaxSpec(FormulaSpec):
     kind = "softmax"
+    drops = "dst"
     table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
     elementwise_inputs = frozenset({"src"})
     takes_scales, scales_result = frozenset({"src", "dst"}), True

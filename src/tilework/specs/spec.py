@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import Expr
-from tilework.layout import RUNTIME, MemoryDesc
+from tilework.layout import RUNTIME, MemoryDesc, s64
 from tilework.specs.attr import DEFAULT_ATTR, Attr
 from tilework.specs.post_ops import PostOp, Sum
 
@@ -56,6 +56,9 @@ class Spec:
     takes_zero_points: ClassVar[frozenset[str]] = frozenset()
     scales_result: ClassVar[bool] = False  # whether src's scale multiplies the result instead of src
     quantizes_src: ClassVar[bool] = False  # whether it heeds `Attr.quantize_src`
+    drops: ClassVar[Literal["dst", "itself", None]] = (
+        None  # `Attr.dropout` precedes the post-ops, or is its own
+    )
 
     def __init__(self, attr: Attr | None = None, **descs: MemoryDesc | None) -> None:
         self.attr = DEFAULT_ATTR if attr is None else attr
@@ -79,6 +82,17 @@ class Spec:
                 self.fail(f"{name}: {reason}")
         if self.attr.quantize_src and not self.quantizes_src:
             self.fail("only products take quantize_src")
+        self._add_random_arguments()
+
+    def _add_random_arguments(self) -> None:
+        if dropout := self.attr.dropout:
+            if self.drops is None or (dropout.mask and self.drops != "dst"):
+                self.fail("it writes no mask of its dropout" if self.drops else "it takes no dropout")
+            self.descs |= dropout.descs(self["dst"].shape)
+        for name in self.attr.stochastic:
+            if self.usage(name) != "output" or name == "dropout_mask":
+                self.fail(f"{name} is not a result, and cannot be rounded")
+            self.descs["rounding_seed"] = MemoryDesc((1,), s64)
 
     def __getitem__(self, name: str) -> MemoryDesc:
         return self.descs[name]
@@ -107,7 +121,8 @@ class Spec:
         return changed
 
     def usage(self, name: str) -> Usage:
-        return self.table.get(name, "input") if name in self.descs else "unused"
+        usual: Usage = "output" if name == "dropout_mask" else "input"
+        return self.table.get(name, usual) if name in self.descs else "unused"
 
     @property
     def outputs(self) -> list[str]:
@@ -120,7 +135,11 @@ class Spec:
     @property
     def post_op_arguments(self) -> list[str]:
         others = {*self.table, *self.quantization_arguments}
-        return [name for name in self.descs if name not in others]
+        return [
+            name
+            for name in self.descs
+            if name not in others and not name.startswith(("dropout_", "rounding_"))
+        ]
 
     @property
     def in_place(self) -> list[tuple[str, str]]:
@@ -217,6 +236,7 @@ class Spec:
     def reference(self, arrays: Arrays) -> NDArray[np.float64]:
         """dst in float64, from logical arrays by argument name. `dst` holds what a sum post-op adds."""
         exact = {name: np.asarray(array).astype(np.float64) for name, array in arrays.items()}
+        exact |= {name: array for name, array in arrays.items() if name.startswith("dropout_")}
         with np.errstate(all="ignore"):
             for name, how in self.attr.quantization:
                 values = f"{name}_{how.field}"
@@ -230,6 +250,8 @@ class Spec:
             value = self.compute(exact) * late
             if "bias" in self.descs:
                 value = value + exact["bias"]
+            if self.drops == "dst" and (dropout := self.attr.dropout):
+                value = np.where(dropout.kept(self["dst"].shape, exact), value * dropout.factor, 0)
             for op, reads in self._post_ops():
                 value = op.reference(value, *(exact[name] for name in reads))
             if "dst_scales" in self.descs:

@@ -7,7 +7,7 @@ import numpy as np
 from tilework import jit
 from tilework.cpu.attention import program as attention
 from tilework.cpu.attention.coded import Coded, Matrix, Nibbles, Parameter, map_views
-from tilework.cpu.attention.problem import UNBOUNDED, Problem, Shape
+from tilework.cpu.attention.problem import UNBOUNDED, Dropped, Problem, Shape
 from tilework.cpu.attention.ragged import RaggedAttention, Sequences, even_cycles
 from tilework.cpu.implementation import (
     Implementation,
@@ -18,6 +18,7 @@ from tilework.cpu.implementation import (
     require_types,
     staged,
 )
+from tilework.cpu.philox import Source
 from tilework.cpu.tensors import Tensor, view_of
 from tilework.jit import ADDRESS, Dot, View
 from tilework.layout import (
@@ -51,7 +52,7 @@ _TYPES = {
 }
 
 
-def _accept(spec: Spec, target: jit.Target) -> Spec:
+def accept(spec: Spec, target: jit.Target) -> Spec:
     for name in spec.descs:
         require_types(spec, [name], _TYPES.get(name, [spec[name].dtype]))
         require(not spec[name].blocks, f"{name} is blocked")
@@ -93,7 +94,7 @@ def _bits(number: float) -> int:
     return int(np.float32(number).view(np.int32))
 
 
-def _view(tensor: Tensor, shape: tuple[int, ...]) -> View:
+def full_view(tensor: Tensor, shape: tuple[int, ...]) -> View:
     """Axes of length 1 get the stride that runs fastest: contiguous if last, else broadcast."""
     view = view_of(tensor.broadcast_to(shape))
     strides = [0 if size == 1 else stride for size, stride in zip(shape, view.strides, strict=True)]
@@ -102,7 +103,7 @@ def _view(tensor: Tensor, shape: tuple[int, ...]) -> View:
 
 def _elements(tensor: Tensor, shape: tuple[int, ...]) -> View | Nibbles:
     if tensor.desc.dtype.bits >= 8:
-        return _view(tensor, shape)
+        return full_view(tensor, shape)
     desc = tensor.desc.broadcast_to(shape)
     strides = (*desc.strides[:-1], 1 if shape[-1] == 1 else desc.strides[-1])
     return Nibbles(Address(tensor.buffer, tensor.start), desc.dtype, strides, desc.offset)
@@ -126,7 +127,7 @@ def _matrix(spec: Spec, tensors: Tensors, name: str, shape: tuple[int, ...]) -> 
     return Coded(codes, parameters.get("scales"), parameters.get("zero_points"))
 
 
-def _problem(spec: AttentionSpec, tensors: Tensors) -> Problem:
+def problem_of(spec: AttentionSpec, tensors: Tensors) -> Problem:
     batch, heads, queries, depth = spec["query"].shape
     _, kv_heads, keys, value_depth = spec["value"].shape
     if "lse" in tensors:
@@ -136,12 +137,13 @@ def _problem(spec: AttentionSpec, tensors: Tensors) -> Problem:
         }
 
     def optional(name: str, *shape: int) -> View | None:
-        return _view(tensors[name], shape) if name in tensors else None
+        return full_view(tensors[name], shape) if name in tensors else None
 
     def factors(*names: str) -> tuple[View, ...]:
         alone = (name for name in names if _has_one_scale(spec, name))
         return tuple(view_of(tensors[f"{name}_scales"])._replace(strides=(0,)) for name in alone)
 
+    dropout = spec.attr.dropout
     reach = UNBOUNDED if spec.window is None else min(spec.window - 1, UNBOUNDED)
     return Problem(
         batch=batch,
@@ -168,10 +170,11 @@ def _problem(spec: AttentionSpec, tensors: Tensors) -> Problem:
         fill=optional("fill", 1, 1, 1, 1),
         score_factors=factors("query", "key"),
         result_factors=factors("value"),
+        dropout=dropout and Dropped(Source.of(tensors, "dropout"), dropout.threshold, _bits(dropout.factor)),
     )
 
 
-def _class_of(p: Problem) -> Problem:
+def class_of(p: Problem) -> Problem:
     def of_view(view: View | Nibbles) -> View | Nibbles:
         if isinstance(view, View):
             return view.template()
@@ -179,6 +182,8 @@ def _class_of(p: Problem) -> Problem:
         return Nibbles(ADDRESS, view.dtype, strides, RUNTIME)
 
     def of_field(value: object) -> object:
+        if isinstance(value, Dropped):
+            return Dropped(value.source.template, RUNTIME, RUNTIME)
         if isinstance(value, Matrix):
             return map_views(value, of_view)
         return tuple(map(of_view, value)) if isinstance(value, tuple) else None if value is None else RUNTIME
@@ -200,7 +205,7 @@ def _dot(spec: Spec, p: Problem, target: jit.Target) -> Dot:
 def _ragged_step(spec: AttentionSpec, shape: Shape, p: Problem, offsets: View) -> Step:
     count, _, *room = spec.mask_extent
     s = Sequences(p, count, offsets, jit.minimum(*room))
-    kernel = RaggedAttention(shape, Sequences(_class_of(p), RUNTIME, offsets.template(), RUNTIME))
+    kernel = RaggedAttention(shape, Sequences(class_of(p), RUNTIME, offsets.template(), RUNTIME))
 
     def complaint(offset: int) -> str:
         steps = f" in steps of at most the mask's {s.longest}" if s.longest != p.queries else ""
@@ -213,7 +218,7 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, AttentionSpec)
     if 0 in spec["query"].shape[:3]:
         return Schedule([])
-    p = _problem(spec, tensors)
+    p = problem_of(spec, tensors)
     dot = _dot(spec, p, target)
     # A few rows use each decoded vector too briefly to repay its narrowing.
     few_dot = jit.FLOAT_DOT if any(isinstance(each, Coded) for each in (p.q, p.k, p.v)) else dot
@@ -234,7 +239,7 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
             f"on {cut.threads} of {threads} threads"
         )
 
-    kernel = program(attention.Attention(shape, _class_of(p)), target)
+    kernel = program(attention.Attention(shape, class_of(p)), target)
     cycles = jit.known(attention.cycles(shape, p, p.keys))
 
     def complaint(length: int) -> str:
@@ -243,5 +248,5 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     return Schedule([Step(kernel, p, cycles, scratch, explain, complaint)])
 
 
-_TILED = Implementation("tiled", _accept, _schedule)
+_TILED = Implementation("tiled", accept, _schedule)
 IMPLEMENTATIONS = (_TILED, staged(_TILED))

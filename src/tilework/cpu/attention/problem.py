@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.attention.coded import Matrix, stored
+from tilework.cpu.philox import Source
 from tilework.jit import Dot, Int, Value, View
 from tilework.layout import f32, s32, s64
 
 UNBOUNDED = 1 << 48  # a reach past any sequence, far from overflowing when positions are added
+
+
+class Dropped(NamedTuple):
+    source: Source
+    threshold: Int
+    factor: Int  # the bits of an f32
 
 
 class Problem(NamedTuple):
@@ -38,6 +45,7 @@ class Problem(NamedTuple):
     fill: View | None  # a scalar: the score of the keys that a boolean mask turns off
     score_factors: tuple[View, ...]  # the scales of Q and K, where they have only one
     result_factors: tuple[View, ...]  # likewise of V
+    dropout: Dropped | None
 
     @property
     def name(self) -> str:

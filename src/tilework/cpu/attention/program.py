@@ -50,7 +50,7 @@ def cycles(shape: Shape, p: Problem, keys: Int) -> Int:
 def cut(shape: Shape, p: Problem, keys: Int, available: Int) -> Cut:
     """`keys` is the longest sequence. Only sizes decide the cut, so threads cannot change the bits."""
     # Rows that would leave most of a vector empty are cheaper apart, as the 33rd or the 197th token is.
-    odd = p.rows % shape.target.lanes
+    odd = 0 if p.dropout else p.rows % shape.target.lanes  # only the wide form drops
     few_rows = select((p.rows <= shape.few) | (3 * odd <= shape.target.lanes), odd, 0)
     is_triangle = (p.after == 0) & (keys * p.group <= _SHORT * shape.panel)
     panels = ceil_div(p.rows - few_rows, select(is_triangle, shape.panel // 2, shape.panel)) + jit.minimum(
@@ -60,7 +60,7 @@ def cut(shape: Shape, p: Problem, keys: Int, available: Int) -> Cut:
     return Cut(sharing.threads_for(cycles(shape, p, keys), available), panels, few_rows, parts)
 
 
-def _summaries_per_panel(p: Problem) -> Int:
+def summaries_per_panel(p: Problem) -> Int:
     """A mask that varies by query but not by head is summarised once, in a word for each block."""
     if p.mask is None:
         return 0
@@ -73,7 +73,7 @@ def scratch(shape: Shape, p: Problem, cut: Cut) -> dict[str, Int]:
     return {
         "workspaces": cut.threads * cut.workspace_bytes(shape),
         "sums": sums * cut.sums_bytes(shape),
-        "mask_summaries": p.batch * cut.panels * _summaries_per_panel(p) * jit.WORD,
+        "mask_summaries": p.batch * cut.panels * summaries_per_panel(p) * jit.WORD,
     }
 
 
@@ -152,7 +152,7 @@ class Attention:
             frame.kernel(self._variant_for(width * lanes, False), needed=width > 0)
 
     def _prepare(self, p: Problem, frame: Frame) -> Job:
-        division = cut(self.shape, p, _longest(p, frame), frame.threads)
+        division = cut(self.shape, p, longest(p, frame), frame.threads)
         self.ask_for_kernels(p, division, frame)
         sizes = scratch(self.shape, p, division)
         workspaces = frame.book(sum(sizes.values()))
@@ -163,7 +163,7 @@ class Attention:
         return Job(p, division, workspaces, sums, summaries, frame.kernels)
 
     def attend(self, job: Job, number: Value, thread: Value) -> None:
-        (_, panels, _, parts), per_panel = job.cut, _summaries_per_panel(job.problem)
+        (_, panels, _, parts), per_panel = job.cut, summaries_per_panel(job.problem)
         rows = self._rows(job, number // parts)
         workspace = job.workspaces + thread * job.cut.workspace_bytes(self.shape)
         sums = job.sums + select(parts > 1, number, thread) * job.cut.sums_bytes(self.shape)
@@ -216,13 +216,13 @@ def with_scalars(p: Problem) -> Problem:
     return p._replace(scale=scale, softcap=p.softcap if p.cap is None else as_bits(p.cap.load()))
 
 
-def _longest(p: Problem, frame: Frame) -> Int:
+def longest(p: Problem, frame: Frame) -> Int:
     """The most keys that any sequence has. A length past the keys ends the step."""
     if p.lengths is None:
         return p.keys
-    longest = Var(0)
+    most = Var(0)
     for batch in loop(p.batch):
         length = p.lengths.at(batch).load().cast(s64)
         frame.reject((length < 0) | (length > p.keys), length)
-        longest.value = jit.maximum(longest.value, length)
-    return longest.value
+        most.value = jit.maximum(most.value, length)
+    return most.value

@@ -50,7 +50,7 @@ class TaskKernel:
                 sums.largest.at(first).store(jit.constant(softmax.MASKED, f32, lanes))
                 sums.weight.at(first).store(jit.constant(0, f32, lanes))
             form.begin()
-            _add_keys(task, form)
+            add_keys(form, task.part, task.parts, task.summaries)
             form.end(is_result)
             if rows.problem.lse is not None:
                 for row in jit.loop(jit.select(is_result, rows.size, 0)):
@@ -58,17 +58,18 @@ class TaskKernel:
                     form.places.of("lse", row).store(softmax.log_sum(largest, weight))
 
 
-def _add_keys(task: Task, form: Form) -> None:
-    rows, p = task.rows, task.rows.problem
+def add_keys(form: Form, part: Int, parts: Int, summaries: Pointer) -> None:
+    """Hands the form each block, in one part of the keys, that its rows may see."""
+    rows, p = form.rows, form.problem
     masking = Masking(form.dot, rows, form.places, form.sums, form.largest_query)
     all_keys, all_values = (view.at(rows.batch, rows.kv_head, 0, 0).last(2) for view in (p.k, p.v))
-    first, stop = sharing.share(masking.stop - masking.start, KEYS, task.part, task.parts)
+    first, stop = sharing.share(masking.stop - masking.start, KEYS, part, parts)
     done = jit.Var(first)
     with jit.repeat():
         jit.break_if(done.value >= stop)
         left = stop - done.value
         size = jit.select(left > MOST_KEYS, KEYS, left)
-        summary = task.summaries.word(done.value // KEYS).if_else(~task.summaries.is_null, jit.NULL)
+        summary = summaries.word(done.value // KEYS).if_else(~summaries.is_null, jit.NULL)
         for start, count, bias in masking.runs(all_keys, masking.start + done.value, size, summary):
             form.add_block(all_keys.at(start, 0), all_values.at(start, 0), count, bias)
         done.value += size

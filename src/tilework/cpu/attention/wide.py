@@ -11,6 +11,7 @@ from tilework import jit
 from tilework.cpu import blocks, contraction
 from tilework.cpu.attention import softmax
 from tilework.cpu.attention.coded import Coded, Matrix, decoded_as
+from tilework.cpu.attention.dropout import Dropping
 from tilework.cpu.attention.form import Form, clamped_rows, prefetch_rows
 from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.attention.problem import as_float, times
@@ -60,6 +61,8 @@ class Wide(Form):
         for row in loop(0, self.padded_rows, self.lanes):
             _vectors(self.shape.depth, run, partial(transpose, row))
         self._has_totals = Var(jit.constant(False, boolean))
+        dropped = self.problem.dropout
+        self.dropping = dropped and Dropping(dropped, self.rows, self.padded_rows)
 
     def largest_query(self) -> Value:
         depth, panel = self.dot.depth, self.space.query_panel
@@ -67,17 +70,26 @@ class Wide(Form):
         return largest_magnitude(steps, jit.ceil_div(self.shape.depth, depth), self.padded_rows * depth)
 
     def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
-        in_place = isinstance(keys, View) and keys.is_contiguous and keys.dtype is self.dot.a
-        self._score(keys if in_place else self.copy_keys(keys, count, self.space.keys), values, count)
+        self.score(keys, values, count)
         if self.problem.softcap is not None:
             for key in loop(count):
                 for column in self._columns:
                     place = self.space.scores.at(key, column)
                     place.store(softmax.capped(self.problem, place.load(self.lanes)))
+        self.mask(bias, count)
+        self._weigh(count)
+        self.gather(values, count)
+
+    def mask(self, bias: Bias, count: Int) -> None:
+        """Applies the masks to the scores, and draws the dropout."""
         if self.problem.mask is not None:
             self._add_mask(bias, count)
         self._hide_unseen(bias, count)
-        self._weigh(count)
+        if self.dropping:
+            self.dropping.draw(bias.start, count)
+
+    def gather(self, values: Matrix, count: Int) -> None:
+        """Adds the weighted values to the totals, after those have decayed."""
         values = self._in_lanes(values, count)
         whole = self.shape.value_depth // self._height * self._height
         for row in loop(0, whole, self._height):
@@ -127,13 +139,17 @@ class Wide(Form):
         """The bf16 dot step has flushed subnormals already."""
         return (jit.convert_flushing if self.dot.a is bf16 else jit.convert)(results, dtype)
 
-    def _score(self, keys: Matrix, values: Matrix, count: Int) -> None:
+    def score(self, keys: Matrix, values: Matrix | None, count: Int) -> None:
+        """Leaves the scaled products in the workspace. Meanwhile it fetches `values`."""
         dot, depth = self.dot, self.shape.depth
+        if not (isinstance(keys, View) and keys.is_contiguous and keys.dtype is dot.a):
+            keys = self.copy_keys(keys, count, self.space.keys)
         queries = contraction.packed_columns(dot, self.space.query_panel, dot.depth)
         for first in loop(0, count, self._height):
             # The rows of a projection lie too far apart for the hardware to follow.
             prefetch_rows(keys, first + self._height, self._height, depth, level=1)
-            prefetch_rows(values, first, self._height, self.shape.value_depth, level=1)
+            if values is not None:
+                prefetch_rows(values, first, self._height, self.shape.value_depth, level=1)
             rows = clamped_rows(partial(contraction.broadcast_rows, dot), keys, first, self._height, count)
             term = Term(rows, queries, 0, depth, dot.depth, ragged=depth % dot.depth != 0)
             products = contraction.contract(dot, contraction.zeros(dot, self._height, self.size), [term])
@@ -187,6 +203,8 @@ class Wide(Form):
                 scores = [space.scores.at(key + i, column).load(lanes) for i in range(dot.depth)]
                 weights = [softmax.weight_for(self.problem, dot, score, origins[column]) for score in scores]
                 total.value += sum(weights[1:], start=weights[0])
+                if self.dropping:
+                    weights = [self.dropping(weight, key + i, column) for i, weight in enumerate(weights)]
                 space.weights.at(key, column * dot.depth).store(softmax.in_lanes(dot, weights))
 
         for column, total in totals.items():

@@ -11,7 +11,7 @@ KEYS = 96  # in a block: vectors and tiles of every height divide it, and its sc
 MOST_KEYS = KEYS * 3 // 2  # in the last block, which takes in a short remainder
 
 
-class _Layout:
+class Layout:
     """Hands out matrices one after another. Over a null base it only adds up their size."""
 
     def __init__(self, base: Pointer | None) -> None:
@@ -28,7 +28,7 @@ def _whole_vectors(size: int, elements: int) -> int:
     return size + -size % elements
 
 
-class Sums(_Layout):
+class Sums(Layout):
     """What a range of keys adds up to for each row, before the division by `weight`."""
 
     def __init__(self, shape: Shape, base: Pointer | None = None) -> None:
@@ -38,7 +38,7 @@ class Sums(_Layout):
         self.values = self._matrix(f32, shape.panel, _whole_vectors(shape.value_depth, shape.target.lanes))
 
 
-class Workspace(_Layout):
+class Workspace(Layout):
     def __init__(self, shape: Shape, base: Pointer | None = None) -> None:
         super().__init__(base)
         dot, lanes, panel = shape.dot, shape.target.lanes, shape.panel

@@ -1,0 +1,132 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import tilework as tw
+from tilework.primitives import Attention, AttentionBackward
+
+GRADIENTS = ("diff_query", "diff_key", "diff_value")
+
+
+def desc(array):
+    return tw.MemoryDesc(array.shape, array.dtype, [stride // array.itemsize for stride in array.strides])
+
+
+def drawn(batch, heads, kv_heads, queries, keys, depth=24, value_depth=20, dtype=np.float32):
+    """With the heads side by side, as projections leave them."""
+    noise = np.random.default_rng(queries).standard_normal
+    shapes = {
+        "query": (queries, heads, depth),
+        "key": (keys, kv_heads, depth),
+        "value": (keys, kv_heads, value_depth),
+        "diff_dst": (queries, heads, value_depth),
+    }
+    return {name: noise((batch, *shape)).astype(dtype).swapaxes(1, 2) for name, shape in shapes.items()}
+
+
+def both_passes(arrays, dropout=None, **options):
+    """The two descriptors, and all their arguments after they have run."""
+    arrays = arrays | {
+        f"diff_{name}": np.full_like(arrays[name], np.nan) for name in ("query", "key", "value")
+    }
+    arrays["dst"], arrays["lse"] = (
+        np.empty_like(arrays["diff_dst"]),
+        np.empty(arrays["query"].shape[:3], "f4"),
+    )
+    descs = {name: desc(x) for name, x in arrays.items() if not name.startswith(("diff_", "dropout_"))}
+    forward = Attention(**descs, attr=tw.Attr(dropout=dropout), **options)
+    backward = AttentionBackward(*(desc(arrays[name]) for name in (*GRADIENTS, "diff_dst")), hint=forward)
+    for pd in (forward, backward):
+        pd.create().execute(**{name: arrays[name] for name in pd.arguments})
+    return forward, backward, arrays
+
+
+def check(arrays, **options):
+    forward, backward, arrays = both_passes(arrays, **options)
+    expected = backward.spec.references(arrays) | {"dst": forward.spec.reference(arrays)}
+    error = 2**-6 if arrays["query"].itemsize == 2 else 4e-6
+    for name, exact in expected.items():
+        limit = error * max(abs(exact).max(initial=0), 1)
+        np.testing.assert_allclose(arrays[name].astype(np.float64), exact, 0, limit, err_msg=name)
+    return arrays
+
+
+def test_the_reference_is_autograd():
+    arrays = drawn(2, 4, 2, 7, 11) | {"mask": np.random.default_rng(0).standard_normal((2, 1, 7, 11), "f4")}
+    arrays["dropout_seed"] = np.array([5])
+    descs = {name: desc(arrays[name]) for name in ("query", "key", "value", "mask")}
+    options = {"causal": "bottom_right", "softcap": 2, "scale": 0.3, "attr": tw.Attr(dropout=0.25)}
+    forward = Attention(**descs, dst=desc(arrays["diff_dst"]), lse=tw.MemoryDesc((2, 4, 7), "f32"), **options)
+    spec = AttentionBackward(*list(descs.values())[:3], forward.dst_desc, hint=forward).spec
+
+    q, k, v = inputs = [
+        torch.tensor(arrays[n], dtype=torch.float64, requires_grad=True) for n in list(descs)[:3]
+    ]
+    scores = (q @ k.repeat_interleave(2, 1).mT * 0.3 / 2).tanh() * 2 + torch.tensor(arrays["mask"])
+    weights = scores.masked_fill(torch.ones(7, 11, dtype=bool).triu(5), -np.inf).softmax(-1)
+    result = weights * torch.tensor(spec.dropped(np.ones(weights.shape), arrays)) @ v.repeat_interleave(2, 1)
+    exact = torch.autograd.grad(result, inputs, torch.tensor(arrays["diff_dst"], dtype=torch.float64))
+    for found, expected in zip(spec.references(arrays).values(), exact, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_dropout_under_causality_and_windows(dtype):
+    seeds = {"dropout_seed": np.array([-(2**62) + 12345]), "dropout_offset": np.array([2**40 + 3])}
+    for shape, options in [
+        ((2, 4, 2, 63, 63), {"causal": True}),
+        ((1, 1, 1, 509, 701), {"causal": "bottom_right", "window": 203}),
+        ((1, 3, 1, 21, 5), {}),
+    ]:
+        check(drawn(*shape, dtype=dtype) | seeds, dropout=tw.Dropout(0.3, offset=True), **options)
+
+
+def test_masks_lengths_and_a_soft_cap():
+    arrays, noise = drawn(2, 2, 2, 15, 250), np.random.default_rng(1)
+    mask = noise.standard_normal((2, 1, 15, 250), "f4")
+    mask[0, ..., :100], mask[1, ..., 130:], mask[0, :, 3] = -np.inf, -1e9, -np.inf
+    found = check(arrays | {"mask": mask, "lengths": np.array([201, 250])}, softcap=1.5)
+    assert not found["diff_query"][0, :, 3].any()
+    assert not found["diff_key"][0, :, 201:].any()
+
+
+def test_a_boolean_mask():
+    check(drawn(2, 2, 1, 5, 30) | {"mask": np.random.default_rng(1).random((2, 1, 1, 30)) < 0.7})
+
+
+def test_bits_do_not_depend_on_threads():
+    arrays, before, results = (
+        drawn(1, 2, 1, 512, 100) | {"dropout_seed": np.array([1])},
+        tw.get_num_threads(),
+        [],
+    )
+    arrays["dropout_offset"] = np.array([0])
+    try:
+        for threads in (1, 3):
+            tw.set_num_threads(threads)
+            results.append(check(arrays, dropout=tw.Dropout(0.1, offset=True)))
+    finally:
+        tw.set_num_threads(before)
+    for name in (*GRADIENTS, "dst"):
+        np.testing.assert_array_equal(*(each[name] for each in results))
+
+
+def test_scratch_does_not_grow_with_the_scores():
+    def scratch(length):
+        x, attr = tw.MemoryDesc((8, 8, length, 64), "f32"), tw.Attr(scratchpad="user")
+        forward = Attention(x, x, x, x, lse=tw.MemoryDesc(x.shape[:3], "f32"))
+        return AttentionBackward(x, x, x, x, attr, hint=forward).scratchpad_desc.nbytes
+
+    assert scratch(16384) < 16 * scratch(1024)
+
+
+def test_refusals():
+    x, shared, lse = (tw.MemoryDesc(shape, "f32") for shape in ((2, 2, 4, 8), (1, 2, 4, 8), (2, 2, 4)))
+    for hint, message in [
+        (None, "must be a forward descriptor"),
+        (Attention(x, x, x, x), "with lse"),
+        (Attention(x, shared, shared, x, lse=lse), "diff_key must have the shape"),
+    ]:
+        with pytest.raises(tw.InvalidArguments, match=message):
+            AttentionBackward(x, x, x, x, hint=hint)
