@@ -80,10 +80,14 @@ class Pointer:
     def _spread(self, offsets: Value) -> str:
         return f"<{offsets.lanes} x ptr> {body().pure(f'getelementptr i8, {self}, {offsets}')}"
 
-    def prefetch(self, level: Literal[1, 2] = 1, write: bool = False) -> None:
-        """Asks for the line in that level of cache. It never faults, whatever the address."""
+    def prefetch(self, level: Literal[1, 2, "passing"] = 1, write: bool = False) -> None:
+        """Asks for the line in that level of cache. It never faults, whatever the address.
+
+        A "passing" line will be read once, and is to push nothing out of the last level.
+        """
+        locality = 0 if level == "passing" else 4 - level
         body().declare("llvm.prefetch.p0", "void", ["ptr", "i32", "i32", "i32"])
-        body().effect(f"call void @llvm.prefetch.p0({self}, i32 {int(write)}, i32 {4 - level}, i32 1)")
+        body().effect(f"call void @llvm.prefetch.p0({self}, i32 {int(write)}, i32 {locality}, i32 1)")
 
     def atomic_load(self) -> Value:
         return Value(body().result(f"load atomic i64, {self} acquire, align 8"), s64)

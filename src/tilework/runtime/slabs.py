@@ -4,6 +4,7 @@ Packed weights share huge pages, which most of them are too small to fill alone:
 once for each token, and on small pages it waits for the page tables.
 """
 
+import ctypes
 import mmap
 import threading
 from contextlib import suppress
@@ -67,6 +68,13 @@ def allocate(nbytes: int, *, briefly: bool = False) -> NDArray[np.uint8]:
     if briefly or nbytes > _SLAB // 2:
         return np.frombuffer(_map(nbytes), np.uint8)
     return np.asarray(_slab.take(nbytes + -nbytes % mmap.PAGESIZE))[:nbytes]
+
+
+def trim() -> None:
+    """Gives the system back what the pool and `malloc` have kept, after work that will not come again."""
+    allocator.drain()
+    with suppress(AttributeError):  # only glibc has it, or needs it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def copy_of(array: NDArray[Any]) -> NDArray[Any]:

@@ -29,9 +29,9 @@ class CompiledGraph:
         graphs.add(self)
 
     def __call__(self, arguments: list[Any]) -> Any:
-        started, native = time.perf_counter(), clock.current.native
+        started, native = time.perf_counter(), clock.thread.clock.native
         results = self._run(arguments)
-        self.seconds, self.native_seconds = time.perf_counter() - started, clock.current.native - native
+        self.seconds, self.native_seconds = time.perf_counter() - started, clock.thread.clock.native - native
         return results
 
     def _run(self, arguments: list[Any]) -> Any:

@@ -1,16 +1,23 @@
 """Where this thread's time has gone, for `report`."""
 
 import threading
+from dataclasses import dataclass
 
 
-class _Clock(threading.local):
-    segments = 0.0  # seconds in graphs, their fallbacks included
-    fallbacks = 0.0
-    depth = 0  # of calls of optimised modules within each other
+@dataclass(slots=True)
+class Clock:
+    segments: float = 0  # seconds in graphs, their fallbacks included
+    fallbacks: float = 0
+    depth: int = 0  # of calls of optimised modules within each other
 
     @property
     def native(self) -> float:
         return self.segments - self.fallbacks
 
 
-current = _Clock()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.clock = Clock()
+
+
+thread = _Thread()

@@ -48,7 +48,7 @@ def in_pytorch(
             for output, result in zip(outputs, results, strict=False):
                 if result is not None:  # as is a workspace that only training needs
                     as_tensor(output).copy_(result)
-        clock.current.fallbacks += time.perf_counter() - started
+        clock.thread.clock.fallbacks += time.perf_counter() - started
 
     results = [type for type in types if type]
     node = Host(str(operator), reason, run, results or [Type((0,), boolean)])(*inputs, *after)

@@ -20,9 +20,13 @@ from typing import Any
 import torch
 
 from tilework.errors import InvalidArguments, Unimplemented
+from tilework.runtime import slabs
 from tilework.torch import changes, clock, snapshot, tracing
-from tilework.torch.capture import Call, Capture, Padding
+from tilework.torch.calls import Call
+from tilework.torch.capture import Capture, Padding
 from tilework.torch.intricacy import TooIntricate
+from tilework.torch.program import MAX_PLANS
+from tilework.torch.replay import Replay
 
 _MAX_STRUCTURES = 256  # only an argument such as a step number or a string, new in each call, reaches this
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -49,6 +53,7 @@ class Forward:
 
     def _forget(self) -> None:
         self.captures: dict[Hashable, list[Capture]] = {}
+        self._replays: dict[Hashable, Replay] = {}
         self.refusals: dict[Hashable, str] = {}
         self._state: changes.State | None = None
 
@@ -64,26 +69,34 @@ class Forward:
         return self._own or types.MethodType(type(self.module).forward, self.module)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
+        started, now = time.perf_counter(), clock.thread.clock
         if tracing.thread.is_tracing:
             return self.__wrapped__(*args, **keywords)
-        started, native, now = time.perf_counter(), clock.current.native, clock.current
+        native = now.native
         now.depth += 1
         try:
-            return self._call(args, keywords, is_outermost=now.depth == 1)
+            return self._call(args, keywords, now.depth == 1)
         finally:
             now.depth -= 1
-            self.settings.seconds, self.settings.native_seconds = (
-                time.perf_counter() - started,
-                now.native - native,
-            )
+            self.settings.native_seconds = now.native - native
+            self.settings.seconds = time.perf_counter() - started
 
     def _call(self, args: Any, keywords: dict[str, Any], is_outermost: bool) -> Any:
         key: Hashable = None
         try:
             call = Call(args, keywords)
             autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-            key = call.key, self.module.training, autocast, is_outermost
-            run = self._bind(key, call) or self._capture(key, call, args, keywords, is_outermost)
+            modes = self.module.training, autocast, is_outermost
+            self._notice_changes()
+            replays, signature = self._replays, (modes, *call.signature)
+            if (replay := replays.get(signature)) is None:
+                key = call.key, *modes
+                replay = self._find(key, call) or self._capture(key, call, args, keywords, is_outermost)
+                if len(replays) >= MAX_PLANS:
+                    replays.clear()
+            run = replay.bind(call)
+            if key:
+                replays[signature] = replay
         except Unimplemented as reason:
             refusal = str(reason)
         else:
@@ -91,29 +104,31 @@ class Forward:
         with tracing.lock, torch.no_grad():
             result = self.__wrapped__(*args, **keywords)
             if self._state and not self._state.holds():  # what forward itself changes merits no new trace
-                self.captures, self._state = {}, changes.State(self.module)
+                self.captures, self._replays, self._state = {}, {}, changes.State(self.module)
         # Only now: the arguments, not forward, may have been at fault.
         if len(self.refusals) < _MAX_STRUCTURES:
             self.refusals[key] = refusal
         return result
 
-    def _bind(self, key: Hashable, call: Call) -> Callable[[], Any] | None:
+    def _notice_changes(self) -> None:
         if not (self._state and self._state.holds()):
             with tracing.lock:  # another thread's trace may have put stand-ins there
                 if not (self._state and self._state.holds()):
                     self._forget()
                     self._state = changes.State(self.module)
+
+    def _find(self, key: Hashable, call: Call) -> Replay | None:
         for capture in self.captures.get(key, ()):
-            if run := capture.bind(call):
-                return run
+            if known := capture.symbols(call):
+                return Replay(capture, call, known)
         return None
 
     def _capture(
         self, key: Hashable, call: Call, args: Any, keywords: dict[str, Any], is_outermost: bool
-    ) -> Callable[[], Any]:
+    ) -> Replay:
         with tracing.lock:
-            if run := self._bind(key, call):
-                return run
+            if replay := self._find(key, call):
+                return replay
             if key in self.refusals or len(self.captures) + len(self.refusals) >= _MAX_STRUCTURES:
                 raise Unimplemented(self.refusals.get(key, "its arguments keep changing"))
             if self._state and self._state.has_hooks:
@@ -125,10 +140,12 @@ class Forward:
                 functools.partial(Capture, self.module, self.__wrapped__, call, casts, padding, sizes_vary)
             )
             self._state = changes.State(self.module)
-            if not (run := capture.bind(call)):
+            if not (known := capture.symbols(call)):
                 raise Unimplemented("its trace does not hold for its own arguments")
+            (replay := Replay(capture, call, known)).bind(call)  # a trace that cannot be compiled is not kept
+            slabs.trim()
             self.captures[key] = [capture, *self.captures.get(key, ())[: _MAX_STRUCTURES - 1]]
-            return run
+            return replay
 
     def _padding(self, call: Call, args: Any, keywords: dict[str, Any]) -> Padding | None:
         named = dict(zip(inspect.signature(self).parameters, args, strict=False)) | keywords

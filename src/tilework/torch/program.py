@@ -148,7 +148,7 @@ class Program:
         addresses += [0] * (len(prepared.plan.outputs) - len(outputs))  # effects are empty
         started = time.perf_counter()
         prepared.plan.run(addresses)
-        clock.current.segments += time.perf_counter() - started
+        clock.thread.clock.segments += time.perf_counter() - started
         return self.results.assemble(arguments, outputs, prepared.numbers)
 
     def tensors(self, arguments: Sequence[Any]) -> list[Tensor]:

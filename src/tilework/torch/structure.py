@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import sys
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any
 
@@ -18,6 +19,7 @@ from tilework.torch.tensors import Tensor
 Template = tuple[Any, ...]  # a method of `Filling`, and its arguments
 
 _PLAIN = (NoneType, bool, int, float, str, torch.dtype, torch.device, enum.Enum)
+_LEAVES = (torch.Tensor, *SYMBOLIC)
 _STATIC_TENSORS = ("keys", "values", "cumulative_length")
 
 
@@ -33,15 +35,20 @@ class Parts:
 
     def flatten(self, item: Any) -> Template:
         kind = type(item)
-        if isinstance(item, (torch.Tensor, *SYMBOLIC)):
+        if kind in _PLAIN:  # before `isinstance`, which is slow to deny that something is a tensor
+            return Filling.plain, item, kind
+        if isinstance(item, _LEAVES):
             self.leaves.append(item)
-            return (Filling.leaf,)
+            return _LEAF
         if isinstance(item, _PLAIN):
             return Filling.plain, item, kind
         if isinstance(item, tuple | list):
             return Filling.sequence, kind, *map(self.flatten, item)
         if isinstance(item, dict):
-            return Filling.mapping, kind, *[(key, self.flatten(value)) for key, value in item.items()]
+            entries = [(key, self.flatten(value)) for key, value in item.items()]
+            if kind is not dict and _is_record(item):
+                return Filling.record, kind, tuple(vars(item)), *entries
+            return Filling.mapping, kind, *entries
         if caches := sys.modules.get("transformers.cache_utils"):
             if kind is caches.DynamicCache and not item.offloading:
                 return Filling.cache, _number(self.caches, item)
@@ -55,6 +62,9 @@ class Parts:
             return Filling.mapping, kind, *[(name, self.flatten(getattr(item, name))) for name in fields]
         raise Unimplemented(f"a {kind.__name__} cannot pass into or out of a graph")
 
+    def flatten_arguments(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Template:
+        return Filling.arguments, tuple(keywords), *map(self.flatten, (*args, *keywords.values()))
+
     def _static(self, cache: Any, layer_kind: Any) -> Template:
         known = len(self.statics)
         if (number := _number(self.statics, cache)) < known:
@@ -65,6 +75,16 @@ class Parts:
         self.written += range(len(self.leaves), len(self.leaves) + len(tensors))
         self.leaves += tensors
         return Filling.static, number, len(cache.layers)
+
+
+def _is_record(item: Any) -> bool:
+    """Whether its attributes are just its entries and None, as in the outputs of transformers."""
+    return (
+        isinstance(item, OrderedDict)
+        and dataclasses.is_dataclass(item)
+        and item.keys() <= vars(item).keys()
+        and all(value is OrderedDict.get(item, name) for name, value in vars(item).items())
+    )
 
 
 def _number(items: list[Any], item: Any) -> int:
@@ -91,6 +111,10 @@ class Filling:
     def __call__(self, template: Template) -> Any:
         return template[0](self, *template[1:])
 
+    def arguments(self, names: tuple[str, ...], *items: Template) -> tuple[list[Any], dict[str, Any]]:
+        values, count = [*map(self, items)], len(items) - len(names)
+        return values[:count], dict(zip(names, values[count:], strict=True))
+
     def leaf(self) -> Any:
         return next(self._leaves)
 
@@ -103,6 +127,15 @@ class Filling:
     def mapping(self, kind: Any, *items: tuple[Any, Template]) -> Any:
         filled = {key: self(value) for key, value in items}
         return filled if kind is dict else kind(**filled)
+
+    def record(self, kind: Any, attributes: tuple[str, ...], *items: tuple[str, Template]) -> Any:
+        """Without its constructor, whose checks take longer than a small model's layer."""
+        record = OrderedDict.__new__(kind)
+        (state := vars(record)).update(dict.fromkeys(attributes))
+        for name, template in items:
+            state[name] = value = self(template)
+            OrderedDict.__setitem__(record, name, value)
+        return record
 
     def cache(self, number: int) -> Any:
         return self._caches[number]
@@ -126,3 +159,6 @@ class Filling:
             self.pairs.append(kind(*map(self, halves)))
         self.pairs[number].is_updated = dict(is_updated)
         return self.pairs[number]
+
+
+_LEAF = (Filling.leaf,)

@@ -100,11 +100,12 @@ class Driver:
         width = jit.maximum(ceil_div(columns, method.unit), 1)
         height = method.height(width, p.m)
         masked, ragged = (select(size != 0, 1, 0) for size in (columns % method.unit, p.k % method.stride))
+        streams = select(frame.streams & (p.m <= method.mr), 1, 0) if method.panels else 0
 
         def tiles(rows: Int, needed: Truth) -> Pointer:
             index: Int = 0
             for digit, base in zip(
-                (jit.maximum(rows - 1, 0), width - 1, masked, ragged), TILE_KINDS, strict=True
+                (jit.maximum(rows - 1, 0), width - 1, masked, ragged, streams), TILE_KINDS, strict=True
             ):
                 index = index * base + digit
             return frame.kernel(first + TILES + index, needed)

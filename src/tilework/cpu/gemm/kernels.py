@@ -12,9 +12,9 @@ from tilework.expr import Expr
 from tilework.jit import ADDRESS, View
 from tilework.layout import RUNTIME, DataType
 
-# Their numbers within a route. The tiles follow in order of height, width, masked and ragged.
+# Their numbers within a route. The tiles follow in order of height, width, masked, ragged and streams.
 DRIVER, PACK_A, PACK_B, UNPACK_C, TILES = range(5)
-TILE_KINDS = (12, 8, 2, 2)
+TILE_KINDS = (12, 8, 2, 2, 2)
 
 
 def _rows(dtype: DataType) -> View:
@@ -42,7 +42,7 @@ class Kernels:
         return Block(RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, ADDRESS, partial, views)
 
     def tiles(
-        self, epilogue: Expr, height: int, width: int, masked: bool, ragged: bool
+        self, epilogue: Expr, height: int, width: int, masked: bool, ragged: bool, streams: bool
     ) -> InnerTiles | OuterTiles:
         method = self.method
         if method.along_k:
@@ -50,7 +50,7 @@ class Kernels:
             return InnerTiles(method.dot, epilogue, self.block, height, width, masked, ragged, woven)
         depth = (method.panels or method.dot).depth if method.in_panels else None
         fused = None if method.unpacks_c else epilogue
-        return OuterTiles(method.dot, fused, self.block, height, width, masked, ragged, depth)
+        return OuterTiles(method.dot, fused, self.block, height, width, masked, ragged, depth, streams)
 
     @property
     def pack_a(self) -> MapBlock:

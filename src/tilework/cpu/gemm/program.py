@@ -47,8 +47,8 @@ class Gemm:
         kernels = Kernels(self.method(route))
         if index < TILES:
             return (Driver(kernels), kernels.pack_a, kernels.pack_b, kernels.unpack_c(self.epilogue))[index]
-        height, width, masked, ragged = map(int, np.unravel_index(index - TILES, TILE_KINDS))
-        return kernels.tiles(self.epilogue, height + 1, width + 1, bool(masked), bool(ragged))
+        height, width, *flags = map(int, np.unravel_index(index - TILES, TILE_KINDS))
+        return kernels.tiles(self.epilogue, height + 1, width + 1, *map(bool, flags))
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer, Pointer)

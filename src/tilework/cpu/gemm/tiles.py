@@ -101,6 +101,18 @@ def within_panel(panel: View) -> View:
     return panel._replace(strides=(panel.strides[-2], panel.dtype.itemsize))
 
 
+def _streamed(load: Loader, panel: View, depth: int) -> Loader:
+    """It also asks for the lines that it will load a little later."""
+    elements = jit.target().lanes * depth
+
+    def load_and_ask(k: Int, vector: int, count: Int | None) -> jit.Value:
+        if vector * elements * panel.dtype.itemsize % jit.CACHE_LINE == 0:
+            (panel.at(k, vector * elements).base + prefetch.STREAM_AHEAD).prefetch("passing")
+        return load(k, vector, count)
+
+    return load_and_ask
+
+
 def _store(view: View, totals: Totals) -> None:
     for i, values in enumerate(totals):
         for j, total in enumerate(values):
@@ -112,6 +124,7 @@ class OuterTiles(_Tiles):
     """Each register holds neighbouring columns of C: an element of A meets a vector of B."""
 
     panel_depth: int | None  # None if B is read where it lies
+    streams: bool  # whether its panels come from memory, and are read once
 
     @property
     def name(self) -> str:
@@ -136,6 +149,7 @@ class OuterTiles(_Tiles):
 
         if self.panel_depth:
             b, unroll = contraction.packed_columns(dot, within_panel(views.b), self.panel_depth), 1
+            b = _streamed(b, within_panel(views.b), self.panel_depth) if self.streams else b
         else:
             b, unroll = contraction.plain_columns(dot, views.b, count), STREAMED_STEPS
         turns = self._turns(block, contraction.broadcast_rows(dot, views.a), b, dot.depth, unroll)

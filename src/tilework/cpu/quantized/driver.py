@@ -12,6 +12,7 @@ import numpy as np
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.gemm.packing import Copy, PackPanel
+from tilework.cpu.prefetch import STREAM_AHEAD
 from tilework.cpu.quantized import blocking, codes
 from tilework.cpu.quantized.blocking import Blocking, Scratch
 from tilework.cpu.quantized.form import Factor, Form, Matrices, Problem
@@ -26,12 +27,10 @@ from tilework.runtime.kernels import Kernel
 from tilework.runtime.steps import Frame
 
 # A kernel's number is its role, its width in registers and whether it is masked. Tiles have a role for
-# each height, and again for reading an expanded panel.
+# each height, and again for reading an expanded panel, and for streaming.
 _PACK_ROWS, _PACK_PANEL, _SUM_COLUMNS, _EXPAND, _TILES = range(5)
 _HEIGHTS = 12
-_KINDS = (_TILES + 2 * _HEIGHTS, codes.MOST_VECTORS, 2)
-
-_STREAM_AHEAD = 3072  # bytes: what one core has to have under way to read memory at full speed
+_KINDS = (_TILES + 3 * _HEIGHTS, codes.MOST_VECTORS, 2)
 
 
 class _PanelKernels(NamedTuple):
@@ -82,8 +81,8 @@ class QuantizedGemm:
         shape = self.form, width + 1, bool(masked)
         if role < _TILES:
             return (PackRows(self.form), self._pack_panel, SumColumns(*shape), Expand(*shape))[role]
-        is_expanded, height = divmod(role - _TILES, _HEIGHTS)
-        return Tiles(*shape, self.epilogue, height + 1, bool(is_expanded))
+        source, height = divmod(role - _TILES, _HEIGHTS)
+        return Tiles(*shape, self.epilogue, height + 1, is_expanded=source == 1, streams=source == 2)
 
     def define(self, symbol: str) -> None:
         form, kernels = self.form, _PanelKernels._make([ADDRESS] * len(_PanelKernels._fields))
@@ -119,7 +118,8 @@ class QuantizedGemm:
         form, lanes = self.form, self.form.target.lanes
         shape = (jit.maximum(ceil_div(columns, lanes), 1) - 1) * 2 + select(columns % lanes != 0, 1, 0)
         expands, last_rows = blocking.expands(form, p.m), p.m % form.mr
-        tiles = _TILES + select(expands, _HEIGHTS, 0) - 1
+        streams = frame.streams & (p.m <= form.mr) & form.is_packed
+        tiles = _TILES + select(streams, 2, select(expands, 1, 0)) * _HEIGHTS - 1
         roles = (
             (_SUM_COLUMNS, form.sums_columns),
             (_EXPAND, expands),
@@ -165,7 +165,7 @@ class QuantizedGemm:
         for view in filter(None, b[1:]):
             for entry in range(GROUPS_AHEAD if self.form.group else 1):
                 view.at(entry, 0).base.prefetch()
-        for offset in loop(0, _STREAM_AHEAD, jit.CACHE_LINE) if self.form.is_packed else ():
+        for offset in loop(0, STREAM_AHEAD, jit.CACHE_LINE) if self.form.is_packed else ():
             (b.values.base + offset).prefetch(level=2)
 
     def _run_block(self, job: _Job, block: Block) -> None:
@@ -201,5 +201,5 @@ class QuantizedGemm:
         """A lone tile prefetches just ahead of itself. Several share the fetching of the next block."""
         form, tiles = self.form, ceil_div(block.rows, self.form.mr)
         row_bytes, word = codes.nbytes(form.codes, form.nr), codes.per_word(form.codes)
-        distance = select(tiles == 1, _STREAM_AHEAD, (block.stop - block.start) * row_bytes)
+        distance = select(tiles == 1, STREAM_AHEAD, (block.stop - block.start) * row_bytes)
         return block._replace(ahead=block.panel + distance, pace=ceil_div(word * row_bytes, tiles))

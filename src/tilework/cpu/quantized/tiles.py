@@ -28,6 +28,7 @@ class Tiles(PanelKernel):
     epilogue: Expr
     height: int
     is_expanded: bool
+    streams: bool  # whether the weights come from memory, and are read once
 
     @property
     def name(self) -> str:
@@ -70,7 +71,7 @@ class Tiles(PanelKernel):
             ):
                 if phase == 0:
                     for line in range(1 if self.is_expanded else jit.known(lines)):
-                        (ahead.value + line * CACHE_LINE).prefetch(level=2)
+                        (ahead.value + line * CACHE_LINE).prefetch("passing" if self.streams else 2)
                     ahead.value += tile.pace
 
                 def broadcast(_: Int, i: int, count: Int | None) -> Value:
@@ -121,7 +122,9 @@ class Tiles(PanelKernel):
         b, spans = tile.views.b, self.form.spans
         for view, span in ((b.scales, spans.b_scales), (b.zero_points, spans.b_zero_points)):
             if view and span:
-                view.at(entry_at(first, span) + GROUPS_AHEAD, 0).base.prefetch()
+                view.at(entry_at(first, span) + GROUPS_AHEAD, 0).base.prefetch(
+                    "passing" if self.streams else 1
+                )
         sums = self._products(tile, self._initial(tile, first), first, stop, ahead)
         scale = self._scales(tile, first)
         for i, j in itertools.product(range(self.height), range(self.width)):

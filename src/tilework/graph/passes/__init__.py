@@ -20,6 +20,7 @@ from tilework.graph.passes import (
     rotary,
     scalars,
     siblings,
+    tied,
     weights,
 )
 
@@ -41,6 +42,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "hoisting": hoisting.hoist,
     "siblings": siblings.merge,
     "weights": weights.quantise,
+    "tied": tied.share,
     "chains": chains.fuse_elementwise,
     "epilogues": epilogues.fuse,
     "rows": chains.fuse_rows,

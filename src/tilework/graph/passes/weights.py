@@ -10,6 +10,7 @@ from tilework.graph.nodes import Graph, Node, Op
 from tilework.graph.ops.products import MatMul
 from tilework.graph.ops.quantized import QuantizedLinear
 from tilework.graph.ops.views import beneath_rearrangements
+from tilework.graph.passes.tied import looked_up
 from tilework.ops.quantized import dequantize, quantize
 from tilework.runtime import allocator
 
@@ -36,12 +37,12 @@ def mark(graph: Graph, schemes: Mapping[Op, Scheme]) -> Graph:
 def quantise(graph: Graph) -> Graph:
     if not any(isinstance(node.op, _Marked) for node in graph.nodes):
         return graph
-    # A table that is also looked up, as tied embeddings are, keeps its exact values for that.
+    # Weights that are also used otherwise keep their exact values for that. Look-ups read the codes instead.
     exact = {
         beneath_rearrangements(x).op
         for node in graph.nodes
         for x in node.inputs
-        if not node.is_constant and not isinstance(node.op, _Marked)
+        if not (node.is_constant or isinstance(node.op, _Marked) or looked_up(node))
     }
 
     def replace(old: Node, node: Node) -> Node | None:

@@ -1,0 +1,50 @@
+import pytest
+import torch
+from tiny import assert_close
+
+import tilework as tw
+from tilework.cpu import prefetch
+from tilework.torch import optimize
+
+
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(76, 83, bias=False)
+
+    def forward(self, ids):
+        rows = torch.nn.functional.embedding(ids, self.head.weight)
+        return rows, self.head(rows)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights"),
+    [
+        (torch.float32, None),
+        (torch.bfloat16, None),
+        (torch.float32, "int4"),
+        (torch.float32, {"*": {"dtype": "int8", "symmetric": False}}),
+    ],
+)
+def test_a_tied_table_is_looked_up_in_its_packed_form(dtype, weights):
+    fast, ids = optimize(Tied(), dtype, weights), torch.randperm(83)[None, :80]
+    rows, _ = fast(ids)
+    assert fast.head.weight.node.op._given() is None
+    assert torch.equal(rows, fast.head.weight[ids])
+    for wrong in (-1, 83):
+        with pytest.raises(
+            tw.InvalidArguments, match=f"index {wrong} is out of range for an axis of length 83"
+        ):
+            fast(torch.tensor([[0, wrong]]))
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_weights_that_outgrow_the_cache_give_the_same_bits(monkeypatch, weights):
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))), torch.randn(1, 64)
+    expected = optimize(model, weights=weights)(x)
+    assert_close(expected, model(x), 0.03)
+    monkeypatch.setattr(prefetch, "room_for_weights", lambda: 1)
+    fast = optimize(model, weights=weights)
+    assert torch.equal(fast(x), expected)
+    ((capture,),) = fast.forward.captures.values()
+    assert capture.program.last.plan.run.executable.segments[0].cached_steps == 1
