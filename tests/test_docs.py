@@ -1,6 +1,8 @@
 """Runs the Python examples of the README and the manual."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -27,5 +29,8 @@ def test_examples_run(page, tmp_path):
     """Each page has a process of its own, since examples change settings."""
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(program(page), encoding="utf-8")
-    finished = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    finished = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=os.environ | loopback, capture_output=True, text=True
+    )
     assert finished.returncode == 0, finished.stderr

@@ -11,12 +11,12 @@ from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
 from tilework.expr import Expr
-from tilework.layout import DataType, MemoryDesc, s4, s8, s16, u4, u8
+from tilework.layout import DataType, MemoryDesc, f4_e2m1, f4_in_byte, s4, s8, s16, u4, u8
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Step
 from tilework.specs.spec import Spec
 
-BYTES = {s4: s8, u4: u8}
+BYTES = {s4: s8, u4: u8, f4_e2m1: f4_in_byte}
 
 
 def _digits(number: Expr, base: int) -> tuple[Expr, Expr]:
@@ -35,7 +35,7 @@ def _unsigned(number: Expr, base: int) -> Expr:
 
 def _nibble(byte: Expr, dtype: DataType) -> Expr:
     """The four bits of the nearest value to an element of `BYTES[dtype]`, whose own bits are given."""
-    if dtype is u4:
+    if dtype is not s4:
         return expr.apply("min", byte, 15)
     return _unsigned(expr.ELTWISE["clip"](_signed(byte, 256), -8, 7), 16)
 

@@ -17,9 +17,24 @@ from tilework.jit.control import Var, rarely, when
 from tilework.jit.floats import ROUNDER
 from tilework.jit.values import Value, constant, elementwise, intrinsic, ir_type, maximum, minimum, select
 from tilework.jit.vectors import any_lane, join, pieces
-from tilework.layout import DataType, bf16, boolean, f8_e4m3, f8_e5m2, f16, f32, f64, s8, s16, s32, u8
+from tilework.layout import (
+    DataType,
+    bf16,
+    boolean,
+    e8m0,
+    f4_in_byte,
+    f8_e4m3,
+    f8_e5m2,
+    f16,
+    f32,
+    f64,
+    s8,
+    s16,
+    s32,
+    u8,
+)
 
-CONVERTIBLE = frozenset({f32, bf16, f16, f8_e4m3, f8_e5m2, s32, s16, s8, u8, boolean})
+CONVERTIBLE = frozenset({f32, bf16, f16, f8_e4m3, f8_e5m2, e8m0, s32, s16, s8, u8, boolean})
 
 _INFINITY = 0x7F80_0000
 
@@ -34,6 +49,9 @@ def convert(value: Value, dtype: DataType) -> Value:
     if dtype in (f32, f64):
         return _computable(value).cast(dtype)
     single = _round_to_odd(value) if value.dtype is f64 else convert(value, f32)
+    if dtype is e8m0:  # which has no zero and no sign
+        exponent = (single.bitcast(s32) + 0x40_0000).logical_shift(23)
+        return select(single > 0, minimum(exponent, 0xFF), 0xFF).cast(dtype)
     return _to_bf16(single) if dtype is bf16 else _narrow(single, dtype)
 
 
@@ -47,6 +65,9 @@ def _computable(value: Value) -> Value:
     """The value in a type that has arithmetic."""
     if value.dtype is bf16:
         return (value.cast(s32) << 16).bitcast(f32)
+    if value.dtype is e8m0:  # the least is subnormal, and the greatest NaN
+        exponent = value.cast(s32)
+        return select((exponent - 1 & 0xFF) > 0xFD, exponent << 23 | 0x40_0000, exponent << 23).bitcast(f32)
     return _widen(value) if value.dtype.is_float and value.dtype.bits < 32 else value
 
 
@@ -123,12 +144,14 @@ class _Minifloat(NamedTuple):
     bias: int
     special: int
     nan: int
+    bits: int = 8
 
 
 _MINIFLOATS = {
-    f16: _Minifloat(mantissa=10, bias=15, special=0x7C00, nan=0x7E00),
+    f16: _Minifloat(mantissa=10, bias=15, special=0x7C00, nan=0x7E00, bits=16),
     f8_e5m2: _Minifloat(mantissa=2, bias=15, special=0x7C, nan=0x7E),
     f8_e4m3: _Minifloat(mantissa=3, bias=7, special=0x7F, nan=0x7F),
+    f4_in_byte: _Minifloat(mantissa=1, bias=1, special=8, nan=0, bits=4),  # all finite, so it saturates
 }
 
 
@@ -137,7 +160,8 @@ def _half(lanes: int) -> str:
 
 
 def _widen(value: Value) -> Value:
-    lanes, form, sign = value.lanes, _MINIFLOATS[value.dtype], 1 << value.dtype.bits - 1
+    lanes, form = value.lanes, _MINIFLOATS[value.dtype]
+    sign = 1 << form.bits - 1
     if value.dtype is f16 and target().has("f16c", "neon"):
         half = body().pure(f"bitcast {value} to {_half(lanes)}")
         return Value(body().pure(f"fpext {_half(lanes)} {half} to {ir_type(f32, lanes)}"), f32, lanes)
@@ -149,14 +173,16 @@ def _widen(value: Value) -> Value:
     normal = select(magnitude >= form.special, shifted | _INFINITY, shifted + (127 - form.bias << 23))
     subnormal = (magnitude.cast(f32) * 2.0 ** (1 - form.bias - form.mantissa)).bitcast(s32)
     widened = select(magnitude < 1 << form.mantissa, subnormal, normal)
-    return (widened | (bits & sign) << 32 - value.dtype.bits).bitcast(f32)
+    return (widened | (bits & sign) << 32 - form.bits).bitcast(f32)
 
 
 def _widen_through_f16(value: Value) -> Value:
-    """e5m2 is the upper half of an f16. e4m3 fits in one that is 256 times too small."""
+    """e5m2 is the upper half of an f16. The others fit in one that is too small by a power of two."""
     upper = value.cast(s16) << 8
     if value.dtype is f8_e5m2:
         return _widen(upper.bitcast(f16))
+    if value.dtype is f4_in_byte:
+        return _widen((upper << 4 >> 3 & ~0x7000).bitcast(f16)) * 2.0**14
     small = upper >> 1 & ~0x4000
     with_nan = small | (small + 0x80) & 0x4000  # a magnitude of all ones carries into the exponent's top bit
     return _widen(with_nan.bitcast(f16)) * 256.0
@@ -169,10 +195,10 @@ def _narrow(value: Value, dtype: DataType) -> Value:
         return Value(body().pure(f"bitcast {_half(lanes)} {half} to {ir_type(f16, lanes)}"), f16, lanes)
     bits, dropped = abs(value).bitcast(s32), 23 - form.mantissa
     rounded = bits - (127 - form.bias << 23) + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)
-    normal = minimum(rounded >> dropped, form.special)
+    normal = minimum(rounded >> dropped, min(form.special, (1 << form.bits - 1) - 1))
     # Next to this power of two an f32 counts in the format's smallest steps, so the addition rounds.
     anchor = constant(2.0 ** (24 - form.bias - form.mantissa), f32)
     subnormal = (abs(value) + anchor).bitcast(s32) - anchor.bitcast(s32)
     magnitude = select(bits > _INFINITY, form.nan, select(bits < 128 - form.bias << 23, subnormal, normal))
-    sign = value.bitcast(s32) >> 32 - dtype.bits & 1 << dtype.bits - 1
+    sign = value.bitcast(s32) >> 32 - form.bits & 1 << form.bits - 1
     return (magnitude | sign).cast(dtype)

@@ -65,6 +65,9 @@ bf16 = DataType("bf16", 16, "float", "bfloat16", 4)
 f16 = DataType("f16", 16, "float", "float16", 2)
 f8_e4m3 = DataType("f8_e4m3", 8, "float", "float8_e4m3fn", 10)
 f8_e5m2 = DataType("f8_e5m2", 8, "float", "float8_e5m2", 12)
+e8m0 = DataType("e8m0", 8, "float", "float8_e8m0fnu", 14)  # a power of two, as the scale of a group
+f4_e2m1 = DataType("f4_e2m1", 4, "float", "float4_e2m1fn", 17)
+f4_in_byte = DataType("f4_in_byte", 8, "float", "float4_e2m1fn", 17)  # as NumPy holds it: in the low bits
 s64 = DataType("s64", 64, "int", "int64", 0)
 s32 = DataType("s32", 32, "int", "int32", 0)
 s16 = DataType("s16", 16, "int", "int16", 0)
@@ -80,7 +83,8 @@ boolean = DataType("boolean", 8, "bool", "bool", 6)
 # The type of the empty descriptor. `data_type` refuses it.
 undefined = DataType("undefined", 0, "uint", "void", 3)
 
-_SUPPORTED = (f64, f32, bf16, f16, f8_e4m3, f8_e5m2, s64, s32, s16, s8, u64, u32, u16, u8, s4, u4, boolean)
+_FLOATS = (f64, f32, bf16, f16, f8_e4m3, f8_e5m2, e8m0, f4_e2m1, f4_in_byte)
+_SUPPORTED = (*_FLOATS, s64, s32, s16, s8, u64, u32, u16, u8, s4, u4, boolean)
 WHOLE_BYTES = frozenset(dtype for dtype in _SUPPORTED if dtype.bits >= 8)
 _SPELLINGS: dict[object, DataType] = {
     spelling: dtype for dtype in _SUPPORTED for spelling in (dtype, dtype.name, dtype.numpy_name)

@@ -7,15 +7,15 @@ from numpy.typing import NDArray
 
 from tilework import expr
 from tilework.expr import Expr, rows
-from tilework.layout import DataType, f8_e4m3, f8_e5m2
+from tilework.layout import DataType, bf16, e8m0, f4_e2m1, f8_e4m3, f8_e5m2, s4, u4
 from tilework.ops.arguments import Arguments
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.specs.fused import FusedSpec
 
-F8_LARGEST = {f8_e4m3: 448.0, f8_e5m2: 57344.0}
+LARGEST = {f8_e4m3: 448.0, f8_e5m2: 57344.0, f4_e2m1: 6.0}
 _LEAST_RANGE = 2.0**-100  # of a group, so that one of zeros divides by something
-_HEADROOM = 1 + 2.0**-7  # so that rounding a scale to bf16 clips nothing
+_HEADROOM = {bf16: 1 + 2.0**-7, e8m0: 1.5 - 2.0**-20}  # so that rounding a scale to that type clips nothing
 
 # The search tries these multiples of the step that just spans a group. Smaller ones clip its extremes.
 _NEAR = (1.0, 1.14, 1.1, 1.06, 1.03, 0.97, 0.94, 0.91, 0.88, 0.85)
@@ -35,9 +35,9 @@ def _grid(w: Expr, codes: DataType, stretch: expr.ExprLike) -> tuple[Expr, Expr]
         step = (top / high - bottom / high) * stretch
         middle = high / 2 - (top / 2 + bottom / 2) / step
         return step, expr.ELTWISE["clip"](expr.apply("round", middle), low, high)
-    if codes.bits == 4:  # of so few codes none can be spared: the extreme gets -8, whatever its sign
+    if codes is s4:  # of so few codes none can be spared: the extreme gets -8, whatever its sign
         return expr.where(top > -bottom, top, bottom) / low * stretch, expr.constant(0)
-    return expr.apply("max", top, -bottom) / F8_LARGEST.get(codes, high) * stretch, expr.constant(0)
+    return expr.apply("max", top, -bottom) / LARGEST.get(codes, high) * stretch, expr.constant(0)
 
 
 def _improved(w: Expr, codes: DataType, stretch: Expr, best: list[Expr]) -> list[Expr]:
@@ -62,7 +62,7 @@ def _try_grid(codes: DataType, w: NDArray[Any], stretch: NDArray[Any], *arrays: 
     inputs = [arguments.read(f"in{i}", "weight", array) for i, array in enumerate((w, stretch, *best))]
     outputs = [arguments.read(f"out{i}", "scales", array) for i, array in enumerate(better)]
     weight, factor, *old = map(expr.operand, range(len(inputs)))
-    formulas = _improved(weight, codes, factor, old) if codes.bits == 4 else _grid(weight, codes, factor)
+    formulas = _improved(weight, codes, factor, old) if codes in (s4, u4) else _grid(weight, codes, factor)
     return arguments.call(FusedSpec(formulas, inputs, outputs[: len(formulas)], row_axes=[2]))
 
 
@@ -71,8 +71,8 @@ def calibrate(weight: NDArray[Any], codes: DataType, group: int, scale_type: Dat
     outputs, inputs = weight.shape
     whole, tail = divmod(inputs, group)
     parts = [weight[:, : whole * group].reshape(outputs, whole, group), weight[:, None, whole * group :]]
-    stretches: tuple[float, ...] = (_HEADROOM if scale_type.bits < 32 else 1.0,)
-    if codes.bits == 4:
+    stretches: tuple[float, ...] = (_HEADROOM.get(scale_type, 1.0),)
+    if codes in (s4, u4):
         stretches = _NEAR + _FAR * (group >= _LONG_GROUP)
     found = []
     for part in parts[: 1 + bool(tail)]:

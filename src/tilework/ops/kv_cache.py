@@ -23,7 +23,7 @@ from tilework.layout import (
     u8,
 )
 from tilework.ops.arguments import Arguments
-from tilework.ops.calibration import F8_LARGEST
+from tilework.ops.calibration import LARGEST
 from tilework.ops.elementwise import clip
 from tilework.ops.kv_codes import compress, expand
 from tilework.ops.reorder import reorder
@@ -70,7 +70,7 @@ class _Store:
         return part, None if scales is None else scales[:, :, :length]
 
     def write(self, tokens: Array, start: int, stop: int) -> None:
-        if largest := F8_LARGEST.get(self.dtype):  # one overflow would spoil every later step
+        if largest := LARGEST.get(self.dtype):  # one overflow would spoil every later step
             clip(tokens, -largest, largest, out=self.elements[:, :, start:stop])
         elif self.scales is None:
             reorder(tokens, self.elements[:, :, start:stop])

@@ -14,7 +14,24 @@ from tilework import jit
 from tilework.cpu.nibbles import BYTES
 from tilework.cpu.quantized import codes as layouts
 from tilework.errors import InvalidArguments
-from tilework.layout import DataType, DataTypeLike, MemoryDesc, bf16, data_type, f32, s4, s8, s32, u4, u8
+from tilework.layout import (
+    DataType,
+    DataTypeLike,
+    MemoryDesc,
+    bf16,
+    data_type,
+    e8m0,
+    f4_e2m1,
+    f4_in_byte,
+    f8_e4m3,
+    f8_e5m2,
+    f32,
+    s4,
+    s8,
+    s32,
+    u4,
+    u8,
+)
 from tilework.ops.arguments import Arguments, as_array
 from tilework.ops.reorder import reorder
 from tilework.primitives import Reorder
@@ -30,6 +47,8 @@ from tilework.specs.quantization import Granularity, Scales, ZeroPoints
 Activations = Literal["int8"] | None
 
 _GROUP_UNIT = 8  # the codes that one lane holds at most
+_MX = {"mxfp4": f4_e2m1, "mxfp8": f8_e4m3, "mxfp8_e5m2": f8_e5m2}
+_MX_GROUP = 32
 
 
 class _Format(NamedTuple):
@@ -64,7 +83,7 @@ class QuantizedWeight(Buffer):
 
     `tw.quantize` makes one from floats. The constructor takes numbers that are quantised already:
 
-    - `codes` [out, in] are 8-bit integers or floats, or 4-bit integers: a `Memory`, an array of
+    - `codes` [out, in] are integers or floats of 8 bits, or of 4: a `Memory`, an array of
       ml_dtypes, or bytes together with `dtype="int4"` or `"uint4"`.
     - `scales` and `zero_points` are one number, one for each output, or [out, groups] with `group_size`.
     - With `activations="int8"`, `linear` quantises its rows too, in the same groups.
@@ -202,6 +221,7 @@ def _code_type(operation: str, given: DataTypeLike, wanted: DataTypeLike | None)
         dtype = data_type(given if wanted is None else wanted)
     except InvalidArguments:
         dtype = f32
+    dtype = f4_e2m1 if dtype is f4_in_byte else dtype
     if dtype not in layouts.CODES:
         known = ", ".join(dtype.numpy_name for dtype in layouts.CODES)
         raise InvalidArguments(f"{operation}: codes must be one of {known}, got {wanted or given!r}")
@@ -228,10 +248,10 @@ def _check_options(
 
 def _check_range(codes: Memory, stored: DataType) -> None:
     """Codes of another type must keep their values."""
-    if codes.desc.dtype is stored:
+    if codes.desc.dtype is stored or (codes.desc.dtype, stored) == (f4_in_byte, f4_e2m1):
         return
     fail = Arguments("QuantizedWeight").fail
-    if stored.is_float or codes.desc.dtype not in BYTES.values() or not codes.desc.is_plain:
+    if stored.is_float or codes.desc.dtype not in (s8, u8) or not codes.desc.is_plain:
         fail(f"codes of {codes.desc} cannot be stored as {stored}")
     (low, high), values = stored.limits, codes.numpy()
     if values.size and not low <= int(values.min()) <= int(values.max()) <= high:
@@ -279,7 +299,9 @@ def quantize(
     symmetric: bool = True,
     activations: Activations = None,
 ) -> QuantizedWeight:
-    """Quantises weights [out, in] for `linear`, to "int8", "int4", "f8_e4m3" or "f8_e5m2".
+    """Quantises weights [out, in] for `linear`, to "int8", "int4", "f8_e4m3", "f8_e5m2" or "f4_e2m1".
+
+    "mxfp4", "mxfp8" and "mxfp8_e5m2" are such floats with a power of two as the scale of each 32 inputs.
 
     Each output has a scale, or one for each `group_size` inputs; the last group may be short. Unless
     `symmetric`, it has a zero point too. With `activations="int8"`, `linear` quantises each row of its
@@ -288,7 +310,9 @@ def quantize(
     from tilework.ops.calibration import calibrate
 
     fail, memory = Arguments("quantize").fail, _read("quantize", "weight", weight)
-    stored = _code_type("quantize", dtype, None)
+    microscaled = _MX.get(dtype) if isinstance(dtype, str) else None
+    stored = microscaled or _code_type("quantize", dtype, None)
+    group_size = _MX_GROUP if microscaled and group_size is None else group_size
     _check_options("quantize", memory.desc.shape, stored, group_size, activations)
     if not memory.desc.dtype.is_float:
         fail(f"weight must be of a floating type, got {memory.desc.dtype}")
@@ -298,7 +322,8 @@ def quantize(
     floats = memory.numpy() if memory.desc.is_plain else reorder(memory)
     (outputs, inputs), group = floats.shape, min(group_size or floats.shape[1], floats.shape[1])
 
-    scale_type = bf16 if group < inputs else f32  # bf16 has the range of f32, at half the traffic
+    # bf16 has the range of f32, at half the traffic.
+    scale_type = e8m0 if microscaled else bf16 if group < inputs else f32
     found = (
         calibrate(floats, stored, group, scale_type) if floats.size else np.ones((2, outputs, 1), np.float32)
     )

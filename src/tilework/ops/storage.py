@@ -42,7 +42,9 @@ def _split(label: str, weight: Weight) -> tuple[Entry, dict[str, Memory]]:
         parts = {f"{group}.{part}": each[part] for group, each in enumerate(experts) for part in each}
         return {"kind": "experts", "expert": entries[0]}, parts
     if isinstance(weight, QuantizedWeight):
-        codes = reorder(weight.codes, Memory(MemoryDesc(weight.shape, weight.dtype)))
+        codes = reorder(
+            weight.codes, Memory(MemoryDesc(weight.shape, weight.arguments["weights"].desc.dtype))
+        )
         arrays = {"codes": codes, "scales": weight.scales, "zero_points": weight.zero_points}
         parts = {part: _dense(label, array) for part, array in arrays.items() if array is not None}
         return {

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilework.errors import InvalidArguments
-from tilework.layout import DataType, bf16, data_type, f8_e4m3, f8_e5m2
+from tilework.layout import DataType, bf16, data_type, e8m0, f8_e4m3, f8_e5m2
 from tilework.runtime import abi
 
 Array: TypeAlias = Any  # a NumPy array, a torch tensor or anything else with `__dlpack__`
 
-_RELABELLED = {dtype.dlpack[0]: dtype for dtype in (bf16, f8_e4m3, f8_e5m2)}
+_RELABELLED = {dtype.dlpack[0]: dtype for dtype in (bf16, f8_e4m3, f8_e5m2, e8m0)}
 _UNSIGNED = 1
 
 CPU_DEVICE = (abi.DLPACK_CPU, 0)

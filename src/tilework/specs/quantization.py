@@ -74,7 +74,7 @@ class Granularity:
 
 class Scales(Granularity):
     field = "scales"
-    types = ("f32", "bf16", "f16", "f8_e4m3", "f8_e5m2")
+    types = ("f32", "bf16", "f16", "f8_e4m3", "f8_e5m2", "e8m0")
 
 
 class ZeroPoints(Granularity):

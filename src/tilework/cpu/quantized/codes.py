@@ -9,11 +9,26 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tilework import jit
+from tilework.cpu.nibbles import BYTES
 from tilework.cpu.quantized.form import Form
 from tilework.jit import Dot, Int, Value
-from tilework.layout import DataType, MemoryDesc, bf16, f8_e4m3, f8_e5m2, f32, s4, s8, s16, s32, u4, u8
+from tilework.layout import (
+    DataType,
+    MemoryDesc,
+    bf16,
+    f4_e2m1,
+    f8_e4m3,
+    f8_e5m2,
+    f32,
+    s4,
+    s8,
+    s16,
+    s32,
+    u4,
+    u8,
+)
 
-CODES = (s8, u8, s4, u4, f8_e4m3, f8_e5m2)
+CODES = (s8, u8, s4, u4, f8_e4m3, f8_e5m2, f4_e2m1)
 MOST_VECTORS = 4  # in a panel
 _LETTERS = "abcdefghijkl"
 _LONG_ROW = 64  # vectors of columns, beside which one narrow panel does not matter
@@ -22,8 +37,8 @@ Decoder = Callable[[Value, int, int], Value]  # from words, their vector's numbe
 
 
 def per_word(codes: DataType) -> int:
-    """Integers fill a lane. 8-bit floats fill half of one, because they are widened through f16."""
-    return 2 if codes.is_float else 32 // codes.bits
+    """Codes fill a lane, but 8-bit floats only half of one, because they are widened through f16."""
+    return 2 if codes.is_float and codes.bits == 8 else 32 // codes.bits
 
 
 def panel_width(target: jit.Target, columns: int, is_grouped: bool, is_integer: bool) -> int:
@@ -60,7 +75,7 @@ def nbytes(codes: DataType, count: Int) -> Int:
 
 
 def load_words(form: Form, panel: jit.Pointer, k: Int, vector: int) -> Value:
-    word, lanes = s16 if form.codes.is_float else s32, form.target.lanes
+    word, lanes = s16 if per_word(form.codes) == 2 else s32, form.target.lanes
     return (panel + k * nbytes(form.codes, form.nr) + vector * lanes * word.itemsize).load(word, lanes)
 
 
@@ -77,7 +92,7 @@ def _real(codes: DataType, words: Value, index: int, zero_point: Value | None) -
     """Code `index` of each word, less its zero point, as an f32."""
     first, bits = index * codes.bits, codes.bits
     if codes.is_float:
-        return jit.convert(words.logical_shift(first).cast(u8).bitcast(codes), f32)
+        return jit.convert(words.logical_shift(first).cast(u8).bitcast(BYTES.get(codes, codes)), f32)
     if codes.kind == "int":
         code = words << 32 - bits - first >> 32 - bits
     else:

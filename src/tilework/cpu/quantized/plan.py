@@ -12,7 +12,7 @@ from tilework.cpu.quantized.driver import QuantizedGemm
 from tilework.cpu.quantized.form import Factor, Form, Matrices, Problem, Spans
 from tilework.cpu.tensors import Tensor
 from tilework.jit import Dot, View
-from tilework.layout import RUNTIME, MemoryDesc, bf16, f8_e4m3, f8_e5m2, f16, f32, s8, u8
+from tilework.layout import RUNTIME, MemoryDesc, bf16, f4_in_byte, f8_e4m3, f8_e5m2, f16, f32, s8, u8
 from tilework.runtime.steps import Address, Step, program
 from tilework.specs.spec import Spec
 
@@ -48,8 +48,8 @@ def spans_of(spec: Spec) -> Spans:
 
 def _check_types(spec: Spec) -> None:
     require_types(spec, ["weights"], codes.CODES)
-    require_types(spec, ["src"], (f32, bf16, f16, f8_e4m3, f8_e5m2, s8, u8))
-    require_types(spec, set(spec.descs) - {"weights"}, jit.CONVERTIBLE)
+    require_types(spec, ["src"], (f32, bf16, f16, f8_e4m3, f8_e5m2, f4_in_byte, s8, u8))
+    require_types(spec, set(spec.descs) - {"src", "weights"}, jit.CONVERTIBLE)
     weights, spans = spec["weights"].dtype, spans_of(spec)
     word = codes.per_word(weights)
     require(not (_is_integer(spec) and weights.is_float), f"integer rows do not suit {weights} weights")
