@@ -10,6 +10,7 @@ import torch
 
 from tilework.errors import Unimplemented
 from tilework.torch import aten, clock
+from tilework.torch.aten import dropout
 from tilework.torch.program import Program
 
 graphs: WeakSet["CompiledGraph"] = WeakSet()
@@ -21,6 +22,7 @@ class CompiledGraph:
 
     def __init__(self, module: Any, examples: Sequence[Any]) -> None:
         self._boxed_call = True  # asks for the arguments as one list
+        self._seeds = dropout.take_seeds_as_input(module)
         self.module, self.program = module, Program(module)
         self.number, self.refusal = next(_numbers), ""
         # Of the last call. `report` knows a model's graphs by the addresses of its weights.
@@ -30,7 +32,7 @@ class CompiledGraph:
 
     def __call__(self, arguments: list[Any]) -> Any:
         started, native = time.perf_counter(), clock.thread.clock.native
-        results = self._run(arguments)
+        results = self._run([*arguments, dropout.new_seeds(self._seeds)] if self._seeds else arguments)
         self.seconds, self.native_seconds = time.perf_counter() - started, clock.thread.clock.native - native
         return results
 
@@ -48,6 +50,7 @@ class CompiledGraph:
 
 
 @aten.whole_resampling()
+@aten.tiled_attention()
 def compile_graph(module: Any, examples: Sequence[Any], mode: Any = None, options: Any = None) -> Any:
     """`mode` and `options` tune Inductor, and change nothing here."""
     from torch._dynamo.backends.common import aot_autograd

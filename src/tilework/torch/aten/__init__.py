@@ -8,11 +8,13 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from tilework.torch.aten import elementwise, indexing, layers, reductions, shapes  # noqa: F401 (they register)
+from tilework.torch.aten.attention import tiled_attention
+from tilework.torch.aten.dropout import REWRITES as DROPOUT
 from tilework.torch.aten.resampling import whole_resampling
 from tilework.torch.aten.rewrites import REWRITES
 from tilework.torch.aten.table import TRANSLATIONS, Call
 
-__all__ = ["Call", "decompositions", "translation", "whole_resampling"]
+__all__ = ["Call", "decompositions", "tiled_attention", "translation", "whole_resampling"]
 
 _ALSO_DECOMPOSED = (
     *("_adaptive_avg_pool2d_backward", "_log_softmax_backward_data", "_softmax_backward_data", "addcmul"),
@@ -32,7 +34,7 @@ def translation(operator: Any) -> Callable[..., Any] | None:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's and our own, for the operators that have no translation."""
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    table = {**core_aten_decompositions(), **extra, **REWRITES}
+    table = {**core_aten_decompositions(), **extra, **REWRITES, **DROPOUT}
     return {
         operator: decompose
         for operator, decompose in table.items()

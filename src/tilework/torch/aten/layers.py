@@ -1,4 +1,4 @@
-"""Products, attention, convolution, pooling and resampling."""
+"""Products, convolution, pooling and resampling."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -35,22 +35,6 @@ def grouped_matmul(call: Call, x: Node, weights: Node, ends: Node) -> Node:
     require_floats(x, weights)
     last = build.full([1], x.shape[0], ends.dtype)
     return GroupedMatMul()(x, weights, build.concat([build.slice(ends, 0, stop=-1), last], 0))
-
-
-@translates("_scaled_dot_product_flash_attention_for_cpu")
-def attention(
-    call: Call,
-    q: Node,
-    k: Node,
-    v: Node,
-    dropout: float,
-    is_causal: bool,
-    attn_mask: Node | None,
-    scale: float | None,
-) -> list[Node | None]:
-    require_floats(q, k, v)
-    require(1 not in call.used, "its log-sum-exp is read")
-    return [build.attention(q, k, v, attn_mask, scale=scale, causal="top_left" if is_causal else False), None]
 
 
 @translates("convolution")

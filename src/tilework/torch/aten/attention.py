@@ -1,0 +1,147 @@
+"""Attention and its gradients.
+
+ATen's tiled attention has no dropout on a CPU, so PyTorch would expand such a call into whole matrices of
+scores. It becomes an operator of Tilework's instead, whose backward pass draws the same numbers again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilework.graph import build
+from tilework.graph.nodes import Node
+from tilework.graph.ops.leaves import Pick
+from tilework.graph.ops.training import AttentionBackward, AttentionForward
+from tilework.runtime.calls import Operand
+from tilework.primitives.descriptor import PrimitiveDesc
+from tilework.specs.attention import MAX_DEPTH
+from tilework.torch.aten.dropout import new_seeds
+from tilework.torch.aten.overrides import overriding
+from tilework.torch.aten.table import Call, require, require_floats, translates
+from tilework.torch.tensors import Tensor
+
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _options(mask: Any, seed: Any, dropout: float, is_causal: bool, scale: float | None) -> tuple[Any, Any]:
+    """The parameters of either pass, and its last inputs."""
+    extras = {"mask": mask, "dropout_seed": seed if dropout else None}
+    extras = {name: x for name, x in extras.items() if x is not None}
+    return (scale, "top_left" if is_causal else False, None, None, dropout, tuple(extras)), [*extras.values()]
+
+
+def _nodes(kind: type[AttentionForward | AttentionBackward], inputs: Sequence[Node], *more: Any) -> list[Node]:
+    require_floats(*inputs)
+    options, extras = _options(*more)
+    node = kind(*options)(*inputs, *extras)
+    return [Pick(index)(node) for index in range(len(node.types))]
+
+
+@translates("tilework.attention")
+def forward(call: Call, q: Node, k: Node, v: Node, mask: Node | None, *more: Any) -> list[Node]:
+    return _nodes(AttentionForward, (q, k, v), mask and build.with_rank(mask, 4), *more)
+
+
+@translates("tilework.attention_backward")
+def backward(call: Call, *arguments: Any) -> list[Node]:
+    mask = arguments[6] and build.with_rank(arguments[6], 4)
+    return _nodes(AttentionBackward, arguments[:6], mask, *arguments[7:])
+
+
+@translates("_scaled_dot_product_flash_attention_for_cpu")
+def flash(
+    call: Call, q: Node, k: Node, v: Node, dropout: float, is_causal: bool, attn_mask: Node | None, scale: Any
+) -> Sequence[Node | None]:
+    require(not dropout, "PyTorch refuses its dropout")
+    if 1 in call.used:
+        return forward(call, q, k, v, attn_mask, None, 0, is_causal, scale)
+    require_floats(q, k, v)
+    return [build.attention(q, k, v, attn_mask, scale=scale, causal="top_left" if is_causal else False), None]
+
+
+@translates("_scaled_dot_product_flash_attention_for_cpu_backward")
+def flash_backward(call: Call, diff_dst: Node, *saved: Any, attn_mask: Node | None, scale: Any) -> list[Node]:
+    *tensors, dropout, is_causal = saved
+    require(not dropout and len({x.shape[0] for x in tensors}) == 1, "it has dropout, or batches that differ")
+    return backward(call, *tensors, diff_dst, attn_mask, None, 0, is_causal, scale)
+
+
+def _new_like(x: Tensor, depth: int) -> Tensor:
+    batch, heads, length, _ = x.shape
+    return x.new_empty(batch, length, heads, depth).transpose(1, 2)
+
+
+def _new_results(q: Tensor, k: Tensor, v: Tensor, *more: Any) -> tuple[Tensor, ...]:
+    return _new_like(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _new_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_new_like(x, x.shape[3]) for x in arguments[:3])
+
+
+def _define(name: str, kind: type[AttentionForward | AttentionBackward], inputs: Sequence[str], new: Any) -> None:
+    def in_pytorch(*arguments: Any) -> tuple[Tensor, ...]:
+        """For a graph that cannot be translated."""
+        (options, extras), results = _options(*arguments[len(inputs) :]), new(*arguments)
+        op, tensors = kind(*options), [*arguments[: len(inputs)], *extras, *results]
+        named = {name: x.detach() for name, x in zip(op.names, tensors, strict=True)}
+        descs = {name: Operand.of("attention", name, x).desc for name, x in named.items()}
+        PrimitiveDesc(op.spec(**descs)).create().execute(**named)
+        return tuple(results)
+
+    results = ", ".join(["Tensor"] * (2 if kind is AttentionForward else 3))
+    tensors = ", ".join(f"Tensor {each}" for each in inputs)
+    _library.define(f"{name}({tensors}, Tensor? mask, Tensor seed, float p, bool causal, float? scale) -> ({results})")
+    _library.impl(name, in_pytorch, "CPU")
+    _library.impl(name, new, "Meta")
+
+
+_library = torch.library.Library("tilework", "FRAGMENT")
+_define("attention", AttentionForward, ("q", "k", "v"), _new_results)
+_define("attention_backward", AttentionBackward, ("q", "k", "v", "dst", "lse", "diff_dst"), _new_gradients)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.mark_non_differentiable(output[1])
+    ctx.options = inputs[5:]
+
+
+def _differentiate(ctx: Any, diff_dst: Tensor, diff_lse: Tensor) -> tuple[Any, ...]:
+    *tensors, mask, seed = ctx.saved_tensors
+    return *torch.ops.tilework.attention_backward(*tensors, diff_dst, mask, seed, *ctx.options), *[None] * 5
+
+
+torch.library.register_autograd("tilework::attention", _differentiate, setup_context=_save, lib=_library)
+
+
+def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, is_grouped: bool) -> bool:
+    """Whether the tiled passes take these arguments. PyTorch broadcasts others, or refuses them."""
+    if not all(x.is_cpu and x.ndim == 4 and x.dtype == q.dtype and x.dtype in _FLOATS for x in (q, k, v)):
+        return False
+    if mask is not None and (is_causal or mask.requires_grad or mask.dtype not in (torch.bool, *_FLOATS)):
+        return False
+    heads_fit = q.shape[1] == k.shape[1] or (is_grouped and q.shape[1] % k.shape[1] == 0)
+    sizes_fit = q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]
+    return bool(heads_fit and sizes_fit and q.shape[3] <= MAX_DEPTH and v.shape[3] <= MAX_DEPTH)
+
+
+def _expand(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    if not (dropout_p and _suits(q, k, v, attn_mask, is_causal, options.get("enable_gqa", False))):
+        key = torch.DispatchKey.CompositeImplicitAutograd
+        return _SDPA._op_dk(key, q, k, v, attn_mask, dropout_p, is_causal, **options)
+    more = new_seeds(), dropout_p, is_causal, options.get("scale")
+    return torch.ops.tilework.attention(q, k, v, attn_mask, *more)[0].contiguous()  # as PyTorch's result is
+
+
+tiled_attention = overriding({_SDPA: _expand})
