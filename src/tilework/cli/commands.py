@@ -115,6 +115,9 @@ def bench(
         bool, _hf_option("--skip-padding", help="Use sentences of mixed length.")
     ] = False,
     compile: Annotated[bool, _hf_option("--compile", help="Time torch.compile, not optimize.")] = False,
+    train: Annotated[
+        bool, _hf_option("--train", help="Time a step of training, with torch.compile.")
+    ] = False,
 ) -> None:
     """Time problems beside the hardware's limit and other libraries; by default, a BERT-base layer.
 
@@ -129,11 +132,11 @@ def bench(
 
     Example: tilework bench hf:HuggingFaceTB/SmolLM2-135M 1x128+32 --weights=none,int8,int4
     """
-    words, options = arguments or [""], pretrained.Options(dtype, weights, skip_padding, compile)
+    words, options = arguments or [""], pretrained.Options(dtype, weights, skip_padding, compile, train)
     is_pretrained = words[0].startswith(pretrained.PREFIX)
     with _one_line_errors():
         if any(options) and not is_pretrained:
-            raise BadInput("--dtype, --weights, --skip-padding and --compile apply only to hf:NAME")
+            raise BadInput("--dtype, --weights, --skip-padding, --compile and --train apply only to hf:NAME")
         if (is_pretrained or words[0].endswith(".onnx")) and (cold or api is not Api.array):
             raise BadInput("--cold and --api do not apply to a model")
         ours: Contender

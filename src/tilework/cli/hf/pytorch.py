@@ -14,12 +14,13 @@ from tilework.cli.contenders.runtimes import ModelPeer
 from tilework.cli.hf.checkpoint import cache_folder
 from tilework.cli.hf.problems import Generation, Pretrained
 from tilework.cli.hf.sample import outputs
+from tilework.cli.hf.training import Step, Training
 from tilework.cli.tensor import Array
 
 
 class Eager(ModelPeer):
     name, title = PyTorch.name, "Eager"
-    quantizes, wants_channels_last = False, True
+    quantizes, wants_channels_last, compiles_slowly = False, True, False
 
     def locate(self) -> str | None:
         return PyTorch().locate()
@@ -27,18 +28,20 @@ class Eager(ModelPeer):
     def start(self, threads: int) -> str:
         return PyTorch().start(threads)
 
-    def prepare(self, model: Any, problem: Pretrained) -> Any:
+    def prepare(self, model: Any, problem: Any) -> Any:
         return model
 
     def enter(self, problem: Any, copies: int) -> Entry:
         import torch
 
-        model = problem.checkpoint.load(problem.precision)
+        model = problem.checkpoint.load("f32" if isinstance(problem, Training) else problem.precision)
         feed = {name: torch.tensor(array) for name, array in problem.feed.items()}
         feed = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in feed.items()}
         if problem.is_convolutional and self.wants_channels_last:
             model.to(memory_format=torch.channels_last)
             feed |= {name: x.to(memory_format=torch.channels_last) for name, x in feed.items() if x.ndim == 4}
+        if isinstance(problem, Training):
+            return self._train(problem, Step(model, self.prepare(model, problem), feed, problem.precision))
         model = self.prepare(model, problem)
 
         laps: list[float] = []
@@ -54,9 +57,16 @@ class Eager(ModelPeer):
         precision = (self.quantizes and problem.weights) or problem.precision
         return Entry(Stopwatch([run]), f"{precision}, {error}", laps=laps)
 
+    def _train(self, problem: Training, step: Step) -> Entry:
+        is_checked = not (step.is_random and self.compiles_slowly)  # that would take a second compilation
+        error = problem.verify([step.gradients()]) if is_checked else "unchecked"
+        step()
+        return Entry(Stopwatch([partial(step)]), f"{problem.precision}, {error}")
+
 
 class Inductor(Eager):
     name, title = "inductor", "Inductor"
+    compiles_slowly = True
 
     def __init__(self, freezes: bool) -> None:
         self._freezes = freezes
@@ -69,7 +79,7 @@ class Inductor(Eager):
             or str(cache_folder() / "inductor"),
         }
 
-    def prepare(self, model: Any, problem: Pretrained) -> Any:
+    def prepare(self, model: Any, problem: Any) -> Any:
         return _compiled(model, "inductor")
 
 

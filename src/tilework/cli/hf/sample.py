@@ -46,12 +46,12 @@ def _write(checkpoint: Checkpoint, size: Size, is_ragged: bool, path: Path) -> N
     if size.new:
         generate = partial(model.generate, **tensors, output_logits=True, return_dict_in_generate=True)
         expected = [torch.stack(generate(max_new_tokens=size.new).logits, 1)]
-        first, second = (_count(partial(generate, max_new_tokens=new)) for new in (1, 2))
+        first, second = (count(partial(generate, max_new_tokens=new)) for new in (1, 2))
         work, step = first, second[0] - first[0]
     else:
         expected, step = outputs(model(**tensors)), 0
         parts = _unpadded(tensors) if is_ragged else [tensors]
-        work = _count(lambda: [model(**part) for part in parts])
+        work = count(lambda: [model(**part) for part in parts])
 
     layers = (layer for layer in model.modules() if not isinstance(layer, torch.nn.Embedding))
     weights = sum(each.numel() for each in {p for layer in layers for p in layer.parameters(recurse=False)})
@@ -68,7 +68,7 @@ def _unpadded(tensors: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _count(run: Callable[[], object]) -> tuple[int, int]:
+def count(run: Callable[[], object]) -> tuple[int, int]:
     """The operations of all products and convolutions, and of the convolutions alone."""
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel

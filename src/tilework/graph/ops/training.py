@@ -79,7 +79,7 @@ class AttentionForward(_AttentionPass):
 
 @dataclass(frozen=True)
 class AttentionBackward(_AttentionPass):
-    """The gradients of query, key and value. After those, it takes the two results and the first's gradient."""
+    """The gradients of query, key and value, given also the two results and the first one's gradient."""
 
     def infer(self, *inputs: Node) -> Sequence[Type]:
         return [x.type for x in inputs[:3]]

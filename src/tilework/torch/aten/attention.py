@@ -13,8 +13,8 @@ from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.training import AttentionBackward, AttentionForward
-from tilework.runtime.calls import Operand
 from tilework.primitives.descriptor import PrimitiveDesc
+from tilework.runtime.calls import Operand
 from tilework.specs.attention import MAX_DEPTH
 from tilework.torch.aten.dropout import new_seeds
 from tilework.torch.aten.overrides import overriding
@@ -32,7 +32,9 @@ def _options(mask: Any, seed: Any, dropout: float, is_causal: bool, scale: float
     return (scale, "top_left" if is_causal else False, None, None, dropout, tuple(extras)), [*extras.values()]
 
 
-def _nodes(kind: type[AttentionForward | AttentionBackward], inputs: Sequence[Node], *more: Any) -> list[Node]:
+def _nodes(
+    kind: type[AttentionForward | AttentionBackward], inputs: Sequence[Node], *more: Any
+) -> list[Node]:
     require_floats(*inputs)
     options, extras = _options(*more)
     node = kind(*options)(*inputs, *extras)
@@ -81,7 +83,9 @@ def _new_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(_new_like(x, x.shape[3]) for x in arguments[:3])
 
 
-def _define(name: str, kind: type[AttentionForward | AttentionBackward], inputs: Sequence[str], new: Any) -> None:
+def _define(
+    name: str, kind: type[AttentionForward | AttentionBackward], inputs: Sequence[str], new: Any
+) -> None:
     def in_pytorch(*arguments: Any) -> tuple[Tensor, ...]:
         """For a graph that cannot be translated."""
         (options, extras), results = _options(*arguments[len(inputs) :]), new(*arguments)
@@ -93,7 +97,9 @@ def _define(name: str, kind: type[AttentionForward | AttentionBackward], inputs:
 
     results = ", ".join(["Tensor"] * (2 if kind is AttentionForward else 3))
     tensors = ", ".join(f"Tensor {each}" for each in inputs)
-    _library.define(f"{name}({tensors}, Tensor? mask, Tensor seed, float p, bool causal, float? scale) -> ({results})")
+    _library.define(
+        f"{name}({tensors}, Tensor? mask, Tensor seed, float p, bool causal, float? scale) -> ({results})"
+    )
     _library.impl(name, in_pytorch, "CPU")
     _library.impl(name, new, "Meta")
 

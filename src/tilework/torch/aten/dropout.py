@@ -26,7 +26,7 @@ def new_seeds(count: int = 1) -> Tensor:
 
 
 def take_seeds_as_input(module: Any) -> int:
-    """Gives an ATen graph one last argument in place of all its `new_seeds`, and returns that one's length."""
+    """Gives an ATen graph one last argument in place of all its `new_seeds`, and returns its length."""
     graph = module.graph
     found = graph.find_nodes(op="call_function", target=aten.randint.low)
     draws = [node for node in found if node.args == (*_ANY_SEED, [1]) and node.meta["val"].is_cpu]

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes
+from tilework.cli.backward import DataDirection
+from tilework.cli.drivers.sdpa.backward import SdpaBackward
 from tilework.cli.drivers.sdpa.masking import Masking, MaskType
 from tilework.cli.drivers.sdpa.problem import Sdpa
 from tilework.cli.quantization import Scales, ZeroPoints
@@ -22,6 +24,7 @@ _TRANSPOSE = str.maketrans("cdCD", "dcDC")
 def parse(
     descriptor: str,
     *,
+    dir: DataDirection = "FWD_I",
     dt: Types = ("f32",),
     qtag: Tag = "abx",
     ktag: Tag = "abdc",
@@ -32,7 +35,7 @@ def parse(
     softcap: Annotated[float | None, syntax.real] = None,
     attr_scales: Scales = (),
     attr_zero_points: ZeroPoints = (),
-) -> Sdpa:
+) -> Sdpa | SdpaBackward:
     query, key, value = _shapes(descriptor)
     if len(dt) not in (1, 4):
         raise InvalidArguments("--dt takes one type, or q:k:v:dst")
@@ -47,7 +50,8 @@ def parse(
     masking = Masking(mask_type, window, batch=query[0], queries=query[2], keys=key[3])
     if mask := masking.tensor(dt[0] if data_type(dt[0]).bits > 8 else "f32"):
         arguments["mask"] = mask
-    return Sdpa(arguments, Attributes(quantization=attr_scales + attr_zero_points), masking, softcap)
+    forward = Sdpa(arguments, Attributes(quantization=attr_scales + attr_zero_points), masking, softcap)
+    return SdpaBackward(forward) if dir == "BWD_D" else forward
 
 
 def _shapes(descriptor: str) -> list[tuple[int, ...]]:

@@ -86,7 +86,7 @@ class Sdpa(Problem):
 
     @property
     def grain(self) -> dict[str, int]:
-        return {"q": min(self._rows_at_once, self.masking.queries)} | self.tensors["dst"].whole(-1)
+        return {"q": min(self.rows_at_once, self.masking.queries)} | self.tensors["dst"].whole(-1)
 
     def operands(self) -> Operands:
         operands = super().operands()
@@ -105,8 +105,8 @@ class Sdpa(Problem):
         group = self.tensors["query"].shape[1] // value.shape[1]
         first_head, first_row = (span.start or 0 for span in where[1:3])
         result = np.empty((*query.shape[:3], value.shape[3]))
-        for start in range(0, query.shape[2], self._rows_at_once):
-            rows = slice(start, min(start + self._rows_at_once, query.shape[2]))
+        for start in range(0, query.shape[2], self.rows_at_once):
+            rows = slice(start, min(start + self.rows_at_once, query.shape[2]))
             part = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
             bias = self.masking.bias(part, slice(first_row + rows.start, first_row + rows.stop))
             for batch, head in np.ndindex(query.shape[:2]):
@@ -160,7 +160,7 @@ class Sdpa(Problem):
         yield partial(torch.nn.functional.scaled_dot_product_attention, query, key, value, **keywords)
 
     @property
-    def _rows_at_once(self) -> int:
+    def rows_at_once(self) -> int:
         return max(SCORES_AT_ONCE // max(self.masking.keys, 1), 1)
 
     def _inputs(self, operands: Operands) -> Inputs:

@@ -1,0 +1,102 @@
+import copy
+
+import pytest
+import tiny
+import torch
+from tiny import assert_close
+from torch import nn
+from torch.nn import functional
+
+from tilework.torch import report
+from tilework.torch.backend import compile_graph
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend=compile_graph, **options)
+
+
+def gradients(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]).double()
+
+
+def encoder():
+    model = tiny.bert()
+    del model.encoder.layer[1:]
+    return model
+
+
+def test_fifty_steps_follow_eager_in_float64():
+    model, inputs, labels = encoder(), tiny.batch(7, 4, 6), torch.tensor([3, 0, 30])
+    twin, curves = copy.deepcopy(model).double(), []
+    for owner, function in ((model, fast := compiled(model)), (twin, twin)):
+        optimiser, losses = torch.optim.SGD(owner.parameters(), 0.02, momentum=0.5), []
+        for step in range(50):
+            optimiser.zero_grad()
+            losses.append(functional.cross_entropy(function(**inputs).pooler_output * 4, labels))
+            losses[-1].backward()
+            if step == 0:
+                first = gradients(owner)
+            optimiser.step()
+        curves.append((first, torch.stack(losses).double()))
+    assert_close(*curves)
+    assert curves[0][1][-1] < curves[0][1][0] / 10
+    assert not report(fast).fallbacks
+
+
+def test_autocast_with_dropout_is_native_and_follows_the_seed():
+    model, inputs, results = encoder().train(), tiny.batch(7, 4, 6), []
+    fast = compiled(model)
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        model.zero_grad()
+        with torch.autocast("cpu"):
+            fast(**inputs).pooler_output.float().sum().backward()
+        results.append(gradients(model))
+    assert results[0].equal(results[1]) and not results[0].equal(results[2])
+    assert not report(fast).fallbacks and report(fast).graphs[-1].fused["attentionbackward"] == 1
+
+
+def test_dropout_has_its_gradient_and_keeps_strides():
+    fast = compiled(lambda x: (functional.dropout(x, 0.25), functional.dropout(x, 0.25)), dynamic=True)
+    for rows in (300, 301):
+        x = torch.ones(100, rows).T.requires_grad_()
+        first, second = fast(x)
+        first.sum().backward()
+        assert x.grad.equal(first) and first.stride() == x.stride()
+        assert_close(first.unique(), torch.tensor([0, 4 / 3]))
+        assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(1 / 16, rel=0.1)
+
+
+@pytest.mark.parametrize("is_translated", [True, False])
+def test_attention_with_dropout_matches_autograd(is_translated):
+    """Values that end in the identity show which weights were kept."""
+
+    def attend(q, k, v):
+        q = q if is_translated else q.as_strided(q.shape, (*q.stride()[:2], 1, 9))  # leaves it all to PyTorch
+        return functional.scaled_dot_product_attention(
+            q, k, v, None, 0.4, True, scale=0.3, enable_gqa=True
+        ), q
+
+    values = torch.cat([torch.randn(2, 2, 9, 3), torch.eye(9).expand(2, 2, 9, 9)], -1)
+    inputs = [x.requires_grad_() for x in (torch.randn(2, 4, 9, 8), torch.randn(2, 2, 9, 8), values)]
+    (found, _), upstream = compiled(attend)(*inputs), torch.randn(2, 4, 9, 12)
+
+    q, k, v = exact = [x.detach().double().requires_grad_() for x in inputs]
+    scores = attend(q, k, v)[1] @ k.repeat_interleave(2, 1).mT * 0.3
+    weights = scores.masked_fill(torch.ones(9, 9).triu(1) > 0, -torch.inf).softmax(-1)
+    kept = found[..., 3:] != 0
+    expected = weights * kept / 0.6 @ v.repeat_interleave(2, 1)
+    assert kept.sum() == pytest.approx(0.6 * 8 * 45, rel=0.15)
+    assert_close(found.double(), expected)
+    ours, theirs = (
+        torch.autograd.grad(found, inputs, upstream),
+        torch.autograd.grad(expected, exact, upstream),
+    )
+    assert_close([x.double() for x in ours], theirs)
+
+
+def test_attention_inside_pytorch_s_own_layer():
+    fast = compiled(nn.MultiheadAttention(8, 2, dropout=0.5))
+    x = torch.randn(5, 2, 8)
+    fast(x, x, x, need_weights=False)[0].sum().backward()
+    assert report(fast).graphs[-1].fused["attentionbackward"] == 1
