@@ -9,7 +9,7 @@ from tilework.graph import Graph, LogicalTensor, Op
 from tilework.graph.api.kinds import BUILDERS
 
 torch = pytest.importorskip("torch")
-F = torch.nn.functional
+F, GRAD = torch.nn.functional, torch.nn.grad
 
 X, Y, IMAGE, C = random(3, 4, 6), random(4, 1, seed=1), random(2, 7, 5, 4), random(4)
 POSITIVE, CODES = abs(X) + 0.5, (X * 30).astype(np.int8)
@@ -19,6 +19,10 @@ WINDOW = {"strides": [2, 1], "pads_begin": [1, 0], "pads_end": [1, 0]}
 def on_images(function):
     """For NXC."""
     return lambda x, *more: function(x.movedim(-1, 1), *more).movedim(1, -1)
+
+
+def weights_gradient(x, dy):
+    return GRAD.conv2d_weight(x.movedim(-1, 1), (6, 2, 3, 2), dy.movedim(-1, 1), (2, 1), (1, 0), 1, 2)
 
 
 def moments(x, axes):
@@ -57,6 +61,33 @@ CASES = [  # the kind, its inputs, its attributes, and its meaning
     ("SquaredDifference", [X, Y], {}, lambda a, b: (a - b) ** 2),
     ("Select", [Y > 0, X, Y], {}, torch.where),
     ("BiasAdd", [IMAGE, C], {}, torch.add),
+    ("BiasAddBackward", [IMAGE], {}, lambda dy: dy.sum((0, 1, 2))),
+    (
+        "ConvolutionBackwardData",
+        [random(2, 4, 4, 6), random(3, 2, 2, 6)],
+        {**WINDOW, "groups": 2, "dst_shape": [2, 8, 5, 4]},
+        on_images(
+            lambda dy, w: GRAD.conv2d_input((2, 4, 8, 5), w.permute(3, 2, 0, 1), dy, (2, 1), (1, 0), 1, 2)
+        ),
+    ),
+    (
+        "ConvolutionBackwardWeights",
+        [IMAGE, random(2, 4, 4, 6)],
+        {**WINDOW, "groups": 2},
+        lambda x, dy: weights_gradient(x, dy).permute(2, 3, 1, 0),
+    ),
+    (
+        "ConvTransposeBackwardData",
+        [IMAGE, random(6, 2, 3, 2)],
+        {**WINDOW, "groups": 2, "weights_format": "IOX"},
+        on_images(lambda dy, w: F.conv2d(dy, w, None, (2, 1), (1, 0), 1, 2)),
+    ),
+    (
+        "ConvTransposeBackwardWeights",
+        [random(2, 4, 4, 6), random(2, 8, 5, 4)],
+        {**WINDOW, "groups": 2, "weights_format": "IOX", "weights_shape": [6, 2, 3, 2]},
+        lambda x, dy: weights_gradient(dy, x),
+    ),
     (
         "MatMul",
         [X, random(5, 4), random(5)],

@@ -112,15 +112,14 @@ def _matmul(name: str, choose_dot: ChooseDot) -> Implementation:
     )
 
 
-def _k_axes(spec: Spec) -> tuple[int, ...]:
-    """The axes that an inner product sums over, outermost first as they lie in src or else in the weights."""
-    given = [desc for desc in (spec["src"], spec["weights"]) if not desc.is_any]
-    strides = given[0].strides if given else range(spec["src"].ndim, 0, -1)
-    shape = spec["src"].shape
+def summed_axes(*descs: MemoryDesc) -> tuple[int, ...]:
+    """The axes that an inner product sums over, outermost first as they lie in the first given layout."""
+    given, shape = [desc for desc in descs if not desc.is_any], descs[0].shape
+    strides = given[0].strides if given else range(len(shape), 0, -1)
     return tuple(sorted(range(1, len(shape)), key=lambda axis: (shape[axis] > 1, -abs(strides[axis]))))
 
 
-def _flat(desc: MemoryDesc, k_axes: tuple[int, ...]) -> MemoryDesc:
+def flat(desc: MemoryDesc, k_axes: tuple[int, ...]) -> MemoryDesc:
     if desc.ndim == 2:
         return desc
     try:
@@ -131,7 +130,7 @@ def _flat(desc: MemoryDesc, k_axes: tuple[int, ...]) -> MemoryDesc:
 
 def _inner_product(name: str, choose_dot: ChooseDot) -> Implementation:
     def accept(spec: Spec, target: jit.Target) -> Spec:
-        src, weights, k_axes = spec["src"], spec["weights"], _k_axes(spec)
+        src, weights, k_axes = spec["src"], spec["weights"], summed_axes(spec["src"], spec["weights"])
         dots = _packings(spec, target, choose_dot(spec, target))
         require(not spec.attr.quantization, "it takes no scales or zero points")
         if src.is_any:
@@ -141,13 +140,14 @@ def _inner_product(name: str, choose_dot: ChooseDot) -> Implementation:
         )
         for desc in (spec["src"], spec["weights"]):
             if desc.is_plain and not desc.is_runtime:
-                _flat(desc, k_axes)
+                flat(desc, k_axes)
         return spec
 
     def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
-        weights, k_axes, dot = spec["weights"], _k_axes(spec), choose_dot(spec, target)
+        weights, dot = spec["weights"], choose_dot(spec, target)
+        k_axes = summed_axes(spec["src"], weights)
         if weights.is_plain:
-            matrix = _flat(weights, k_axes).permute((1, 0))
+            matrix = flat(weights, k_axes).permute((1, 0))
         else:
             packing = next(
                 d
@@ -156,9 +156,9 @@ def _inner_product(name: str, choose_dot: ChooseDot) -> Implementation:
             )
             shape = (math.prod(weights.shape[1:]), weights.shape[0])
             matrix = packed_layout(target, packing, MemoryDesc(shape, weights.dtype), (0,), 1)
-        flat = {"src": _flat(spec["src"], k_axes), "weights": matrix}
+        descs = {"src": flat(spec["src"], k_axes), "weights": matrix}
         return _schedule(
-            dot, spec, {**tensors, **{n: tensors[n]._replace(desc=d) for n, d in flat.items()}}, target
+            dot, spec, {**tensors, **{n: tensors[n]._replace(desc=d) for n, d in descs.items()}}, target
         )
 
     return Implementation(name, accept, schedule)
@@ -184,7 +184,7 @@ def _through_matmul(inner: Implementation) -> Implementation:
         if name.startswith(("src", "weights")):
             require(desc.ndim == 2 or not desc.is_runtime, f"{name} has spatial axes, and sizes left open")
             given = desc.with_layout(None) if desc.is_any and desc.ndim > 2 else desc
-            desc = _flat(given, tuple(range(1, desc.ndim)))
+            desc = flat(given, tuple(range(1, desc.ndim)))
         return desc.permute((1, 0)) if name.startswith("weights") else desc
 
     def as_matmul(spec: Spec) -> Spec:

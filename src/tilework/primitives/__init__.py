@@ -16,6 +16,14 @@ from tilework.primitives.formula_kinds import (
     Sum,
 )
 from tilework.primitives.kinds import Attention, GroupedMatmul, InnerProduct, Matmul, Reorder
+from tilework.primitives.layer_gradient_kinds import (
+    ConvolutionBackwardData,
+    ConvolutionBackwardWeights,
+    DeconvolutionBackwardData,
+    DeconvolutionBackwardWeights,
+    InnerProductBackwardData,
+    InnerProductBackwardWeights,
+)
 from tilework.primitives.norm_kinds import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from tilework.primitives.primitive import Primitive
 from tilework.primitives.window_kinds import Lrn, Pooling, Resampling
@@ -27,12 +35,18 @@ __all__ = [
     "Binary",
     "Concat",
     "Convolution",
+    "ConvolutionBackwardData",
+    "ConvolutionBackwardWeights",
     "Deconvolution",
+    "DeconvolutionBackwardData",
+    "DeconvolutionBackwardWeights",
     "Eltwise",
     "Embedding",
     "GroupNorm",
     "GroupedMatmul",
     "InnerProduct",
+    "InnerProductBackwardData",
+    "InnerProductBackwardWeights",
     "LayerNorm",
     "Lrn",
     "Matmul",

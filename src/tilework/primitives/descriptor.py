@@ -53,7 +53,9 @@ class PrimitiveDesc:
         if hint is not None and not (isinstance(hint, PrimitiveDesc) and hint and hint.kind == spec.kind):
             spec.fail(f"the hint must be a forward descriptor of the same operation, got {hint!r}")
         if hint is not None:  # what the forward pass chose is what a backward pass will be handed
-            left_open = [name for name, desc in spec.descs.items() if desc.is_any]
+            left_open = [
+                name for name, desc in spec.descs.items() if desc.is_any and name not in spec.chooses_layouts
+            ]
             chosen = {name: hint.arg_desc(name.removeprefix("diff_")) for name in left_open}
             fitting = {name: desc for name, desc in chosen.items() if desc and desc.shape == spec[name].shape}
             spec = spec.replace(**{name: desc.with_dtype(spec[name].dtype) for name, desc in fitting.items()})

@@ -18,9 +18,11 @@ from tilework.runtime.lru import MAX_CAPACITY, LruCache
 from tilework.specs.attention import AttentionSpec
 from tilework.specs.attention_backward import AttentionBackwardSpec
 from tilework.specs.convolution import ConvolutionSpec, PreparationSpec
+from tilework.specs.convolution_backward import BackwardDataSpec, BackwardWeightsSpec
 from tilework.specs.formulation import FormulaSpec
 from tilework.specs.grouped import GroupedMatmulSpec
 from tilework.specs.indexing import IndexingSpec, IotaSpec
+from tilework.specs.layer_gradients import InnerProductBackwardDataSpec, InnerProductBackwardWeightsSpec
 from tilework.specs.lines import LineSpec
 from tilework.specs.masks import MaskSpec
 from tilework.specs.matmul import InnerProductSpec, MatmulSpec
@@ -47,6 +49,10 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     LrnSpec: "tilework.cpu.window.lrn:IMPLEMENTATIONS",
     ResamplingSpec: "tilework.cpu.window.resampling:RESAMPLING",
     ConvolutionSpec: "tilework.cpu.conv.plan:IMPLEMENTATIONS",
+    BackwardDataSpec: "tilework.cpu.conv.backward:IMPLEMENTATIONS",
+    BackwardWeightsSpec: "tilework.cpu.conv.gradient.plan:IMPLEMENTATIONS",
+    InnerProductBackwardDataSpec: "tilework.cpu.inner_product_backward:DATA",
+    InnerProductBackwardWeightsSpec: "tilework.cpu.inner_product_backward:WEIGHTS",
     PreparationSpec: "tilework.cpu.conv.plan:PREPARATIONS",
     MaskSpec: "tilework.cpu.draws:MASK",
     FormulaSpec: formulas.IMPLEMENTATIONS,

@@ -14,6 +14,7 @@ from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
 from tilework.specs.convolution import ConvolutionSpec
+from tilework.specs.convolution_backward import BackwardDataSpec
 from tilework.specs.reorder import ReorderSpec
 
 
@@ -133,6 +134,7 @@ class Primitive:
                 f"there is no argument {name!r}, only {', '.join(self._arguments.descs)}"
             )
         memory, spec = Memory(self._arguments.descs[name]), self._arguments.plan.spec
+        spec = spec.twin if isinstance(spec, BackwardDataSpec) else spec
         if values is not None and name == "weights" and isinstance(spec, ConvolutionSpec):
             prepare_weights(spec, values, memory)
         elif values is not None:

@@ -129,7 +129,7 @@ class ConvolutionSpec(Spec):
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
         src, weights = arrays["src"], arrays["weights"]
         dst = np.zeros((len(src), len(weights), *self._image(src.shape[2:])))
-        for tap, in_dst, in_src in self._overlaps(dst.shape[2:], src.shape[2:]):
+        for tap, in_dst, in_src in self.overlaps(dst.shape[2:], src.shape[2:]):
             dst[in_dst] += self._mix(self._by_group(weights[tap]), src[in_src])
         return dst
 
@@ -142,7 +142,7 @@ class ConvolutionSpec(Spec):
         mixed = matrices @ images.reshape(batch, groups, inputs, math.prod(image))
         return mixed.reshape(batch, groups * outputs, *image)
 
-    def _overlaps(
+    def overlaps(
         self, windows: tuple[int, ...], image: tuple[int, ...]
     ) -> Iterator[tuple[Index, Index, Index]]:
         """Each tap, the windows in which it falls on the image and not on padding, and where it falls."""
@@ -174,7 +174,7 @@ class DeconvolutionSpec(ConvolutionSpec):
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
         src, weights = arrays["src"], arrays["weights"]
         dst = np.zeros((len(src), self.groups * weights.shape[1], *self._image(src.shape[2:])))
-        for tap, in_src, in_dst in self._overlaps(src.shape[2:], dst.shape[2:]):
+        for tap, in_src, in_dst in self.overlaps(src.shape[2:], dst.shape[2:]):
             dst[in_dst] += self._mix(self._by_group(weights[tap]).transpose(0, 2, 1), src[in_src])
         return dst
 

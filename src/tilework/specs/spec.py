@@ -54,6 +54,7 @@ class Spec:
     elementwise_inputs: ClassVar[frozenset[str]] = frozenset()  # those that dst may overwrite in place
     takes_scales: ClassVar[frozenset[str]] = frozenset()  # the arguments that `Attr.scales` may name
     takes_zero_points: ClassVar[frozenset[str]] = frozenset()
+    chooses_layouts: ClassVar[frozenset[str]] = frozenset()  # those that, left open, do not follow a hint
     scales_result: ClassVar[bool] = False  # whether src's scale multiplies the result instead of src
     quantizes_src: ClassVar[bool] = False  # whether it heeds `Attr.quantize_src`
     drops: ClassVar[Literal["dst", "itself", None]] = (

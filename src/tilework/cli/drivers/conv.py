@@ -1,5 +1,6 @@
 """`conv` and `deconv`, written as `g1mb2ic64oc64_ih56oh28kh3sh2ph1`. The channels count all groups."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -9,10 +10,11 @@ from typing import Annotated, Any, ClassVar
 import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, Fpmath, PostOps, Scratchpad
-from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle, c_dims
+from tilework.cli.backward import WeightsDirection
+from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, FORWARD_TRAINING, Dnnl, Handle, c_dims
 from tilework.cli.contenders.ort import Graph
 from tilework.cli.drivers.images import Geometry, spatial_keys
-from tilework.cli.drivers.ip import Direction
+from tilework.cli.drivers.layer_gradients import WINOGRAD_ERROR, backward
 from tilework.cli.drivers.product import fusion
 from tilework.cli.drivers.quantized import with_test_data
 from tilework.cli.problem import Arrays, Problem
@@ -28,7 +30,6 @@ from tilework.specs.window import Slide, Window
 
 Algorithm = Annotated[str, syntax.one_of_any_case(*ALGORITHMS, "wino")]
 
-_WINOGRAD_ERROR = 1e-5, 2e-4  # for single values, where sums are a few units
 _HELD_BY_ANY_BYTE = OneOf((0, 1, 2, 3))
 _KEYS = ("g", "mb", "ic", "oc", *spatial_keys("iokspd"))
 
@@ -37,6 +38,7 @@ class Convolution(Problem):
     primitive = tw.primitives.Convolution
     streamed = "weights"
     transposed: ClassVar[bool] = False
+    propagation = FORWARD_INFERENCE
     geometry: Geometry
 
     @property
@@ -51,7 +53,7 @@ class Convolution(Problem):
 
     @property
     def rounding(self) -> tuple[float, float]:
-        return _WINOGRAD_ERROR if self.primitive_desc().impl_name.startswith("winograd") else (0, 0)
+        return WINOGRAD_ERROR if self.primitive_desc().impl_name.startswith("winograd") else (0, 0)
 
     @property
     def grain(self) -> dict[str, int]:
@@ -114,30 +116,49 @@ class Convolution(Problem):
         return type(how)(0b11 if self._groups > 1 else 0b1, dtype=how.dtype) if by_output else how
 
     def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        return self.onednn_pass(dnnl, "forward", [*map(descs.get, ("src", "weights", "bias", "dst"))], attr)
+
+    def onednn_pass(self, dnnl: Dnnl, name: str, descs: list[Handle | None], *last: Handle) -> Handle:
         kind = "deconvolution" if self.transposed else "convolution"
         _, stride, dilation, before, after = zip(*self.geometry.slides, strict=True)
         window = map(c_dims, (stride, [d - 1 for d in dilation], before, after))
-        arguments = dnnl.algorithms[f"{kind}_direct"], *map(descs.get, ("src", "weights", "bias", "dst"))
-        return dnnl.primitive_desc(
-            f"{kind}_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, *window, attr
-        )
+        first = *[self.propagation] * (name == "forward"), dnnl.algorithms[f"{kind}_direct"]
+        return dnnl.primitive_desc(f"{kind}_{name}", dnnl.engine, *first, *descs, *window, *last)
 
     def _require_one_type(self, *supported: str) -> None:
         types = {tensor.dtype for tensor in self.arguments.values()}
         if len(types) > 1 or types.isdisjoint(supported):
             raise Unimplemented(f"no convolution of {' with '.join(sorted(types))}")
 
-    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
-        import torch
-
+    def _for_pytorch(self, tensors: Mapping[str, Any]) -> tuple[Any, Any, dict[str, tuple[Any, ...]]]:
         self._require_one_type("f32", "bf16", "f16")
         keywords, src, weights = self._plain_geometry(), tensors["src"], tensors["weights"]
         if not isinstance(keywords["padding"][0], int):
             raise Unimplemented("no such padding")
-        function = getattr(torch.nn.functional, f"conv{'_transpose' * self.transposed}{src.ndim - 2}d")
         if src.stride(1) == 1:
             weights = weights.movedim(1, -1).contiguous().movedim(-1, 1)
+        return src, weights, keywords
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        import torch
+
+        src, weights, keywords = self._for_pytorch(tensors)
+        function = getattr(torch.nn.functional, f"conv{'_transpose' * self.transposed}{src.ndim - 2}d")
         yield partial(function, src, weights, tensors.get("bias"), groups=self._groups, **keywords)
+
+    def pytorch_gradients(self, tensors: Mapping[str, Any], outputs: tuple[str, ...]) -> partial[Any]:
+        import torch
+
+        src, weights, keywords = self._for_pytorch(tensors)
+        wanted = [name in outputs for name in ("diff_src", "diff_weights", "diff_bias")]
+        arguments = tensors["diff_dst"], src, weights, self.tensors["dst"].shape[1:2]
+        settings = {"output_padding": (0,), "transposed": self.transposed, "groups": self._groups} | keywords
+
+        def convolution_backward() -> tuple[Any, ...]:
+            results = torch.ops.aten.convolution_backward.default(*arguments, **settings, output_mask=wanted)
+            return tuple(itertools.compress(results, wanted))
+
+        return partial(convolution_backward)
 
     def onnx(self, graph: Graph, arrays: Arrays) -> str:
         self._require_one_type("f32")
@@ -189,7 +210,7 @@ def _parser(kind: type[Convolution]) -> Any:
     def parse(
         descriptor: str,
         *,
-        dir: Direction = "FWD_B",
+        dir: WeightsDirection = "FWD_B",
         mb: Integer = 0,
         dt: ThreeTypes = ("f32", "f32", "f32"),
         alg: Algorithm = "auto",
@@ -202,7 +223,7 @@ def _parser(kind: type[Convolution]) -> Any:
         attr_scratchpad: Scratchpad = "library",
         attr_scales: Scales = (),
         attr_zero_points: ZeroPoints = (),
-    ) -> Convolution:
+    ) -> Problem:
         size = syntax.sizes(descriptor, _KEYS)
         if not ({"ic", "oc"} <= size.keys() and size.get("g", 1)):
             raise InvalidArguments("ic and oc are required, and g cannot be 0, as in ic64oc64ih56kh3ph1")
@@ -216,7 +237,7 @@ def _parser(kind: type[Convolution]) -> Any:
             "weights": Tensor((*channels, *kernel), dt[1], wtag, "K" * (2 + rank), scaled),
             "dst": Tensor((batch, outputs, *geometry.outputs), dt[2], dtag or stag, "NCxyz"[: 2 + rank]),
         }
-        if bia_dt == "" and dir == "FWD_B":
+        if bia_dt == "" and dir.endswith("B"):
             bia_dt = dt[2] if dt[2] in ("bf16", "f16") else "f32"
         if bia_dt:
             arguments["bias"] = Tensor((outputs,), bia_dt, "a", "C")
@@ -231,7 +252,10 @@ def _parser(kind: type[Convolution]) -> Any:
         offsets = problem.tensors.get("src_zero_points")
         if offsets and offsets.values == SmallIntegers():
             problem.tensors["src_zero_points"] = replace(offsets, values=_HELD_BY_ANY_BYTE)
-        return problem
+        if dir.startswith("FWD"):
+            return problem
+        problem.propagation = FORWARD_TRAINING
+        return backward(problem, problem, dir)
 
     return parse
 

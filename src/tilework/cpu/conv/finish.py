@@ -25,3 +25,13 @@ def finish_pixel(
             else jit.evaluate(epilogue, blocks.leaves([total, *loaded]), lanes)
         )
         dst.at(j * lanes).store(narrow(result, dst.dtype), count)
+
+
+def add_to(cells: list[tuple[View, Value]], adds: jit.Truth) -> None:
+    """Stores each value, after adding what is there if `adds`."""
+    with jit.when(adds):
+        for place, value in cells:
+            place.store(place.load(value.lanes) + value)
+    with jit.otherwise():
+        for place, value in cells:
+            place.store(value)

@@ -49,11 +49,14 @@ class Prefetcher:
     def __init__(self, lookahead: Lookahead, vectors: int) -> None:
         self._place, self._pace, self._requests = Var(lookahead.place), lookahead.pace, _requests(vectors)
 
+    def request(self) -> None:
+        self._place.value.prefetch(level=2)
+        self._place.value += self._pace
+
     def attached(self, load: Loader) -> Loader:
         def load_and_prefetch(k: Int, vector: int, count: Int | None) -> Value:
             if vector < self._requests:
-                self._place.value.prefetch(level=2)
-                self._place.value += self._pace
+                self.request()
             return load(k, vector, count)
 
         return load_and_prefetch

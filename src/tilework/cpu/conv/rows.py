@@ -59,4 +59,9 @@ def most_per_block(count: Int, panels: Int, threads: Int) -> Int:
     return select(is_uneven, ceil_div(count, jit.maximum(ceil_div(threads, panels), 2)), count)
 
 
+def odd_lines(nbytes: Int) -> Int:
+    """So that rows this far apart fall into different sets of the cache."""
+    return ceil_div(nbytes, 2 * jit.CACHE_LINE) * 2 * jit.CACHE_LINE + jit.CACHE_LINE
+
+
 ANY_ROWS = Rows(RUNTIME, RUNTIME, RUNTIME, RUNTIME)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from tilework import jit
+from tilework.cpu.conv.layer import Layer
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types
 from tilework.cpu.tensors import Tensor
 from tilework.cpu.window import plan
@@ -144,10 +145,46 @@ def _check_quantization(spec: ConvolutionSpec) -> None:
         require(is_simple, f"the {how.field} of {name} vary within an output channel")
 
 
+def _check_transposed(spec: ConvolutionSpec, target: jit.Target) -> None:
+    """Each phase of a deconvolution is a depthwise convolution, whose outputs lie a stride apart."""
+    src, dst = spec["src"], spec["dst"]
+    require(dst.shape[CHANNELS] == spec.groups > 1, "a group has several output channels, or there is one")
+    require(not spec.attr.quantization, "it is transposed, and has scales or zero points")
+    require(not Layer.of(spec, target).filter.has_gaps, "some outputs have no taps")
+    if any(axis.stride > 1 for axis in spec.window.axes):
+        is_plain = all(desc.is_plain for desc in spec.descs.values()) and not spec.is_runtime
+        require(is_plain and plan.lane_axis(src, dst) == CHANNELS, "strides need channels-last images")
+
+
+def _phases(spec: ConvolutionSpec, whole: Work, target: jit.Target) -> Iterator[Work]:
+    rank, shape, (weights,) = spec.window.rank, spec["dst"].shape, whole.own
+    pitches = spec["weights"].byte_strides[2:]
+    for phase in Layer.of(spec, target).phases:
+        first, spacing, taps, axes = (along[-rank:] for along in phase)
+
+        def in_phase(tensor: Tensor) -> Tensor:
+            if max(spacing) == 1:  # noqa: B023
+                return tensor
+            desc = tensor.desc.broadcast_to(shape)
+            along = list(zip(desc.strides[2:], first, spacing, strict=True))  # noqa: B023
+            sizes = *shape[:2], *(axis.outputs for axis in axes)  # noqa: B023
+            strides = *desc.strides[:2], *(stride * step for stride, _, step in along)
+            offset = desc.offset + sum(stride * start for stride, start, _ in along)
+            return tensor._replace(desc=MemoryDesc(sizes, desc.dtype, strides, offset=offset))
+
+        places = list(zip(taps, pitches, strict=True))
+        yield whole._replace(
+            rules=dict(enumerate((axis.as_slide() for axis in axes), start=2)),
+            dst=in_phase(whole.dst),
+            operands=[*map(in_phase, whole.operands)],
+            own=[weights._replace(start=weights.start + sum(each.start * pitch for each, pitch in places))],
+            pitches=(0, 0, *(each.step * pitch for each, pitch in places)),
+        )
+
+
 def _accept(spec: Spec, target: jit.Target) -> Spec:
     assert isinstance(spec, ConvolutionSpec)
     src, weights = spec["src"], spec["weights"]
-    require(not isinstance(spec, DeconvolutionSpec), "it is transposed")
     require(spec.form is None, "the weights were prepared for another implementation")
     require(spec.groups == src.shape[CHANNELS], "a group has several input channels")
     require(spec.groups > 1 or spec["dst"].shape[CHANNELS] < target.lanes, "all outputs share one input")
@@ -157,6 +194,8 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
     _check_quantization(spec)
     by_taps = weights.with_layout("b" + "cde"[: spec.window.rank] + "a")
     accepted = plan.accept_layouts(spec.replace(weights=by_taps), lambda: _rules(spec), target)
+    if isinstance(spec, DeconvolutionSpec):
+        _check_transposed(cast(ConvolutionSpec, accepted), target)
     if weights.is_any or weights == by_taps:
         return accepted
     by_channels = not accepted.is_runtime and plan.lane_axis(accepted["src"], accepted["dst"]) == CHANNELS
@@ -188,7 +227,8 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         own=[tensors["weights"]._replace(desc=first_tap), *map(against_dst, zero_points)],
         pitches=(0, 0, *weights.byte_strides[2:]),
     )
-    return Schedule(plan.window_steps(work, target))
+    works = _phases(spec, work, target) if isinstance(spec, DeconvolutionSpec) else [work]
+    return Schedule([step for each in works for step in plan.window_steps(each, target)])
 
 
 IMPLEMENTATION = Implementation("depthwise", _accept, _schedule)

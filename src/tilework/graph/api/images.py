@@ -15,19 +15,20 @@ from tilework.specs.window import Window, per_axis
 
 Format: TypeAlias = Literal["NXC", "NCX"]
 AutoPad: TypeAlias = Literal["none", "same_upper", "same_lower", "valid"]
+Geometry: TypeAlias = tuple[Ints, Ints, Ints, Ints, AutoPad]  # strides, both paddings, dilations
 Rounding: TypeAlias = Literal["floor", "ceil"]
 Accumulation: TypeAlias = Literal[
     "strict", "relaxed", "any", "f32", "s32", "f16"
 ]  # a leave that is not taken
 
 
-def _channels_first(x: Node, data_format: Format) -> Node:
+def channels_first(x: Node, data_format: Format) -> Node:
     if x.ndim < 2:
         raise InvalidArguments(f"expected the axes {data_format}, got the shape {describe(x.shape)}")
     return x if data_format == "NCX" else build.permute(x, (0, -1, *range(1, x.ndim - 1)))
 
 
-def _restored(x: Node, data_format: Format) -> Node:
+def restored(x: Node, data_format: Format) -> Node:
     return x if data_format == "NCX" else build.permute(x, (0, *range(2, x.ndim), 1))
 
 
@@ -37,7 +38,7 @@ def _per_channel(x: Node, values: Node) -> Node:
     return build.reshape(values, (x.shape[1], *(1,) * (x.ndim - 2)))
 
 
-def _window(
+def window_over(
     x: Node, kernel: Ints, strides: Ints, begin: Ints, end: Ints, dilations: Ints, auto_pad: AutoPad
 ) -> Window:
     if auto_pad == "none" and len(begin) != len(end):
@@ -46,7 +47,25 @@ def _window(
     return Window.of("window", x.shape[2:], kernel, strides, padding, dilations)
 
 
-def _convolved(
+def transposed_window(x: Node, kernel: Ints, geometry: Geometry, output_padding: Ints) -> Window:
+    strides, pads_begin, pads_end, dilations, auto_pad = geometry
+    is_same = auto_pad.startswith("same")
+    window = window_over(
+        x, kernel, strides, pads_begin, pads_end, dilations, "valid" if is_same else auto_pad
+    )
+    axes = []
+    for axis, more in zip(
+        window.axes, per_axis("window", "output_padding", output_padding, window.rank, 0), strict=True
+    ):
+        if is_same:  # the result is `stride` times as long
+            total = max(axis.extent - axis.stride, 0)
+            before = total // 2 if auto_pad == "same_upper" else total - total // 2
+            axis = axis._replace(before=before, after=total - before)
+        axes.append(axis._replace(after=axis.after - more))
+    return Window(tuple(axes))
+
+
+def convolved(
     dtype: DataType, x: Node, weights: Node, bias: Node | None, window: Window, groups: int, transposed: bool
 ) -> Node:
     if groups < 1:
@@ -55,7 +74,7 @@ def _convolved(
     return build.apply(lambda y, b: y + b, y, _per_channel(y, bias), dtype=dtype) if bias else y
 
 
-def _spatial_last(weights: Node, weights_format: str) -> Node:
+def spatial_last(weights: Node, weights_format: str) -> Node:
     return build.permute(weights, (-1, -2, *range(weights.ndim - 2))) if weights_format[0] == "X" else weights
 
 
@@ -75,9 +94,9 @@ def convolution(
     weights_format: Literal["XIO", "OIX"] = "XIO",
     accumulation_mode: Accumulation = "strict",
 ) -> Node:
-    x, weights = _channels_first(src, data_format), _spatial_last(weights, weights_format)
-    window = _window(x, weights.shape[2:], strides, pads_begin, pads_end, dilations, auto_pad)
-    return _restored(_convolved(dtype, x, weights, bias, window, groups, False), data_format)
+    x, weights = channels_first(src, data_format), spatial_last(weights, weights_format)
+    window = window_over(x, weights.shape[2:], strides, pads_begin, pads_end, dilations, auto_pad)
+    return restored(convolved(dtype, x, weights, bias, window, groups, False), data_format)
 
 
 def conv_transpose(
@@ -97,21 +116,10 @@ def conv_transpose(
     weights_format: Literal["XOI", "IOX"] = "XOI",
     accumulation_mode: Accumulation = "strict",
 ) -> Node:
-    x, weights = _channels_first(src, data_format), _spatial_last(weights, weights_format)
-    is_same = auto_pad.startswith("same")
-    window = _window(
-        x, weights.shape[2:], strides, pads_begin, pads_end, dilations, "valid" if is_same else auto_pad
-    )
-    axes = []
-    for axis, more in zip(
-        window.axes, per_axis("window", "output_padding", output_padding, window.rank, 0), strict=True
-    ):
-        if is_same:  # the result is `stride` times as long
-            total = max(axis.extent - axis.stride, 0)
-            before = total // 2 if auto_pad == "same_upper" else total - total // 2
-            axis = axis._replace(before=before, after=total - before)
-        axes.append(axis._replace(after=axis.after - more))
-    return _restored(_convolved(dtype, x, weights, bias, Window(tuple(axes)), groups, True), data_format)
+    x, weights = channels_first(src, data_format), spatial_last(weights, weights_format)
+    geometry = strides, pads_begin, pads_end, dilations, auto_pad
+    window = transposed_window(x, weights.shape[2:], geometry, output_padding)
+    return restored(convolved(dtype, x, weights, bias, window, groups, True), data_format)
 
 
 def max_pool(
@@ -127,9 +135,9 @@ def max_pool(
     auto_pad: AutoPad = "none",
     data_format: Format = "NXC",
 ) -> Node:
-    x = _channels_first(src, data_format)
-    window = _window(x, kernel, strides, pads_begin, pads_end, dilations, auto_pad)
-    return _restored(Pool("max", window._replace(ceil_mode=rounding_type == "ceil"))(x), data_format)
+    x = channels_first(src, data_format)
+    window = window_over(x, kernel, strides, pads_begin, pads_end, dilations, auto_pad)
+    return restored(Pool("max", window._replace(ceil_mode=rounding_type == "ceil"))(x), data_format)
 
 
 def avg_pool(
@@ -145,10 +153,10 @@ def avg_pool(
     auto_pad: AutoPad = "none",
     data_format: Format = "NXC",
 ) -> Node:
-    x = _channels_first(src, data_format)
-    window = _window(x, kernel, strides, pads_begin, pads_end, (1,), auto_pad)
+    x = channels_first(src, data_format)
+    window = window_over(x, kernel, strides, pads_begin, pads_end, (1,), auto_pad)
     algorithm = "avg_exclude_padding" if exclude_pad else "avg_include_padding"
-    return _restored(Pool(algorithm, window._replace(ceil_mode=rounding_type == "ceil"))(x), data_format)
+    return restored(Pool(algorithm, window._replace(ceil_mode=rounding_type == "ceil"))(x), data_format)
 
 
 def interpolate(
@@ -161,7 +169,7 @@ def interpolate(
     scales: Floats = (),
     data_format: Format = "NXC",
 ) -> Node:
-    x = _channels_first(src, data_format)
+    x = channels_first(src, data_format)
     if len(sizes) + len(scales) != x.ndim - 2 or (sizes and scales) or not all(0 < s < 2**31 for s in scales):
         raise InvalidArguments(f"give {x.ndim - 2} sizes or as many scales above 0, got {sizes} and {scales}")
     size = (
@@ -174,12 +182,12 @@ def interpolate(
         )
     )
     algorithm = "nearest" if mode == "nearest" else "linear"
-    return _restored(Resample(size, algorithm, coordinate_transformation_mode)(x), data_format)
+    return restored(Resample(size, algorithm, coordinate_transformation_mode)(x), data_format)
 
 
 def bias_add(dtype: DataType, src: Node, bias: Node, *, data_format: Format = "NXC") -> Node:
-    x = _channels_first(src, data_format)
-    return _restored(build.apply(lambda x, b: x + b, x, _per_channel(x, bias), dtype=dtype), data_format)
+    x = channels_first(src, data_format)
+    return restored(build.apply(lambda x, b: x + b, x, _per_channel(x, bias), dtype=dtype), data_format)
 
 
 def prelu(
@@ -206,10 +214,10 @@ def batch_norm_inference(
     epsilon: float,
     data_format: Format = "NXC",
 ) -> Node:
-    x = _channels_first(src, data_format)
+    x = channels_first(src, data_format)
     for values in (gamma, beta, mean, variance):
         _per_channel(x, values)
-    return _restored(build.batch_norm(x, mean, variance, gamma, beta, epsilon), data_format)
+    return restored(build.batch_norm(x, mean, variance, gamma, beta, epsilon), data_format)
 
 
 def batch_norm_training(
@@ -225,7 +233,7 @@ def batch_norm_training(
     data_format: Format = "NXC",
 ) -> list[Node]:
     """The result, the new running statistics, and the batch's. `momentum` is the share of the old ones."""
-    x = _channels_first(src, data_format)
+    x = channels_first(src, data_format)
     for values in filter(None, (mean, variance, gamma, beta)):
         _per_channel(x, values)
     batch = statistics(x, [0, *range(2, x.ndim)])
@@ -234,7 +242,7 @@ def batch_norm_training(
         for old, new in zip((mean, variance), batch, strict=True)
     ]
     y = build.batch_norm(x, batch[0], batch[1], gamma, beta, epsilon)
-    return [_restored(y, data_format), *running, *batch]
+    return [restored(y, data_format), *running, *batch]
 
 
 def statistics(x: Node, axes: list[int]) -> list[Node]:
@@ -253,7 +261,7 @@ def group_norm(
     use_affine: bool = True,
     data_format: Format = "NXC",
 ) -> list[Node]:
-    x, (gamma, beta) = _channels_first(src, data_format), (gamma, beta) if use_affine else (None, None)
+    x, (gamma, beta) = channels_first(src, data_format), (gamma, beta) if use_affine else (None, None)
     y = build.group_norm(x, groups, gamma, beta, epsilon)
     grouped = build.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    return [_restored(y, data_format), *statistics(grouped, [*range(2, grouped.ndim)])[: 2 * keep_stats]]
+    return [restored(y, data_format), *statistics(grouped, [*range(2, grouped.ndim)])[: 2 * keep_stats]]

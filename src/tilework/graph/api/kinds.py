@@ -10,7 +10,7 @@ from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import Expr, rows
 from tilework.graph import build
-from tilework.graph.api import images
+from tilework.graph.api import convolution_gradients, images
 from tilework.graph.api.schema import Builder, Floats, Ints
 from tilework.graph.nodes import Node, describe
 from tilework.layout import DataType, f32, s32
@@ -251,6 +251,7 @@ BUILDERS: dict[str, Builder] = {
     "MatMul": _matmul,
     "Convolution": images.convolution,
     "ConvTranspose": images.conv_transpose,
+    **convolution_gradients.BUILDERS,
     "MaxPool": images.max_pool,
     "AvgPool": images.avg_pool,
     "Interpolate": images.interpolate,
@@ -277,12 +278,9 @@ BUILDERS: dict[str, Builder] = {
     "DynamicDequantize": _dynamic(is_encoding=False),
 }
 
-_DIFFERENTIABLE = "Abs AvgPool BatchNormTraining BiasAdd Clamp Elu GELU HardSigmoid HardSwish Interpolate"
+_DIFFERENTIABLE = "Abs AvgPool BatchNormTraining Clamp Elu GELU HardSigmoid HardSwish Interpolate"
 _DIFFERENTIABLE += " LayerNorm LogSoftmax MaxPool Mish PReLU ReLU Sigmoid SoftMax SoftPlus Sqrt Tanh"
 _GRADIENTS = [f"{kind}Backward" for kind in _DIFFERENTIABLE.split()]
-_GRADIENTS += [
-    f"{kind}Backward{of}" for kind in ("Convolution", "ConvTranspose") for of in ("Data", "Weights")
-]
 
 # The kinds that are left to the caller, and why.
 UNSUPPORTED = {

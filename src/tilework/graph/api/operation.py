@@ -10,6 +10,7 @@ from typing import Any
 
 from tilework.errors import InvalidArguments
 from tilework.graph.api import kinds
+from tilework.graph.api.convolution_gradients import SHAPES
 from tilework.graph.api.schema import schema
 from tilework.graph.api.tensors import Id, LogicalTensor
 from tilework.graph.nodes import Node
@@ -21,7 +22,7 @@ KINDS = frozenset({*kinds.BUILDERS, *kinds.UNSUPPORTED, END})
 _SPELLINGS = {kind.lower(): kind for kind in KINDS}
 
 # The attribute that a kind may take as its last input instead.
-_AS_DATA = {kind: "axes" for kind in KINDS if kind.startswith("Reduce")} | {"Interpolate": "sizes"}
+_AS_DATA = {kind: "axes" for kind in KINDS if kind.startswith("Reduce")} | {"Interpolate": "sizes"} | SHAPES
 
 
 class Op:
@@ -54,7 +55,8 @@ class Op:
                     )
             self.inputs, self.outputs = tuple(inputs), tuple(outputs)
             # The input, if any, whose values decide the shape of the result.
-            self.shaper = inputs[1] if self.kind in _AS_DATA and len(inputs) == 2 else None
+            has_shaper = self.kind in _AS_DATA and len(inputs) == 2 + (self.kind in SHAPES)
+            self.shaper = inputs[-1] if has_shaper else None
             self.obstacle = self._obstacle()  # why it is not supported, if it is not
             if self.kind == END and (len(inputs), len(outputs)) != (1, 0):
                 raise InvalidArguments("it takes one input and no output")
@@ -107,6 +109,8 @@ class Op:
         attributes = dict(self.attributes)
         if self.shaper:
             inputs, attributes[_AS_DATA[self.kind]] = inputs[:-1], tuple(shapers[self.shaper.id])
+        elif self.kind in SHAPES and not attributes.get(SHAPES[self.kind]) and self.outputs[0].is_concrete:
+            attributes[SHAPES[self.kind]] = self.outputs[0].shape
         with self.blamed():
             made = kinds.BUILDERS[self.kind](self.outputs[0].dtype, *inputs, **attributes)
             results = [made] if isinstance(made, Node) else made

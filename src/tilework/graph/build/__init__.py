@@ -13,7 +13,15 @@ from tilework.graph.build.arithmetic import (
 )
 from tilework.graph.build.indexing import along, coordinates, index, iota, take
 from tilework.graph.build.leaves import constant, full, input, number, scalar
-from tilework.graph.build.products import attention, conv, linear, matmul
+from tilework.graph.build.products import (
+    attention,
+    bias_backward,
+    conv,
+    conv_backward_data,
+    conv_backward_weights,
+    linear,
+    matmul,
+)
 from tilework.graph.build.quantization import (
     Coded,
     dequantize,
@@ -51,11 +59,14 @@ __all__ = [
     "attention",
     "axis_of",
     "batch_norm",
+    "bias_backward",
     "broadcast",
     "cast",
     "concat",
     "constant",
     "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
     "coordinates",
     "dequantize",
     "expand",

@@ -1,13 +1,15 @@
 """Matrix products, convolutions and attention."""
 
 from tilework.errors import InvalidArguments
-from tilework.graph.build.arithmetic import apply
+from tilework.expr import rows
+from tilework.graph.build.arithmetic import apply, reduce
 from tilework.graph.build.shapes import reshape, squeeze, transpose, unsqueeze, with_rank
-from tilework.graph.nodes import Node
-from tilework.graph.ops.images import Conv
+from tilework.graph.nodes import Node, Shape, describe
+from tilework.graph.ops.images import Conv, ConvBackwardWeights
 from tilework.graph.ops.products import Attention, MatMul
 from tilework.layout import DataType
 from tilework.specs.attention import Causal
+from tilework.specs.convolution_backward import reaching
 from tilework.specs.window import Window
 
 
@@ -34,6 +36,39 @@ def conv(
 ) -> Node:
     result = Conv(x.dtype, window, groups, transposed)(x, weights)
     return _biased(result, bias and reshape(bias, (-1, *(1,) * window.rank)))
+
+
+def conv_backward_data(
+    diff_dst: Node,
+    weights: Node,
+    shape: Shape,
+    window: Window,
+    groups: int = 1,
+    transposed: bool = False,
+    dtype: DataType | None = None,
+) -> Node:
+    """The gradient of `conv`'s image, which has `shape`."""
+    window = window if transposed else reaching(window, shape[2:])
+    result = Conv(dtype or diff_dst.dtype, window, groups, not transposed)(diff_dst, weights)
+    if result.shape != shape:
+        result.op.fail(f"the gradient {describe(diff_dst.shape)} does not fit the image {describe(shape)}")
+    return reshape(result, shape)  # equal sizes may be spelled differently
+
+
+def conv_backward_weights(
+    x: Node,
+    diff_dst: Node,
+    window: Window,
+    groups: int = 1,
+    transposed: bool = False,
+    dtype: DataType | None = None,
+) -> Node:
+    return ConvBackwardWeights(dtype or x.dtype, window, groups, transposed)(x, diff_dst)
+
+
+def bias_backward(diff_dst: Node, dtype: DataType | None = None) -> Node:
+    """The sum over every axis but the second."""
+    return reduce(rows.total, diff_dst, [0, *range(2, diff_dst.ndim)], keep=False, dtype=dtype)
 
 
 def attention(

@@ -12,6 +12,7 @@ from tilework.graph.ops.primitive import Primitive
 from tilework.layout import DataType, MemoryDesc, s64
 from tilework.specs.attr import Attr
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
+from tilework.specs.convolution_backward import BackwardWeightsSpec, DeconvolutionBackwardWeightsSpec
 from tilework.specs.pooling import LrnSpec, PoolingSpec
 from tilework.specs.post_ops import PostOp
 from tilework.specs.resampling import ResamplingSpec
@@ -61,6 +62,38 @@ class Conv(Primitive):
     def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
         kind = DeconvolutionSpec if self.transposed else ConvolutionSpec
         return kind(Attr(post_ops), self.window, self.groups, self.algorithm, **descs)
+
+
+@dataclass(frozen=True)
+class ConvBackwardWeights(Primitive):
+    """The gradient of a `Conv`'s weights, from its image and the gradient of its result."""
+
+    dtype: DataType
+    window: Window
+    groups: int = 1
+    transposed: bool = False
+
+    writes_any_layout = True
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        image, gradient = (x.shape for x in inputs)
+        resize = self.window.transposed_shape if self.transposed else self.window.output_shape
+        if (gradient[0], *gradient[2:]) != (image[0], *resize(self.name, image[2:])):
+            self.fail(f"the gradient {describe(gradient)} does not fit the image {describe(image)}")
+        if self.groups < 1 or image[1] % self.groups or gradient[1] % self.groups:
+            self.fail(f"{image[1]} and {gradient[1]} channels do not fall into {self.groups} groups")
+        rows, columns = (image[1], gradient[1]) if self.transposed else (gradient[1], image[1])
+        return [Type((rows, columns // self.groups, *self.window.kernel), self.dtype)]
+
+    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
+        return channels_last(node.ndim)
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "src", "diff_dst", "diff_weights"
+
+    def spec(self, **descs: Any) -> Spec:
+        kind = DeconvolutionBackwardWeightsSpec if self.transposed else BackwardWeightsSpec
+        return kind(None, self.window, self.groups, **descs)
 
 
 class _KeepsLayout(Primitive):

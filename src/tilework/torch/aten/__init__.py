@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from tilework.torch.aten import elementwise, indexing, layers, reductions, shapes  # noqa: F401 (they register)
+from tilework.torch.aten import convolution_backward, elementwise, indexing, layers, reductions, shapes  # noqa: F401 (they register)
 from tilework.torch.aten.attention import tiled_attention
 from tilework.torch.aten.dropout import REWRITES as DROPOUT
 from tilework.torch.aten.resampling import whole_resampling

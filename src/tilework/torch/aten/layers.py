@@ -37,15 +37,20 @@ def grouped_matmul(call: Call, x: Node, weights: Node, ends: Node) -> Node:
     return GroupedMatMul()(x, weights, build.concat([build.slice(ends, 0, stop=-1), last], 0))
 
 
+def convolution_window(x: Node, weights: Node, *geometry: Any) -> Window:
+    stride, padding, dilation, transposed, output_padding = geometry
+    window = Window.of("convolution", x.shape[2:], [*map(int, weights.shape[2:])], stride, padding, dilation)
+    if not transposed:
+        return window
+    extra = [*output_padding] * (window.rank // len(output_padding))
+    return Window(tuple(a._replace(after=a.after - n) for a, n in zip(window.axes, extra, strict=True)))
+
+
 @translates("convolution")
 def convolution(call: Call, x: Node, weights: Node, bias: Node | None, *geometry: Any) -> Node:
     require_floats(x, weights)
-    stride, padding, dilation, transposed, output_padding, groups = geometry
-    window = Window.of("convolution", x.shape[2:], [*map(int, weights.shape[2:])], stride, padding, dilation)
-    if transposed:
-        extra = [*output_padding] * (window.rank // len(output_padding))
-        window = Window(tuple(a._replace(after=a.after - n) for a, n in zip(window.axes, extra, strict=True)))
-    return build.conv(x, weights, bias, window, groups, transposed)
+    *_, transposed, _, groups = geometry
+    return build.conv(x, weights, bias, convolution_window(x, weights, *geometry[:-1]), groups, transposed)
 
 
 def _image(x: Node, rank: int) -> Node:

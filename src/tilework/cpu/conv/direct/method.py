@@ -43,8 +43,7 @@ class Direct:
         return self.dot.a if given.is_float else given
 
     def margins(self, layer: Layer) -> Margins:
-        row = layer.slides[-1]
-        return [(max(row.before, 0), max(row.after, 0))] if self.folds else []
+        return row_margins(layer) if self.folds else []
 
     @property
     def _stride(self) -> int:
@@ -104,7 +103,7 @@ class Direct:
     def step(self, p: Problem, epilogue: Expr) -> Step:
         from tilework.cpu.conv.direct.driver import Driver  # late, since costs are asked of every method
 
-        p = _folded(p) if self.folds else p
+        p = folded(p) if self.folds else p
         if not jit.known(p.inputs):  # however many taps there are, none needs listing
             p = p._replace(axes=tuple(axis._replace(kernel=0) for axis in p.axes))
         joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
@@ -133,19 +132,24 @@ class Direct:
         return Step(program(driver, self.target), p, cycles, scratch, explain, padding.complaint)
 
 
-def _folded(p: Problem) -> Problem:
+def row_margins(layer: Layer) -> Margins:
+    row = layer.slides[-1]
+    return [(max(row.before, 0), max(row.after, 0))]
+
+
+def folded(p: Problem) -> Problem:
     """With the padding of its rows written out, and each row of taps as one tap of more channels."""
     *outer, row = p.axes
     before = jit.minimum(row.before, 0)
-    folded = Sweep((row.outputs - 1) * row.stride - before + 1, row.outputs, 1, row.stride, 1, before)
-    return p._replace(axes=(*outer, folded), inputs=p.inputs * row.kernel)
+    joined = Sweep((row.outputs - 1) * row.stride - before + 1, row.outputs, 1, row.stride, 1, before)
+    return p._replace(axes=(*outer, joined), inputs=p.inputs * row.kernel)
 
 
 def _widest(layer: Layer, target: jit.Target) -> int:
     return target.registers // 8 - layer.sums_src
 
 
-def _can_fold(layer: Layer) -> bool:
+def can_fold(layer: Layer) -> bool:
     filter, (_, _, row) = layer.filter, layer.slides
     is_dense = filter.groups == 1 and row.dilation == 1 and not filter.transposed
     is_few = 0 < filter.inputs < _FEW_CHANNELS
@@ -158,7 +162,7 @@ def dense(layer: Layer, target: jit.Target) -> list[Direct]:
 
 
 def few_inputs(layer: Layer, target: jit.Target) -> list[Direct]:
-    require(_can_fold(layer), f"a row of taps is not one run of fewer than {_FEW_CHANNELS} channels a pixel")
+    require(can_fold(layer), f"a row of taps is not one run of fewer than {_FEW_CHANNELS} channels a pixel")
     return [Direct("few_inputs", target, layer.dot, Outputs(), dense(layer, target)[0].panels, folds=True)]
 
 
@@ -166,7 +170,7 @@ def few_outputs(layer: Layer, target: jit.Target) -> list[Direct]:
     require(layer.filter.outputs < target.lanes, "the output channels of a group fill a vector")
     require(not layer.sums_src, "the weights have zero points")
     panels = Panels.of(layer.filter.outputs, 1, _widest(layer, target))
-    return [Direct("few_outputs", target, layer.dot, Inputs(), panels, _can_fold(layer))]
+    return [Direct("few_outputs", target, layer.dot, Inputs(), panels, can_fold(layer))]
 
 
 def small_groups(layer: Layer, target: jit.Target) -> list[Direct]:

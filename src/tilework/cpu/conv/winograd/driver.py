@@ -11,7 +11,7 @@ from tilework.cpu import contraction, sharing
 from tilework.cpu.conv import padding
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
-from tilework.cpu.conv.rows import ANY_ROWS, Rows, most_per_block
+from tilework.cpu.conv.rows import ANY_ROWS, Rows, most_per_block, odd_lines
 from tilework.cpu.conv.winograd import errands
 from tilework.cpu.conv.winograd.kernels import Block, Multiply, TransformInputs, TransformTotals
 from tilework.cpu.conv.winograd.patches import Grid
@@ -47,11 +47,6 @@ class _Workspace(NamedTuple):
     totals: Int  # where they start
     errands: Int
     nbytes: Int
-
-
-def _odd_lines(nbytes: Int) -> Int:
-    """So that rows this far apart fall into different sets of the cache."""
-    return jit.ceil_div(nbytes, 2 * CACHE_LINE) * 2 * CACHE_LINE + CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -93,7 +88,7 @@ class Driver:
     def _block(self, p: Problem) -> Block:
         panel_row = self.panels.columns * 4
         weights = View(ADDRESS, f32, (RUNTIME, panel_row, 4))
-        totals = View(ADDRESS, f32, (_odd_lines(self.grid.points * panel_row), panel_row, 4))
+        totals = View(ADDRESS, f32, (odd_lines(self.grid.points * panel_row), panel_row, 4))
         inputs = View(ADDRESS, f32, (RUNTIME, RUNTIME, 4))
         return Block(
             p,
@@ -133,8 +128,8 @@ class Driver:
         return Rows.cut(patches, self._tallest, jit.minimum(tiles * self._tallest, most), threads), threads
 
     def _workspace(self, p: Problem, rows: Rows) -> _Workspace:
-        row_bytes = _odd_lines(p.axes[0].kernel * p.inputs * 4)
-        point_bytes = _odd_lines(rows.most_rows * row_bytes)
+        row_bytes = odd_lines(p.axes[0].kernel * p.inputs * 4)
+        point_bytes = odd_lines(rows.most_rows * row_bytes)
         totals = CACHE_LINE + self.grid.points * point_bytes
         listed = totals + rows.most_rows * self._block(p).totals.strides[0]
         end = listed + errands.nbytes(self.grid, self.template, rows.most_rows)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.contraction import Term
-from tilework.cpu.conv.finish import finish_pixel
+from tilework.cpu.conv.finish import add_to, finish_pixel
 from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
 from tilework.cpu.conv.panels import Width
 from tilework.cpu.conv.problem import Problem, distance
@@ -71,34 +71,60 @@ class TransformInputs(_Stage):
         return f"winograd_inputs_{self._size}"
 
     def run(self, block: Block) -> None:
-        p, (height, width), lanes = block.problem, self.grid, jit.target().lanes
-        line = 1 << (width.inputs - 1).bit_length()
-        offsets = View(jit.stack(height.inputs * line * WORD), s64, (line * WORD, WORD))
-        for row, patch in self.grid.walk(p, block.top, block.rows):
-            for tap in loop(p.axes[0].kernel):
-                self._locate(offsets, block, patch, tap, line)
-                for k, count in jit.blocks(0, p.inputs, lanes):
-                    src = p.src.last(1).at(k)
+        matrices = self.grid.height.transforms.b, self.grid.width.transforms.b
+        transform_patches(
+            self.grid,
+            matrices,
+            block.problem,
+            block.top,
+            block.rows,
+            block.padding,
+            block.inputs,
+            self.masked,
+        )
 
-                    def load(y: int, x: int) -> Value:
-                        pixel = src._replace(base=src.base + offsets.at(y, x).load())  # noqa: B023
-                        return jit.convert(pixel.load(lanes, count if self.masked else None), f32)  # noqa: B023
 
-                    place = block.inputs.at(row, tap * p.inputs + k)
-                    for values in schemes.transform(height.transforms.b, width.transforms.b, load):
-                        for value in values:
-                            place.store(value)
-                            place = place.at(1, 0, 0)
+def transform_patches(
+    grid: Grid,
+    matrices: tuple[schemes.Matrix, schemes.Matrix],
+    p: Problem,
+    top: Int,
+    rows: Int,
+    padding: Pointer,
+    out: View,
+    masked: bool,
+) -> None:
+    """Some patches of src, times a matrix down and one across, into `out` by point, patch and channel."""
+    lanes, down, across = jit.target().lanes, len(matrices[0][0]), len(matrices[1][0])
+    line = 1 << (across - 1).bit_length()
+    offsets = View(jit.stack(down * line * WORD), s64, (line * WORD, WORD))
+    for row, patch in grid.walk(p, top, rows):
+        for tap in loop(p.axes[0].kernel):
+            _locate(offsets, p, patch, tap, padding, down, line)
+            for k, count in jit.blocks(0, p.inputs, lanes):
+                src = p.src.last(1).at(k)
 
-    def _locate(self, offsets: View, block: Block, patch: Patch, tap: Int, line: int) -> None:
-        p, (depth, height, width) = block.problem, block.problem.axes
-        z, x = depth.reads(patch.z, tap), width.reads(patch.x, jit.constants(list(range(line)), s64))
-        along = jit.as_value(distance(p.src, patch.image, z, 0, x))
-        for row in loop(self.grid.height.inputs):
-            y = height.reads(patch.y, row)
-            is_inside = width.only_if(depth.holds(z) & height.holds(y)).holds(x)
-            to_padding = block.padding.address - p.src.base.address
-            offsets.at(row, 0).store(jit.select(is_inside, along + y * p.src.strides[2], to_padding))
+                def load(y: int, x: int) -> Value:
+                    pixel = src._replace(base=src.base + offsets.at(y, x).load())  # noqa: B023
+                    return jit.convert(pixel.load(lanes, count if masked else None), f32)  # noqa: B023
+
+                place = out.at(row, tap * p.inputs + k)
+                for values in schemes.transform(*matrices, load):
+                    for value in values:
+                        place.store(value)
+                        place = place.at(1, 0, 0)
+
+
+def _locate(
+    offsets: View, p: Problem, patch: Patch, tap: Int, padding: Pointer, rows: int, line: int
+) -> None:
+    (depth, height, width), to_padding = p.axes, padding.address - p.src.base.address
+    z, x = depth.reads(patch.z, tap), width.reads(patch.x, jit.constants(list(range(line)), s64))
+    along = jit.as_value(distance(p.src, patch.image, z, 0, x))
+    for row in loop(rows):
+        y = height.reads(patch.y, row)
+        is_inside = width.only_if(depth.holds(z) & height.holds(y)).holds(x)
+        offsets.at(row, 0).store(jit.select(is_inside, along + y * p.src.strides[2], to_padding))
 
 
 @dataclass(frozen=True)
@@ -145,12 +171,7 @@ class Multiply(_Stage):
         lanes = jit.target().lanes
         sums = contraction.contract(FLOAT_DOT, contraction.zeros(FLOAT_DOT, height, self.vectors), [term])
         cells = [(totals.at(i, 0, j * lanes), sums[i][j]) for i in range(height) for j in range(self.vectors)]
-        with when(adds):
-            for place, value in cells:
-                place.store(place.load(lanes) + value)
-        with jit.otherwise():
-            for place, value in cells:
-                place.store(value)
+        add_to(cells, adds)
 
 
 @dataclass(frozen=True)

@@ -55,19 +55,19 @@ class Winograd:
     def plain(self) -> Direct:
         return Direct("direct", self.target, jit.FLOAT_DOT, Outputs(), self.panels)
 
-    def _grid(self, kernel: tuple[int, ...]) -> Grid:
+    def grid(self, kernel: tuple[int, ...]) -> Grid:
         along = zip(kernel[1:], self.strides, strict=True)
         return Grid(*(Scheme(self.size if taps > 1 else 1, taps, stride) for taps, stride in along))
 
     def _transformed(self, filter: Filter, kernel: tuple[int, ...]) -> int:
-        return self.plain.elements(filter, (kernel[0], self._grid(kernel).weights, 1))
+        return self.plain.elements(filter, (kernel[0], self.grid(kernel).weights, 1))
 
     def elements(self, filter: Filter, kernel: tuple[int, ...]) -> int:
         return self._transformed(filter, kernel) + self.plain.elements(filter, kernel)
 
     def prepare(self, weights: Tensor, out: Tensor, arena: Arena) -> list[Step]:
         groups, outputs, inputs, depth, *_ = weights.desc.shape
-        kernel = TransformWeights(self._grid(weights.desc.shape[3:]))
+        kernel = TransformWeights(self.grid(weights.desc.shape[3:]))
         panels, slab = groups * jit.known(self.panels.number(outputs)), inputs * self.panels.columns
         plain = out._replace(start=out.start + panels * kernel.grid.weights * depth * slab * 4)
         slabs = Slabs(panels, depth, slab, Address(plain.buffer, plain.start), Address(out.buffer, out.start))
@@ -77,7 +77,7 @@ class Winograd:
     def cycles(self, layer: Layer) -> int:
         filter, lanes, total = layer.filter, self.target.lanes, 0
         for phase in layer.phases:
-            grid, depth = self._grid(phase.kernel), phase.kernel[0]
+            grid, depth = self.grid(phase.kernel), phase.kernel[0]
             inputs, outputs = depth * -(-filter.inputs // lanes), -(-filter.outputs // lanes)
             # The cycles of a transform, for each point and vector, grow with the patch's width.
             transform = max(self.size, math.isqrt(grid.points) - 2)
@@ -86,13 +86,14 @@ class Winograd:
             patch = filter.groups * (grid.points * point + pixels + _CYCLES_PER_PATCH)
             weights = self._transformed(filter, phase.kernel) * 4
             patch += weights // _SPILLED_BYTES_PER_CYCLE * (weights > jit.cache_sizes().l2 * 2 // 3)
-            total += cycles_with_weights(_expected_patches(grid, layer.batch, phase.axes) * patch, weights)
+            patches = jit.known(expected_patches(grid, layer.batch, phase.axes))
+            total += cycles_with_weights(patches * patch, weights)
         return total
 
     def step(self, p: Problem, epilogue: Expr) -> Step:
         from tilework.cpu.conv.winograd.driver import Driver  # late, since costs are asked of every method
 
-        grid = self._grid(tuple(jit.known(axis.kernel) for axis in p.axes))
+        grid = self.grid(tuple(jit.known(axis.kernel) for axis in p.axes))
         masked = jit.known(p.inputs) % self.target.lanes != 0
         driver = Driver(self.target, grid, self.panels, masked, epilogue, p.template())
 
@@ -112,7 +113,7 @@ class Winograd:
         return Step(program(driver, self.target), p, jit.known(driver.cycles(p)), scratch, explain)
 
 
-def _expected_patches(grid: Grid, batch: int, axes: tuple[Sweep, ...]) -> int:
+def expected_patches(grid: Grid, batch: jit.Int, axes: tuple[Sweep, ...]) -> jit.Int:
     """A symbolic size counts its average overhang, or else every other size would choose another method."""
     halves, divisor = batch * axes[0].outputs, 1
     for scheme, axis in zip(grid, axes[1:], strict=True):
@@ -120,7 +121,7 @@ def _expected_patches(grid: Grid, batch: int, axes: tuple[Sweep, ...]) -> int:
         is_open = sizes.is_symbolic(axis.outputs)
         halves *= 2 * axis.outputs + overhang if is_open else 2 * scheme.outputs * patches_along(scheme, axis)
         divisor *= 2 * scheme.outputs
-    return jit.known(halves // divisor)
+    return halves // divisor
 
 
 def methods(layer: Layer, target: jit.Target) -> list[Winograd]:

@@ -1,0 +1,124 @@
+"""oneDNN Graph's backward operations of convolution, its transpose and the bias."""
+
+from typing import Literal
+
+from tilework.errors import InvalidArguments
+from tilework.graph import build
+from tilework.graph.api import images
+from tilework.graph.api.images import Accumulation, AutoPad, Format
+from tilework.graph.api.schema import Builder, Ints
+from tilework.graph.nodes import Node, describe
+from tilework.layout import DataType
+from tilework.specs.window import Window
+
+WeightsFormat = Literal["XIO", "OIX", "XOI", "IOX"]
+
+# The attribute that gives a result's shape. If it is left out, the result's logical tensor must.
+SHAPES = {
+    "ConvolutionBackwardData": "dst_shape",
+    "ConvolutionBackwardWeights": "weights_shape",
+    "ConvTransposeBackwardWeights": "weights_shape",
+}
+
+
+def _stand_in(name: str, shape: Ints, like: Node) -> Node:
+    if len(shape) != like.ndim or any(size < 0 for size in shape):
+        raise InvalidArguments(f"{name} must hold {like.ndim} sizes, got {describe(shape)}")
+    return build.full(shape, 0, like.dtype)
+
+
+def _window(transposed: bool, x: Node, y: Node, kernel: Ints, geometry: images.Geometry) -> Window:
+    """That of the forward pass from x to y. An output padding is implied by their sizes."""
+    if not transposed:
+        return images.window_over(x, kernel, *geometry)
+    window = images.transposed_window(x, kernel, geometry, (0,))
+    extra = (
+        size - axis.transposed_size(n)
+        for axis, n, size in zip(window.axes, x.shape[2:], y.shape[2:], strict=False)
+    )
+    return images.transposed_window(x, kernel, geometry, tuple(map(int, extra)))
+
+
+def _backward_data(transposed: bool) -> Builder:
+    def builder(
+        dtype: DataType,
+        diff_dst: Node,
+        weights: Node,
+        *,
+        strides: Ints = (1,),
+        pads_begin: Ints = (0,),
+        pads_end: Ints = (0,),
+        dilations: Ints = (1,),
+        auto_pad: AutoPad = "none",
+        output_padding: Ints = (0,),
+        groups: int = 1,
+        data_format: Format = "NXC",
+        weights_format: WeightsFormat = "XIO",
+        dst_shape: Ints = (),
+        accumulation_mode: Accumulation = "strict",
+    ) -> Node:
+        y, weights = (
+            images.channels_first(diff_dst, data_format),
+            images.spatial_last(weights, weights_format),
+        )
+        geometry, kernel = (strides, pads_begin, pads_end, dilations, auto_pad), weights.shape[2:]
+        if transposed:
+            window = images.window_over(y, kernel, *geometry)
+            return images.restored(
+                images.convolved(dtype, y, weights, None, window, groups, False), data_format
+            )
+        if not dst_shape:
+            window = images.transposed_window(y, kernel, geometry, output_padding)
+            return images.restored(
+                images.convolved(dtype, y, weights, None, window, groups, True), data_format
+            )
+        x = images.channels_first(_stand_in("dst_shape", dst_shape, y), data_format)
+        window = images.window_over(x, kernel, *geometry)
+        return images.restored(
+            build.conv_backward_data(y, weights, x.shape, window, groups, dtype=dtype), data_format
+        )
+
+    return builder
+
+
+def _backward_weights(transposed: bool) -> Builder:
+    def builder(
+        dtype: DataType,
+        src: Node,
+        diff_dst: Node,
+        *,
+        strides: Ints = (1,),
+        pads_begin: Ints = (0,),
+        pads_end: Ints = (0,),
+        dilations: Ints = (1,),
+        auto_pad: AutoPad = "none",
+        groups: int = 1,
+        data_format: Format = "NXC",
+        weights_format: WeightsFormat = "XIO",
+        weights_shape: Ints = (),
+        accumulation_mode: Accumulation = "strict",
+    ) -> Node:
+        x, y = (images.channels_first(image, data_format) for image in (src, diff_dst))
+        shape = images.spatial_last(_stand_in("weights_shape", weights_shape, x), weights_format).shape
+        window = _window(transposed, x, y, shape[2:], (strides, pads_begin, pads_end, dilations, auto_pad))
+        result = build.conv_backward_weights(x, y, window, groups, transposed, dtype)
+        if result.shape != shape:
+            raise InvalidArguments(
+                f"weights_shape {weights_shape} does not fit the channels in {groups} groups"
+            )
+        return build.permute(result, (*range(2, x.ndim), 1, 0)) if weights_format[0] == "X" else result
+
+    return builder
+
+
+def _bias_add_backward(dtype: DataType, diff_dst: Node, *, data_format: Format = "NXC") -> Node:
+    return build.bias_backward(images.channels_first(diff_dst, data_format), dtype)
+
+
+BUILDERS: dict[str, Builder] = {
+    "ConvolutionBackwardData": _backward_data(transposed=False),
+    "ConvolutionBackwardWeights": _backward_weights(transposed=False),
+    "ConvTransposeBackwardData": _backward_data(transposed=True),
+    "ConvTransposeBackwardWeights": _backward_weights(transposed=True),
+    "BiasAddBackward": _bias_add_backward,
+}

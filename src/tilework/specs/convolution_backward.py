@@ -1,0 +1,132 @@
+"""The gradients of convolution and deconvolution. Each spec has the window of its forward pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilework.layout import RUNTIME, MemoryDesc
+from tilework.specs.attr import Attr
+from tilework.specs.convolution import ALGORITHMS, ConvolutionSpec, DeconvolutionSpec, WeightsForm
+from tilework.specs.layer_gradients import GradientSpec
+from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.window import Window
+
+
+def reaching(window: Window, sizes: tuple[int, ...]) -> Window:
+    """The window whose deconvolution gives back all of an image, with the end that no window covers."""
+    axes = []
+    for axis, size in zip(window.axes, sizes, strict=True):
+        rest = size - axis.transposed_size(axis.output_size(size))
+        axes.append(
+            axis._replace(after=axis.after - int(rest)) if axis.stride > 1 and size != RUNTIME else axis
+        )
+    return Window(tuple(axes))
+
+
+class _Backward(GradientSpec):
+    kind = "convolution"
+    forward_type: ClassVar[type[ConvolutionSpec]] = ConvolutionSpec
+
+    def __init__(
+        self,
+        attr: Attr | None,
+        window: Window,
+        groups: int = 1,
+        algorithm: str = "auto",
+        **descs: MemoryDesc | None,
+    ) -> None:
+        super().__init__(attr, **descs)
+        self.window = window
+        self.groups = self.integer("groups", groups, 1)
+        self.algorithm = self.choice("algorithm", algorithm, ALGORITHMS)
+
+    def _like(self, kind: type[ConvolutionSpec], window: Window, **descs: MemoryDesc) -> ConvolutionSpec:
+        return kind(self.attr, window, self.groups, self.algorithm, **descs)
+
+    @property
+    def forward(self) -> ConvolutionSpec:
+        return self._like(self.forward_type, self.window, **self.forward_descs)
+
+
+class BackwardDataSpec(_Backward):
+    """diff_src from diff_dst and the weights. That is `twin`, whose weights are prepared alike."""
+
+    table: ClassVar[Mapping[str, Usage]] = {"diff_dst": "input", "weights": "input", "diff_src": "output"}
+    form: WeightsForm | None = None
+
+    @property
+    def forward(self) -> ConvolutionSpec:
+        spec = super().forward
+        return spec.with_weights(spec["weights"], self.form)
+
+    @property
+    def twin(self) -> ConvolutionSpec:
+        """The deconvolution, or for a deconvolution the convolution, from diff_dst to diff_src."""
+        descs = {"src": self["diff_dst"], "weights": self["weights"], "dst": self["diff_src"]}
+        if self.forward_type is DeconvolutionSpec:
+            spec = self._like(ConvolutionSpec, self.window, **descs)
+        else:
+            spec = self._like(DeconvolutionSpec, reaching(self.window, descs["dst"].shape[2:]), **descs)
+        return spec.with_weights(self["weights"], self.form)
+
+    def from_twin(self, twin: Spec) -> BackwardDataSpec:
+        """With the layouts and the form that an implementation has chosen for it."""
+        assert isinstance(twin, ConvolutionSpec)
+        spec = self.replace(diff_dst=twin["src"], weights=twin["weights"], diff_src=twin["dst"])
+        spec.form = twin.form
+        return spec
+
+    def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
+        return {"diff_src": self.twin.reference({"src": arrays["diff_dst"], "weights": arrays["weights"]})}
+
+
+class BackwardWeightsSpec(_Backward):
+    """diff_weights, and diff_bias if it is given, from src and diff_dst."""
+
+    table: ClassVar[Mapping[str, Usage]] = {
+        "src": "input",
+        "diff_dst": "input",
+        "diff_weights": "output",
+        "diff_bias": "output",
+    }
+    optional = frozenset({"diff_bias"})
+    images: ClassVar[tuple[str, str]] = (
+        "src",
+        "diff_dst",
+    )  # the one that the window slides over, and the other
+
+    @property
+    def convolution(self) -> ConvolutionSpec:
+        """The one from the first of `images` to the second. Its dot step suits them both."""
+        src, dst = (self[name] for name in self.images)
+        weights = MemoryDesc(self["diff_weights"].shape, dst.dtype)
+        return self._like(ConvolutionSpec, self.window, src=src, weights=weights, dst=dst)
+
+    def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
+        """The batch may be any part of the whole."""
+        image, gradient = (np.asarray(arrays[name]).astype(np.float64) for name in self.images)
+        weights = np.zeros(self["diff_weights"].shape)
+
+        def by_group(x: NDArray[np.float64]) -> NDArray[np.float64]:
+            pixels = len(x) * math.prod(x.shape[2:])
+            return x.swapaxes(0, 1).reshape(self.groups, x.shape[1] // self.groups, pixels)
+
+        with np.errstate(all="ignore"):
+            for tap, windows, places in self.convolution.overlaps(gradient.shape[2:], image.shape[2:]):
+                sums = by_group(gradient[windows]) @ by_group(image[places]).swapaxes(1, 2)
+                weights[tap] = sums.reshape(weights.shape[:2])
+        return {"diff_weights": weights} | self.bias_reference(arrays)
+
+
+class DeconvolutionBackwardDataSpec(BackwardDataSpec):
+    kind, forward_type = "deconvolution", DeconvolutionSpec
+
+
+class DeconvolutionBackwardWeightsSpec(BackwardWeightsSpec):
+    kind, forward_type = "deconvolution", DeconvolutionSpec
+    images = "diff_dst", "src"
