@@ -6,7 +6,7 @@ from typing import Literal
 
 from tilework.jit.builder import body, module, target
 from tilework.jit.values import Int, Truth, Value, as_value, constant, ir_type, overload_suffix
-from tilework.layout import DataType, boolean, f32, s64, u8
+from tilework.layout import DataType, boolean, f32, s16, s32, s64, u8
 
 WORD = 8
 
@@ -52,6 +52,8 @@ class Pointer:
             return self.load(u8, lanes, mask) != 0
         if mask is not None:
             return _masked_read("load", str(self), "p0", dtype, mask)
+        if whole := _as_integer(dtype, lanes):
+            return self.load(whole).bitcast(dtype)
         return Value(body().result(f"load {ir_type(dtype, lanes)}, {self}, align 1"), dtype, lanes)
 
     def load_pointer(self) -> Pointer:
@@ -66,6 +68,8 @@ class Pointer:
             _masked_write("store", str(self), "p0", item, mask)
             _keep_unfused(item)
         else:
+            if isinstance(item, Value) and (whole := _as_integer(item.dtype, item.lanes)):
+                item = item.bitcast(whole)
             body().effect(f"store {item}, {self}, align 1")
 
     def gather(self, dtype: DataType, offsets: Value, mask: Value) -> Value:
@@ -112,6 +116,11 @@ class Pointer:
 
 
 NULL = Pointer("null")
+
+
+def _as_integer(dtype: DataType, lanes: int) -> DataType | None:
+    """For NEON, LLVM would widen each element of a very short vector on its way to or from memory."""
+    return {16: s16, 32: s32}.get(lanes * dtype.bits) if lanes > 1 and target().has("neon") else None
 
 
 def _masked_read(kind: str, source: str, source_suffix: str, dtype: DataType, mask: Value) -> Value:

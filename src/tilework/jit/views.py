@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilework.jit.builder import target
+from tilework.jit.partial import load_first, store_first
 from tilework.jit.pointers import Pointer
 from tilework.jit.templates import ADDRESS
-from tilework.jit.values import Int, Value, as_value, constants, minimum, splat
+from tilework.jit.values import Int, Value, as_value, clamp, constants, minimum, splat
 from tilework.jit.vectors import first_lanes, pick, shuffle
 from tilework.layout import RUNTIME, DataType, s32, s64
 
@@ -69,7 +71,16 @@ class View(NamedTuple):
         if lanes == 1 or self.is_broadcast:
             return splat(self.base.load(self.dtype), lanes)
         if self.is_contiguous:
-            return self.base.load(self.dtype, lanes, _mask(count, lanes))
+            return load_first(self.base, self.dtype, lanes, count)
+        if self.spacing and self.spacing > 0 and not target().has("avx512bw"):
+            # The gaps are read too. They lie between elements, so they cannot fault.
+            span = ((lanes if count is None else clamp(count, 0, lanes)) - 1) * self.spacing + 1
+            starts = range(0, lanes * self.spacing, lanes)
+            vectors = [
+                load_first(self.base + at * self.dtype.itemsize, self.dtype, lanes, span - at)
+                for at in starts
+            ]
+            return pick(vectors, range(0, lanes * self.spacing, self.spacing))
         if self.spacing:
             covers = self._covers(lanes, count)
             held = [element for _, elements, _ in covers for element in elements]
@@ -82,7 +93,7 @@ class View(NamedTuple):
         if value.dtype is not self.dtype:
             raise TypeError(f"a view of {self.dtype} cannot store {value.dtype}")
         if value.lanes == 1 or self.is_contiguous:
-            self.base.store(value, _mask(count, value.lanes))
+            store_first(self.base, value, count)
         elif self.spacing:
             for place, elements, mask in self._covers(value.lanes, count):
                 place.store(shuffle(value, value, elements), mask)
@@ -111,8 +122,3 @@ class View(NamedTuple):
         elif len(strides) > 1 and self.transposed.is_contiguous:
             strides[-2] = self.dtype.itemsize
         return View(ADDRESS, self.dtype, tuple(strides))
-
-
-def _mask(count: Int | None, lanes: int) -> Value | None:
-    whole = count is None or lanes == 1 or (isinstance(count, int) and count >= lanes)
-    return None if whole or count is None else first_lanes(count, lanes)
