@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+from jit.emulation import EMULATED, require_emulator
 
 import tilework as tw
 from tilework import jit
@@ -24,13 +25,15 @@ def _capped(request):
 
 
 _FLOAT_TARGETS = [
-    t for t in jit.host_targets() if not t.name.endswith("_vnni") or t is jit.host_targets()[-1]
+    t
+    for t in jit.host_targets()
+    if not t.name.endswith(("_vnni", "_dot", "_i8mm")) or t is jit.host_targets()[-1]
 ]
 
 
 @pytest.fixture(params=_FLOAT_TARGETS, ids=lambda target: target.name)
 def target(request):
-    """Runs a test on each instruction set that this machine can execute, less those that only add VNNI."""
+    """Runs a test on each instruction set that this machine has, less those that only add integer steps."""
     yield from _capped(request)
 
 
@@ -38,6 +41,14 @@ def target(request):
 def integer_target(request):
     """The same, with none left out."""
     yield from _capped(request)
+
+
+@pytest.fixture(params=[*jit.host_targets(), *EMULATED], ids=lambda target: target.name)
+def any_target(request):
+    """For kernels that are called through `jit.kernels.run`: also those of other CPUs, under qemu."""
+    if request.param in EMULATED:
+        require_emulator(request.param)
+    return request.param
 
 
 @pytest.fixture

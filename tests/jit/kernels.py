@@ -3,6 +3,7 @@
 import ctypes
 
 import numpy as np
+from jit.emulation import EMULATED, emulate
 
 from tilework import jit
 from tilework.expr import operand
@@ -11,6 +12,8 @@ from tilework.layout import data_type, s64
 
 def run(target, trace, *args):
     """Calls `trace` as a kernel. Arrays arrive as pointers, and ints as 64-bit values."""
+    if target in EMULATED:
+        return emulate(target, trace, *args)
     kinds = [jit.Pointer if isinstance(arg, np.ndarray) else s64 for arg in args]
     with jit.tracing(target) as module:
         jit.function("kernel", *kinds)(trace)

@@ -63,3 +63,10 @@ def test_truth_values(target):
     np.testing.assert_array_equal(convert(target, values, boolean), values.astype(bool))
     for dtype in (f32, bf16, s8):
         assert convert(target, np.array([True, False]), dtype).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("dtype", [bf16, f16, s8])
+def test_other_cpus_round_to_the_same_bits(any_target, dtype):
+    tails = np.resize(np.uint32([0, 0x1000, 0x7FFF, 0x8000, 0x8001]), len(PATTERNS))
+    values = (PATTERNS.astype(np.uint32) << 16 | tails).view(np.float32)
+    assert_same_bits(convert(any_target, values, dtype), convert(jit.GENERIC, values, dtype))

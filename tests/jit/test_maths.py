@@ -105,10 +105,10 @@ def test_activation_bounds(target, name):
     assert (error / np.fmax(1, abs(SWEEP))).max() <= 2.5e-7
 
 
-def test_gelu_is_relatively_accurate_near_zero_and_exact_far_from_it(target):
-    assert errors(target, ACTIVATIONS["gelu"], SWEEP[abs(SWEEP) < 0.1])[1].max() <= 3
+def test_gelu_is_relatively_accurate_near_zero_and_exact_far_from_it(any_target):
+    assert errors(any_target, ACTIVATIONS["gelu"], SWEEP[abs(SWEEP) < 0.1])[1].max() <= 3
     far = SWEEP[(abs(SWEEP) > 14) & np.isfinite(SWEEP)]
-    np.testing.assert_array_equal(map_formula(target, ACTIVATIONS["gelu"], far), np.maximum(far, 0))
+    np.testing.assert_array_equal(map_formula(any_target, ACTIVATIONS["gelu"], far), np.maximum(far, 0))
 
 
 @pytest.mark.parametrize("name", ["tanh", "erf", "sin", "cos", "logistic", "normal_cdf"])

@@ -43,7 +43,7 @@ def test_kernels_and_python_see_the_same_fields(target):
     assert nodes[1].tolist() == [0xFFFE_0007, 0, 0, 0, 8, nodes.ctypes.data]
 
 
-def test_atomics_return_what_was_there(target):
+def test_atomics_return_what_was_there(any_target):
     def trace(word, found):
         word.atomic_store(5)
         found.word(0).store(word.atomic_add(2))
@@ -53,7 +53,7 @@ def test_atomics_return_what_was_there(target):
         return word.atomic_load()
 
     found = np.zeros(4, np.int64)
-    assert run(target, trace, np.int64([0]), found) == 30
+    assert run(any_target, trace, np.int64([0]), found) == 30
     assert found.tolist() == [5, 7, 0, 1]
 
 

@@ -34,7 +34,7 @@ def test_a_cap_gives_the_best_host_target_up_to_it():
 
 
 def test_an_unknown_cap_lists_the_choices():
-    with pytest.raises(InvalidArguments, match=r"'sse9'.*generic, neon, avx2"):
+    with pytest.raises(InvalidArguments, match=r"'sse9'.*generic, neon, .*avx2"):
         jit.cap_target("sse9")
 
 

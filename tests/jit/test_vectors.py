@@ -26,10 +26,10 @@ def numbered(count, lanes, dtype=np.float32):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int16, np.uint8])
-def test_transpose(target, dtype):
-    for lanes in (2, target.lanes):
+def test_transpose(any_target, dtype):
+    for lanes in (2, any_target.lanes):
         square = numbered(lanes, lanes, dtype)
-        np.testing.assert_array_equal(rearrange(target, jit.transpose, square), square.T.ravel())
+        np.testing.assert_array_equal(rearrange(any_target, jit.transpose, square), square.T.ravel())
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4])

@@ -39,6 +39,29 @@ def test_counts_beyond_the_vector_mean_none_or_all(target, count):
     assert (array == (count > 0)).all()
 
 
+@pytest.mark.parametrize(("dtype", "step"), [(f32, 1), (bf16, 1), (s8, 1), (bf16, 2)])
+def test_every_count_moves_its_own_lanes_whether_known_or_not(any_target, dtype, step):
+    lanes = any_target.lanes * (2 if dtype is s8 else 1)
+    counts = range(-1, lanes + 2)
+    values = np.arange(1, lanes * step + 1).astype(dtype.numpy)
+    loaded, stored = np.full((2, 2, len(counts), lanes), -1).astype(dtype.numpy)
+
+    def trace(source, *outputs):
+        view, (whole, first) = (
+            jit.View(source, dtype, (step * dtype.itemsize,)),
+            (jit.View(output, dtype, loaded.strides) for output in outputs),
+        )
+        for kind, rows in enumerate((range(len(counts)), jit.loop(len(counts)))):
+            for row in rows:
+                whole.at(kind, row, 0).store(view.load(lanes, row - 1))
+                first.at(kind, row, 0).store(view.load(lanes), row - 1)
+
+    run(any_target, trace, guarded(values)[::step], loaded, stored)
+    inside = np.arange(lanes) < np.array(counts)[:, None]
+    assert (loaded == np.where(inside, values[::step], 0)).all()
+    assert (stored == np.where(inside, values[::step], -1)).all()
+
+
 def test_a_broadcast_view_reads_one_element(target):
     def trace(source, loaded):
         loaded.store(jit.View(source, f32, (0,)).at(1000).load(target.lanes))

@@ -4,21 +4,18 @@ Matrix products, convolutions and attention are loops and packing around `contra
 instruction set, layout or fusion: those arrive as the dot step, the loaders and the epilogue.
 """
 
-import functools
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol, Self
 
 from tilework import jit
 from tilework.cpu import blocks
-from tilework.jit import Dot, Int, Value, Var, View
+from tilework.cpu.totals import Broadcast as Broadcast
+from tilework.cpu.totals import Loader as Loader
+from tilework.cpu.totals import Registers, Squares
+from tilework.cpu.totals import Totals as Totals
+from tilework.jit import Dot, Int, Value, View
 from tilework.layout import DataType, f32, s32
-
-# (k, row or column, count): the register for the products from k on. `count` is None for a whole
-# step. In the short step at the end it is the number of products left; the others must read as zero.
-Loader = Callable[[Int, int, Int | None], Value]
-
-Totals = list[list[Value]]
 
 
 class Readable(Protocol):
@@ -45,7 +42,7 @@ def zeros(dot: Dot, rows: int, columns: int) -> Totals:
 
 
 def contract(
-    dot: Dot, initial: Totals, batch: Iterable[Term], after_term: Callable[[Totals], Totals] = lambda t: t
+    dot: Dot, initial: Totals, batch: Iterable[Term], after_term: Callable[[Totals], Totals] | None = None
 ) -> Totals:
     """`initial` plus the batch's products, in registers throughout.
 
@@ -53,43 +50,33 @@ def contract(
     totals after each term, to scale or drain them. Each total receives its products in the order of
     k, whatever the tile's shape.
     """
-    totals = [[Var(total) for total in row] for row in initial]
-    rows, columns = len(totals), len(totals[0])
-    # The shorter side waits in registers while the longer one streams past it.
-    order = sorted(itertools.product(range(rows), range(columns)), key=lambda at: at[rows < columns])
-
-    def current() -> Totals:
-        return [[total.value for total in row] for row in totals]
-
-    def step(term: Term, k: Int, count: Int | None) -> None:
-        load_a = functools.cache(lambda i: term.a(k, i, count))
-        load_b = functools.cache(lambda j: term.b(k, j, count))
-        for i, j in order:
-            totals[i][j].value = dot.step(totals[i][j].value, load_a(i), load_b(j))
-
-    def steps(term: Term) -> None:
-        if isinstance(term.start, int) and jit.is_constant(term.stop, term.start + term.stride):
-            step(term, term.start, None)
-            return
-        start, unrolled = term.start, term.stride * term.unroll
-        if term.unroll > 1:
-            start += (term.stop - start) // unrolled * unrolled
-            for k in jit.loop(term.start, start, unrolled):
-                for offset in range(0, unrolled, term.stride):
-                    step(term, k + offset, None)
-        left = (term.stop - start) % term.stride if term.ragged else 0
-        for k in jit.loop(start, term.stop - left if term.ragged else term.stop, term.stride):
-            step(term, k, None)
-        if term.ragged:
-            with jit.when(left != 0):
-                step(term, term.stop - left, left)
-
+    # Both must exist before the batch's loop begins. The first term picks one, and the other is dead code.
+    plain, tile = Registers(dot, initial), None
+    squares = Squares(dot, initial) if dot.square and len(initial) > 1 else plain
     for term in batch:
-        steps(term)
-        for row, values in zip(totals, after_term(current()), strict=True):
-            for total, value in zip(row, values, strict=True):
-                total.value = value
-    return current()
+        tile = tile or (squares if isinstance(term.a, Broadcast) else plain)
+        _add_term(tile, term)
+        if after_term:
+            tile.assign(after_term(tile.values()))
+    return (tile or plain).values()
+
+
+def _add_term(tile: Registers, term: Term) -> None:
+    a, b, start, stop, stride, ragged, unroll = term
+    if isinstance(start, int) and isinstance(stop, int) and stop - start in (stride, stride * unroll):
+        tile.add(a, b, range(start, stop, stride))
+        return
+    unroll = max(unroll, tile.run(a))
+    if unroll > 1:
+        start += (stop - start) // (stride * unroll) * (stride * unroll)
+        for k in jit.loop(term.start, start, stride * unroll):
+            tile.add(a, b, [k + offset for offset in range(0, stride * unroll, stride)])
+    left = (stop - start) % stride if ragged else 0
+    for k in jit.loop(start, stop - left if ragged else stop, stride):
+        tile.add(a, b, [k])
+    if ragged:
+        with jit.when(left != 0):
+            tile.step(a, b, stop - left, left)
 
 
 def tile_height(target: jit.Target, columns: int) -> int:
@@ -98,14 +85,18 @@ def tile_height(target: jit.Target, columns: int) -> int:
     return min(target.registers * 3 // 4 // columns, most)
 
 
-def broadcast_rows(dot: Dot, a: Readable) -> Loader:
+def broadcast_rows(dot: Dot, a: Readable) -> Broadcast:
     """Each row's next `dot.depth` elements, in every lane. `a` is contiguous along k."""
+    return Broadcast(
+        dot.depth, lambda k, row, size, count: jit.convert(a.at(row, k).load(size, count), dot.a)
+    )
 
-    def load(k: Int, row: int, count: Int | None) -> Value:
-        group = jit.convert(a.at(row, k).load(dot.depth, count), dot.a)
-        return jit.splat(group.bitcast(s32), jit.target().lanes).bitcast(dot.a)
 
-    return load
+def stacked(rows: Sequence[Loader]) -> Loader:
+    """One loader from a loader for each row."""
+    if len(alike := [row for row in rows if isinstance(row, Broadcast)]) == len(rows):
+        return replace(alike[0], read=lambda k, row, size, count: alike[row].read(k, 0, size, count))
+    return lambda k, row, count: rows[row](k, 0, count)
 
 
 def packed_columns(dot: Dot, panel: View, depth: int) -> Loader:

@@ -2,25 +2,23 @@
 
 from tilework.jit import maths
 from tilework.jit.builder import Module, target, tracing
-from tilework.jit.compiler import HOST_TRIPLE, LLVM_VERSION, Library, assembly, machine_code
+from tilework.jit.compiler import LLVM_VERSION, Library, assembly, machine_code
 from tilework.jit.control import Var, blocks, break_if, loop, otherwise, rarely, repeat, return_, when
 from tilework.jit.conversions import CONVERTIBLE, convert, convert_flushing, convert_wrapping
-from tilework.jit.dots import FLOAT_DOT, NARROW_STEPS, Dot, byte_dot, choose_dot, nibble_dot
+from tilework.jit.dots import FLOAT_DOT, NARROW_STEPS, Dot, byte_dot, choose_dot, code_dot
 from tilework.jit.evaluate import can_evaluate, cost, evaluate
 from tilework.jit.floats import has_tables, maximum_or_nan, minimum_or_nan, nearest_integer
 from tilework.jit.functions import call, call_for_pointer, function, spin_hint
+from tilework.jit.host import HOST_TRIPLE, CacheSizes, cache_sizes, host_cpu_name
 from tilework.jit.pointers import NULL, WORD, Pointer, stack, static
 from tilework.jit.records import IntField, PointerField, Record, Words
 from tilework.jit.targets import (
     CACHE_LINE,
     GENERIC,
     TARGETS,
-    CacheSizes,
     Target,
-    cache_sizes,
     cap_target,
     current_target,
-    host_cpu_name,
     host_targets,
 )
 from tilework.jit.templates import ADDRESS, fetch, runtime_leaves, stash
@@ -103,6 +101,7 @@ __all__ = [
     "ceil_div",
     "choose_dot",
     "clamp",
+    "code_dot",
     "constant",
     "constants",
     "convert",
@@ -132,7 +131,6 @@ __all__ = [
     "minimum_or_nan",
     "multiply_add",
     "nearest_integer",
-    "nibble_dot",
     "otherwise",
     "permute",
     "pick",

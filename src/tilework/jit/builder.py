@@ -26,8 +26,12 @@ class Module:
 
     def text(self) -> str:
         # Without the width, LLVM splits 512-bit vectors on CPUs that prefer narrower ones.
-        attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * self.target.lanes}" }}'
-        return "\n".join([*self.declarations.values(), *self.definitions, attributes, ""])
+        attributes = f'nounwind "min-legal-vector-width"="{32 * self.target.lanes}"'
+        if self.target.has("neon"):  # scheduling for the default core, an in-order one, spills totals
+            attributes += ' "tune-cpu"="neoverse-v2"'
+        return "\n".join(
+            [*self.declarations.values(), *self.definitions, f"attributes #0 = {{ {attributes} }}\n"]
+        )
 
 
 class Edge(NamedTuple):

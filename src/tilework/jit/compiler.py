@@ -12,10 +12,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilework.jit.builder import Module
-from tilework.jit.targets import GENERIC, HOST_ARCHITECTURE, Target
+from tilework.jit.host import HOST_ARCHITECTURE, HOST_TRIPLE
+from tilework.jit.targets import GENERIC, Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
-HOST_TRIPLE: str = llvm.get_process_triple()
 
 # A fork in the middle of another thread's call into LLVM would leave the child locked out of it.
 _llvm_lock: threading.RLock = llvm.ffi.lib._lock._lock

@@ -119,6 +119,8 @@ def convert_flushing(value: Value, dtype: DataType) -> Value:
 
 
 def _to_bf16(value: Value) -> Value:
+    if target().has("bf16"):
+        return _truncated(value, bf16)
     if not _rounds_to_bf16(value):
         return _round_off_low_half(value)
     result = Var(convert_flushing(value, bf16))
@@ -155,16 +157,29 @@ _MINIFLOATS = {
 }
 
 
-def _half(lanes: int) -> str:
-    return "half" if lanes == 1 else f"<{lanes} x half>"
+def _as_float(dtype: DataType, lanes: int) -> str:
+    """LLVM's own type for a 16-bit float, which values otherwise carry as its bits."""
+    name = "half" if dtype is f16 else "bfloat"
+    return name if lanes == 1 else f"<{lanes} x {name}>"
+
+
+def _truncated(value: Value, dtype: DataType) -> Value:
+    """An f32 rounded to 16 bits, on a target that has an instruction for it."""
+    narrow = _as_float(dtype, value.lanes)
+    rounded = body().pure(f"fptrunc {value} to {narrow}")
+    return Value(
+        body().pure(f"bitcast {narrow} {rounded} to {ir_type(dtype, value.lanes)}"), dtype, value.lanes
+    )
 
 
 def _widen(value: Value) -> Value:
     lanes, form = value.lanes, _MINIFLOATS[value.dtype]
     sign = 1 << form.bits - 1
     if value.dtype is f16 and target().has("f16c", "neon"):
-        half = body().pure(f"bitcast {value} to {_half(lanes)}")
-        return Value(body().pure(f"fpext {_half(lanes)} {half} to {ir_type(f32, lanes)}"), f32, lanes)
+        half = body().pure(f"bitcast {value} to {_as_float(f16, lanes)}")
+        return Value(
+            body().pure(f"fpext {_as_float(f16, lanes)} {half} to {ir_type(f32, lanes)}"), f32, lanes
+        )
     if target().has("f16c", "neon"):
         return _widen_through_f16(value)
     bits = value.cast(s32)
@@ -189,10 +204,9 @@ def _widen_through_f16(value: Value) -> Value:
 
 
 def _narrow(value: Value, dtype: DataType) -> Value:
-    lanes, form = value.lanes, _MINIFLOATS[dtype]
     if dtype is f16 and target().has("f16c", "neon"):
-        half = body().pure(f"fptrunc {value} to {_half(lanes)}")
-        return Value(body().pure(f"bitcast {_half(lanes)} {half} to {ir_type(f16, lanes)}"), f16, lanes)
+        return _truncated(value, f16)
+    form = _MINIFLOATS[dtype]
     bits, dropped = abs(value).bitcast(s32), 23 - form.mantissa
     rounded = bits - (127 - form.bias << 23) + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)
     normal = minimum(rounded >> dropped, min(form.special, (1 << form.bits - 1) - 1))

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 from tilework.jit.builder import body, defining, target
 from tilework.jit.control import return_
+from tilework.jit.host import HOST_ARCHITECTURE
 from tilework.jit.pointers import Pointer
-from tilework.jit.targets import HOST_ARCHITECTURE
 from tilework.jit.values import Int, Value, constant, ir_type
 from tilework.layout import DataType, s64
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilework import jit
@@ -66,7 +66,7 @@ class Product:
         if self.a.dtype.is_float:
             return jit.choose_dot(jit.target(), self.a.dtype, self.b.dtype)
         dot = jit.choose_dot(jit.target(), u8, s8)
-        return dot if self.b.dtype is s8 else dot._replace(step=lambda total, a, b: dot.step(total, b, a))
+        return dot if self.b.dtype is s8 else dot.swapped
 
     @property
     def _flips_a(self) -> bool:
@@ -124,7 +124,9 @@ class Product:
         if a.dtype.is_float:
             return contraction.broadcast_rows(self._dot, a)
         load = contraction.broadcast_rows(self._dot._replace(a=a.dtype), a)
-        return (lambda *at: load(*at).bitcast(s32) ^ _FLIPPED_ZERO) if self._flips_a else load
+        return (
+            replace(load, operand=lambda bytes: bytes.bitcast(s32) ^ _FLIPPED_ZERO) if self._flips_a else load
+        )
 
     def _vectors(self, b: View, columns: int) -> Loader:
         dot, lanes, depth = self._dot, jit.target().lanes, self.depth

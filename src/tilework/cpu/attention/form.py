@@ -11,7 +11,7 @@ from tilework.cpu.attention.masks import Bias
 from tilework.cpu.attention.problem import Problem, Shape, as_float, times
 from tilework.cpu.attention.rows import Places, Rows
 from tilework.cpu.attention.workspace import Sums, Workspace
-from tilework.cpu.contraction import Loader
+from tilework.cpu.contraction import Loader, stacked
 from tilework.jit import Dot, Int, Value, View
 
 
@@ -64,7 +64,7 @@ def clamped_rows(
 ) -> Loader:
     """A tile's rows. Past `count` they repeat the last, so that a short tile needs no code of its own."""
     rows = [load(matrix.at(jit.minimum(first + row, count - 1), 0)) for row in range(height)]
-    return lambda k, row, left: rows[row](k, 0, left)
+    return stacked(rows)
 
 
 def fill_row(output: Matrix, columns: int, source: Callable[[Int, Int | None], Value]) -> None:

@@ -84,8 +84,8 @@ class Form(NamedTuple):
 
     @property
     def has_unsigned_rows(self) -> bool:
-        """The integer dot step takes one unsigned operand and one signed. As a rule B is the first."""
-        return self.template.views.a.values.dtype is u8 and self.codes is s8
+        """Most integer dot steps take one unsigned operand and one signed. As a rule B is the first."""
+        return self.template.views.a.values.dtype is u8 and self.codes is s8 and self.dot.a is u8
 
     @property
     def row_type(self) -> DataType:
@@ -99,6 +99,8 @@ class Form(NamedTuple):
     @property
     def code_shift(self) -> int:
         """The same for B."""
+        if self.dot.a is s8 and self.codes.bits == 8:
+            return -128 if self.codes is u8 else 0
         flips = self.is_integer and self.codes.kind == "int" and not self.has_unsigned_rows
         return 1 << self.codes.bits - 1 if flips else 0
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,8 +16,8 @@ from tilework.cpu.quantized.form import Form, Matrices, entry_at
 from tilework.jit import ADDRESS, Dot, Int, Pointer, Value, Var, View, loop
 from tilework.layout import RUNTIME, DataType, s32
 
-# For each dot step: the first k of its word, its phase, and its vectors of B.
-Steps = Iterator[tuple[Int, int, Callable[[int], Value]]]
+# For each turn of a loop over words: its first k, and for each of its dot steps the vectors of B.
+Steps = Iterator[tuple[Int, list[Callable[[int], Value]]]]
 
 
 class Block(NamedTuple):
@@ -95,10 +96,25 @@ class PanelKernel:
         offsets = [self._zero_points(block, first, j) if subtracts else None for j in range(self.width)]
         decode = codes.decoder(form, offsets)
         panel = block.panel + block.start * -codes.nbytes(form.codes, form.nr)
-        for k in loop(first, stop, codes.per_word(form.codes)):
+        phases = range(codes.phases(form.dot, form.codes))
+
+        def steps_of_word(k: Int) -> list[Callable[[int], Value]]:
             words = [codes.load_words(form, panel, k, j) for j in range(self.width)]
-            for phase in range(codes.phases(form.dot, form.codes)):
-                yield k, phase, lambda j: decode(words[j], j, phase)  # noqa: B023
+            return [functools.partial(lambda p, j: decode(words[j], j, p), phase) for phase in phases]
+
+        return self._turns(first, stop, steps_of_word)
+
+    def _turns(
+        self, first: Int, stop: Int, steps_of_word: Callable[[Int], list[Callable[[int], Value]]]
+    ) -> Steps:
+        """A turn takes one word, or two where a dot step gains from seeing its neighbour."""
+        form, word = self.form, codes.per_word(self.form.codes)
+        if form.target.multiplies_by_lane and form.dot.is_single and codes.phases(form.dot, form.codes) == 1:
+            start, first = first, first + (stop - first) // (2 * word) * (2 * word)
+            for k in loop(start, first, 2 * word):
+                yield k, steps_of_word(k) + steps_of_word(k + word)
+        for k in loop(first, stop, word):
+            yield k, steps_of_word(k)
 
     def _expanded(self, block: Block, k: Int, vector: int) -> Pointer:
         row_bytes = self.form.nr * self.form.dot.b.itemsize
@@ -129,8 +145,11 @@ class PanelKernel:
         return [[total.value for total in row] for row in totals]
 
 
-def one_step(a: Loader, b: Callable[[int], Value]) -> Term:
-    return Term(a, lambda k, vector, count: b(vector), 0, 1, 1)
+def one_turn(dot: Dot, a: Loader, b: Sequence[Callable[[int], Value]]) -> Term:
+    def load(k: Int, vector: int, count: Int | None) -> Value:
+        return b[jit.known(k) // dot.depth](vector)
+
+    return Term(a, load, 0, len(b) * dot.depth, dot.depth, unroll=len(b))
 
 
 @dataclass(frozen=True)
@@ -143,9 +162,9 @@ class Expand(PanelKernel):
 
     def _run(self, block: Block) -> None:
         for first, stop in self._groups(block):
-            for k, phase, vectors in self._decoded(block, first, stop):
-                for j in range(self.width):
-                    self._expanded(block, k + phase * self.form.dot.depth, j).store(vectors(j))
+            for k, steps in self._decoded(block, first, stop):
+                for (step, vectors), j in itertools.product(enumerate(steps), range(self.width)):
+                    self._expanded(block, k + step * self.form.dot.depth, j).store(vectors(j))
 
 
 @dataclass(frozen=True)
@@ -161,7 +180,7 @@ class SumColumns(PanelKernel):
         ones = jit.constant(0x0101_0101, s32, lanes)
 
         def steps(first: Int, stop: Int) -> Iterator[Term]:
-            return (one_step(lambda *_: ones, b) for _, _, b in self._decoded(block, first, stop))
+            return (one_turn(form.dot, lambda *_: ones, b) for _, b in self._decoded(block, first, stop))
 
         for first, stop in self._groups(block):
             (sums,) = self._contract(contraction.zeros(form.dot, 1, self.width), first, stop, steps)

@@ -26,7 +26,7 @@ def _is_integer(spec: Spec) -> bool:
 def _dot(spec: Spec, target: jit.Target) -> Dot:
     src, weights, zero_points = spec["src"].dtype, spec["weights"].dtype, spec.attr.zero_points.get("weights")
     if _is_integer(spec):
-        return jit.nibble_dot(target) if weights.bits == 4 else jit.choose_dot(target, u8, s8)
+        return jit.code_dot(target, src, weights)
     # bf16 holds every f8, and every whole number up to 256.
     is_small = zero_points is None or (zero_points.dtype.kind == weights.kind and zero_points.dtype.bits <= 8)
     is_narrow = src is bf16 or src.bits == 8 or spec.attr.fpmath in ("bf16", "any")

@@ -12,7 +12,7 @@ from tilework.cpu import blocks, contraction
 from tilework.cpu.contraction import Term, Totals
 from tilework.cpu.quantized import codes, rows
 from tilework.cpu.quantized.form import entry_at
-from tilework.cpu.quantized.panels import Block, PanelKernel, Steps, one_step
+from tilework.cpu.quantized.panels import Block, PanelKernel, one_turn
 from tilework.cpu.quantized.rows import NOTE_BYTES, Note
 from tilework.expr import Expr
 from tilework.jit import CACHE_LINE, Int, Pointer, Value, Var, View, loop, when
@@ -59,25 +59,26 @@ class Tiles(PanelKernel):
         starts = [a.at(i, 0) for i in range(self.height)]
         lines = jit.ceil_div(codes.nbytes(form.codes, word * form.nr), CACHE_LINE)
 
-        def expanded(first: Int, stop: Int) -> Steps:
-            for k in loop(first, stop, word):
-                for phase in range(codes.phases(dot, form.codes)):
-                    at = k + phase * dot.depth
-                    yield k, phase, lambda j: self._expanded(tile, at, j).load(dot.total, form.target.lanes)  # noqa: B023
+        def expanded(k: Int) -> list[Callable[[int], Value]]:
+            def load(at: Int, j: int) -> Value:
+                return self._expanded(tile, at, j).load(dot.total, form.target.lanes)
+
+            return [functools.partial(load, k + offset) for offset in range(0, word, dot.depth)]
 
         def steps(first: Int, stop: Int) -> Iterator[Term]:
-            for k, phase, b in (
-                expanded(first, stop) if self.is_expanded else self._decoded(tile, first, stop)
-            ):
-                if phase == 0:
+            turns = (
+                self._turns(first, stop, expanded) if self.is_expanded else self._decoded(tile, first, stop)
+            )
+            for k, b in turns:
+                for _ in range(len(b) * dot.depth // word):
                     for line in range(1 if self.is_expanded else jit.known(lines)):
                         (ahead.value + line * CACHE_LINE).prefetch("passing" if self.streams else 2)
                     ahead.value += tile.pace
 
-                def broadcast(_: Int, i: int, count: Int | None) -> Value:
-                    return contraction.broadcast_rows(dot, starts[i].at(k))(phase * dot.depth, 0, None)  # noqa: B023
+                def read(offset: Int, i: int, size: int, count: Int | None) -> Value:
+                    return starts[i].at(k).at(offset).load(size)  # noqa: B023
 
-                yield one_step(broadcast, b)
+                yield one_turn(dot, contraction.Broadcast(dot.depth, read), b)
 
         return self._contract(initial, first, stop, steps)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tilework import jit
-from tilework.cpu.contraction import Loader, Term
+from tilework.cpu.contraction import Broadcast, Loader, Term
 from tilework.jit import Dot, Int, Value, View
 from tilework.layout import s8, s32, u8
 
@@ -38,12 +38,11 @@ class Outputs:
     def terms(
         self, dot: Dot, pixels: Sequence[View], b: Loader, start: Int, stop: Int, ragged: bool
     ) -> list[Term]:
-        def a(k: Int, row: int, count: Int | None) -> Value:
-            group = pixels[row].at(k).load(dot.depth, count)
-            if group.dtype.is_float:
-                group = jit.convert(group, dot.a)
-            return _operand(dot, jit.splat(group.bitcast(s32), jit.target().lanes).bitcast(group.dtype))
+        def read(k: Int, row: int, size: int, count: Int | None) -> Value:
+            group = pixels[row].at(k).load(size, count)
+            return jit.convert(group, dot.a) if group.dtype.is_float else group
 
+        a = Broadcast(dot.depth, read, functools.partial(_operand, dot))
         return [Term(a, b, start, stop, dot.depth, ragged)]
 
     def channels(self, totals: Sequence[Value]) -> list[Value]:

@@ -1,0 +1,123 @@
+"""The GEMM's tile on every target: what its inner loop holds, and what it computes, under qemu if need be."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+from jit.kernels import run
+
+from tilework import jit
+from tilework.cpu import prefetch
+from tilework.cpu.blocks import COPY
+from tilework.cpu.gemm.kernels import Kernels
+from tilework.cpu.gemm.product import Matrices, Product
+from tilework.cpu.gemm.routes import Method, Route
+from tilework.cpu.gemm.tiles import Block
+from tilework.layout import RUNTIME, bf16, f32, s8, u8
+from tilework.runtime import kernels
+
+TARGETS = {target.name: target for target in jit.TARGETS}
+
+
+def tile_of(target, a, b, height=None, masked=False):
+    """The kernel that a large product spends its time in."""
+    dot = jit.choose_dot(target, a, b) if a.is_float else jit.byte_dot(target, a, b)
+    views = [jit.View(jit.ADDRESS, t, (RUNTIME, RUNTIME, t.itemsize)) for t in (dot.a, dot.b, dot.total)]
+    product = Product((RUNTIME,), RUNTIME, RUNTIME, RUNTIME, Matrices(*views, ()))
+    method = Method(Route.PANELS, target, dot, product, None)
+    return Kernels(method).tiles(COPY, height or method.mr, method.nr // target.lanes, masked, ragged=masked)
+
+
+def inner_loop(assembly, instruction):
+    """Of the loops that are one block, that with most of `instruction`."""
+    blocks = re.findall(r"^(\.?LBB\w+):.*\n((?:(?!\.?LBB).*\n)*?.*\s\1\n)", assembly, re.MULTILINE)
+    loops = [re.findall(r"^\t([a-z{].*)", body, re.MULTILINE) for _, body in blocks]
+    return max(loops, key=lambda loop: sum(bool(re.match(instruction, line)) for line in loop))
+
+
+BY_LANE = r"\t.*\[\d\]$"
+
+
+@pytest.mark.parametrize(
+    ("name", "a", "b", "instruction"),
+    [
+        ("neon", f32, f32, "fmla" + BY_LANE),
+        ("neon_dot", s8, s8, "sdot" + BY_LANE),
+        ("neon_dot", u8, u8, "udot" + BY_LANE),
+        ("neon_i8mm", s8, s8, "smmla"),
+        ("neon_i8mm", u8, s8, "usmmla"),
+        ("neon_bf16", bf16, bf16, "bfmmla"),
+        ("avx2", f32, f32, "vfmadd231ps.*ymm"),
+        ("avx2_vnni", u8, s8, r"\{vex\}\svpdpbusd.*ymm"),
+        ("avx512", f32, f32, "vfmadd231ps.*zmm"),
+        ("avx512_vnni", u8, s8, "vpdpbusd.*zmm"),
+        ("avx512_bf16", bf16, bf16, "vdpbf16ps.*zmm"),
+    ],
+)
+def test_the_inner_loop_is_the_intended_instruction_and_spills_nothing(name, a, b, instruction):
+    tile = tile_of(TARGETS[name], a, b)
+    loop = inner_loop(jit.assembly(kernels.trace(tile, TARGETS[name])), instruction)
+    steps = sum(bool(re.match(instruction, line)) for line in loop)
+    assert steps > 0 and steps % (tile.height * tile.width) == 0
+    assert steps >= 0.4 * len(loop), Counter(line.split()[0] for line in loop)
+    assert [line for line in loop if re.search(r"Spill|Reload|\bsp\b|%rsp", line)] == []
+
+
+@pytest.mark.parametrize("name", ["neon", "avx2", "avx512"])
+def test_bytes_without_a_dot_instruction_are_multiplied_in_16_bits(name):
+    instruction = "sadalp" if name == "neon" else "vpmaddwd"
+    tile = tile_of(TARGETS[name], u8, s8)
+    loop = inner_loop(jit.assembly(kernels.trace(tile, TARGETS[name])), instruction)
+    assert sum(line.startswith(instruction) for line in loop) == 2 * tile.height * tile.width
+
+
+def multiply(target, tile, a, b):
+    """Two blocks of K, so that the second resumes from the totals of the first."""
+    dot, width, first = tile.dot, tile.width * target.lanes, 8 * tile.dot.depth
+    padded = np.pad(b, [(0, -len(b) % dot.depth), (0, width - b.shape[1])])
+    panel = padded.reshape(-1, dot.depth, width).swapaxes(1, 2).reshape(padded.shape).copy()
+    c, partial = np.full((2, len(a), width), -1, dot.total.numpy)
+
+    def trace(a_place, b_place, c_place, partial_place):
+        form, cursor = tile.template, prefetch.Cursor.idle().pointer
+        views = Matrices(
+            form.views.a.filled(a_place, 0, a.strides[0]),
+            form.views.b.filled(b_place, 0, 0),
+            form.views.c.filled(c_place, 0, c.strides[0]),
+            (),
+        )
+        tile.define("tile")
+        for k, depth in (0, first), (first, len(b) - first):
+            totals = form.partial.filled(partial_place, 0)
+            block = Block(1, len(a), b.shape[1], depth, k, k, depth, cursor, totals, views.at(k=k))
+            jit.call(jit.Pointer("@tile"), jit.stash(form, block))
+
+    run(target, trace, a, panel, c, partial)
+    assert (c[:, b.shape[1] :] == -1).all()
+    return c[:, : b.shape[1]]
+
+
+def full_range(rng, dtype, shape):
+    if dtype.is_float:
+        return rng.integers(-64, 65, shape).astype(dtype.numpy)
+    values = rng.integers(dtype.limits[0], dtype.limits[1] + 1, shape).astype(dtype.numpy)
+    values[0], values[:, 0], values[:, 1] = dtype.limits[1], *dtype.limits
+    return values
+
+
+@pytest.mark.parametrize(("a", "b", "height"), [(f32, f32, 6), (bf16, bf16, 5), (u8, s8, 6), (s8, s8, 5)])
+def test_a_ragged_tile_is_exact(any_target, rng, a, b, height):
+    tile = tile_of(any_target, a, b, height, masked=True)
+    depth, columns = 16 * tile.dot.depth - 1, tile.width * any_target.lanes - 1
+    x, w = full_range(rng, tile.dot.a, (2 * height, depth)), full_range(rng, tile.dot.b, (depth, columns))
+    np.testing.assert_array_equal(multiply(any_target, tile, x, w), x.astype(float) @ w.astype(float))
+
+
+def test_a_rows_bits_are_the_same_in_a_tall_tile_and_alone(any_target, rng):
+    tall, low = (tile_of(any_target, bf16, bf16, height, masked=True) for height in (2, 1))
+    x, w = (
+        rng.standard_normal(shape).astype(tall.dot.a.numpy)
+        for shape in ((2, 101), (101, tall.width * any_target.lanes - 1))
+    )
+    np.testing.assert_array_equal(multiply(any_target, tall, x, w), multiply(any_target, low, x, w))
