@@ -61,7 +61,8 @@ from tilework.ops.reorder import reorder
 from tilework.ops.resampling import interpolate
 from tilework.ops.storage import load, save
 from tilework.primitives.dispatch import primitive_cache
-from tilework.runtime.engine import Engine, Event, Stream, set_max_isa, set_verbose
+from tilework.runtime.controls import set_max_isa, set_verbose
+from tilework.runtime.engine import Engine, Event, Stream
 from tilework.runtime.memory import Memory
 from tilework.runtime.threads import get_num_threads, set_num_threads
 from tilework.specs import post_ops

@@ -20,7 +20,7 @@ from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.spec import Spec
 
 
-def _like_the_others(spec: Spec) -> Spec:
+def like_the_others(spec: Spec) -> Spec:
     """An open layout follows the first that is given for a tensor of its rank, or else is dense."""
     given = [desc for desc in spec.descs.values() if not desc.is_any and not desc.is_runtime]
     chosen = {
@@ -49,7 +49,7 @@ def _check(spec: Spec, form: Formulation, arithmetic: DataType) -> None:
 
 
 def _accept(spec: Spec, target: jit.Target) -> Spec:
-    spec = _like_the_others(spec)
+    spec = like_the_others(spec)
     try:
         for form, arithmetic in [] if spec.is_runtime else _formulate(spec):
             _check(spec, form, arithmetic)

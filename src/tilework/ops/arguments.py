@@ -12,7 +12,8 @@ from tilework.errors import InvalidArguments
 from tilework.expr import ACTIVATIONS, Expr
 from tilework.layout import DataType, DataTypeLike, MemoryDesc, data_type, f32, f64, s32
 from tilework.primitives import dispatch
-from tilework.runtime.calls import Call, NewArray, Operand
+from tilework.runtime.calls import Call, NewArray, Operand, common_engine
+from tilework.runtime.engine import Engine
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
 from tilework.specs.pointwise import MAX_SOURCES, SOURCES
@@ -65,7 +66,7 @@ class Arguments:
     def read(
         self, name: str, label: str, array: Array, stretch_to: Sequence[int] | None = None
     ) -> MemoryDesc:
-        operand = self._operands[name] = Operand.of(self.operation, label, array)
+        operand = self._operands[name] = Operand.on_any_engine(self.operation, label, array)
         self._check_type(label, operand.desc.dtype)
         if stretch_to is not None and not stretches_to(operand.desc.shape, stretch_to):
             self.fail(f"{label} of shape {operand.desc.shape} does not broadcast to {tuple(stretch_to)}")
@@ -78,6 +79,7 @@ class Arguments:
             if not all(isinstance(item, numbers.Integral) and abs(int(item)) < 2**63 for item in items):
                 self.fail(f"{name} must be integers, got {counts!r:.200}")
             counts = np.array(items, np.int64)
+            counts = self.engine.device.upload(counts) if self.engine.device else counts
         desc = self.read(name, name, counts)
         return desc if desc.ndim else desc.reshape((1,))
 
@@ -162,5 +164,12 @@ class Arguments:
         )
         return self.output(shape, out, out_dtype if keeps_type else f32, layout)
 
-    def call(self, spec: Spec) -> Call:
-        return dispatch.plan(spec).call(self.operation, self._operands, self._new)
+    @property
+    def engine(self) -> Engine:
+        """Where the arrays read so far lie."""
+        return common_engine(self.operation, self._operands.values())
+
+    def call(self, spec: Spec, engine: Engine | None = None) -> Call:
+        return dispatch.plan(spec, engine=engine or self.engine).call(
+            self.operation, self._operands, self._new
+        )

@@ -9,6 +9,7 @@ from tilework.ops.arguments import Arguments, memory_order
 from tilework.ops.kv_cache import KVCache
 from tilework.runtime import interop
 from tilework.runtime.calls import Call
+from tilework.runtime.engine import engine_of
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
@@ -56,8 +57,9 @@ def attention(
         k, v, lengths, *scales = k.operands(mask, lengths)
     lse = None
     if return_lse:
-        memory = Memory(MemoryDesc(Arguments("attention").read("query", "q", q).shape[:-1], f32))
-        lse = (interop.library_of(q) or np).from_dlpack(memory)
+        desc = MemoryDesc(Arguments("attention").read("query", "q", q).shape[:-1], f32)
+        device = engine_of(q).device
+        lse = device.empty(desc) if device else (interop.library_of(q) or np).from_dlpack(Memory(desc))
     result = _attend(
         q, k, v, mask, causal, scale, window, softcap, lengths, offsets, lse, out, out_dtype, *scales
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
+from collections.abc import Mapping
 from typing import Self
 
 from tilework.errors import InvalidArguments, Unimplemented
@@ -44,6 +45,7 @@ class PrimitiveDesc:
     diff_dst_desc = _Query()
     workspace_desc = _Query()
     scratchpad_desc = _Query()
+    _homes: Mapping[str, Engine] = {}  # the arguments that need not be on the descriptor's engine
 
     def __init__(
         self, spec: Spec, engine: Engine = CPU, allow_empty: bool = False, hint: PrimitiveDesc | None = None
@@ -66,7 +68,7 @@ class PrimitiveDesc:
         self._plan: Plan | None = None
         self._threads = get_num_threads()  # what a user's scratchpad is sized for
         try:
-            self._plan = dispatch.plan(self._request, first=first)
+            self._plan = dispatch.plan(self._request, first=first, engine=self.engine)
         except Unimplemented:
             if not allow_empty:
                 raise
@@ -168,7 +170,7 @@ class PrimitiveDesc:
         return len(self.spec.outputs)
 
     def create(self) -> Primitive:
-        return Primitive(self._accepted, self.engine, self._descs())
+        return Primitive(self._accepted, self._descs(), self._homes)
 
 
 def _argument(name: str, index: int) -> str:

@@ -14,6 +14,7 @@ from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
 from tilework.runtime import log, settings
 from tilework.runtime.calls import Call, NewArray, Operand
+from tilework.runtime.engine import CPU, Engine
 from tilework.runtime.lru import MAX_CAPACITY, LruCache
 from tilework.specs.attention import AttentionSpec
 from tilework.specs.attention_backward import AttentionBackwardSpec
@@ -59,7 +60,9 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
 }
 
 
-def _implementations(spec: Spec) -> tuple[Implementation, ...]:
+def _implementations(spec: Spec, engine: Engine) -> tuple[Implementation, ...]:
+    if engine.device:
+        return tuple(engine.device.implementations(spec))
     found = next(IMPLEMENTATIONS[kind] for kind in type(spec).__mro__ if kind in IMPLEMENTATIONS)
     listed = pkgutil.resolve_name(found) if isinstance(found, str) else found
     if spec.attr.stochastic or (spec.attr.dropout and spec.drops == "dst"):
@@ -73,20 +76,22 @@ class Plan(NamedTuple):
     position: int  # in the implementation list
     refusals: tuple[str, ...]
     schedule: Schedule  # empty while sizes are open
+    engine: Engine = CPU
 
     @property
     def impl_name(self) -> str:
-        return f"{_implementations(self.spec)[self.position].name}:{self.target.name}"
+        return f"{_implementations(self.spec, self.engine)[self.position].name}:{self.target.name}"
 
     def __str__(self) -> str:
-        return f"cpu,{self.spec.kind},{self.impl_name},{self.spec}"
+        return f"{self.engine.kind},{self.spec.kind},{self.impl_name},{self.spec}"
 
     def call(self, operation: str, operands: Mapping[str, Operand], new: NewArray | None = None) -> Call:
         """The call that runs the plan and returns dst, which is `new` unless it is among `operands`."""
         steps, arena = self.schedule
         outputs = self.spec.outputs
         result = "dst" if "dst" in outputs else None
-        return Call(operation, steps, operands, outputs, result, new, self.spec.in_place, arena, self)
+        call = Call(operation, steps, operands, outputs, result, new, self.spec.in_place, arena, self)
+        return call._replace(engine=self.engine)
 
 
 primitive_cache: LruCache[Plan] = LruCache(
@@ -94,27 +99,28 @@ primitive_cache: LruCache[Plan] = LruCache(
 )
 
 
-def walk(spec: Spec, target: jit.Target, first: int = 0) -> Plan:
+def walk(spec: Spec, target: jit.Target, first: int = 0, engine: Engine = CPU) -> Plan:
     """`plan` without its cache."""
     spec.validate()
     refusals = []
-    for position, implementation in list(enumerate(_implementations(spec)))[first:]:
+    for position, implementation in list(enumerate(_implementations(spec, engine)))[first:]:
         try:
             accepted = implementation.accept(spec, target)
         except Unimplemented as reason:
             refusals.append(f"{implementation.name}: {reason}")
             if "dispatch" in log.topics:
-                log.write("create:dispatch", "cpu", spec.kind, implementation.name, spec, reason)
+                log.write("create:dispatch", engine.kind, spec.kind, implementation.name, spec, reason)
             continue
         tensors = {name: Tensor(name, desc) for name, desc in accepted.descs.items()}
         schedule = Schedule([]) if accepted.is_runtime else implementation.schedule(accepted, tensors, target)
-        return Plan(accepted, target, position, tuple(refusals), schedule)
+        return Plan(accepted, target, position, tuple(refusals), schedule, engine)
     raise Unimplemented(f"{spec.kind}: no implementation accepts {spec} ({'; '.join(refusals)})")
 
 
-def plan(spec: Spec, target: jit.Target | None = None, first: int = 0) -> Plan:
+def plan(spec: Spec, target: jit.Target | None = None, first: int = 0, engine: Engine = CPU) -> Plan:
     """The plan of the first implementation, from position `first` on, that accepts `spec`."""
-    started, key = time.perf_counter(), (spec, target or jit.current_target(), first)
+    target = engine.device.target if engine.device else target or jit.current_target()
+    started, key = time.perf_counter(), (spec, target, first, engine)
     cached = primitive_cache.get(key)
     found = cached or primitive_cache.put(key, walk(*key))
     if "create" in log.topics:

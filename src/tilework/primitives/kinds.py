@@ -4,7 +4,8 @@ from typing import Any, TypedDict, Unpack
 
 from tilework.layout import MemoryDesc
 from tilework.primitives.descriptor import PrimitiveDesc
-from tilework.runtime.engine import Engine
+from tilework.runtime.calls import reorder_engine
+from tilework.runtime.engine import CPU, Engine
 from tilework.specs.attention import AttentionSpec, Causal
 from tilework.specs.attr import Attr
 from tilework.specs.grouped import GroupedMatmulSpec
@@ -76,12 +77,25 @@ class InnerProduct(PrimitiveDesc):
 
 
 class Reorder(PrimitiveDesc):
-    """dst = src, in another layout or type."""
+    """dst = src, in another layout or type, or on another engine. Both engines default to `engine`."""
 
     def __init__(
-        self, src: MemoryDesc, dst: MemoryDesc, attr: Attr | None = None, **options: Unpack[Options]
+        self,
+        src: MemoryDesc,
+        dst: MemoryDesc,
+        attr: Attr | None = None,
+        *,
+        src_engine: Engine | None = None,
+        dst_engine: Engine | None = None,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(ReorderSpec(attr, src=src, dst=dst), **options)
+        spec, default = ReorderSpec(attr, src=src, dst=dst), options.get("engine", CPU)
+        self._homes = {"src": src_engine or default, "dst": dst_engine or default}
+        for name, engine in self._homes.items():
+            if not isinstance(engine, Engine):
+                spec.fail(f"the engine of {name} must be an Engine, got {engine!r}")
+        options["engine"] = reorder_engine(*self._homes.values())
+        super().__init__(spec, **options)
 
 
 class Attention(PrimitiveDesc):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 from tilework.errors import Unimplemented
 from tilework.layout import MemoryDesc
 from tilework.primitives import dispatch
 from tilework.primitives.dispatch import Plan
-from tilework.runtime.calls import SCRATCHPAD, Call, Operand
-from tilework.runtime.engine import Engine, Event, Stream
+from tilework.runtime.calls import SCRATCHPAD, Call, Operand, reorder_engine
+from tilework.runtime.engine import Engine, Event, Stream, events
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
@@ -31,19 +32,24 @@ def _with_unit_axes(values: Operand, spans: Sequence[int | None]) -> Operand:
 class _Arguments:
     """Checks a call's arguments against a plan. Gates hold this, so it must not hold them in turn."""
 
-    def __init__(self, plan: Plan, descs: Mapping[str, MemoryDesc]) -> None:
+    def __init__(self, plan: Plan, descs: Mapping[str, MemoryDesc], homes: Mapping[str, Engine]) -> None:
         self.plan, self.descs = plan, descs
+        self.homes = dict.fromkeys(descs, plan.engine) | dict(homes)
 
     def operands(self, arrays: Mapping[str, Array]) -> dict[str, Operand]:
         spec = self.plan.spec
         operands = {
-            name: Operand.of(spec.kind, name, array) for name, array in arrays.items() if array is not None
+            name: Operand.on_any_engine(spec.kind, name, array)
+            for name, array in arrays.items()
+            if array is not None
         }
         for name, how in spec.attr.quantization:
             if (values := f"{name}_{how.field}") in operands:
                 operands[values] = _with_unit_axes(operands[values], how.spans(spec[name].ndim))
         for name, operand in operands.items():
             given, wanted = operand.desc, self.descs.get(name)
+            if (home := self.homes.get(name, self.plan.engine)) != operand.memory.engine:
+                spec.fail(f"{name} must be on {home}, but is on {operand.memory.engine}")
             if name == SCRATCHPAD and spec.attr.scratchpad == "user":
                 if given.size and (given.tag is None or given.nbytes != given.size * given.dtype.itemsize):
                     spec.fail(f"the scratchpad must be dense, got {given}")
@@ -63,9 +69,9 @@ class _Arguments:
         if plan.spec.is_runtime:
             spec = plan.spec.replace(**{name: operands[name].desc for name in plan.spec.descs})
             try:
-                plan = dispatch.plan(spec, plan.target, plan.position)
+                plan = dispatch.plan(spec, plan.target, plan.position, plan.engine)
             except Unimplemented:  # these sizes and strides suit one that had to refuse open ones
-                plan = dispatch.plan(spec, plan.target)
+                plan = dispatch.plan(spec, plan.target, 0, plan.engine)
         call = plan.call(plan.spec.kind, operands)
         return call._replace(outputs=[*call.outputs, SCRATCHPAD])
 
@@ -73,10 +79,12 @@ class _Arguments:
 @gated
 def _copy(src: Array, dst: Memory) -> Call:
     operands = {
-        "src": Operand.of("make_memory", "values", src),
-        "dst": Operand.of("make_memory", "memory", dst),
+        "src": Operand.on_any_engine("make_memory", "values", src),
+        "dst": Operand.on_any_engine("make_memory", "memory", dst),
     }
-    return dispatch.plan(ReorderSpec(src=operands["src"].desc, dst=dst.desc)).call("make_memory", operands)
+    spec = ReorderSpec(src=operands["src"].desc, dst=dst.desc)
+    engine = reorder_engine(operands["src"].memory.engine, dst.engine)
+    return dispatch.plan(spec, engine=engine).call("make_memory", operands)
 
 
 def prepare_weights(spec: ConvolutionSpec, values: Array, memory: Memory) -> None:
@@ -95,11 +103,11 @@ class Primitive:
     Arguments go by name. Each is a `Memory` of the descriptor's layout, or an array with those strides.
     """
 
-    def __init__(self, plan: Plan, engine: Engine, descs: Mapping[str, MemoryDesc]) -> None:
+    def __init__(self, plan: Plan, descs: Mapping[str, MemoryDesc], homes: Mapping[str, Engine]) -> None:
         for step in plan.schedule.steps:
             step.program.load()
-        self.engine = engine
-        self._arguments = _Arguments(plan, descs)
+        self.engine = plan.engine
+        self._arguments = _Arguments(plan, descs, homes)
         self._run = self.bind()
 
     def __deepcopy__(self, memo: object) -> Primitive:
@@ -113,7 +121,10 @@ class Primitive:
     ) -> Event:
         """Runs on `stream` once the events in `after` are complete, and returns this execution's event."""
         if stream is not None and not (isinstance(stream, Stream) and stream.engine == self.engine):
-            self._arguments.plan.spec.fail(f"expected a stream of {self.engine}, got {stream!r}")
+            self._arguments.plan.spec.fail(f"expected a stream of {self.engine!r}, got {stream!r}")
+        after = events(self._arguments.plan.spec.kind, after)
+        if device := self.engine.device:
+            return Event(device.submit(partial(self._run, **arguments), stream, after))
         for event in after:
             event.wait()
         self._run(**arguments)
@@ -133,7 +144,8 @@ class Primitive:
             self._arguments.plan.spec.fail(
                 f"there is no argument {name!r}, only {', '.join(self._arguments.descs)}"
             )
-        memory, spec = Memory(self._arguments.descs[name]), self._arguments.plan.spec
+        memory = Memory(self._arguments.descs[name], engine=self._arguments.homes[name])
+        spec = self._arguments.plan.spec
         spec = spec.twin if isinstance(spec, BackwardDataSpec) else spec
         if values is not None and name == "weights" and isinstance(spec, ConvolutionSpec):
             prepare_weights(spec, values, memory)

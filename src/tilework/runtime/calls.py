@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilework.errors import InvalidArguments
+from tilework.errors import InvalidArguments, Unimplemented
 from tilework.layout import MemoryDesc
 from tilework.runtime import interop
+from tilework.runtime.engine import CPU, Engine, engine_of
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory, describe, has_odd_strides, memory_of
 from tilework.runtime.steps import Step
@@ -30,11 +31,20 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, operation: str, label: str, source: Array) -> Operand:
-        if isinstance(source, Buffer):
-            if source.only_for not in (None, operation):
-                raise InvalidArguments(f"{operation}: {label}: only {source.only_for} takes {source!r}")
-            return cls(label, source, memory_of(source))
+        """For code that reads the operand's address, and so needs it on the CPU."""
+        operand = cls.on_any_engine(operation, label, source)
+        _require_cpu(operation, operand)
+        return operand
+
+    @classmethod
+    def on_any_engine(cls, operation: str, label: str, source: Array) -> Operand:
+        if isinstance(source, Buffer) and source.only_for not in (None, operation):
+            raise InvalidArguments(f"{operation}: {label}: only {source.only_for} takes {source!r}")
         try:
+            if device := engine_of(source).device:
+                return cls(label, source, device.share(source))
+            if isinstance(source, Buffer):
+                return cls(label, source, memory_of(source))
             view, dtype = interop.share(source)
             if not has_odd_strides(view):
                 return cls(label, source, describe(view, dtype))
@@ -47,6 +57,27 @@ class Operand(NamedTuple):
     @property
     def desc(self) -> MemoryDesc:
         return self.memory.desc
+
+
+def _require_cpu(operation: str, operand: Operand) -> None:
+    if (engine := operand.memory.engine).device:
+        raise Unimplemented(f"{operation}: {operand.label} is on {engine}, but this runs only on the CPU")
+
+
+def common_engine(operation: str, operands: Collection[Operand]) -> Engine:
+    """Where a call runs. As in PyTorch, a scalar on the CPU goes with arrays on any engine."""
+    if not any(operand.memory.engine.device for operand in operands):
+        return CPU
+    homes = {o.label: o.memory.engine for o in operands if o.desc.ndim or o.memory.engine.device}
+    if len(set(homes.values())) > 1:
+        listing = ", ".join(f"{label} is on {engine}" for label, engine in homes.items())
+        raise InvalidArguments(f"{operation}: the arguments must be on one device, but {listing}")
+    return next(iter(homes.values()))
+
+
+def reorder_engine(src: Engine, dst: Engine) -> Engine:
+    """A reorder may cross engines. It runs on the GPU, and between two GPUs on the source's."""
+    return src if src.device else dst
 
 
 class NewArray(NamedTuple):
@@ -72,6 +103,7 @@ class Call(NamedTuple):
     arena: int = 0  # bytes, in whole cache lines
     info: object = ""  # for the log
     several: Mapping[str, NewArray] | None = None  # in place of `result`: new outputs, returned as a tuple
+    engine: Engine = CPU
 
     @property
     def new_arrays(self) -> Mapping[str, NewArray]:
@@ -118,13 +150,15 @@ def _share_bytes(a: Memory, b: Memory) -> bool:
     if not (a.desc.is_plain and b.desc.is_plain):
         return True
     try:
-        return bool(np.shares_memory(a.bits(), b.bits(), max_work=_OVERLAP_SEARCH))  # type: ignore[arg-type]
+        return bool(np.shares_memory(a.outline(), b.outline(), max_work=_OVERLAP_SEARCH))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
 def check(call: Call) -> None:
     """Raises unless every output can be written without harming anything that the call reads."""
+    for operand in () if call.engine.device else call.operands.values():
+        _require_cpu(call.operation, operand)
     for output in (operand for name, operand in call.operands.items() if name in call.outputs):
         if not output.memory.writable:
             raise InvalidArguments(f"{call.operation}: {output.label} is read-only")
@@ -136,7 +170,7 @@ def check(call: Call) -> None:
     for hazard in hazards(call):
         output, other = call.operands[hazard.output], call.operands[hazard.other]
         distance = other.memory.address - output.memory.address
-        if hazard.may_coincide and distance == 0:
+        if (hazard.may_coincide and distance == 0) or output.memory.engine != other.memory.engine:
             continue
         if hazard.low < distance < hazard.high and _share_bytes(output.memory, other.memory):
             raise InvalidArguments(f"{call.operation}: {output.label} overlaps {other.label} in memory")

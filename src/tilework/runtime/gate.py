@@ -25,6 +25,7 @@ from tilework.expr import Expr
 from tilework.layout import DataType
 from tilework.runtime import abi, allocator, calls, gate_code, gate_records, interop, log, steps, threads
 from tilework.runtime.calls import Call, Interceptor, NewArray
+from tilework.runtime.engine import engine_of
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
 from tilework.runtime.scalars import Number, is_number
@@ -118,6 +119,7 @@ class _Gate(ModuleType):
         self._kept: tuple[Array, ...] = tuple(kept.values())
         self._recipes: dict[int, _Recipe] = {}
         self._takes_numbers = takes_numbers
+        self._gpu_recipes: dict[object, Any] = {}
         _gates.add(self)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Array:
@@ -127,6 +129,10 @@ class _Gate(ModuleType):
         for item in given:
             if isinstance(item, Interceptor):
                 return item.intercept(self._plan, args, keywords)
+        for item in given:
+            if device := engine_of(item).device:
+                named = dict(zip(self._kept_names, self._kept, strict=True)) | keywords
+                return device.call(self._plan, args, named, self._gpu_recipes, self._takes_numbers)
         repeatable = len(given) < gate_records.MAX_ARGUMENTS and all(map(_native.can_read, given))
         # Operands are traced back to arguments by identity, so each must be an object of its own.
         arguments = [
@@ -350,6 +356,7 @@ def forget_recipes() -> None:
     """Sends every gate's next calls through Python, after a setting that plans depend on has changed."""
     for gate in list(_gates):
         gate._recipes.clear()
+        gate._gpu_recipes.clear()
 
 
 def table_runner() -> tuple[int, int, int]:

@@ -6,12 +6,12 @@ of the same width, by relabelling the capsule on the way.
 
 import ctypes
 import sys
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.errors import InvalidArguments
+from tilework.errors import InvalidArguments, Unimplemented
 from tilework.layout import DataType, bf16, data_type, e8m0, f8_e4m3, f8_e5m2
 from tilework.runtime import abi
 
@@ -31,6 +31,19 @@ def loaded_torch() -> Any:
 
 def is_tensor(array: object) -> bool:
     return (torch := loaded_torch()) is not None and isinstance(array, torch.Tensor)
+
+
+def gpu_index(array: object) -> int | None:
+    """That of the GPU on which a tensor lies. Under Triton's interpreter, the tensor's class names one."""
+    if isinstance(array, np.ndarray) or not is_tensor(array):
+        return None
+    tensor: Any = array
+    index: int | None = tensor.get_device() if tensor.is_cuda else getattr(type(tensor), "gpu_index", None)
+    return index
+
+
+def refuse_gpu(index: int) -> NoReturn:
+    raise Unimplemented(f"the array is on GPU {index}, where this is not implemented: only the CPU has it")
 
 
 def _type_code(capsule: object) -> ctypes.c_uint8:
@@ -55,15 +68,18 @@ class _Relabelling:
         return capsule
 
 
-def _check_tensor(tensor: Any) -> None:
+def check_tensor(tensor: Any) -> None:
+    """Raises unless its elements are plainly there to be read."""
     torch = loaded_torch()
     if tensor.requires_grad and torch.is_grad_enabled():
         raise InvalidArguments(
             "the tensor requires grad, which array functions do not record: "
             "call under torch.no_grad(), or train through torch.compile"
         )
-    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
-        raise InvalidArguments(f"expected a dense tensor on the CPU, got {tensor.layout} on {tensor.device}")
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided or tensor.is_nested:
+        raise InvalidArguments(
+            f"expected a dense tensor on the CPU or a GPU, got {tensor.layout} on {tensor.device}"
+        )
     if tensor.is_neg():
         raise InvalidArguments("the tensor is lazily negated: call .resolve_neg() first")
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -80,9 +96,11 @@ def share(array: Array) -> tuple[NDArray[Any], DataType]:
         return array.view(np.ndarray), data_type(array.dtype)
     if not hasattr(array, "__dlpack__"):
         raise InvalidArguments(f"expected an array, got {type(array).__name__}")
+    if (index := gpu_index(array)) is not None:
+        refuse_gpu(index)
     try:
         if is_tensor(array):
-            _check_tensor(array)
+            check_tensor(array)
             array = array.detach()
         producer = _Relabelling(array)
         view = np.from_dlpack(producer)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tilework.errors import InvalidArguments
 from tilework.layout import DataType, MemoryDesc
 from tilework.runtime import allocator, interop
+from tilework.runtime.engine import CPU, Engine, engine_of
 from tilework.runtime.interop import Array
 
 
@@ -26,6 +27,7 @@ class Buffer:
 
     __slots__ = ("_desc", "_handle")
     only_for: ClassVar[str | None] = None  # the one operation that knows what the bytes mean
+    engine: Engine = CPU
 
     def __init__(self, desc: MemoryDesc, handle: NDArray[Any]) -> None:
         self._desc = _shared(desc)
@@ -43,11 +45,13 @@ class Buffer:
 
 def memory_of(buffer: Buffer) -> Memory:
     """The buffer's bytes as they are now: a later change of its handle leaves the result alone."""
+    if buffer.engine.device:
+        interop.refuse_gpu(buffer.engine.index)
     return _wrap(buffer._desc, buffer._handle)
 
 
 def _wrap(desc: MemoryDesc, handle: NDArray[Any]) -> Memory:
-    memory = Memory.__new__(Memory)
+    memory = object.__new__(Memory)
     Buffer.__init__(memory, desc, handle)
     return memory
 
@@ -73,24 +77,38 @@ class Memory(Buffer):
 
     `Memory(desc)` allocates: the padding is zero and the elements are not initialised.
     `Memory(desc, data)` lies over the bytes of a dense array, and keeps it alive.
+    Its `engine` is by default that of `data`, or else the CPU.
     """
 
     __slots__ = ()
 
-    def __init__(self, desc: MemoryDesc, data: Array | None = None) -> None:
+    def __new__(cls, desc: MemoryDesc, data: Array | None = None, engine: Engine | None = None) -> Memory:
+        engine = engine_of(data) if engine is None else engine
+        if not isinstance(engine, Engine):
+            raise InvalidArguments(f"memory needs an Engine, got {engine!r}")
+        memory: Memory = engine.device.blank_memory(engine) if engine.device else object.__new__(cls)
+        return memory
+
+    def __init__(self, desc: MemoryDesc, data: Array | None = None, engine: Engine | None = None) -> None:
         if not isinstance(desc, MemoryDesc) or not desc or desc.is_any or desc.is_runtime:
             raise InvalidArguments(f"memory needs a descriptor with known sizes and layout, got {desc!r}")
+        if data is not None and engine_of(data) != self.engine:
+            raise InvalidArguments(f"memory on {self.engine} cannot lie over data on {engine_of(data)}")
         self._desc = _shared(desc)
-        if data is None:
-            data = allocator.allocate(desc.nbytes)
-            if desc.padded_shape != desc.shape:
-                data.fill(0)
-        self.set_data_handle(data)
+        self.set_data_handle(self._allocate() if data is None else data)
+
+    def _allocate(self) -> Array:
+        data = allocator.allocate(self._desc.nbytes)
+        if self._desc.padded_shape != self._desc.shape:
+            data.fill(0)
+        return data
 
     @staticmethod
     def from_array(array: Array) -> Memory:
         """Shares the elements of a NumPy array, a torch tensor or any DLPack array, with its strides."""
-        return describe(*interop.share(array))
+        device = engine_of(array).device
+        memory: Memory = device.share(array) if device else describe(*interop.share(array))
+        return memory
 
     def set_data_handle(self, data: Array) -> None:
         """Moves this memory onto the bytes of another dense array. Bound primitives follow."""
@@ -123,6 +141,10 @@ class Memory(Buffer):
         """A plain layout's elements as unsigned integers."""
         desc, itemsize = self._desc, self._desc.dtype.itemsize
         return self._window(desc.offset * itemsize, desc.shape, desc.byte_strides, itemsize)
+
+    def outline(self) -> NDArray[Any]:
+        """An array with the addresses of `bits`, for finding overlaps. It may not be read."""
+        return self.bits()
 
     def numpy(self) -> NDArray[Any]:
         """A view of a plain layout. A blocked one needs a reorder first."""
