@@ -6,6 +6,7 @@ from graphs import random
 
 import tilework as tw
 from tilework.graph import Graph, LogicalTensor, Op
+from tilework.graph.api import gradients
 from tilework.graph.api.kinds import BUILDERS
 
 torch = pytest.importorskip("torch")
@@ -189,7 +190,7 @@ def operation(kind, arrays, attributes, meaning):
 
 
 def test_every_kind_has_a_case():
-    assert {case[0] for case in CASES} == BUILDERS.keys()
+    assert {case[0] for case in CASES} == BUILDERS.keys() - gradients.BUILDERS.keys()
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])

@@ -49,6 +49,15 @@ def log_softmax(x: Expr) -> Expr:
     return _below_peak(x) - apply("log", total(apply("exp", _below_peak(x))))
 
 
+def softmax_gradient(y: Expr, diff: Expr) -> Expr:
+    """From the result. So is `log_softmax_gradient`."""
+    return y * (diff - total(diff * y))
+
+
+def log_softmax_gradient(y: Expr, diff: Expr) -> Expr:
+    return apply("multiply_add", apply("exp", y), -total(diff), diff)
+
+
 def _power_sum(x: Expr, p: float) -> Expr:
     return total(power(x if p % 2 == 0 else abs(x), p))
 

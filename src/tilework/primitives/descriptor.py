@@ -43,6 +43,8 @@ class PrimitiveDesc:
     diff_weights_desc = _Query()
     diff_bias_desc = _Query()
     diff_dst_desc = _Query()
+    mean_desc = _Query()
+    variance_desc = _Query()
     workspace_desc = _Query()
     scratchpad_desc = _Query()
     _homes: Mapping[str, Engine] = {}  # the arguments that need not be on the descriptor's engine

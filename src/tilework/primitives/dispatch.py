@@ -33,6 +33,7 @@ from tilework.specs.reorder import ReorderSpec
 from tilework.specs.resampling import ResamplingSpec
 from tilework.specs.sparse import SparseMatmulSpec
 from tilework.specs.spec import Spec
+from tilework.specs.window_gradients import LrnBackwardSpec, PoolingBackwardSpec, ResamplingBackwardSpec
 
 IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a name is imported on first use
     MatmulSpec: matmul.MATMUL,
@@ -49,6 +50,9 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     PoolingSpec: "tilework.cpu.window.pooling:POOLING",
     LrnSpec: "tilework.cpu.window.lrn:IMPLEMENTATIONS",
     ResamplingSpec: "tilework.cpu.window.resampling:RESAMPLING",
+    PoolingBackwardSpec: "tilework.cpu.window.unpooling:IMPLEMENTATIONS",
+    LrnBackwardSpec: "tilework.cpu.window.lrn:BACKWARD",
+    ResamplingBackwardSpec: "tilework.cpu.window.unsampling:IMPLEMENTATIONS",
     ConvolutionSpec: "tilework.cpu.conv.plan:IMPLEMENTATIONS",
     BackwardDataSpec: "tilework.cpu.conv.backward:IMPLEMENTATIONS",
     BackwardWeightsSpec: "tilework.cpu.conv.gradient.plan:IMPLEMENTATIONS",

@@ -2,7 +2,7 @@
 
 Each computes dst = (x - mean) / sqrt(variance + eps) * scale + shift for x = src + residual. All
 arguments but src and dst are optional. `sum` receives x. `mean` and `variance` receive the
-population's statistics, or with `global_stats` supply them.
+population's statistics, or with `global_stats` supply them. `training` asks for them in f32.
 """
 
 from typing import Unpack
@@ -31,12 +31,14 @@ class LayerNorm(PrimitiveDesc):
         variance: MemoryDesc | None = None,
         eps: float = 1e-5,
         global_stats: bool = False,
+        training: bool = False,
         attr: Attr | None = None,
         **options: Unpack[Options],
     ) -> None:
         inputs = {"src": src, "scale": scale, "shift": shift, "residual": residual}
         outputs = {"dst": dst, "sum": sum, "mean": mean, "variance": variance}
-        super().__init__(LayerNormSpec(attr, axis, eps, global_stats, **inputs, **outputs), **options)
+        spec = LayerNormSpec(attr, axis, eps, global_stats, **inputs, **outputs)
+        super().__init__(spec.for_training() if training else spec, **options)
 
 
 class RmsNorm(PrimitiveDesc):
@@ -55,12 +57,14 @@ class RmsNorm(PrimitiveDesc):
         variance: MemoryDesc | None = None,
         eps: float = 1e-5,
         global_stats: bool = False,
+        training: bool = False,
         attr: Attr | None = None,
         **options: Unpack[Options],
     ) -> None:
         inputs = {"src": src, "scale": scale, "shift": shift, "residual": residual}
         outputs = {"dst": dst, "sum": sum, "variance": variance}
-        super().__init__(RmsNormSpec(attr, axis, eps, global_stats, **inputs, **outputs), **options)
+        spec = RmsNormSpec(attr, axis, eps, global_stats, **inputs, **outputs)
+        super().__init__(spec.for_training() if training else spec, **options)
 
 
 class GroupNorm(PrimitiveDesc):
@@ -80,12 +84,14 @@ class GroupNorm(PrimitiveDesc):
         variance: MemoryDesc | None = None,
         eps: float = 1e-5,
         global_stats: bool = False,
+        training: bool = False,
         attr: Attr | None = None,
         **options: Unpack[Options],
     ) -> None:
         inputs = {"src": src, "scale": scale, "shift": shift, "residual": residual}
         outputs = {"dst": dst, "sum": sum, "mean": mean, "variance": variance}
-        super().__init__(GroupNormSpec(attr, groups, eps, global_stats, **inputs, **outputs), **options)
+        spec = GroupNormSpec(attr, groups, eps, global_stats, **inputs, **outputs)
+        super().__init__(spec.for_training() if training else spec, **options)
 
 
 class BatchNorm(PrimitiveDesc):
@@ -110,6 +116,7 @@ class BatchNorm(PrimitiveDesc):
         running_variance: MemoryDesc | None = None,
         eps: float = 1e-5,
         global_stats: bool = False,
+        training: bool = False,
         attr: Attr | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -122,4 +129,5 @@ class BatchNorm(PrimitiveDesc):
             "running_mean": running_mean,
             "running_variance": running_variance,
         }
-        super().__init__(BatchNormSpec(attr, momentum, eps, global_stats, **inputs, **outputs), **options)
+        spec = BatchNormSpec(attr, momentum, eps, global_stats, **inputs, **outputs)
+        super().__init__(spec.for_training() if training else spec, **options)

@@ -17,7 +17,8 @@ class Pooling(PrimitiveDesc):
     """The "max", "avg_include_padding", "avg_exclude_padding" or "lp" of each window.
 
     Without a kernel the windows adapt to the sizes of dst. The stride defaults to the kernel's size, and a
-    dilation of 1 is dense. `indices` receives where each maximum lies, counted as `numbering` says.
+    dilation of 1 is dense. `indices` receives where each maximum lies, counted as `numbering` says. Without
+    them, max pooling for `training` leaves a `workspace`.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Pooling(PrimitiveDesc):
         divisor: int | None = None,
         indices: MemoryDesc | None = None,
         numbering: str = "image",
+        training: bool = False,
         attr: Attr | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -47,7 +49,7 @@ class Pooling(PrimitiveDesc):
             spec.window = Window.of(spec.kind, src.shape[2:], kernel, stride, padding, dilation, ceil_mode)
         elif (stride, padding, dilation, ceil_mode) != (None, 0, 1, False):
             spec.fail("stride, padding, dilation and ceil_mode need a kernel")
-        super().__init__(spec, **options)
+        super().__init__(spec.for_training() if training else spec, **options)
 
 
 class Resampling(PrimitiveDesc):
@@ -77,7 +79,7 @@ class Resampling(PrimitiveDesc):
 class Lrn(PrimitiveDesc):
     """dst = src / (k + alpha * mean(src^2))^beta, over `size` taps "across_channels" or "within_channel".
 
-    `before` of the taps precede the element, by default size // 2.
+    `before` of the taps precede the element, by default size // 2. For `training` it leaves a `workspace`.
     """
 
     def __init__(
@@ -91,7 +93,9 @@ class Lrn(PrimitiveDesc):
         *,
         algorithm: str = "across_channels",
         before: int | None = None,
+        training: bool = False,
         attr: Attr | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(LrnSpec(attr, size, alpha, beta, k, algorithm, before, src=src, dst=dst), **options)
+        spec = LrnSpec(attr, size, alpha, beta, k, algorithm, before, src=src, dst=dst)
+        super().__init__(spec.for_training() if training else spec, **options)

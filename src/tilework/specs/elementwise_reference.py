@@ -103,6 +103,69 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
     "tanh": lambda x, alpha, beta: np.tanh(x),
 }
 
+
+def _gelu_tanh_slope(x: Array) -> Array:
+    rate = math.sqrt(2 / math.pi)
+    t = np.tanh(rate * (x + 0.044715 * x**3))
+    result: Array = (1 + t + x * (1 - t * t) * rate * (1 + 3 * 0.044715 * x * x)) / 2
+    return result
+
+
+def _mish_slope(x: Array) -> Array:
+    t = np.tanh(np.logaddexp(0, x))
+    result: Array = t + x * (1 - t * t) * _logistic(x)
+    return result
+
+
+def _is_between(x: Array, low: float, high: float) -> Array:
+    """As in PyTorch, a gradient passes at NaN."""
+    result: Array = ~((x <= low) | (x >= high))
+    return result
+
+
+def _hardswish_slope(x: Array, alpha: float, beta: float) -> Array:
+    gate = alpha * x + beta
+    return np.where(_is_between(gate, 0, 1), gate + alpha * x, gate >= 1)
+
+
+_SLOPES: dict[str, Callable[[Array, float, float], Any]] = {
+    "abs": lambda x, alpha, beta: np.nan_to_num(np.sign(x)),
+    "clip": lambda x, alpha, beta: ~((x <= alpha) | (x > beta)),
+    "clip_v2": _is_between,
+    "cos": lambda x, alpha, beta: -np.sin(x),
+    "elu": lambda x, alpha, beta: np.where(x > 0, 1, alpha * np.exp(x)),
+    "erf": lambda x, alpha, beta: np.exp(-x * x) * 2 / math.sqrt(math.pi),
+    "exp": lambda x, alpha, beta: np.exp(x),
+    "gelu_erf": lambda x, alpha, beta: _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    "gelu_tanh": lambda x, alpha, beta: _gelu_tanh_slope(x),
+    "hardsigmoid": lambda x, alpha, beta: alpha * _is_between(alpha * x + beta, 0, 1),
+    "hardswish": _hardswish_slope,
+    "linear": lambda x, alpha, beta: np.full_like(x, alpha),
+    "log": lambda x, alpha, beta: 1 / x,
+    "logistic": lambda x, alpha, beta: _logistic(x) * _logistic(-x),
+    "mish": lambda x, alpha, beta: _mish_slope(x),
+    "pow": lambda x, alpha, beta: alpha * beta * _power(x, beta - 1) if beta else np.zeros_like(x),
+    "relu": lambda x, alpha, beta: np.where(x > 0, 1, alpha) if alpha else ~(x <= 0),
+    "round": lambda x, alpha, beta: np.zeros_like(x),
+    "rsqrt": lambda x, alpha, beta: -0.5 / np.sqrt(x) ** 3,
+    "sin": lambda x, alpha, beta: np.cos(x),
+    "soft_relu": lambda x, alpha, beta: _logistic(alpha * x),
+    "sqrt": lambda x, alpha, beta: 0.5 / np.sqrt(x),
+    "square": lambda x, alpha, beta: 2 * x,
+    "swish": lambda x, alpha, beta: _logistic(alpha * x) * (1 + alpha * x * _logistic(-alpha * x)),
+    "tanh": lambda x, alpha, beta: 1 / np.cosh(x) ** 2,
+}
+
+_SLOPES_FROM_RESULT: dict[str, Callable[[Array, float, float], Any]] = {
+    "clip_v2": _is_between,
+    "elu": lambda y, alpha, beta: np.where(y > 0, 1, y + alpha),
+    "exp": lambda y, alpha, beta: y,
+    "logistic": lambda y, alpha, beta: y * (1 - y),
+    "relu": _SLOPES["relu"],
+    "sqrt": lambda y, alpha, beta: 0.5 / y,
+    "tanh": lambda y, alpha, beta: 1 - y * y,
+}
+
 _BINARY: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -184,6 +247,10 @@ _REDUCTIONS: dict[str, tuple[np.ufunc, float]] = {
 ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
     name: _in_float64(function) for name, function in _ELTWISE.items()
 }
+SLOPES, SLOPES_FROM_RESULT = (
+    {name: _in_float64(function) for name, function in table.items()}
+    for table in (_SLOPES, _SLOPES_FROM_RESULT)
+)
 BINARY: dict[str, Callable[[Array, Array], Array]] = {
     name: _in_float64(function) for name, function in _BINARY.items()
 }

@@ -1,14 +1,14 @@
 """Layer, RMS, group and batch normalisation. They differ in what a row is, and in little else."""
 
 from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework import expr
 from tilework.expr import Expr, rows
-from tilework.layout import RUNTIME, MemoryDesc
+from tilework.layout import RUNTIME, MemoryDesc, f32
 from tilework.specs.attr import Attr
 from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.spec import Arrays, Usage
@@ -17,6 +17,14 @@ Shape = tuple[int, ...]
 
 _STATISTICS = ("mean", "variance")
 _RUNNING = ("running_mean", "running_variance")
+
+
+def normalised(centred: Expr, inverse_deviation: Expr, given: Mapping[str, Expr]) -> Expr:
+    """With the scale and the shift, if they are among `given`."""
+    factor = inverse_deviation * given["scale"] if "scale" in given else inverse_deviation
+    return (
+        expr.apply("multiply_add", centred, factor, given["shift"]) if "shift" in given else centred * factor
+    )
 
 
 class NormSpec(FormulaSpec):
@@ -52,6 +60,15 @@ class NormSpec(FormulaSpec):
         """The axes of src that scale and shift have."""
         return (1,)
 
+    @property
+    def statistics_shape(self) -> Shape:
+        return tuple(n for axis, n in enumerate(self.grouped(self["src"].shape)) if axis not in self.row_axes)
+
+    def for_training(self) -> Self:
+        """With the statistics among its arguments, where a backward pass can find them."""
+        lacking = [name for name in _STATISTICS[not self.is_centred :] if name not in self.descs]
+        return self.replace(**dict.fromkeys(lacking, MemoryDesc(self.statistics_shape, f32)))
+
     def usage(self, name: str) -> Usage:
         return (
             "input"
@@ -70,32 +87,30 @@ class NormSpec(FormulaSpec):
         for name in ("scale", "shift"):
             self.check_shape(name, tuple(shape[axis] for axis in self.channel_axes))
         for name in (*_STATISTICS, *_RUNNING):
-            self.check_shape(
-                name, tuple(n for axis, n in enumerate(self.grouped(shape)) if axis not in self.row_axes)
-            )
+            self.check_shape(name, self.statistics_shape)
         for name in _STATISTICS[not self.is_centred :]:
             if self.global_stats and name not in self.descs:
                 self.fail(f"global_stats needs a {name}")
         super().validate()
 
-    def _per_row(self, shape: Shape) -> Shape:
+    def per_row(self, shape: Shape) -> Shape:
         return tuple(1 if axis in self.row_axes else size for axis, size in enumerate(self.grouped(shape)))
 
-    def _per_channel(self, shape: Shape) -> Shape:
+    def per_channel(self, shape: Shape) -> Shape:
         return self.grouped(
             tuple(size if axis in self.channel_axes else 1 for axis, size in enumerate(shape))
         )
 
-    def _indexed(self, name: str) -> MemoryDesc:
+    def indexed(self, name: str) -> MemoryDesc:
         """The argument with the axes of the grouped shape."""
         is_statistic, is_affine = name in (*_STATISTICS, *_RUNNING), name in ("scale", "shift")
-        shape_of = self._per_row if is_statistic else self._per_channel if is_affine else self.grouped
+        shape_of = self.per_row if is_statistic else self.per_channel if is_affine else self.grouped
         return self[name].reshape(shape_of(self["src"].shape))
 
     def formulate(self) -> Iterator[Formulation]:
-        form = Formulation(self._indexed("src").shape, self.row_axes)
+        form = Formulation(self.indexed("src").shape, self.row_axes)
         given = {
-            name: form.read(name, self._indexed(name))
+            name: form.read(name, self.indexed(name))
             for name in self.descs
             if name in self.table and (self.usage(name) == "input" or name in _RUNNING)
         }
@@ -105,16 +120,10 @@ class NormSpec(FormulaSpec):
         values |= self._updates(values)
         for name in self.outputs:
             if name != "dst":
-                form.write(name, self._indexed(name), values[name])
+                form.write(name, self.indexed(name), values[name])
 
         centred = x - values["mean"] if self.is_centred else x
-        factor = expr.apply("rsqrt", values["variance"] + self.eps)
-        factor = factor * given["scale"] if "scale" in given else factor
-        result = (
-            expr.apply("multiply_add", centred, factor, given["shift"])
-            if "shift" in given
-            else centred * factor
-        )
+        result = normalised(centred, expr.apply("rsqrt", values["variance"] + self.eps), given)
         yield self.finish(form, result, lambda desc: desc.reshape(form.shape))
 
     def _updates(self, values: Mapping[str, Expr]) -> dict[str, Expr]:
@@ -125,7 +134,7 @@ class NormSpec(FormulaSpec):
         x = (arrays["src"] + arrays.get("residual", 0)).reshape(self.grouped(shape))
         if self.global_stats:
             mean, variance = (
-                arrays[name].reshape(self._per_row(shape)) if name in arrays else 0 for name in _STATISTICS
+                arrays[name].reshape(self.per_row(shape)) if name in arrays else 0 for name in _STATISTICS
             )
         else:
             mean = x.mean(self.row_axes, keepdims=True) if self.is_centred else 0
@@ -133,7 +142,7 @@ class NormSpec(FormulaSpec):
         result = (x - mean) / np.sqrt(variance + self.eps)
         for name, ufunc in (("scale", np.multiply), ("shift", np.add)):
             if name in arrays:
-                result = ufunc(result, arrays[name].reshape(self._per_channel(shape)))
+                result = ufunc(result, arrays[name].reshape(self.per_channel(shape)))
         return np.asarray(result).reshape(shape)
 
 
@@ -163,10 +172,10 @@ class RmsNormSpec(LayerNormSpec):
 
 
 class _ImageNormSpec(NormSpec):
-    def validate(self) -> None:
+    def __init__(self, attr: Attr | None, eps: float, global_stats: bool, **descs: MemoryDesc | None) -> None:
+        super().__init__(attr, eps, global_stats, **descs)
         if self["src"].ndim < 2:
             self.fail(f"src must be [N, C, ...], got {self['src']}")
-        super().validate()
 
 
 class GroupNormSpec(_ImageNormSpec):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.layout import RUNTIME, MemoryDesc, s32, s64
+from tilework.layout import RUNTIME, DataType, MemoryDesc, f32, s32, s64, u8
 from tilework.specs.attr import Attr
 from tilework.specs.spec import Arrays, Spec, Usage
 from tilework.specs.window import LIMIT, MAX_RANK, Slide, Window
@@ -22,7 +22,17 @@ REGIONS = ("across_channels", "within_channel")
 class ImageSpec(Spec):
     """An operation from src[N, C, ...] to dst[N, C, ...], whose outputs each depend on a few inputs."""
 
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
+    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output", "workspace": "output"}
+
+    @property
+    def record(self) -> str | None:
+        """The argument that a backward pass will read."""
+        return next((name for name in ("indices", "workspace") if name in self.descs), None)
+
+    def with_workspace(self, dtype: DataType) -> Self:
+        """A workspace has an element for each of dst."""
+        dst = self["dst"]
+        return self.replace(workspace=(dst if dst.is_runtime else dst.with_layout("any")).with_dtype(dtype))
 
     def check_images(self) -> None:
         src, dst = self["src"], self["dst"]
@@ -33,7 +43,7 @@ class ImageSpec(Spec):
             self.fail(f"src {src} has an empty spatial axis")
 
 
-class _Taps(NamedTuple):
+class Taps(NamedTuple):
     """For references: along one axis, the inputs [output, tap] that are read, and those that count."""
 
     inputs: NDArray[np.intp]
@@ -41,13 +51,13 @@ class _Taps(NamedTuple):
     inside_padding: NDArray[np.bool_]
 
     @classmethod
-    def sliding(cls, slide: Slide, size: int, outputs: int) -> _Taps:
+    def sliding(cls, slide: Slide, size: int, outputs: int) -> Taps:
         padded = np.add.outer(np.arange(outputs) * slide.stride, np.arange(slide.kernel) * slide.dilation)
         inputs = padded - slide.before
         return cls(inputs, (inputs >= 0) & (inputs < size), inputs < size + slide.after)
 
     @classmethod
-    def adaptive(cls, size: int, outputs: int) -> _Taps:
+    def adaptive(cls, size: int, outputs: int) -> Taps:
         edges = np.arange(outputs + 1)[:, None] * size
         first, stop = edges[:-1] // max(outputs, 1), -(-edges[1:] // max(outputs, 1))
         inputs = first + np.arange((stop - first).max(initial=1))
@@ -66,10 +76,13 @@ class PoolingSpec(ImageSpec):
     / n)). A `divisor` replaces the count of a mean. `indices` receives the position of each maximum, or
     of the first NaN, or -1 for a window that is all padding. `numbering` says how positions are counted:
     within an "image" as in PyTorch, or through the "tensor" as in ONNX, there also "tensor_by_columns".
+
+    A `workspace` tells the backward pass the same in a byte, if a window spans 256 places at most: the low
+    bits of a position in an image that is only as wide as the window. Otherwise it holds indices.
     """
 
     kind = "pooling"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output", "indices": "output"}
+    table: ClassVar[Mapping[str, Usage]] = {**ImageSpec.table, "indices": "output"}
     optional = frozenset({"indices"})
 
     def __init__(
@@ -89,10 +102,19 @@ class PoolingSpec(ImageSpec):
         self.divisor = None if divisor is None else self.integer("divisor", divisor, 1, LIMIT)
         self.numbering = self.choice("numbering", numbering, NUMBERINGS)
 
+    def for_training(self) -> Self:
+        if self.algorithm != "max" or self.record:
+            return self
+        is_small = self.window and math.prod(slide.extent for slide in self.window.axes) <= 256
+        return self.with_workspace(u8 if is_small else s32)
+
     @property
     def pitches(self) -> tuple[int, ...]:
         """What a step along each axis of src adds to an index."""
         _, channels, *image = self["src"].shape
+        if self.window and self.record == "workspace" and self["workspace"].dtype is u8:
+            spans = [min(slide.extent, size) for slide, size in zip(self.window.axes, image, strict=True)]
+            return 0, 0, *(math.prod(spans[a + 1 :]) * (span > 1) for a, span in enumerate(spans))
         by_columns = self.numbering == "tensor_by_columns"
         spatial = (math.prod(image[:a] if by_columns else image[a + 1 :]) for a in range(len(image)))
         plane = 0 if self.numbering == "image" else math.prod(image)
@@ -109,47 +131,60 @@ class PoolingSpec(ImageSpec):
             self.fail(f"p must be positive and finite, got {self.p}")
         if self.divisor and not self.algorithm.startswith("avg"):
             self.fail(f"{self.algorithm} pooling takes no divisor, got {self.divisor}")
-        if "indices" in self.descs:
-            self._check_indices()
+        if self.record:
+            self._check_record(self.record)
         super().validate()
 
-    def _check_indices(self) -> None:
-        src, indices = self["src"], self["indices"]
+    def _check_record(self, name: str) -> None:
+        src, indices = self["src"], self[name]
         if self.algorithm != "max":
             self.fail(f"{self.algorithm} pooling has no indices")
-        if indices.dtype not in (s32, s64):
+        if name == "indices" and indices.dtype not in (s32, s64):
             self.fail(f"indices must be s32 or s64, got {indices}")
-        self.check_shape("indices", self["dst"].shape)
+        self.check_shape(name, self["dst"].shape)
         if RUNTIME not in src.shape and math.prod(src.shape[2 * (self.numbering == "image") :]) > LIMIT:
             self.fail(f"indices count up to {LIMIT}, which is too few for src {src}")
 
-    def _taps(self) -> list[_Taps]:
+    def taps(self) -> list[Taps]:
         sizes = list(zip(self["src"].shape[2:], self["dst"].shape[2:], strict=True))
         if self.window is None:
-            return [_Taps.adaptive(*pair) for pair in sizes]
-        return [_Taps.sliding(slide, *pair) for slide, pair in zip(self.window.axes, sizes, strict=True)]
+            return [Taps.adaptive(*pair) for pair in sizes]
+        return [Taps.sliding(slide, *pair) for slide, pair in zip(self.window.axes, sizes, strict=True)]
 
-    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
-        value, counts = abs(arrays["src"]) ** self.p if self.algorithm == "lp" else arrays["src"], np.ones(())
-        reduce, fill = (np.maximum.reduce, -np.inf) if self.algorithm == "max" else (np.add.reduce, 0.0)
-        for axis, taps in enumerate(self._taps(), start=2):
-            value = reduce(taps.gather(value, axis, fill), -1)
+    def divisors(self) -> NDArray[np.float64]:
+        """For references: what each mean of an image divides by."""
+        counts = np.ones(())
+        for taps in self.taps():
             counted = taps.inside_padding if self.algorithm == "avg_include_padding" else taps.inside
             counts = np.multiply.outer(counts, counted.sum(-1))
+        return np.asarray(self.divisor or np.maximum(counts, 1), np.float64)
+
+    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
+        value = abs(arrays["src"]) ** self.p if self.algorithm == "lp" else arrays["src"]
+        reduce, fill = (np.maximum.reduce, -np.inf) if self.algorithm == "max" else (np.add.reduce, 0.0)
+        for axis, taps in enumerate(self.taps(), start=2):
+            value = reduce(taps.gather(value, axis, fill), -1)
         if self.algorithm.startswith("avg"):
-            return np.asarray(value / (self.divisor or np.maximum(counts, 1)))
+            return np.asarray(value / self.divisors())
         return np.asarray(value ** (1 / self.p) if self.algorithm == "lp" else value)
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
-        if "indices" not in self.descs:
-            return super().references(arrays)
-        values = np.asarray(arrays["src"]).astype(np.float64)
-        places = np.tensordot(self.pitches, np.indices(values.shape), 1)
-        for axis, taps in enumerate(self._taps(), start=2):
+        found = super().references(arrays)
+        return (
+            found | {"indices": self.places(arrays["src"], self.pitches)}
+            if "indices" in self.descs
+            else found
+        )
+
+    def places(self, src: NDArray[Any], pitches: Sequence[int]) -> NDArray[np.intp]:
+        """For references: the index of each maximum."""
+        values = np.asarray(src).astype(np.float64)
+        places = np.tensordot(pitches, np.indices(values.shape), 1)
+        for axis, taps in enumerate(self.taps(), start=2):
             windows, places = taps.gather(values, axis, -np.inf), taps.gather(places, axis, LIMIT)
             values = windows.max(-1)
             places = np.where((windows == values[..., None]) | np.isnan(windows), places, LIMIT).min(-1)
-        return super().references(arrays) | {"indices": np.where(places == LIMIT, -1, places)}
+        return np.where(places == LIMIT, -1, places)
 
 
 class LrnSpec(ImageSpec):
@@ -157,6 +192,7 @@ class LrnSpec(ImageSpec):
 
     It is over `size` channels, or "within_channel" over `size` pixels along each spatial axis. `before`
     of them precede the element: by default size // 2 as in PyTorch, while ONNX has (size - 1) // 2.
+    What a `workspace` holds is up to the implementation.
     """
 
     kind = "lrn"
@@ -183,14 +219,22 @@ class LrnSpec(ImageSpec):
     def axes(self) -> range:
         return range(1, 2) if self.algorithm == "across_channels" else range(2, self["src"].ndim)
 
+    def for_training(self) -> Self:
+        return self.with_workspace(f32)
+
     def validate(self) -> None:
         if self["src"].ndim < 2:
             self.fail(f"src {self['src']} needs the axes N and C")
-        self.check_shape("dst", self["src"].shape)
+        for name in ("dst", "workspace"):
+            self.check_shape(name, self["src"].shape)
         super().validate()
 
-    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
-        src, mean = arrays["src"], arrays["src"] ** 2
+    def base(self, src: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For references: what is raised to beta."""
+        mean = src**2
         for axis in self.axes if src.size else ():
-            mean = _Taps.sliding(self.slide, src.shape[axis], src.shape[axis]).gather(mean, axis, 0).mean(-1)
-        return np.asarray(src / (self.k + self.alpha * mean) ** self.beta)
+            mean = Taps.sliding(self.slide, src.shape[axis], src.shape[axis]).gather(mean, axis, 0).mean(-1)
+        return self.k + self.alpha * mean
+
+    def compute(self, arrays: Arrays) -> NDArray[np.float64]:
+        return np.asarray(arrays["src"] / self.base(arrays["src"]) ** self.beta)

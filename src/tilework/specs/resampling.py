@@ -89,23 +89,24 @@ class ResamplingSpec(ImageSpec):
         is_centred = self.coordinates == "half_pixel_symmetric" and scale is not None
         return np.asarray((o + 0.5) * step + ((inputs - outputs * step) * 0.5 - 0.5 if is_centred else -0.5))
 
-    def _interpolate(self, src: NDArray[np.float64], x: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Along the last axis."""
+    def samples(self, axis: int) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """For references: the inputs [output, tap] along an axis, and their weights."""
+        x, last = self._positions(axis).astype(np.float64), self["src"].shape[axis] - 1
         if self.algorithm == "nearest":
             nearest = np.floor(x + 0.5), np.ceil(x - 0.5), np.floor(x), np.ceil(x)
-            return src.take(nearest[ROUNDINGS.index(self.rounding)].astype(np.intp), -1, mode="clip")
+            inputs = nearest[ROUNDINGS.index(self.rounding)][:, None]
+            return inputs.clip(0, last).astype(np.intp), np.ones(inputs.shape)
         if self.algorithm == "linear":
             x = np.maximum(x, 0)
         taps, a = TAPS[self.algorithm], self.cubic_a
         inputs = np.floor(x)[:, None] + np.arange(taps) + (1 - taps // 2)
         d = abs(inputs - x[:, None])
         cubic = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4))
-        weights = 1 - d if self.algorithm == "linear" else cubic
-        return np.asarray((src.take(inputs.astype(np.intp), -1, mode="clip") * weights).sum(-1))
+        return inputs.clip(0, last).astype(np.intp), 1 - d if self.algorithm == "linear" else cubic
 
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
         value = arrays["src"]
         for axis in self.axes:
-            along = self._interpolate(np.moveaxis(value, axis, -1), self._positions(axis).astype(np.float64))
-            value = np.moveaxis(along, -1, axis)
+            inputs, weights = self.samples(axis)
+            value = np.moveaxis((np.moveaxis(value, axis, -1).take(inputs, -1) * weights).sum(-1), -1, axis)
         return value

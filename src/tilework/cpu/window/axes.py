@@ -30,7 +30,14 @@ class Sampling:
     """Outputs lie between inputs, where a table says."""
 
 
-Rule = Slide | Bins | Repeat | Sampling
+@dataclass(frozen=True)
+class Reverse:
+    """A backward pass. Its inputs are the outputs of `rule`, and each of its outputs is an input of that."""
+
+    rule: Rule
+
+
+Rule = Slide | Bins | Repeat | Sampling | Reverse
 
 
 class Span(NamedTuple):
@@ -49,6 +56,12 @@ class Axis(NamedTuple):
     ceil_mode: bool = False
 
     @property
+    def forward(self) -> Axis:
+        """The axis that this one reverses."""
+        rule = self.rule.rule if isinstance(self.rule, Reverse) else self.rule
+        return Axis(self.outputs, self.inputs, rule, self.ceil_mode)
+
+    @property
     def overhang(self) -> int:
         """How far a sliding window can reach beyond the input's end."""
         assert isinstance(self.rule, Slide)
@@ -57,6 +70,8 @@ class Axis(NamedTuple):
     @property
     def taps(self) -> Int:
         """Roughly, for each output."""
+        if isinstance(self.rule, Reverse):
+            return jit.ceil_div(self.forward.taps * self.inputs, self.outputs)
         if isinstance(self.rule, Bins):
             return jit.ceil_div(self.inputs, self.outputs)
         return jit.minimum(self.inputs, self.rule.kernel) if isinstance(self.rule, Slide) else 1
@@ -68,6 +83,12 @@ class Axis(NamedTuple):
     def is_interior(self, first: Int, count: int) -> jit.Truth:
         """Whether so many outputs exist, and the whole vectors under their taps lie inside the input."""
         rule, exist = self.rule, first + count <= self.outputs
+        if isinstance(rule, Reverse) and isinstance(slide := rule.rule, Slide):
+            padded = first + slide.before
+            reach = (padded + count + slide.stride <= self.inputs * slide.stride) & (
+                padded + 1 >= slide.extent
+            )
+            return exist & reach
         if not isinstance(rule, Slide):
             return exist
         start = first * rule.stride - rule.before

@@ -102,7 +102,7 @@ class WindowKernel:
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             nest, frame = jit.fetch(self.template, parameters), Frame(place)
-            cut = _Cut.of(nest.axes[-2].outputs, self.shape.columns)
+            cut = _Cut.of(jit.ceil_div(nest.axes[-2].outputs, self.shape.period or 1), self.shape.columns)
             tiles = frame.kernel(cut.width, needed=cut.wide > 0), frame.kernel(cut.width - 1)
             work = cycles(nest, self.formula, jit.target().lanes)
             threads = sharing.threads_for(work, frame.threads)

@@ -1,4 +1,8 @@
-"""Local response normalisation: a pooling of squares, and a power of it."""
+"""Local response normalisation: a pooling of squares, and a power of it.
+
+The workspace holds the base of that power, or for the usual exponent base^-1/4, from which a few products
+give both powers that the backward pass needs.
+"""
 
 import functools
 import operator
@@ -7,15 +11,18 @@ from dataclasses import dataclass
 
 from tilework import expr, jit
 from tilework.cpu.implementation import Schedule, Tensors
+from tilework.cpu.mapping import padding_steps
 from tilework.cpu.window import plan
 from tilework.cpu.window.plan import Rules, Work
 from tilework.cpu.window.pooling import Sum, followed_by, pool
 from tilework.cpu.window.taps import Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape
+from tilework.expr import Expr
 from tilework.expr.formulas import power
 from tilework.jit import Value, Var, floats
 from tilework.specs.pooling import LrnSpec
 from tilework.specs.spec import Spec
+from tilework.specs.window_gradients import LrnBackwardSpec
 
 _VALUE = expr.operand(0)
 _USUAL_BETA = 0.75  # AlexNet's, and everybody's since
@@ -49,7 +56,7 @@ def _usual_powers(bases: Sequence[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class _Factor(Sum):
-    """(offset + weight * the sum)^-beta."""
+    """(offset + weight * the sum)^-beta. A view of its own is the workspace."""
 
     offset: float = 1
     weight: float = 1
@@ -62,12 +69,36 @@ class _Factor(Sum):
         windows = Windows(band)
         for tile in band.tiles():
             for row, totals in pool(windows, tile, Reading(), operator.add, self.term):
-                row.finish(self._powers([jit.multiply_add(t, self.weight, self.offset) for t in totals]))
+                bases = [jit.multiply_add(total, self.weight, self.offset) for total in totals]
+                powers = self._powers(bases)
+                for view in band.nest.own:
+                    for column, (base, factor) in enumerate(zip(bases, powers, strict=True)):
+                        kept = 1 / (base * factor) if self.beta == _USUAL_BETA else base
+                        row.at(view, column).store(kept, row.left)
+                row.finish(powers)
 
     def _powers(self, bases: Sequence[Value]) -> list[Value]:
         if self.beta == _USUAL_BETA:
             return _usual_powers(bases)
         return [jit.evaluate(power(_VALUE, -self.beta), {_VALUE: base}, base.lanes) for base in bases]
+
+
+@dataclass(frozen=True)
+class _SumOfSources(Sum):
+    """Its term is a formula of src and the further sources."""
+
+    def shape(self, template: Nest, target: jit.Target) -> Shape:
+        return Sum(self.name).shape(template, target)._replace(lanes=target.lanes)
+
+    def compute(self, band: Band) -> None:
+        windows = Windows(band)
+        for tile in band.tiles():
+            for row, totals in pool(windows, tile, Reading(formula=self.term), operator.add):
+                row.finish(totals)
+
+
+def _weight(spec: LrnSpec) -> float:
+    return float(spec.alpha / spec.slide.kernel ** len(spec.axes))
 
 
 def _rules(spec: Spec) -> Rules:
@@ -78,13 +109,39 @@ def _rules(spec: Spec) -> Rules:
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, LrnSpec)
     epilogue, names = spec.epilogue()
-    factor = _Factor(
-        "lrn", _VALUE * _VALUE, spec.k, spec.alpha / spec.slide.kernel ** len(spec.axes), spec.beta
-    )
+    factor = _Factor("lrn", _VALUE * _VALUE, spec.k, _weight(spec), spec.beta)
     formula = followed_by(_VALUE * expr.operand(1), 1, epilogue, len(names))
-    operands = [tensors[name] for name in ("src", *names)]
-    work = Work(factor, _rules(spec), tensors["src"], tensors["dst"], formula, operands)
+    operands, own = [tensors[name] for name in ("src", *names)], [tensors[spec.record]] if spec.record else []
+    work = Work(factor, _rules(spec), tensors["src"], tensors["dst"], formula, operands, own)
+    return Schedule(plan.window_steps(work, target) + [s for t in own for s in padding_steps(t, target)])
+
+
+def _mirrored_rules(spec: Spec) -> Rules:
+    assert isinstance(spec, LrnBackwardSpec)
+    axes, slide = spec.forward.axes, spec.forward.slide
+    return dict.fromkeys(axes, slide._replace(before=slide.after, after=slide.before))
+
+
+def _powers_from(kept: Expr, beta: float) -> tuple[Expr, Expr]:
+    """base^-beta and base^(-beta - 1), from the workspace."""
+    if beta == _USUAL_BETA:
+        return power(kept, 3), power(kept, 3) * power(kept, 4)
+    return power(kept, -beta), power(kept, -beta) / kept
+
+
+def _schedule_backward(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+    assert isinstance(spec, LrnBackwardSpec)
+    forward, inputs = spec.forward, [tensors[name] for name in ("diff_dst", "src", "workspace")]
+    diff, x, kept = map(expr.operand, range(3))
+    total = _SumOfSources("lrn_backward", diff * x * _powers_from(kept, forward.beta)[1])
+    diff, x, kept = map(expr.operand, range(1, 4))
+    direct = diff * _powers_from(kept, forward.beta)[0]
+    formula = expr.apply("multiply_add", x * (-2 * forward.beta * _weight(forward)), _VALUE, direct)
+    work = Work(
+        total, _mirrored_rules(spec), inputs[0], tensors["diff_src"], formula, inputs, sources=inputs[1:]
+    )
     return Schedule(plan.window_steps(work, target))
 
 
 IMPLEMENTATIONS = plan.implementations("window", _rules, _schedule)
+BACKWARD = plan.implementations("window", _mirrored_rules, _schedule_backward)

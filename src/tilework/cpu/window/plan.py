@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilework import jit
+from tilework.cpu.blocks import ZERO
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types, staged
-from tilework.cpu.mapping import padding_steps
+from tilework.cpu.mapping import map_steps, padding_steps
 from tilework.cpu.tensors import Tensor
-from tilework.cpu.window.axes import SAME, Axis, Bins, Repeat, Rule
+from tilework.cpu.window.axes import SAME, Axis, Bins, Repeat, Reverse, Rule
 from tilework.cpu.window.kernel import WindowKernel, cycles, footprint
 from tilework.cpu.window.tiles import Nest, Operator, Shape
 from tilework.expr import Expr
 from tilework.jit import View
 from tilework.layout import RUNTIME, MemoryDesc
-from tilework.layout.sizes import example
+from tilework.layout.sizes import example, same
 from tilework.runtime.steps import Address, Step, program
 from tilework.specs.spec import Spec
 from tilework.specs.window import Slide
 
 CHANNELS = 1
 _WIDEST_STRIDE = 8  # along the lanes: beyond it, picking from whole vectors costs more than a transpose
+_LONGEST_REVERSED = 16  # taps along the lanes, which a backward pass unrolls
+_IMAGES = ("src", "diff_dst", "dst", "diff_src", "indices", "workspace")
 
 Rules = Mapping[int, Rule]  # by axis; those left out have no window
 
 
 class Work(NamedTuple):
-    """dst = formula(operator(src), *operands). All but src broadcast to dst."""
+    """dst = formula(operator(src), *operands). All but src and `sources` broadcast to dst."""
 
     operator: Operator
     rules: Rules
@@ -38,6 +41,7 @@ class Work(NamedTuple):
     own: Sequence[Tensor] = ()
     pitches: Sequence[int] | None = None
     ceil_mode: bool = False
+    sources: Sequence[Tensor] = ()  # of the shape of src
 
 
 def _block(desc: MemoryDesc) -> int:
@@ -56,18 +60,29 @@ def lane_axis(src: MemoryDesc, dst: MemoryDesc) -> int:
 
 
 def _slides_along_lanes(rule: Rule) -> bool:
+    if isinstance(rule, Reverse):
+        slide = rule.rule
+        return isinstance(slide, Slide) and slide.kernel <= _LONGEST_REVERSED and _slides_along_lanes(slide)
     return not isinstance(rule, Bins) and not (isinstance(rule, Slide) and rule.stride > _WIDEST_STRIDE)
 
 
-def _fill_layouts(spec: Spec, images: Collection[str]) -> Spec:
+def _ends(spec: Spec) -> tuple[MemoryDesc, MemoryDesc]:
+    """The image that windows read, and the one that they write."""
+    return (spec["src"], spec["dst"]) if "dst" in spec.descs else (spec["diff_dst"], spec["diff_src"])
+
+
+def fill_layouts(spec: Spec) -> Spec:
     """Open images follow the first that is given, or else are channels-last."""
-    given = [spec[name] for name in images if not spec[name].is_any]
+    given, (_, dst) = (
+        [spec[name] for name in _IMAGES if name in spec.descs and not spec[name].is_any],
+        _ends(spec),
+    )
     tag = given[0].tag if given and not given[0].is_runtime else None
-    if given and given[0].is_plain and given[0].shape[CHANNELS] == 1 < spec["dst"].shape[CHANNELS]:
+    if given and given[0].is_plain and given[0].shape[CHANNELS] == 1 < dst.shape[CHANNELS]:
         tag = None
 
     def chosen(desc: MemoryDesc) -> MemoryDesc:
-        if desc.ndim != spec["dst"].ndim:
+        if desc.ndim != dst.ndim:
             return desc.with_layout(None)
         if tag is None or (given[0].blocks and desc.shape[CHANNELS] == 1):
             return desc.with_layout("axb")
@@ -78,13 +93,13 @@ def _fill_layouts(spec: Spec, images: Collection[str]) -> Spec:
 
 def accept_layouts(spec: Spec, rules: Callable[[], Rules], target: jit.Target) -> Spec:
     """Fills in open layouts, and refuses those that are faster reordered."""
-    images = [name for name in ("src", "dst", "indices") if name in spec.descs]
+    images = [name for name in _IMAGES if name in spec.descs]
     require_types(spec, [name for name in spec.descs if name != "indices"], jit.CONVERTIBLE)
     is_free = all(spec[name].is_any for name in images)
-    spec = _fill_layouts(spec, images)
-    if spec.is_runtime or spec["dst"].size == 0:
+    spec = fill_layouts(spec)
+    src, dst = _ends(spec)
+    if spec.is_runtime or dst.size == 0 or ("diff_dst" in spec.descs and src.size == 0):
         return spec
-    src, dst = spec["src"], spec["dst"]
     axis, rule = lane_axis(src, dst), rules()
     for name in (*images, *spec.post_op_arguments):
         desc = spec[name]
@@ -110,10 +125,14 @@ def accept_layouts(spec: Spec, rules: Callable[[], Rules], target: jit.Target) -
 def implementations(
     name: str, rules: Callable[[Spec], Rules], schedule: Callable[[Spec, Tensors, jit.Target], Schedule]
 ) -> tuple[Implementation, ...]:
+    def scheduled(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+        src, dst = _ends(spec)
+        if src.size == 0 and dst.size:  # the gradient of an image that no output has read
+            return Schedule(map_steps(ZERO, tensors["diff_src"], [], target))
+        return schedule(spec, tensors, target) if dst.size else Schedule([])
+
     direct = Implementation(
-        name,
-        lambda spec, target: accept_layouts(spec, lambda: rules(spec), target),
-        lambda spec, tensors, target: schedule(spec, tensors, target) if spec["dst"].size else Schedule([]),
+        name, lambda spec, target: accept_layouts(spec, lambda: rules(spec), target), scheduled
     )
     return direct, staged(direct)
 
@@ -166,36 +185,37 @@ def _step(
     def view(index: int) -> View:
         buffer, desc, start = tensors[index]
         strides = [loop.strides[index] * desc.dtype.itemsize for loop in loops]
-        if index == 0 and loops[-1].axis.inputs == 1:
+        if index <= len(work.sources) and loops[-1].axis.inputs == 1:
             strides[-1] = desc.dtype.itemsize
         return View(Address(buffer, start + desc.offset * desc.dtype.itemsize), desc.dtype, tuple(strides))
 
     def nest_of(axes: Sequence[Axis], views: Sequence[View], pitches: Sequence[int]) -> Nest:
-        src, dst, *others = views
+        (src, *sources), (dst, *others) = views[: 1 + len(work.sources)], views[1 + len(work.sources) :]
         operands, own = tuple(others[: len(work.operands)]), tuple(others[len(work.operands) :])
-        return Nest(tuple(axes), src, dst, operands, own, tuple(pitches) if work.pitches else ())
+        return Nest(
+            tuple(axes), src, dst, operands, own, tuple(pitches) if work.pitches else (), tuple(sources)
+        )
 
     axes, views = [loop.axis for loop in loops], [view(index) for index in range(len(tensors))]
     nest = nest_of(axes, views, [loop.pitch for loop in loops])
     template = nest_of(
         [axis._replace(inputs=RUNTIME, outputs=RUNTIME) for axis in axes],
         [_template(view, by_channels) for view in views],
-        [RUNTIME] * len(axes),
+        [*[RUNTIME] * (len(axes) - 1), 0 if same(loops[-1].pitch, 0) else RUNTIME],
     )
-    widest, lanes, rows, _ = work.operator.shape(template, target)
+    widest, lanes, rows, _, period = work.operator.shape(template, target)
     outputs = jit.known(axes[-1].outputs)
     while by_channels and type(outputs) is int and lanes > 4 and 2 * outputs <= lanes:
         lanes //= 2
     whole = by_channels and outputs % lanes == 0
     streams = rows > 1 and example(jit.known(footprint(nest))) > jit.cache_sizes().l3 * 3 // 4
-    shape = Shape(widest, lanes, rows // 2 if streams else rows, prefetches=streams)
+    shape = Shape(widest, lanes, rows // 2 if streams else rows, streams, period)
     kernel = WindowKernel(work.operator, work.formula, template, shape, whole)
 
     def explain(threads: int) -> str:
         rolling = f", rolling down up to {shape.rows} rows" * (rows > 1)
-        return (
-            f"tiles of up to {widest} vectors of {lanes} {'channels' if by_channels else 'pixels'}{rolling}"
-        )
+        vectors = f"{widest * (period or 1)} vectors of {lanes} {'channels' if by_channels else 'pixels'}"
+        return f"tiles of up to {vectors}{rolling}"
 
     return Step(program(kernel, target), nest, cycles(nest, work.formula, target.lanes), explain=explain)  # type: ignore[arg-type]
 
@@ -205,6 +225,7 @@ def window_steps(work: Work, target: jit.Target) -> list[Step]:
     src, dst = work.src.desc, work.dst.desc
     tensors = [
         work.src,
+        *work.sources,
         *(tensor.broadcast_to(dst.shape) for tensor in (work.dst, *work.operands, *work.own)),
     ]
     loops = [

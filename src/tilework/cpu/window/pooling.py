@@ -211,7 +211,7 @@ def _covers(slide: Slide, size: int) -> bool:
     return type(size) is int and slide == Slide(size, slide.stride)
 
 
-def _pooling_rules(spec: Spec) -> Rules:
+def pooling_rules(spec: Spec) -> Rules:
     assert isinstance(spec, PoolingSpec)
     is_blocked = spec["src"].blocks or spec["dst"].blocks
     require(spec.numbering == "image" or not is_blocked, "indices cannot count the channels of blocks")
@@ -225,7 +225,7 @@ def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
     epilogue, names = spec.epilogue()
     work = Work(
         _Maximum(),
-        _pooling_rules(spec),
+        pooling_rules(spec),
         tensors["src"],
         tensors["dst"],
         epilogue,
@@ -233,7 +233,7 @@ def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
         ceil_mode=bool(spec.window and spec.window.ceil_mode),
     )
     if spec.algorithm == "max":
-        return work._replace(own=[tensors["indices"]], pitches=spec.pitches) if "indices" in tensors else work
+        return work._replace(own=[tensors[spec.record]], pitches=spec.pitches) if spec.record else work
     if spec.algorithm == "lp":
         total, finish = Sum("lp_pool", power(abs(_VALUE), spec.p)), power(_VALUE, 1 / spec.p)
     elif spec.divisor:
@@ -245,8 +245,14 @@ def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
 
 def _schedule_pooling(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, PoolingSpec)
-    padding = padding_steps(tensors["indices"], target) if "indices" in tensors else []
+    padding = padding_steps(tensors[spec.record], target) if spec.record else []
     return Schedule(plan.window_steps(_pooling_work(spec, tensors), target) + padding)
+
+
+def is_global(spec: PoolingSpec) -> bool:
+    return all(size == 1 for size in spec["dst"].shape[2:]) and (
+        spec.window is None or all(map(_covers, spec.window.axes, spec["src"].shape[2:]))
+    )
 
 
 def _accept_global(spec: Spec, target: jit.Target) -> Spec:
@@ -256,10 +262,8 @@ def _accept_global(spec: Spec, target: jit.Target) -> Spec:
         not spec.is_runtime and all(desc.is_plain for desc in spec.descs.values() if desc is not dst),
         "a layout is open or blocked",
     )
-    require(all(size == 1 for size in dst.shape[2:]), "an image has several windows")
-    is_whole = spec.window is None or all(map(_covers, spec.window.axes, src.shape[2:]))
-    require(is_whole, "the window is not the whole image")
-    require("indices" not in spec.descs and src.dtype is not s32, "only f32 values can be reduced")
+    require(is_global(spec), "the window is not the whole image")
+    require(not spec.record and src.dtype is not s32, "only f32 values can be reduced")
     require(src.shape[1] < target.lanes or not plan.is_contiguous(src, 1), "channels fill the vectors")
     require(not dst.blocks, "dst is blocked")
     require_types(spec, spec.descs, jit.CONVERTIBLE)
@@ -285,5 +289,5 @@ def _schedule_global(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedu
 
 POOLING = (
     Implementation("rows", _accept_global, _schedule_global),
-    *plan.implementations("window", _pooling_rules, _schedule_pooling),
+    *plan.implementations("window", pooling_rules, _schedule_pooling),
 )

@@ -134,18 +134,24 @@ def _rules(spec: Spec) -> Rules:
     return {axis: Sampling() for axis in spec.axes}
 
 
+def table_step(spec: ResamplingSpec, axis: int, arena: int, target: jit.Target) -> tuple[Step, int]:
+    """The step that writes an axis's table at `arena`, and where that ends."""
+    outputs = spec["dst"].shape[axis]
+    pitch = jit.known(jit.round_up(outputs * s32.itemsize, jit.CACHE_LINE))
+    kernel = TableKernel(spec.algorithm, spec.coordinates, spec.rounding, spec.cubic_a, spec.scale(axis))
+    table = Table(spec["src"].shape[axis], outputs, Address(ARENA, arena), pitch)
+    return Step(program(kernel, target), table, outputs), arena + 2 * TAPS[spec.algorithm] * pitch
+
+
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     assert isinstance(spec, ResamplingSpec)
     src, dst, (epilogue, names) = spec["src"], spec["dst"], spec.epilogue()
     steps, tables, pitches, arena = [], [], [0] * src.ndim, arena_end(tensors)
     for axis in spec.axes:
-        outputs = dst.shape[axis]
-        pitches[axis] = jit.known(jit.round_up(outputs * s32.itemsize, jit.CACHE_LINE))
-        kernel = TableKernel(spec.algorithm, spec.coordinates, spec.rounding, spec.cubic_a, spec.scale(axis))
-        table = Table(src.shape[axis], outputs, Address(ARENA, arena), pitches[axis])
-        steps.append(Step(program(kernel, target), table, outputs))
-        tables.append(Tensor(ARENA, MemoryDesc((outputs, *[1] * (src.ndim - 1 - axis)), s32), arena))
-        arena += 2 * TAPS[spec.algorithm] * pitches[axis]
+        tables.append(Tensor(ARENA, MemoryDesc((dst.shape[axis], *[1] * (src.ndim - 1 - axis)), s32), arena))
+        step, arena = table_step(spec, axis, arena, target)
+        steps.append(step)
+        pitches[axis] = step.parameters.pitch
     interpolation = _Interpolation(spec.algorithm, _reach(spec, target.lanes))
     operands = [tensors[name] for name in names]
     work = Work(

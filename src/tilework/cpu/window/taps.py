@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilework import jit
+from tilework.cpu.blocks import leaves
 from tilework.cpu.window.axes import Axis, Repeat, Span, lane_numbers, narrow
 from tilework.cpu.window.shapes import rows_under_way, unrolled
 from tilework.cpu.window.tiles import Band, Shape, Tile
+from tilework.expr import Expr
 from tilework.jit import Int, Value, Var, View
 from tilework.layout import DataType, f32
 from tilework.specs.window import Slide
@@ -29,6 +31,7 @@ class Reading(NamedTuple):
     dtype: DataType = f32
     padding: float = 0
     zero_points: Sequence[Value] = ()  # are subtracted: one for each column of outputs
+    formula: Expr | None = None  # of src and the further sources
 
 
 class Read(NamedTuple):
@@ -109,28 +112,34 @@ class _Column(NamedTuple):
     exists: Value | None  # unless that is certain
 
 
-def _load(tile: Tile, reading: Reading, line: View, start: Int, taps: int, column: _Column) -> list[Value]:
+def _load(
+    tile: Tile, reading: Reading, lines: Sequence[View], start: Int, taps: int, column: _Column
+) -> list[Value]:
     """A vector for each of a group of taps along the lanes."""
     axis, lanes = tile.nest.axes[-1], tile.lanes
     rule, exists = axis.rule, column.exists
 
-    def prepared(loaded: Value, mask: Value | None = None) -> Value:
-        value = jit.convert(loaded, reading.dtype)
+    def prepared(loaded: Sequence[Value], mask: Value | None = None) -> Value:
+        if reading.formula is not None:
+            loaded = [jit.evaluate(reading.formula, leaves(loaded), lanes)]
+        value = jit.convert(loaded[0], reading.dtype)
         if reading.zero_points:
             value -= reading.zero_points[column.uses[0][0]]
-        is_zero_filled = exists is None and reading.padding == 0 and not reading.zero_points
+        is_as_stored = not reading.zero_points and reading.formula is None
+        is_zero_filled = exists is None and reading.padding == 0 and is_as_stored
         inside = _both(exists, mask)
         return value if inside is None or is_zero_filled else jit.select(inside, value, reading.padding)
 
     if axis.is_plain:
-        return [prepared(line.at(start).load(lanes, tile.left))]
+        return [prepared([line.at(start).load(lanes, tile.left) for line in lines])]
     if isinstance(rule, Repeat):
-        return [prepared(_spread(tile, line, rule))]
+        return [prepared([_spread(tile, line, rule) for line in lines])]
     assert isinstance(rule, Slide)
     vectors = []
     for offset in range(0, (lanes - 1) * rule.stride + taps, lanes):
         mask = None if tile.is_interior else inside_lanes(axis, start + offset, lanes)
-        vectors.append(prepared(line.at(start + offset).base.load(line.dtype, lanes, mask), mask))
+        loaded = [line.at(start + offset).base.load(line.dtype, lanes, mask) for line in lines]
+        vectors.append(prepared(loaded, mask))
     return [jit.pick(vectors, range(tap, tap + lanes * rule.stride, rule.stride)) for tap in range(taps)]
 
 
@@ -232,7 +241,7 @@ class Windows:
     ) -> Iterator[Read]:
         for column in self._columns:
             offset, uses, safe_offset, exists = column
-            line = tile.nest.src.at(*inputs, 0).at(safe_offset, 0)
-            for tap, value in enumerate(_load(tile, reading, line, start, taps, column)):
+            lines = [view.at(*inputs, 0).at(safe_offset, 0) for view in (tile.nest.src, *tile.nest.sources)]
+            for tap, value in enumerate(_load(tile, reading, lines, start, taps, column)):
                 position = *inputs[:-1], inputs[-1] + offset, start + tap
                 yield Read(value, exists, position, offset, [(user, (k, tap)) for user, k in uses])

@@ -27,6 +27,7 @@ class Nest(NamedTuple):
     operands: tuple[View, ...]  # of the epilogue
     own: tuple[View, ...]  # the operator's: weights, or indices
     pitches: tuple[Int, ...]  # the operator's: for each axis, what one tap further adds
+    sources: tuple[View, ...] = ()  # the operator's, indexed by input like src
 
 
 class Shape(NamedTuple):
@@ -36,6 +37,7 @@ class Shape(NamedTuple):
     lanes: int
     rows: int = 1
     prefetches: bool = False
+    period: int = 0  # if not 0, each of the columns stands for so many outputs
 
 
 class Band(NamedTuple):

@@ -21,7 +21,7 @@ SHAPES = {
 }
 
 
-def _stand_in(name: str, shape: Ints, like: Node) -> Node:
+def stand_in(name: str, shape: Ints, like: Node) -> Node:
     if len(shape) != like.ndim or any(size < 0 for size in shape):
         raise InvalidArguments(f"{name} must hold {like.ndim} sizes, got {describe(shape)}")
     return build.full(shape, 0, like.dtype)
@@ -72,7 +72,7 @@ def _backward_data(transposed: bool) -> Builder:
             return images.restored(
                 images.convolved(dtype, y, weights, None, window, groups, True), data_format
             )
-        x = images.channels_first(_stand_in("dst_shape", dst_shape, y), data_format)
+        x = images.channels_first(stand_in("dst_shape", dst_shape, y), data_format)
         window = images.window_over(x, kernel, *geometry)
         return images.restored(
             build.conv_backward_data(y, weights, x.shape, window, groups, dtype=dtype), data_format
@@ -99,7 +99,7 @@ def _backward_weights(transposed: bool) -> Builder:
         accumulation_mode: Accumulation = "strict",
     ) -> Node:
         x, y = (images.channels_first(image, data_format) for image in (src, diff_dst))
-        shape = images.spatial_last(_stand_in("weights_shape", weights_shape, x), weights_format).shape
+        shape = images.spatial_last(stand_in("weights_shape", weights_shape, x), weights_format).shape
         window = _window(transposed, x, y, shape[2:], (strides, pads_begin, pads_end, dilations, auto_pad))
         result = build.conv_backward_weights(x, y, window, groups, transposed, dtype)
         if result.shape != shape:

@@ -170,6 +170,10 @@ def interpolate(
     data_format: Format = "NXC",
 ) -> Node:
     x = channels_first(src, data_format)
+    return restored(resampling(x, mode, coordinate_transformation_mode, sizes, scales)(x), data_format)
+
+
+def resampling(x: Node, mode: str, coordinates: str, sizes: Ints, scales: Floats) -> Resample:
     if len(sizes) + len(scales) != x.ndim - 2 or (sizes and scales) or not all(0 < s < 2**31 for s in scales):
         raise InvalidArguments(f"give {x.ndim - 2} sizes or as many scales above 0, got {sizes} and {scales}")
     size = (
@@ -181,13 +185,18 @@ def interpolate(
             for n, scale in zip(x.shape[2:], scales, strict=True)
         )
     )
-    algorithm = "nearest" if mode == "nearest" else "linear"
-    return restored(Resample(size, algorithm, coordinate_transformation_mode)(x), data_format)
+    return Resample(size, "nearest" if mode == "nearest" else "linear", coordinates)
 
 
 def bias_add(dtype: DataType, src: Node, bias: Node, *, data_format: Format = "NXC") -> Node:
     x = channels_first(src, data_format)
     return restored(build.apply(lambda x, b: x + b, x, _per_channel(x, bias), dtype=dtype), data_format)
+
+
+def aligned_slope(src: Node, slope: Node, data_format: Format) -> Node:
+    """A slope with one axis has a value for each channel."""
+    is_first = slope.ndim == 1 and src.ndim > 2 and data_format == "NCX"
+    return build.reshape(slope, (slope.size, *(1,) * (src.ndim - 2))) if is_first else slope
 
 
 def prelu(
@@ -198,8 +207,7 @@ def prelu(
     data_format: Format = "NXC",
     per_channel_broadcast: bool = True,
 ) -> Node:
-    if slope.ndim == 1 and src.ndim > 2 and per_channel_broadcast and data_format == "NCX":
-        slope = build.reshape(slope, (slope.size, *(1,) * (src.ndim - 2)))
+    slope = aligned_slope(src, slope, data_format) if per_channel_broadcast else slope
     return build.apply(expr.prelu, src, build.expand(slope, src.shape), dtype=dtype)
 
 

@@ -10,7 +10,7 @@ from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import Expr, rows
 from tilework.graph import build
-from tilework.graph.api import convolution_gradients, images
+from tilework.graph.api import convolution_gradients, gradients, images
 from tilework.graph.api.schema import Builder, Floats, Ints
 from tilework.graph.nodes import Node, describe
 from tilework.layout import DataType, f32, s32
@@ -276,15 +276,12 @@ BUILDERS: dict[str, Builder] = {
     "Dequantize": _static(is_encoding=False),
     "DynamicQuantize": _dynamic(is_encoding=True),
     "DynamicDequantize": _dynamic(is_encoding=False),
+    **gradients.BUILDERS,
 }
 
-_DIFFERENTIABLE = "Abs AvgPool BatchNormTraining Clamp Elu GELU HardSigmoid HardSwish Interpolate"
-_DIFFERENTIABLE += " LayerNorm LogSoftmax MaxPool Mish PReLU ReLU Sigmoid SoftMax SoftPlus Sqrt Tanh"
-_GRADIENTS = [f"{kind}Backward" for kind in _DIFFERENTIABLE.split()]
 
 # The kinds that are left to the caller, and why.
 UNSUPPORTED = {
     "Wildcard": "it stands for an operation of the caller's",
     "Dropout": "there is no random number generator",
-    **dict.fromkeys(_GRADIENTS, "only forward operations are compiled"),
 }

@@ -22,7 +22,8 @@ KINDS = frozenset({*kinds.BUILDERS, *kinds.UNSUPPORTED, END})
 _SPELLINGS = {kind.lower(): kind for kind in KINDS}
 
 # The attribute that a kind may take as its last input instead.
-_AS_DATA = {kind: "axes" for kind in KINDS if kind.startswith("Reduce")} | {"Interpolate": "sizes"} | SHAPES
+_AS_DATA = {kind: "axes" for kind in KINDS if kind.startswith("Reduce")} | SHAPES
+_AS_DATA |= {"Interpolate": "sizes", "InterpolateBackward": "sizes", "AvgPoolBackward": "src_shape"}
 
 
 class Op:
@@ -55,8 +56,10 @@ class Op:
                     )
             self.inputs, self.outputs = tuple(inputs), tuple(outputs)
             # The input, if any, whose values decide the shape of the result.
-            has_shaper = self.kind in _AS_DATA and len(inputs) == 2 + (self.kind in SHAPES)
-            self.shaper = inputs[-1] if has_shaper else None
+            has_one_more = (
+                self.kind in _AS_DATA and len(inputs) == schema(kinds.BUILDERS[self.kind]).inputs.stop
+            )
+            self.shaper = inputs[-1] if has_one_more else None
             self.obstacle = self._obstacle()  # why it is not supported, if it is not
             if self.kind == END and (len(inputs), len(outputs)) != (1, 0):
                 raise InvalidArguments("it takes one input and no output")

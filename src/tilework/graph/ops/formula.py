@@ -19,6 +19,16 @@ from tilework.specs.spec import Spec
 IDENTITY = expr.operand(0)
 
 
+def largest(inputs: Sequence[Node]) -> Node:
+    """The input whose layout an elementwise result should follow."""
+
+    def weight(x: Node) -> int:
+        shape = x.inputs[0].shape if isinstance(x.op, Expand) else x.shape
+        return sum(not sizes.same(size, 1) for size in shape) * 2 + (not x.is_constant)
+
+    return max(inputs, key=weight)
+
+
 @dataclass(frozen=True)
 class Formula(Primitive):
     """`formula` of inputs that have one rank and broadcast, computed as `FusedSpec` says.
@@ -53,11 +63,7 @@ class Formula(Primitive):
         return [Type(shape, self.dtype)]
 
     def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        def weight(x: Node) -> int:
-            shape = x.inputs[0].shape if isinstance(x.op, Expand) else x.shape
-            return sum(not sizes.same(size, 1) for size in shape) * 2 + (not x.is_constant)
-
-        return orders[max(node.inputs, key=weight)]
+        return orders[largest(node.inputs)]
 
     def arguments(self, node: Node) -> Sequence[str]:
         return [*(f"in{index}" for index in range(len(node.inputs))), "out0"]

@@ -18,6 +18,7 @@ from tilework.specs.post_ops import PostOp
 from tilework.specs.resampling import ResamplingSpec
 from tilework.specs.spec import Spec
 from tilework.specs.window import Window
+from tilework.specs.window_gradients import PoolingBackwardSpec, ResamplingBackwardSpec
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,36 @@ class Resample(_KeepsLayout):
     def spec(self, **descs: Any) -> Spec:
         rules = self.algorithm, self.coordinates, self.rounding, self.scales, self.cubic_a
         return ResamplingSpec(None, *rules, **descs)
+
+
+@dataclass(frozen=True)
+class ImageBackward(_KeepsLayout):
+    """The gradient of an image of the spatial `size`: from diff_dst, and for max pooling the indices."""
+
+    forward: Pool | Resample
+    size: Shape
+
+    @property
+    def name(self) -> str:
+        return f"{self.forward.name}_backward"
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        (shape, dtype), forward = inputs[0].type, self.forward
+        window = forward.window if isinstance(forward, Pool) else None
+        outputs = window.output_shape(self.name, self.size) if window else forward.size
+        if shape[2:] != outputs:
+            self.fail(f"diff_dst {describe(shape)} does not have the spatial sizes {describe(outputs)}")
+        return [Type((*shape[:2], *self.size), dtype)]
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return *("diff_dst", "indices")[: len(node.inputs)], "diff_src"
+
+    def spec(self, **descs: Any) -> Spec:
+        forward = self.forward.spec(**{name.removeprefix("diff_"): desc for name, desc in descs.items()})
+        if isinstance(forward, PoolingSpec):
+            return PoolingBackwardSpec(None, forward, **descs)
+        assert isinstance(forward, ResamplingSpec)
+        return ResamplingBackwardSpec(None, forward, **descs)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from tilework.torch.aten import convolution_backward, elementwise, indexing, layers, reductions, shapes  # noqa: F401 (they register)
+from tilework.torch.aten import (  # noqa: F401 (they register)
+    convolution_backward,
+    elementwise,
+    images,
+    indexing,
+    layers,
+    norms,
+    reductions,
+    shapes,
+)
 from tilework.torch.aten.attention import tiled_attention
 from tilework.torch.aten.dropout import REWRITES as DROPOUT
 from tilework.torch.aten.resampling import whole_resampling
@@ -17,9 +26,8 @@ from tilework.torch.aten.table import TRANSLATIONS, Call
 __all__ = ["Call", "decompositions", "tiled_attention", "translation", "whole_resampling"]
 
 _ALSO_DECOMPOSED = (
-    *("_adaptive_avg_pool2d_backward", "_log_softmax_backward_data", "_softmax_backward_data", "addcmul"),
-    *("_native_batch_norm_legit", "_native_batch_norm_legit_functional", "native_batch_norm_backward"),
-    *("native_layer_norm_backward", "native_group_norm_backward", "nll_loss_forward", "nll_loss_backward"),
+    *("_log_softmax_backward_data", "_softmax_backward_data", "addcmul"),
+    *("_native_batch_norm_legit", "nll_loss_forward", "nll_loss_backward"),
     *("linalg_vector_norm", "logsumexp", "std", "std_mean", "_weight_norm_interface", "_fused_rms_norm"),
     "grid_sampler_2d",
 )

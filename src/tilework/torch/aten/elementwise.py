@@ -9,6 +9,7 @@ import numpy as np
 
 from tilework import expr
 from tilework.expr import ACTIVATIONS, ELTWISE, Expr
+from tilework.expr.derivatives import eltwise_gradient
 from tilework.graph import build
 from tilework.graph.build import Operand
 from tilework.graph.nodes import Node
@@ -145,6 +146,18 @@ def clamp(call: Call, x: Node, low: Any, high: Any) -> Node:
 @translates("gelu")
 def gelu(call: Call, x: Node, approximate: str) -> Node:
     return formula(call, lambda x: ELTWISE["gelu_erf" if approximate == "none" else "gelu_tanh"](x, 0, 0), x)
+
+
+def _activation_backward(algorithm: str, call: Call, diff: Node, x: Node) -> Node:
+    return formula(call, partial(eltwise_gradient, algorithm, 1, 0), x, diff)
+
+
+@translates("gelu_backward")
+def gelu_backward(call: Call, diff: Node, x: Node, approximate: str) -> Node:
+    return _activation_backward("gelu_erf" if approximate == "none" else "gelu_tanh", call, diff, x)
+
+
+TRANSLATIONS["mish_backward"] = partial(_activation_backward, "mish")
 
 
 @translates("elu")

@@ -1,4 +1,4 @@
-"""Reductions, softmax and the norms."""
+"""Reductions and softmax."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from tilework import expr
 from tilework.expr import Expr, rows
 from tilework.graph import build
 from tilework.graph.nodes import Node
-from tilework.layout import boolean, f32
+from tilework.layout import boolean
 from tilework.torch.aten.table import TRANSLATIONS, Call, require, require_floats, translates
 
 Axes = Sequence[int] | int | None
@@ -70,47 +70,3 @@ def _softmax(call: Call, x: Node, axis: int, *more: Any, **kind: bool) -> Node:
 TRANSLATIONS["_softmax"] = _softmax
 TRANSLATIONS["_log_softmax"] = partial(_softmax, log=True)
 TRANSLATIONS["_safe_softmax"] = partial(_softmax, zero_if_masked=True)
-
-
-def _statistics(call: Call, x: Node, axes: Sequence[int], eps: float) -> list[Node]:
-    """The mean and the inverse deviation, which a backward pass reads."""
-    formulas = rows.mean, lambda x: expr.apply("rsqrt", rows.variance(x) + eps)
-    return [
-        build.reshape(
-            build.reduce(formula, x, axes, dtype=type.dtype if type else f32), type.shape if type else ()
-        )
-        for formula, type in zip(formulas, call.types[1:], strict=True)
-    ]
-
-
-@translates("native_layer_norm")
-def layer_norm(
-    call: Call, x: Node, shape: Sequence[int], scale: Node | None, shift: Node | None, eps: float
-) -> list[Node]:
-    require_floats(x)
-    axes = range(x.ndim - len(shape), x.ndim)
-    return [build.layer_norm(x, axes, scale, shift, eps), *_statistics(call, x, axes, eps)]
-
-
-@translates("native_group_norm")
-def group_norm(call: Call, x: Node, scale: Node | None, shift: Node | None, *more: Any) -> list[Node]:
-    require_floats(x)
-    batch, channels, pixels, groups, eps = more
-    grouped = build.reshape(x, (batch, groups, channels // groups * pixels))
-    return [build.group_norm(x, groups, scale, shift, eps), *_statistics(call, grouped, [2], eps)]
-
-
-@translates("_native_batch_norm_legit_no_training")
-def batch_norm(
-    call: Call,
-    x: Node,
-    scale: Node | None,
-    shift: Node | None,
-    mean: Node,
-    variance: Node,
-    momentum: float,
-    eps: float,
-) -> list[Node]:
-    require_floats(x)
-    unused = [build.full(type.shape, 0, type.dtype) for type in call.types[1:] if type]
-    return [build.batch_norm(x, mean, variance, scale, shift, eps), *unused]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._prims_common import suggest_memory_format
 
 from tilework.torch.aten.overrides import overriding
 from tilework.torch.tensors import Tensor
@@ -21,8 +22,16 @@ def _with_sizes(operator: Any, x: Tensor, size: Any, *more: Any) -> Tensor:
     return operator(x, upsample_compute_output_size(x.shape, size, scales), *options, *(scales or ()))
 
 
+def _gradient_shape(diff: Tensor, size: Any, shape: Any, *more: Any, **named: Any) -> Tensor:
+    """PyTorch's own rule for these cannot take symbolic sizes."""
+    return torch.empty(shape, dtype=diff.dtype, device=diff.device, memory_format=suggest_memory_format(diff))
+
+
 _EXPANSIONS: dict[Any, Any] = {}
 for _packet in (getattr(torch.ops.aten, name) for name in _NAMES):
     _EXPANSIONS |= {_packet.default: None, _packet.vec: functools.partial(_with_sizes, _packet.default)}
+for _backward in (getattr(torch.ops.aten, f"{name}_backward").default for name in _NAMES):
+    if torch.DispatchKey.Meta not in _backward.py_kernels:
+        _backward.py_impl(torch.DispatchKey.Meta)(_gradient_shape)
 
 whole_resampling = overriding(_EXPANSIONS)

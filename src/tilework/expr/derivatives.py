@@ -1,0 +1,103 @@
+"""Gradients of elementwise formulas, derived from the formulas themselves.
+
+The gradient of the result is carried forward as the operand's tangent, which for one number in and one out
+is the same product. A branch that is not taken then drops out with all its infinities, where a pass in
+reverse would multiply them by zero.
+"""
+
+import math
+from collections.abc import Callable
+
+from tilework.expr.formulas import ELTWISE, power
+from tilework.expr.graph import Expr, apply, constant, fold, operand, rewrite, substitute, where
+
+_ZERO = constant(0)
+_X, _DIFF, _Y = operand(0), operand(1), operand(2)
+
+# oneDNN's algorithms whose gradient can be found from dst. Those with a slope need it to be 0 or more.
+FROM_RESULT = ("relu", "elu", "tanh", "sqrt", "logistic", "exp", "clip_v2")
+
+
+def _bell(x: Expr, width: float, height: float) -> Expr:
+    return apply("exp", x * x * (-1 / width)) * height
+
+
+# A function's slope, from its argument and its value.
+_SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "abs": lambda x, y: where(x > 0, 1, where(x < 0, -1, 0)),
+    "cos": lambda x, y: -apply("sin", x),
+    "erf": lambda x, y: _bell(x, 1, 2 / math.sqrt(math.pi)),
+    "exp": lambda x, y: y,
+    "expm1": lambda x, y: apply("exp", x),
+    "log": lambda x, y: 1 / x,
+    "logistic": lambda x, y: apply("multiply_add", -y, y, y),
+    "normal_cdf": lambda x, y: _bell(x, 2, 1 / math.sqrt(2 * math.pi)),
+    "rsqrt": lambda x, y: y * y * y * -0.5,
+    "sin": lambda x, y: apply("cos", x),
+    "softplus": lambda x, y: apply("logistic", x),
+    "sqrt": lambda x, y: 0.5 / y,
+    "tanh": lambda x, y: apply("multiply_add", -y, y, 1),
+}
+
+
+def _plus(a: Expr, b: Expr) -> Expr:
+    return b if a is _ZERO else a if b is _ZERO else a + b
+
+
+def _times(tangent: Expr, factor: Expr, addend: Expr = _ZERO) -> Expr:
+    if tangent is _ZERO:
+        return addend
+    return tangent * factor if addend is _ZERO else apply("multiply_add", tangent, factor, addend)
+
+
+def _tangent(node: Expr, tangents: list[Expr]) -> Expr:
+    """At a tie, `max` and `min` follow their second argument: so ReLU has no slope at 0."""
+    if all(tangent is _ZERO for tangent in tangents) or node.op in ("lt", "le", "eq", "ne", "round"):
+        return _ZERO
+    match node.op, *node.args, *tangents:
+        case op, x, dx if op in _SLOPES:
+            return dx * _SLOPES[op](x, node)
+        case "neg", _, dx:
+            return -dx
+        case "add", _, _, da, db:
+            return _plus(da, db)
+        case "sub", _, _, da, db:
+            return da if db is _ZERO else da - db
+        case "mul", a, b, da, db:
+            return _times(da, b, _times(db, a))
+        case "multiply_add", a, b, _, da, db, dc:
+            return _times(da, b, _times(db, a, dc))
+        case "div", _, b, da, db:
+            return _times(db, -node, da) / b
+        case "max", a, b, da, db:
+            return where(a <= b, db, da)
+        case "min", a, b, da, db:
+            return where(a >= b, db, da)
+        case "where", condition, _, _, _, da, db:
+            return where(condition, da, db)
+        case "pow", x, exponent, dx, _ if exponent.op == "constant":
+            return dx * (power(x, exponent.value - 1) * exponent)
+    raise KeyError(f"{node.op} has no derivative")
+
+
+def gradient(formula: Expr, x: Expr, diff: Expr) -> Expr:
+    """`diff` times the derivative of `formula` by its node `x`."""
+    return fold(formula, _tangent, {x: diff})
+
+
+def _differentiable(algorithm: str, alpha: float, beta: float) -> Expr:
+    if algorithm == "clip":  # unlike clip_v2, it passes the gradient at its upper bound
+        return where(beta < _X, beta, apply("max", _X, alpha))
+    return ELTWISE[algorithm](_X, alpha, beta)
+
+
+def eltwise_gradient(algorithm: str, alpha: float, beta: float, src: Expr, diff: Expr) -> Expr:
+    return substitute(gradient(_differentiable(algorithm, alpha, beta), _X, _DIFF), [src, diff])
+
+
+def eltwise_gradient_from_result(algorithm: str, alpha: float, beta: float, dst: Expr, diff: Expr) -> Expr:
+    """For `FROM_RESULT`. Where these still read src, they compare it with a bound that dst is beyond too."""
+    forward = ELTWISE[algorithm](_X, alpha, beta)
+    exponential = apply("multiply_add", _Y, 1 / alpha if alpha else 0, 1)  # ELU's, below zero
+    known = {apply("exp", _X): exponential, forward: _Y, _X: _Y}
+    return substitute(rewrite(gradient(forward, _X, _DIFF), known), [dst, diff, dst])
