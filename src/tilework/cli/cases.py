@@ -59,7 +59,7 @@ def read_cases(arguments: Sequence[str]) -> list[Case]:
     return cases
 
 
-def _parsers(driver: str) -> dict[str, Callable[[str], Any]]:
+def options_of(driver: str) -> dict[str, Callable[[str], Any]]:
     """A driver's options are the keyword arguments of its `parse`, annotated with their parsers."""
     hints = get_type_hints(DRIVERS[driver], include_extras=True)
     return {name: hint.__metadata__[0] for name, hint in hints.items() if hasattr(hint, "__metadata__")}
@@ -82,7 +82,7 @@ def _options_first(arguments: Sequence[str]) -> list[str]:
 
 def _choices(driver: str, option: str) -> list[_Choice]:
     name, equals, values = option.partition("=")
-    keyword, parsers = _keyword(option), _parsers(driver)
+    keyword, parsers = _keyword(option), options_of(driver)
     if keyword == "batch":
         raise InvalidArguments("write it as --batch=FILE")
     if keyword not in parsers:

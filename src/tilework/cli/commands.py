@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -28,6 +29,8 @@ from tilework.cli.hf import cases as pretrained
 from tilework.cli.hf.llama import LlamaCpp
 from tilework.cli.hf.phases import by_phase
 from tilework.cli.outcome import Failure
+from tilework.cli.replay.gains import Gains
+from tilework.cli.replay.log import Log
 from tilework.cli.words import BadInput
 from tilework.runtime import disk_cache
 
@@ -39,6 +42,7 @@ app = typer.Typer(
 )
 
 _PASS_THROUGH = {"ignore_unknown_options": True}
+_REPLAY_ROUNDS = 5
 _hf_option = partial(typer.Option, rich_help_panel="Options for hf:NAME")
 Arguments = Annotated[
     list[str] | None,
@@ -158,6 +162,27 @@ def bench(
         report.print(Console(highlight=False), heading, labels)
     if any(isinstance(result.ours, Failure) and result.ours.is_fatal for result in report.results):
         raise typer.Exit(1)
+
+
+@app.command()
+def replay(
+    log: Annotated[Path, typer.Argument(help="The output of a program that ran with ONEDNN_VERBOSE=1.")],
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="By default the log's, if there are so many.")
+    ] = None,
+    time: Annotated[float, typer.Option(min=0, max=3600, help="Seconds per library and problem.")] = 0.1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Run the problems of a oneDNN log, and show what Tilework would gain on each and in all."""
+    with _one_line_errors():
+        found = Log.read(log)
+    threads = threads or min(found.threads or tw.get_num_threads(), tw.get_num_threads())
+    peers = [peer for peer in [PEERS["onednn"]] if peer.locate()]
+    gains = Gains.of(found, peers, Settings(threads, time, _REPLAY_ROUNDS, cold=False))
+    if as_json:
+        typer.echo(json.dumps(gains.as_json(), indent=2))
+    else:
+        gains.print(Console(highlight=False))
 
 
 @contextmanager

@@ -41,16 +41,13 @@ class Report:
         machine = [jit.host_cpu_name(), jit.current_target().name, threads, *["cold"] * self.settings.cold]
         console.print(Text.assemble((heading, "bold"), f" ({', '.join(machine)})"), soft_wrap=True)
 
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        table.add_column("Problem", overflow="fold")
         rate = "Gop/s" if any(result.case.problem.operations for result in self.results) else "GB/s"
-        for title in ("Tilework", rate, "Of limit"):
-            table.add_column(title, justify="right", no_wrap=True)
+        table = new_table(["Tilework", rate, "Of limit"])
         for peer in self.peers:
             table.add_column(peer.title, justify="right", overflow="fold")
         for label, result in zip(labels, self.results, strict=True):
             table.add_row(Text(label + " *" * result.is_disturbed), *self._cells(result))
-        (console if console.is_terminal else Console(file=console.file, width=_UNBOUNDED)).print(table)
+        print_table(console, table)
 
         for label, result in zip(labels, self.results, strict=True):
             for name, timing in result.timings.items():
@@ -76,6 +73,18 @@ class Report:
         return [_speed(result, ours), _figure(rate), limit, *peers]
 
 
+def new_table(figures: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("Problem", overflow="fold")
+    for title in figures:
+        table.add_column(title, justify="right", no_wrap=True)
+    return table
+
+
+def print_table(console: Console, table: Table) -> None:
+    (console if console.is_terminal else Console(file=console.file, width=_UNBOUNDED)).print(table)
+
+
 def _peer_cell(result: Result, name: str) -> str:
     timing = result.timings[name]
     if isinstance(timing, Failure):
@@ -86,10 +95,10 @@ def _peer_cell(result: Result, name: str) -> str:
 
 def _speed(result: Result, timing: Timing) -> str:
     tokens = result.case.problem.rated_tokens
-    return f"{_figure(tokens / timing.seconds)} tok/s" if tokens else _duration(timing.seconds)
+    return f"{_figure(tokens / timing.seconds)} tok/s" if tokens else duration(timing.seconds)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     scale, unit = next((each for each in _TIME_UNITS if seconds >= each[0]), _TIME_UNITS[-1])
     return f"{_figure(seconds / scale)} {unit}"
 

@@ -13,9 +13,15 @@ from tilework.cli.contenders.contender import Contender, Peer
 from tilework.cli.contenders.limits import LIMITS
 
 
-def measure(cases: Sequence[Case], ours: Contender, peers: Sequence[Peer], settings: Settings) -> Report:
+def measure(
+    cases: Sequence[Case],
+    ours: Contender,
+    peers: Sequence[Peer],
+    settings: Settings,
+    limits: Sequence[Contender] = LIMITS,
+) -> Report:
     errors = Console(stderr=True)
-    with Race([ours, *LIMITS, *peers], settings) as race:
+    with Race([ours, *limits, *peers], settings) as race:
         # The bar is redrawn only between cases: a refreshing thread would compete for the cores.
         progress = track(
             cases,

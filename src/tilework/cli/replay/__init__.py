@@ -1,0 +1,1 @@
+"""`tilework replay`: the problems of an `ONEDNN_VERBOSE` log, timed again."""
