@@ -59,6 +59,7 @@ from tilework.ops.quantized import QuantizedWeight, dequantize, quantize
 from tilework.ops.reductions import amax, amin, log_softmax, mean, prod, reduce, softmax, sum
 from tilework.ops.reorder import reorder
 from tilework.ops.resampling import interpolate
+from tilework.ops.rnn import RnnWeights, gru, lstm, pack_rnn, rnn
 from tilework.ops.storage import load, save
 from tilework.primitives.dispatch import primitive_cache
 from tilework.runtime.controls import set_max_isa, set_verbose
@@ -91,6 +92,7 @@ __all__ = [
     "OutOfMemory",
     "PackedWeight",
     "QuantizedWeight",
+    "RnnWeights",
     "Scales",
     "SparseDesc",
     "Stream",
@@ -127,6 +129,7 @@ __all__ = [
     "group_norm",
     "grouped_linear",
     "grouped_matmul",
+    "gru",
     "hardsigmoid",
     "hardswish",
     "interpolate",
@@ -138,6 +141,7 @@ __all__ = [
     "log",
     "log_softmax",
     "lp_pool",
+    "lstm",
     "matmul",
     "max_pool",
     "maximum",
@@ -147,6 +151,7 @@ __all__ = [
     "mul",
     "pack",
     "pack_experts",
+    "pack_rnn",
     "post_ops",
     "prelu",
     "primitive_cache",
@@ -157,6 +162,7 @@ __all__ = [
     "relu",
     "reorder",
     "rms_norm",
+    "rnn",
     "rotary_embedding",
     "rsqrt",
     "save",

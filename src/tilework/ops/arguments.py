@@ -15,7 +15,7 @@ from tilework.primitives import dispatch
 from tilework.runtime.calls import Call, NewArray, Operand, common_engine
 from tilework.runtime.engine import Engine
 from tilework.runtime.interop import Array
-from tilework.runtime.memory import Buffer, Memory
+from tilework.runtime.memory import Buffer, Memory, memory_of
 from tilework.specs.pointwise import MAX_SOURCES, SOURCES
 from tilework.specs.post_ops import Formula
 from tilework.specs.spec import Spec, indexed, stretches_to
@@ -59,6 +59,7 @@ class Arguments:
         self.operation = operation
         self._operands: dict[str, Operand] = {}
         self._new: NewArray | None = None
+        self._several: dict[str, NewArray] = {}
 
     def fail(self, reason: str) -> NoReturn:
         raise InvalidArguments(f"{self.operation}: {reason}")
@@ -169,7 +170,18 @@ class Arguments:
         """Where the arrays read so far lie."""
         return common_engine(self.operation, self._operands.values())
 
+    def new(self, name: str, shape: Sequence[int]) -> MemoryDesc:
+        """One of several new arrays like the first input, which the call returns as a tuple."""
+        desc = self.output(shape, None, None)
+        assert self._new
+        self._several[name], self._new = self._new, None
+        return desc
+
+    def memory(self, name: str, desc: MemoryDesc) -> Memory:
+        """An argument that has been read, under another descriptor of the same elements."""
+        return memory_of(self._operands[name].memory, desc)
+
     def call(self, spec: Spec, engine: Engine | None = None) -> Call:
-        return dispatch.plan(spec, engine=engine or self.engine).call(
-            self.operation, self._operands, self._new
-        )
+        plan = dispatch.plan(spec, engine=engine or self.engine)
+        call = plan.call(self.operation, self._operands, self._new)
+        return call._replace(result=None, several=self._several) if self._several else call

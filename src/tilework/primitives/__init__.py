@@ -39,6 +39,7 @@ from tilework.primitives.layer_gradient_kinds import (
 )
 from tilework.primitives.norm_kinds import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 from tilework.primitives.primitive import Primitive
+from tilework.primitives.rnn_kinds import Rnn, RnnBackward
 from tilework.primitives.window_kinds import Lrn, Pooling, Resampling
 
 __all__ = [
@@ -80,6 +81,8 @@ __all__ = [
     "ResamplingBackward",
     "RmsNorm",
     "RmsNormBackward",
+    "Rnn",
+    "RnnBackward",
     "Rotary",
     "Shuffle",
     "ShuffleBackward",

@@ -31,6 +31,7 @@ from tilework.specs.movement import EmbeddingSpec
 from tilework.specs.pooling import LrnSpec, PoolingSpec
 from tilework.specs.reorder import ReorderSpec
 from tilework.specs.resampling import ResamplingSpec
+from tilework.specs.rnn import RnnBackwardSpec, RnnSpec
 from tilework.specs.sparse import SparseMatmulSpec
 from tilework.specs.spec import Spec
 from tilework.specs.window_gradients import LrnBackwardSpec, PoolingBackwardSpec, ResamplingBackwardSpec
@@ -42,6 +43,8 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     GroupedMatmulSpec: "tilework.cpu.grouped.plan:IMPLEMENTATIONS",
     AttentionSpec: "tilework.cpu.attention.plan:IMPLEMENTATIONS",
     AttentionBackwardSpec: "tilework.cpu.attention.backward.plan:IMPLEMENTATIONS",
+    RnnSpec: "tilework.cpu.rnn.forward:IMPLEMENTATIONS",
+    RnnBackwardSpec: "tilework.cpu.rnn.backward:IMPLEMENTATIONS",
     ReorderSpec: reorder.IMPLEMENTATIONS,
     EmbeddingSpec: "tilework.cpu.indexing:EMBEDDING",
     IndexingSpec: "tilework.cpu.indexing:IMPLEMENTATIONS",

@@ -43,11 +43,11 @@ class Buffer:
         return twin
 
 
-def memory_of(buffer: Buffer) -> Memory:
+def memory_of(buffer: Buffer, desc: MemoryDesc | None = None) -> Memory:
     """The buffer's bytes as they are now: a later change of its handle leaves the result alone."""
     if buffer.engine.device:
         interop.refuse_gpu(buffer.engine.index)
-    return _wrap(buffer._desc, buffer._handle)
+    return _wrap(desc or buffer._desc, buffer._handle)
 
 
 def _wrap(desc: MemoryDesc, handle: NDArray[Any]) -> Memory:

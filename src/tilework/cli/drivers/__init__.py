@@ -17,6 +17,7 @@ from tilework.cli.drivers import (
     pointwise,
     reductions,
     reorder,
+    rnn,
     sdpa,
     sparse,
     windows,
@@ -50,5 +51,6 @@ DRIVERS: dict[str, Callable[..., Problem]] = {
     "embedding": movement.parse_embedding,
     "sdpa": sdpa.parse,
     "attention": sdpa.parse,
+    "rnn": rnn.parse,
     "graph": graph.parse,
 }

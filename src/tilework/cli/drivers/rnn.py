@@ -1,0 +1,209 @@
+"""Recurrent networks, written `l2t50mb32_sic256_slc128`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from ctypes import c_float
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import tilework as tw
+from tilework.cli import syntax
+from tilework.cli.attributes import Attributes
+from tilework.cli.backward import Backward
+from tilework.cli.drivers import rnn_peers
+from tilework.cli.operand import Operands
+from tilework.cli.problem import Problem
+from tilework.cli.syntax import Integer, Tags
+from tilework.cli.tensor import Tensor
+from tilework.cli.values import Uniform, epsilon
+from tilework.errors import InvalidArguments, Unimplemented
+from tilework.specs.rnn import DIRECTIONS, GATES, MATRICES, RESULTS
+
+if TYPE_CHECKING:
+    from tilework.cli.contenders.contender import Call
+    from tilework.cli.contenders.dnnl import Dnnl, Handle
+
+_ALGORITHMS = {f"{'vanilla_' * ('lbr' not in name)}{name}": name for name in GATES}
+_ACTIVATIONS = ("relu", "tanh", "logistic", "undef")
+
+# The types of src, of the other states, of dst, of the bias and c, and of the weights.
+_CONFIGURATIONS = {
+    **{name: (name,) * 5 for name in ("f32", "bf16", "f16")},
+    **{f"{name}f32": (name, name, name, "f32", name) for name in ("bf16", "f16")},
+}
+
+Algorithm = Annotated[str, syntax.one_of_any_case(*_ALGORITHMS)]
+Activation = Annotated[str, syntax.one_of_any_case(*_ACTIVATIONS)]
+Configuration = Annotated[str, syntax.one_of(*_CONFIGURATIONS)]
+Direction = Annotated[str, syntax.one_of(*DIRECTIONS)]
+Propagation = Annotated[str, syntax.one_of("FWD_I", "FWD_D", "BWD_DW")]
+Switch = Annotated[str, syntax.one_of("true", "false")]
+Flags = Annotated[str, syntax.one_of("O", "undef")]
+
+
+class Recurrent(Problem):
+    primitive = tw.primitives.Rnn
+    streamed = "weights_iter"
+    onednn_indices: ClassVar[Mapping[str, int]] = {
+        "src_iter": 2, "src_iter_c": 3, "attention": 4, "dst_iter": 18, "dst_iter_c": 19,
+        "weights_iter": 34, "weights_peephole": 35, "weights_projection": 36,
+    }
+
+    def __init__(self, arguments: dict[str, Tensor], **parameters: Any) -> None:
+        super().__init__(arguments, Attributes(), **parameters)
+        self.outputs = tuple(name for name in RESULTS if name in arguments)
+
+    @property
+    def operations(self) -> int:
+        weights = sum(math.prod(self.tensors[name].shape) for name in MATRICES if name in self.tensors)
+        return 2 * weights * math.prod(self.tensors["src"].shape[:2])
+
+    @property
+    def rounding(self) -> tuple[float, float]:
+        """States are rounded to the type of src after every step, and activations have errors of their own."""
+        error = max(2 * epsilon(self.tensors["src"].numpy_type), 1e-5)
+        return error, error
+
+    @property
+    def grain(self) -> dict[str, int]:
+        return self.tensors["dst"].whole(0, 1, 2)
+
+    def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
+        return _onednn_desc(self, dnnl, descs, None, attr)
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        yield rnn_peers.pytorch(self, tensors)
+
+    def onnx_models(self, operands: Operands) -> list["Call"]:
+        return [rnn_peers.onnx(self, operands)]
+
+
+class RecurrentBackward(Backward):
+    primitive = tw.primitives.RnnBackward
+    onednn_indices = Recurrent.onednn_indices
+    forward: Recurrent
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.forward.operations
+
+    @property
+    def rounding(self) -> tuple[float, float]:
+        return self.forward.rounding
+
+    def magnitude(self, name: str) -> float:
+        """The gradients of results reach 4, and those of parameters are sums over all rows."""
+        is_sum = not name.startswith("diff_src")
+        rows = self.tensors["src"].shape[:2] if name != "diff_attention" else self.tensors["bias"].shape[-1:]
+        return 4 * (math.sqrt(math.prod(rows)) if is_sum else 1)
+
+    def onednn_backward(
+        self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], hint: "Handle", attr: "Handle"
+    ) -> "Handle":
+        results = {
+            name: dnnl.argument_desc(hint, self.onednn_indices.get(name, 17)) for name in self.forward.outputs
+        }
+        return _onednn_desc(self.forward, dnnl, {**descs, **results}, hint, attr)
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
+        raise Unimplemented("its gradients have other layouts")
+
+
+def _onednn_desc(
+    problem: Recurrent, dnnl: "Dnnl", descs: Mapping[str, "Handle"], hint: "Handle | None", attr: "Handle"
+) -> "Handle":
+    algorithm, activation = problem.parameters["algorithm"], problem.parameters["activation"]
+    names = ["src", "src_iter", *["attention"] * algorithm.endswith("augru"), "weights", "weights_iter"]
+    names += ["bias", "dst", "dst_iter"]
+    if algorithm == "lstm":
+        names = [
+            *names[:2],
+            "src_iter_c",
+            *names[2:4],
+            "weights_peephole",
+            "weights_projection",
+            *names[4:],
+            "dst_iter_c",
+        ]
+    backward, training, inference, overwrites = 128, 64, 96, 1
+    kind = backward if hint else training if problem.parameters["training"] else inference
+    first = [kind, *[dnnl.algorithms[f"eltwise_{activation}"]] * (algorithm == "rnn")]
+    first.append([*DIRECTIONS].index(problem.parameters["direction"]) + 1)
+    given = [descs.get(prefix + name) for prefix in ("", "diff_")[: 1 + bool(hint)] for name in names]
+    last = [
+        overwrites if hint else 0,
+        *[c_float(0)] * (2 if algorithm == "rnn" else 0),
+        *[hint] * bool(hint),
+        attr,
+    ]
+    function = f"{'vanilla_' * (algorithm == 'rnn')}{algorithm}_{'backward' if hint else 'forward'}"
+    return dnnl.primitive_desc(function, dnnl.engine, *first, *given, *last)
+
+
+def parse(
+    descriptor: str,
+    *,
+    alg: Algorithm = "vanilla_rnn",
+    activation: Activation = "relu",
+    direction: Direction = "left2right",
+    prop: Propagation = "FWD_I",
+    dir: Propagation = "",
+    cfg: Configuration = "f32",
+    tag: Tags = ("any", "any", "any"),
+    with_peephole: Switch = "false",
+    with_projection: Switch = "false",
+    trivial_strides: Switch = "true",
+    flags: Flags = "O",
+    l: Integer = 0,  # noqa: E741
+    t: Integer = 0,
+    mb: Integer = 0,
+) -> Problem:
+    """`trivial_strides` and `flags` change nothing: the data is dense, and gradients are overwritten."""
+    given = syntax.sizes(descriptor, ("l", "t", "mb", "sic", "slc", "dhc", "dic"))
+    if "sic" not in given or len(tag) != 3:
+        raise InvalidArguments("expected sic, as in l2t50mb32_sic256, and tags for src:weights:dst")
+    layers, steps, batch = l or given.get("l", 1), t or given.get("t", 1), mb or given.get("mb", 2)
+    initial, algorithm, prop = given["sic"], _ALGORITHMS[alg], dir or prop
+    inputs, hidden = given.get("slc", initial), given.get("dhc", initial)
+    state, gates, stack = (
+        given.get("dic", hidden),
+        len(GATES[algorithm]),
+        (layers, len(DIRECTIONS[direction])),
+    )
+    of_src, of_states, of_dst, of_bias, of_weights = _CONFIGURATIONS[cfg]
+    plain = ["abx" if each == "any" else each for each in tag]
+
+    def tensor(shape: tuple[int, ...], dtype: str, layout: str = "abx", bound: float = 1) -> Tensor:
+        return Tensor(shape, dtype, layout, "ABCDE"[: len(shape)], Uniform(-bound, bound))
+
+    def matrix(depth: int, *columns: int) -> Tensor:
+        layout = tag[1] if len(columns) == 2 or tag[1] == "any" else "abx"
+        return tensor((*stack, depth, *columns), of_weights, layout, 1 / math.sqrt(max(depth, 1)))
+
+    arguments = {
+        "src": Tensor((steps, batch, inputs), of_src, plain[0], "tnc", Uniform(-1, 1)),
+        "src_iter": tensor((*stack, batch, initial), of_states),
+        "weights": matrix(inputs, gates, hidden),
+        "weights_iter": matrix(initial, gates, hidden),
+        "bias": tensor((*stack, gates + ("lbr" in algorithm), hidden), of_bias, bound=0.5),
+        "dst": Tensor((steps, batch, state * (2 if direction == "concat" else 1)), of_dst, plain[2], "tnc"),
+        "dst_iter": tensor((*stack, batch, state), of_states),
+    }
+    if algorithm == "lstm":
+        arguments |= dict.fromkeys(("src_iter_c", "dst_iter_c"), tensor((*stack, batch, hidden), of_bias))
+    if algorithm.endswith("augru"):
+        arguments["attention"] = Tensor((steps, batch, 1), of_src, "abx", "tnc", Uniform(0, 1))
+    if with_peephole == "true":
+        arguments["weights_peephole"] = tensor((*stack, 3, hidden), "f32", bound=0.5)
+    if with_projection == "true":
+        arguments["weights_projection"] = matrix(hidden, state)
+    activation = "tanh" if activation == "undef" else activation
+    forward = Recurrent(
+        arguments, algorithm=algorithm, direction=direction, activation=activation, training=prop != "FWD_I"
+    )
+    if prop != "BWD_DW":
+        return forward
+    read = [name for name in arguments if name not in RESULTS]
+    return RecurrentBackward(
+        forward, [*read, *(f"diff_{x}" for x in forward.outputs)], [f"diff_{x}" for x in read]
+    )
