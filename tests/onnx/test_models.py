@@ -101,6 +101,23 @@ def test_recurrent_layers_heed_each_sequences_length(kind):
     )
 
 
+def test_a_recurrent_layer_with_other_activations_in_each_direction():
+    activations = '"HardSigmoid", "Softsign", "Tanh", "Sigmoid", "LeakyRelu", "Tanh"'
+    proto = model(
+        f"""g (float[t, n, 5] x) => (float[t, 2, n, 6] y, float[2, n, 6] h, float[2, n, 6] c) {{
+            y, h, c = LSTM<
+                hidden_size=6, direction="bidirectional", clip=0.7, input_forget=1,
+                activations=[{activations}], activation_alpha=[0.3, 0.1], activation_beta=[0.4]
+            >(x, w, r, b, , , , p)
+        }}""",
+        w=matrix(2, 24, 5),
+        r=matrix(2, 24, 6),
+        b=random(2, 48),
+        p=random(2, 18),
+    )
+    check(proto, {"x": random(7, 3, 5)})
+
+
 @pytest.mark.parametrize("equation", ["bij,bjk,kl->bli", "...ij,...jk,kk", "bij,bjk,kk->b"])
 def test_einsum(equation):
     proto = model(

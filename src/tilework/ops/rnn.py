@@ -79,8 +79,8 @@ def _flattened(operation: str, weights: Weights) -> tuple[Any, ...]:
     )
     if len(counts) != 1 or not PYTORCH_ROLES.keys() >= set(counts):
         Arguments(operation).fail(
-            "weights must come from pack_rnn, or have a list [weight_ih, weight_hh, bias_ih, bias_hh] for each "
-            f"layer and direction, got {weights!r:.200}"
+            "weights must come from pack_rnn, or have a list [weight_ih, weight_hh, bias_ih, bias_hh] "
+            f"for each layer and direction, got {weights!r:.200}"
         )
     return *counts, *itertools.chain.from_iterable(weights)
 
@@ -201,8 +201,8 @@ _gated_plan = gated(_plan)
 def _run(
     mode: str, x: Array, weights: Weights | RnnWeights, h: Array, c: Array, lengths: Any, *options: bool
 ) -> Any:
-    if type(lengths) in (list, tuple):
-        lengths = np.array(lengths, None if lengths else np.int64)
+    if type(lengths) in (list, tuple) and {*map(type, lengths)} == {int}:
+        lengths = np.array(lengths)  # which the gate can read
     if type(weights) is RnnWeights:
         return _gated_plan(mode, x, h, c, lengths, *options, weights)
     return _gated_plan(mode, x, h, c, lengths, *options, *_flattened(mode.partition("_")[0], weights))  # type: ignore[arg-type]

@@ -62,8 +62,8 @@ class Rnn(PrimitiveDesc):
 class RnnBackward(PrimitiveDesc):
     """The gradients that are given a descriptor: `diff_x` for any input or result `x` of the forward pass.
 
-    Those of results are read, and count as zero if they are absent. Those of inputs are overwritten. An execution
-    also takes the forward's inputs and its workspace, in the hint's layouts unless they are described here.
+    Those of results are read, and count as zero if they are absent. Those of inputs are overwritten. An
+    execution also takes the forward's inputs and workspace, in the hint's layouts unless described here.
     """
 
     def __init__(self, *, hint: PrimitiveDesc, attr: Attr | None = None, **descs_and_options: Any) -> None:

@@ -1,4 +1,4 @@
-"""Recurrent networks, in oneDNN's terms. T is time, N the batch, L the layers, D the directions, G the gates."""
+"""Recurrent networks, in oneDNN's terms: time T, batch N, layers L, directions D, gates G, hidden units H."""
 
 from __future__ import annotations
 

@@ -50,6 +50,7 @@ class CompiledGraph:
 
 
 @aten.whole_resampling()
+@aten.whole_networks()
 @aten.tiled_attention()
 def compile_graph(module: Any, examples: Sequence[Any], mode: Any = None, options: Any = None) -> Any:
     """`mode` and `options` tune Inductor, and change nothing here."""

@@ -21,7 +21,7 @@ import torch
 
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.runtime import slabs
-from tilework.torch import changes, clock, snapshot, tracing
+from tilework.torch import changes, clock, sequences, snapshot, tracing
 from tilework.torch.calls import Call
 from tilework.torch.capture import Capture, Padding
 from tilework.torch.intricacy import TooIntricate
@@ -158,6 +158,28 @@ class Forward:
         return None
 
 
+class RecurrentForward(Forward):
+    """No graph could be traced over a `PackedSequence`, whose sizes are data."""
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        own = super().__wrapped__
+
+        def forward(*args: Any, lengths: Any = None, **keywords: Any) -> Any:
+            return (
+                own(*args, **keywords)
+                if lengths is None
+                else sequences.with_lengths(self.module, *args, lengths=lengths)
+            )
+
+        return forward
+
+    def __call__(self, input: Any, hx: Any = None) -> Any:
+        if sequences.can_pad(self.module, input) and not tracing.thread.is_tracing:
+            return sequences.padded(super().__call__, self.module, input, hx)
+        return super().__call__(input, hx)
+
+
 def _traced(capture: Callable[..., Capture]) -> Capture:
     """With all sizes symbolic if that is practical. Else those of images are pinned, and then lengths too."""
     try:
@@ -195,5 +217,7 @@ def optimize(
         if type(module).forward is not torch.nn.Module.forward and not isinstance(
             module, torch.nn.Identity | torch.nn.Dropout
         ):
-            vars(module)["forward"] = Forward(module, settings)
+            vars(module)["forward"] = (RecurrentForward if sequences.is_stock(module) else Forward)(
+                module, settings
+            )
     return fast

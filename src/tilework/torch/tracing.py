@@ -154,6 +154,7 @@ class Trace:
                     holder[name] = tensor
 
     @aten.whole_resampling()
+    @aten.whole_networks()
     def _graph(self, function: Callable[..., Any], examples: Sequence[Tensor]) -> Any:
         return make_fx(function, aten.decompositions(), "symbolic", _allow_non_fake_inputs=True)(*examples)
 

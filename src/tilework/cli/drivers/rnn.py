@@ -45,8 +45,14 @@ class Recurrent(Problem):
     primitive = tw.primitives.Rnn
     streamed = "weights_iter"
     onednn_indices: ClassVar[Mapping[str, int]] = {
-        "src_iter": 2, "src_iter_c": 3, "attention": 4, "dst_iter": 18, "dst_iter_c": 19,
-        "weights_iter": 34, "weights_peephole": 35, "weights_projection": 36,
+        "src_iter": 2,
+        "src_iter_c": 3,
+        "attention": 4,
+        "dst_iter": 18,
+        "dst_iter_c": 19,
+        "weights_iter": 34,
+        "weights_peephole": 35,
+        "weights_projection": 36,
     }
 
     def __init__(self, arguments: dict[str, Tensor], **parameters: Any) -> None:
@@ -60,7 +66,7 @@ class Recurrent(Problem):
 
     @property
     def rounding(self) -> tuple[float, float]:
-        """States are rounded to the type of src after every step, and activations have errors of their own."""
+        """States are rounded to the type of src after every step, and activations are not exact."""
         error = max(2 * epsilon(self.tensors["src"].numpy_type), 1e-5)
         return error, error
 

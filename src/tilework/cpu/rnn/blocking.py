@@ -97,7 +97,7 @@ class Blocker(NamedTuple):
         return clamp(self.cycles(stages, rows) // (2 * _MEETING_CYCLES), 1, available)
 
     def share(self, available: Int) -> Sharing:
-        script, (steps, batch, channels) = self.script, self.sizes
+        script, (steps, batch, _) = self.script, self.sizes
         threads = sharing.threads_for(self.total_cycles, available)
         least = minimum(ceil_div(threads, self.ways), maximum(batch, 1))
         groups = round_up(ceil_div(maximum(batch, 1), _GROUP_ROWS), least)

@@ -70,7 +70,7 @@ class StageTask:
         return length > self._way.start + turn * self._way.pace
 
     def _list_rows(self, product: Product, top: Int, rows: Int) -> tuple[Pointer, Pointer]:
-        """The rows' addresses, with the last repeated to fill a tile, and a running count of the live ones."""
+        """The rows' addresses, with the last repeated to fill a tile, and a running count of live rows."""
         addresses, counts = (jit.stack((MOST_TASK_ROWS + MOST_ROWS + 1) * jit.WORD) for _ in range(2))
         first, group = self._turn.turn - int(product.is_late), self._turn.rows
         turn, row = (

@@ -26,7 +26,7 @@ def packed_depth(target: jit.Target, dtype: DataType) -> int:
 def packed_layout(
     target: jit.Target, weights: MemoryDesc, has_gates: bool, transposed: bool = False
 ) -> MemoryDesc:
-    """For weights [..., in, gates, out] or [..., in, out]. A product sums over `in`, or if `transposed` `out`."""
+    """For weights [..., in, gates, out] or [..., in, out]. A `transposed` product sums over `out`."""
     *outer, out = string.ascii_lowercase[: weights.ndim]
     inputs = outer.pop(-2 if has_gates else -1)
     summed, columns = (out, inputs) if transposed else (inputs, out)

@@ -76,15 +76,11 @@ def tensor_scatter(
     return build.along(cache, build.expand(places, new.shape), axis).scatter(new)
 
 
-def reversed_sequences(x: Node, lengths: Node, batch_axis: int, time_axis: int) -> Node:
+@operator("ReverseSequence")
+def reverse_sequence(at: Site, x: Node, lengths: Node, *, batch_axis: int, time_axis: int) -> Node:
     ends = build.reshape(lengths, positions(x, batch_axis).shape)
     sources = build.apply(lambda t, n: expr.where(t < n, n - 1 - t, t), positions(x, time_axis), ends)
     return build.along(x, build.expand(sources, x.shape), time_axis).gather()
-
-
-@operator("ReverseSequence")
-def reverse_sequence(at: Site, x: Node, lengths: Node, *, batch_axis: int, time_axis: int) -> Node:
-    return reversed_sequences(x, lengths, batch_axis, time_axis)
 
 
 @operator("OneHot")

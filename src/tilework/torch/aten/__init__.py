@@ -19,11 +19,12 @@ from tilework.torch.aten import (  # noqa: F401 (they register)
 )
 from tilework.torch.aten.attention import tiled_attention
 from tilework.torch.aten.dropout import REWRITES as DROPOUT
+from tilework.torch.aten.recurrent import whole_networks
 from tilework.torch.aten.resampling import whole_resampling
 from tilework.torch.aten.rewrites import REWRITES
 from tilework.torch.aten.table import TRANSLATIONS, Call
 
-__all__ = ["Call", "decompositions", "tiled_attention", "translation", "whole_resampling"]
+__all__ = ["Call", "decompositions", "tiled_attention", "translation", "whole_networks", "whole_resampling"]
 
 _ALSO_DECOMPOSED = (
     *("_log_softmax_backward_data", "_softmax_backward_data", "addcmul"),
