@@ -45,6 +45,13 @@ class Operand:
             self._read_nibbles()
         return self
 
+    def assign(self, values: Array) -> None:
+        """Write these by logical index, and zeros as padding."""
+        padding = [(0, padded - size) for padded, size in zip(self._padded_shape, values.shape, strict=True)]
+        self._by_axis[...] = (np.pad(values, padding) if self.tensor.blocks else values).reshape(
+            self._by_axis.shape
+        )
+
     def poison(self) -> "Operand":
         """Set every bit, which is a NaN in each floating type, so that unwritten elements show."""
         self.bytes.fill(0xFF)

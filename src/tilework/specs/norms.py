@@ -1,7 +1,7 @@
 """Layer, RMS, group and batch normalisation. They differ in what a row is, and in little else."""
 
 from collections.abc import Iterator, Mapping
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,6 +129,20 @@ class NormSpec(FormulaSpec):
     def _updates(self, values: Mapping[str, Expr]) -> dict[str, Expr]:
         return {}
 
+    def _statistics(self, x: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        mean = x.mean(self.row_axes, keepdims=True) if self.is_centred else np.zeros(())
+        return mean, np.square(x - mean).mean(self.row_axes, keepdims=True)
+
+    def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
+        found = super().references(arrays)
+        if not self.global_stats and any(name in self.descs for name in _STATISTICS):
+            x = arrays["src"].astype(np.float64) + arrays.get("residual", 0)
+            for name, values in zip(
+                _STATISTICS, self._statistics(x.reshape(self.grouped(x.shape))), strict=True
+            ):
+                found |= {name: values.squeeze(self.row_axes)} if name in self.descs else {}
+        return found
+
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
         shape = arrays["src"].shape
         x = (arrays["src"] + arrays.get("residual", 0)).reshape(self.grouped(shape))
@@ -137,8 +151,7 @@ class NormSpec(FormulaSpec):
                 arrays[name].reshape(self.per_row(shape)) if name in arrays else 0 for name in _STATISTICS
             )
         else:
-            mean = x.mean(self.row_axes, keepdims=True) if self.is_centred else 0
-            variance = np.square(x - mean).mean(self.row_axes, keepdims=True)
+            mean, variance = self._statistics(x)
         result = (x - mean) / np.sqrt(variance + self.eps)
         for name, ufunc in (("scale", np.multiply), ("shift", np.add)):
             if name in arrays:

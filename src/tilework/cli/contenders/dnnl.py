@@ -22,6 +22,7 @@ _QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
 _ALGORITHMS: tuple[int, ...] = (*range(0x20, 0x35), *range(0x1FFF0, 0x1FFFD))  # eltwise, binary
 _ALGORITHMS += (*range(0x2FFF2, 0x2FFFB), 0x30000, 0x30001)  # reduction, softmax
 _ALGORITHMS += (0x1FF, 0x2FF, 0x3FF, 0xAFF, 0xBFF, 0x2FFF0, 0x2FFF1)  # pooling, LRN, resampling
+_ALGORITHMS += (*range(0x100, 0x107),)  # eltwise whose backward pass reads dst
 _ALGORITHMS += (0x1, 0xA)  # direct convolution and deconvolution
 _FILES = ("libdnnl.so.3", "libdnnl.3.dylib")
 

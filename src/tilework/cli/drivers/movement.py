@@ -10,18 +10,19 @@ import numpy as np
 import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes
-from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle
+from tilework.cli.backward import DataDirection
+from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.contenders.ort import Graph
+from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
 from tilework.cli.drivers.streaming import (
     AROUND_ZERO,
-    Direction,
     ManySources,
     Streaming,
     shapes,
     sources,
     tensor,
 )
-from tilework.cli.problem import Arrays
+from tilework.cli.problem import Arrays, Problem
 from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Tag, Tags, Type
 from tilework.cli.tensor import Array, Tensor
@@ -80,8 +81,8 @@ def parse_concat(
     return Concat(arguments, Attributes(quantization=attr_scales), axis=axis)
 
 
-class Shuffle(Streaming):
-    primitive = tw.primitives.Shuffle
+class Shuffle(Differentiable):
+    primitive, onednn_kind = tw.primitives.Shuffle, "shuffle"
 
     @property
     def grain(self) -> dict[str, int]:
@@ -95,14 +96,8 @@ class Shuffle(Streaming):
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return self._call(tw.channel_shuffle, arrays)
 
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        arguments = (
-            descs["src"],
-            descs["dst"],
-            self.parameters["axis"],
-            c_int64(self.parameters["group_size"]),
-        )
-        return dnnl.primitive_desc("shuffle_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, attr)
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
+        return (), (self.parameters["axis"], c_int64(self.parameters["group_size"]))
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -110,17 +105,23 @@ class Shuffle(Streaming):
         yield self._call(torch.channel_shuffle, tensors)
 
 
+class ShuffleBackward(Gradient):
+    primitive = tw.primitives.ShuffleBackward
+    rounding = 0, 0
+
+
 def parse_shuffle(
     descriptor: str,
     *,
-    dir: Direction = "FWD_D",
+    dir: DataDirection = "FWD_D",
     group: Integer = 1,
     axis: Integer = 1,
     dt: Type = "f32",
     tag: Tag = "abx",
-) -> Shuffle:
+) -> Problem:
     src = tensor(syntax.dims(descriptor), dt, tag)
-    return Shuffle({"src": src, "dst": src}, Attributes(), axis=axis, group_size=group)
+    problem = Shuffle({"src": src, "dst": src}, Attributes(), axis=axis, group_size=group)
+    return ShuffleBackward(problem) if dir == "BWD_D" else problem
 
 
 class Rotary(Streaming):

@@ -1,35 +1,37 @@
 """The normalisations: `lnorm` takes a shape, `gnorm` and `bnorm` take `[gN][mbN]icN[idN][ihN][iwN]`."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_float, c_int64
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, PostOps
-from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle
+from tilework.cli.backward import JointDirection
+from tilework.cli.contenders.dnnl import BACKWARD, BACKWARD_DATA, Dnnl
 from tilework.cli.contenders.ort import Graph
+from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
 from tilework.cli.drivers.ip import image
 from tilework.cli.drivers.streaming import (
+    AROUND_ZERO,
     POSITIVE,
-    Direction,
-    Streaming,
     tensor,
 )
-from tilework.cli.problem import Arrays
+from tilework.cli.problem import Arrays, Problem
 from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Tags, Types
 from tilework.cli.tensor import Array, Tensor, row_major
-from tilework.cli.values import Uniform
+from tilework.cli.values import SmallIntegers, Uniform
 from tilework.errors import InvalidArguments, Unimplemented
+from tilework.primitives import PrimitiveDesc
 from tilework.specs.norms import GroupNormSpec
 
 EPS = 1e-5
 
-# benchdnn's letters for oneDNN's flags: given statistics, scale, shift, and no mean.
-_FLAGS = {"G": 0x1, "C": 0x2, "H": 0x4, "M": 0x20}
+# benchdnn's letters for oneDNN's flags: given statistics, scale, shift, a fused ReLU, and no mean.
+_FLAGS = {"G": 0x1, "C": 0x2, "H": 0x4, "R": 0x8, "M": 0x20}
 
 
 def _flags(text: str) -> str:
@@ -41,27 +43,43 @@ def _flags(text: str) -> str:
 Flags = Annotated[str, _flags]
 
 
-class _Norm(Streaming):
+class _Norm(Differentiable):
+    backward: ClassVar[Callable[..., PrimitiveDesc]]
     rounding = 4e-6, 4e-6
 
-    def _dnnl_settings(self) -> tuple[c_float, int]:
-        present = {
-            "G": "variance" in self.tensors,
-            "C": "scale" in self.tensors,
-            "H": "shift" in self.tensors,
-            "M": isinstance(self, RmsNorm),
-        }
-        return c_float(EPS), sum(bit for flag, bit in _FLAGS.items() if present[flag])
+    def __init__(
+        self, arguments: dict[str, Tensor], attributes: Attributes, flags: str, dir: str, **parameters: Any
+    ) -> None:
+        if "R" in flags and (attributes.post_ops or not isinstance(self, BatchNorm)):
+            raise InvalidArguments("only bnorm has the flag R, which takes the place of post-ops")
+        super().__init__(
+            arguments, attributes, global_stats="G" in flags, training=dir != "FWD_I", **parameters
+        )
+        self.flags = flags
+        if "G" not in flags:
+            self.outputs += tuple(name for name in ("mean", "variance") if name in arguments)
+
+    def posed(self, dir: str) -> Problem:
+        if dir.startswith("FWD"):
+            return self
+        learnt = [name for name in ("scale", "shift") if name in self.arguments]
+        inputs = [name for name in self.arguments if name != "dst" and (name != "shift" or "R" in self.flags)]
+        return NormBackward(self, inputs, [f"diff_{name}" for name in learnt if dir == "BWD_DW"])
+
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
+        return (), (c_float(EPS), sum(bit for flag, bit in _FLAGS.items() if flag in self.flags))
 
     def _affine(self, arrays: Mapping[str, Any]) -> tuple[Any, Any]:
         """The scale and shift, for a function that finds the statistics itself."""
-        if "variance" in arrays:
+        self.require_inference()
+        if "G" in self.flags:
             raise Unimplemented("the function cannot be given statistics")
         return arrays.get("scale"), arrays.get("shift")
 
 
 class LayerNorm(_Norm):
-    primitive = tw.primitives.LayerNorm
+    primitive, backward = tw.primitives.LayerNorm, tw.primitives.LayerNormBackward
+    onednn_kind, onednn_arguments = "layer_normalization", ("src", "dst", "variance")
 
     @property
     def grain(self) -> dict[str, int]:
@@ -69,10 +87,6 @@ class LayerNorm(_Norm):
 
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return partial(tw.layer_norm, arrays["src"], *self._affine(arrays))
-
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        arguments = descs["src"], descs["dst"], descs.get("variance"), *self._dnnl_settings(), attr
-        return dnnl.primitive_desc("layer_normalization_forward", dnnl.engine, FORWARD_INFERENCE, *arguments)
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -90,7 +104,7 @@ class LayerNorm(_Norm):
 
 
 class RmsNorm(LayerNorm):
-    primitive = tw.primitives.RmsNorm  # type: ignore[assignment]
+    primitive, backward = tw.primitives.RmsNorm, tw.primitives.RmsNormBackward  # type: ignore[assignment]
 
     def _scale(self, arrays: Mapping[str, Any]) -> Any:
         scale, shift = self._affine(arrays)
@@ -109,7 +123,8 @@ class RmsNorm(LayerNorm):
 
 
 class GroupNorm(_Norm):
-    primitive = tw.primitives.GroupNorm
+    primitive, backward = tw.primitives.GroupNorm, tw.primitives.GroupNormBackward
+    onednn_kind = "group_normalization"
 
     @property
     def _group_size(self) -> int:
@@ -132,15 +147,8 @@ class GroupNorm(_Norm):
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return partial(tw.group_norm, arrays["src"], self.parameters["groups"], *self._affine(arrays))
 
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        arguments = (
-            descs["src"],
-            descs["dst"],
-            c_int64(self.parameters["groups"]),
-            *self._dnnl_settings(),
-            attr,
-        )
-        return dnnl.primitive_desc("group_normalization_forward", dnnl.engine, FORWARD_INFERENCE, *arguments)
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
+        return (), (c_int64(self.parameters["groups"]), *super().onednn_parameters(dnnl)[1])
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -150,23 +158,32 @@ class GroupNorm(_Norm):
 
 
 class BatchNorm(_Norm):
-    primitive = tw.primitives.BatchNorm
+    primitive, backward = tw.primitives.BatchNorm, tw.primitives.BatchNormBackward
+    onednn_kind = "batch_normalization"
 
     @property
     def grain(self) -> dict[str, int]:
         return self.tensors["src"].whole(0, *range(2, len(self.tensors["src"].shape)))
 
     def _call(self, function: Any, arrays: Mapping[str, Any]) -> partial[Any]:
+        self.require_inference()
+        if "R" in self.flags:
+            raise Unimplemented("the function has no fused ReLU")
+        given = [arrays[name] if "G" in self.flags else None for name in ("mean", "variance")]
         return partial(
-            function, *map(arrays.get, ("src", "mean", "variance", "scale", "shift")), "mean" not in arrays
+            function, arrays["src"], *given, *map(arrays.get, ("scale", "shift")), "G" not in self.flags
+        )
+
+    def primitive_desc(self) -> PrimitiveDesc:
+        if "R" not in self.flags:
+            return super().primitive_desc()
+        descs: dict[str, Any] = {name: tensor.desc() for name, tensor in self.arguments.items()}
+        return tw.primitives.BatchNorm(
+            **descs, **self.parameters, attr=tw.Attr([tw.post_ops.Eltwise("relu")])
         )
 
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return self._call(tw.batch_norm, arrays)
-
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        arguments = descs["src"], descs["dst"], *self._dnnl_settings(), attr
-        return dnnl.primitive_desc("batch_normalization_forward", dnnl.engine, FORWARD_INFERENCE, *arguments)
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -175,23 +192,48 @@ class BatchNorm(_Norm):
         yield self._call(torch.nn.functional.batch_norm, tensors)
 
 
+class NormBackward(Gradient):
+    forward: _Norm
+
+    def __init__(self, forward: _Norm, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        super().__init__(forward, inputs, outputs)
+        self.onednn_arguments += ("src", *forward.onednn_arguments[2:])
+
+    @property
+    def grain(self) -> dict[str, int]:
+        return self.tensors["src"].whole(*range(len(self.tensors["src"].shape)))
+
+    def primitive_desc(self) -> PrimitiveDesc:
+        descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
+        return type(self.forward).backward(**descs, hint=self.forward.primitive_desc())
+
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
+        return [BACKWARD if len(self.outputs) > 1 else BACKWARD_DATA], super().onednn_parameters(dnnl)[1]
+
+
 def _arguments(
     shape: tuple[int, ...],
     dt: tuple[str, ...],
     tag: tuple[str, ...],
     flags: str,
+    dir: str,
     channel: int,
     statistics: dict[str, int],
 ) -> dict[str, Tensor]:
     """`statistics` has the label and the size of each axis of the mean and the variance."""
-    src, dst = tensor(shape, dt[0], tag[0]), tensor(shape, dt[-1], tag[-1])
+    # Few distinct inputs keep a fused ReLU clear of zero, where rounding would decide its gradient.
+    src, dst = (
+        tensor(shape, dt[0], tag[0], SmallIntegers() if "R" in flags else AROUND_ZERO),
+        tensor(shape, dt[-1], tag[-1]),
+    )
     affine = Tensor((shape[channel],), "f32", "a", src.axes[channel], Uniform(-2, 2))
     given = Tensor(tuple(statistics.values()), "f32", "abx", "".join(statistics), POSITIVE)
+    has_statistics = "G" in flags or dir != "FWD_I"
     wanted = {
         "scale": "C" in flags,
         "shift": "H" in flags,
-        "mean": "G" in flags and "M" not in flags,
-        "variance": "G" in flags,
+        "mean": has_statistics and "M" not in flags,
+        "variance": has_statistics,
     }
     extras = {name: affine if name in ("scale", "shift") else given for name, flag in wanted.items() if flag}
     return {"src": src, **extras, "dst": dst}
@@ -200,20 +242,20 @@ def _arguments(
 def parse_lnorm(
     descriptor: str,
     *,
-    dir: Direction = "FWD_D",
+    dir: JointDirection = "FWD_I",
     dt: Types = ("f32",),
     tag: Tags = ("abx",),
     flags: Flags = "",
     attr_post_ops: PostOps = (),
     attr_scales: Scales = (),
-) -> LayerNorm:
+) -> Problem:
     shape = syntax.dims(descriptor)
     arguments = _arguments(
-        shape, dt, tag, flags, -1, dict(zip(row_major(len(shape) - 1), shape, strict=False))
+        shape, dt, tag, flags, dir, -1, dict(zip(row_major(len(shape) - 1), shape, strict=False))
     )
     return (RmsNorm if "M" in flags else LayerNorm)(
-        arguments, Attributes(attr_post_ops, quantization=attr_scales), global_stats="G" in flags
-    )
+        arguments, Attributes(attr_post_ops, quantization=attr_scales), flags, dir
+    ).posed(dir)
 
 
 def _images(descriptor: str, mb: int, flags: str, *keys: str) -> tuple[tuple[int, ...], dict[str, int]]:
@@ -228,31 +270,31 @@ def _images(descriptor: str, mb: int, flags: str, *keys: str) -> tuple[tuple[int
 def parse_gnorm(
     descriptor: str,
     *,
-    dir: Direction = "FWD_D",
+    dir: JointDirection = "FWD_I",
     mb: Integer = 0,
     dt: Types = ("f32",),
     tag: Tags = ("abx",),
     flags: Flags = "",
     attr_post_ops: PostOps = (),
     attr_scales: Scales = (),
-) -> GroupNorm:
+) -> Problem:
     shape, size = _images(descriptor, mb, flags, "g")
     groups = size.get("g", 1)
-    arguments = _arguments(shape, dt, tag, flags, 1, {"a": shape[0], "G": groups})
+    arguments = _arguments(shape, dt, tag, flags, dir, 1, {"a": shape[0], "G": groups})
     attributes = Attributes(attr_post_ops, quantization=attr_scales)
-    return GroupNorm(arguments, attributes, groups=groups, global_stats="G" in flags)
+    return GroupNorm(arguments, attributes, flags, dir, groups=groups).posed(dir)
 
 
 def parse_bnorm(
     descriptor: str,
     *,
-    dir: Direction = "FWD_D",
+    dir: JointDirection = "FWD_I",
     mb: Integer = 0,
     dt: Types = ("f32",),
     tag: Tags = ("abx",),
     flags: Flags = "",
     attr_post_ops: PostOps = (),
-) -> BatchNorm:
+) -> Problem:
     shape, _ = _images(descriptor, mb, flags)
-    arguments = _arguments(shape, dt, tag, flags, 1, {"b": shape[1]})
-    return BatchNorm(arguments, Attributes(attr_post_ops), global_stats="G" in flags)
+    arguments = _arguments(shape, dt, tag, flags, dir, 1, {"b": shape[1]})
+    return BatchNorm(arguments, Attributes(attr_post_ops), flags, dir).posed(dir)

@@ -12,12 +12,13 @@ import tilework as tw
 from tilework import expr
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, PostOp, PostOps
-from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle
+from tilework.cli.backward import DataDirection, JointDirection
+from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.contenders.ort import Graph
+from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
 from tilework.cli.drivers.streaming import (
     AROUND_ZERO,
     POSITIVE,
-    Direction,
     ManySources,
     Streaming,
     shapes,
@@ -25,14 +26,17 @@ from tilework.cli.drivers.streaming import (
     spelled,
     tensor,
 )
-from tilework.cli.problem import Arrays
+from tilework.cli.problem import Arrays, Problem
 from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Real, Reals, Tag, Tags, Type, Types
 from tilework.cli.tensor import Array
 from tilework.cli.values import CONDITIONS, POWERS_OF_TWO, SmallIntegers
 from tilework.errors import Unimplemented
+from tilework.expr.derivatives import FROM_RESULT
 
-EltwiseAlgorithm = Annotated[str, syntax.one_of_any_case(*expr.ELTWISE)]
+EltwiseAlgorithm = Annotated[
+    str, syntax.one_of_any_case(*expr.ELTWISE, *(f"{name}_dst" for name in FROM_RESULT))
+]
 BinaryAlgorithm = Annotated[str, syntax.one_of_any_case(*expr.BINARY, "select")]
 
 _ONNX_ELTWISE = {
@@ -54,8 +58,9 @@ _OPERATORS = {
 }
 
 
-class Eltwise(Streaming):
-    primitive = tw.primitives.Eltwise
+class Eltwise(Differentiable):
+    primitive, onednn_kind = tw.primitives.Eltwise, "eltwise"
+    keeps_dst = False  # for the backward pass, instead of src
     rounding = 4e-6, 1e-6
 
     @property
@@ -67,15 +72,10 @@ class Eltwise(Streaming):
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return partial(tw.eltwise, arrays["src"], *self.parameters.values())
 
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
         algorithm, *numbers = self.parameters.values()
-        arguments = (
-            spelled(dnnl.algorithms, f"eltwise_{algorithm}"),
-            descs["src"],
-            descs["dst"],
-            *map(c_float, numbers),
-        )
-        return dnnl.primitive_desc("eltwise_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, attr)
+        name = f"eltwise_{algorithm}" + "_use_dst_for_bwd" * self.keeps_dst
+        return [spelled(dnnl.algorithms, name)], [*map(c_float, numbers)]
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -93,20 +93,34 @@ class Eltwise(Streaming):
         return graph.node(spelled(_ONNX_ELTWISE, self._name), graph.input(arrays["src"]))
 
 
+class EltwiseBackward(Gradient):
+    primitive = tw.primitives.EltwiseBackward
+
+    def __init__(self, forward: Eltwise) -> None:
+        data = "dst" if forward.keeps_dst else "src"
+        super().__init__(forward, [data])
+        self.onednn_arguments += (data,)
+
+
 def parse_eltwise(
     descriptor: str,
     *,
-    dir: Direction = "FWD_D",
+    dir: DataDirection = "FWD_D",
     alg: EltwiseAlgorithm = "relu",
     alpha: Real = 0.0,
     beta: Real = 0.0,
     dt: Type = "f32",
     tag: Tag = "abx",
     attr_post_ops: PostOps = (),
-) -> Eltwise:
-    values = POSITIVE if alg in ("log", "pow", "rsqrt", "sqrt") else AROUND_ZERO
+) -> Problem:
+    name = alg.removesuffix("_dst")
+    values = POSITIVE if name in ("log", "pow", "rsqrt", "sqrt") else AROUND_ZERO
     src = tensor(syntax.dims(descriptor), dt, tag, values)
-    return Eltwise({"src": src, "dst": src}, Attributes(attr_post_ops), algorithm=alg, alpha=alpha, beta=beta)
+    problem = Eltwise(
+        {"src": src, "dst": src}, Attributes(attr_post_ops), algorithm=name, alpha=alpha, beta=beta
+    )
+    problem.keeps_dst = name != alg
+    return EltwiseBackward(problem) if dir == "BWD_D" else problem
 
 
 class Binary(Streaming):
@@ -165,16 +179,12 @@ def parse_binary(
     return Binary(arguments | {"dst": tensor(shape, ddt, dtag)}, attributes, algorithm=alg)
 
 
-class Prelu(Streaming):
-    primitive = tw.primitives.Prelu
+class Prelu(Differentiable):
+    primitive, onednn_kind = tw.primitives.Prelu, "prelu"
+    onednn_arguments = "src", "weights", "dst"
 
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return partial(tw.prelu, arrays["src"], arrays["weights"])
-
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        return dnnl.primitive_desc(
-            "prelu_forward", dnnl.engine, FORWARD_INFERENCE, *map(descs.get, self.arguments), attr
-        )
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -189,11 +199,24 @@ class Prelu(Streaming):
         return graph.node("PRelu", graph.input(arrays["src"]), graph.constant(arrays["weights"]))
 
 
+class PreluBackward(Gradient):
+    primitive = tw.primitives.PreluBackward
+    onednn_arguments = "src", "weights", "diff_src", "diff_weights", "diff_dst"
+
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
+        if "diff_weights" not in self.outputs:
+            raise Unimplemented("its primitive always finds diff_weights")
+        return (), ()
+
+
 def parse_prelu(
-    descriptor: str, *, dir: Direction = "FWD_D", sdt: Types = ("f32",), stag: Tags = ("abx",)
-) -> Prelu:
+    descriptor: str, *, dir: JointDirection = "FWD_D", sdt: Types = ("f32",), stag: Tags = ("abx",)
+) -> Problem:
     src, weights = sources(shapes(descriptor, range(2, 3)), sdt, stag).values()
-    return Prelu({"src": src, "weights": replace(weights, values=POWERS_OF_TWO), "dst": src}, Attributes())
+    problem = Prelu({"src": src, "weights": replace(weights, values=POWERS_OF_TWO), "dst": src}, Attributes())
+    if dir.startswith("FWD"):
+        return problem
+    return PreluBackward(problem, ["src", "weights"], ["diff_weights"] * (dir == "BWD_DW"))
 
 
 class Sum(ManySources):

@@ -10,16 +10,17 @@ import numpy as np
 import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, PostOps, Scratchpad
-from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle
+from tilework.cli.backward import DataDirection
+from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.contenders.ort import Graph
+from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
 from tilework.cli.drivers.streaming import (
-    Direction,
     Streaming,
     shapes,
     spelled,
     tensor,
 )
-from tilework.cli.problem import Arrays
+from tilework.cli.problem import Arrays, Problem
 from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Real, Tag, Type
 from tilework.cli.tensor import Array, Tensor
@@ -33,8 +34,8 @@ ReductionAlgorithm = Annotated[str, syntax.one_of_any_case(*rows.REDUCE)]
 _FUNCTIONS = {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}  # in PyTorch and NumPy alike
 
 
-class Softmax(Streaming):
-    primitive = tw.primitives.Softmax
+class Softmax(Differentiable):
+    primitive, onednn_kind = tw.primitives.Softmax, "softmax"
 
     @property
     def _is_log(self) -> bool:
@@ -51,10 +52,8 @@ class Softmax(Streaming):
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return partial(tw.log_softmax if self._is_log else tw.softmax, arrays["src"], self.parameters["axis"])
 
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        algorithm = dnnl.algorithms[f"softmax_{self.parameters['algorithm']}"]
-        arguments = algorithm, descs["src"], descs["dst"], self.parameters["axis"], attr
-        return dnnl.primitive_desc("softmax_forward", dnnl.engine, FORWARD_INFERENCE, *arguments)
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
+        return [dnnl.algorithms[f"softmax_{self.parameters['algorithm']}"]], [self.parameters["axis"]]
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -70,10 +69,15 @@ class Softmax(Streaming):
         return graph.node(operator, graph.input(arrays["src"]), axis=self.parameters["axis"])
 
 
+class SoftmaxBackward(Gradient):
+    primitive = tw.primitives.SoftmaxBackward
+    onednn_arguments = "diff_src", "diff_dst", "dst"
+
+
 def parse_softmax(
     descriptor: str,
     *,
-    dir: Direction = "FWD_D",
+    dir: DataDirection = "FWD_D",
     alg: SoftmaxAlgorithm = "softmax",
     axis: Integer = 1,
     sdt: Type = "f32",
@@ -83,11 +87,12 @@ def parse_softmax(
     attr_post_ops: PostOps = (),
     attr_scratchpad: Scratchpad = "library",
     attr_scales: Scales = (),
-) -> Softmax:
+) -> Problem:
     shape = syntax.dims(descriptor)
     attributes = Attributes(attr_post_ops, scratchpad=attr_scratchpad, quantization=attr_scales)
     arguments = {"src": tensor(shape, sdt, stag), "dst": tensor(shape, ddt, dtag or stag)}
-    return Softmax(arguments, attributes, axis=axis, algorithm="accurate" if alg == "softmax" else "log")
+    problem = Softmax(arguments, attributes, axis=axis, algorithm="accurate" if alg == "softmax" else "log")
+    return SoftmaxBackward(problem, ["dst"]) if dir == "BWD_D" else problem
 
 
 class Reduction(Streaming):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 from tilework.cli import syntax
 from tilework.cli.problem import Arrays, Problem
@@ -16,10 +16,6 @@ T = TypeVar("T")
 
 AROUND_ZERO = Uniform(-4, 4)
 POSITIVE = Uniform(0.25, 4)
-
-Direction = Annotated[
-    str, syntax.one_of("FWD_D", "FWD_I")
-]  # the same here: nothing is kept for a backward pass
 
 
 class Streaming(Problem):

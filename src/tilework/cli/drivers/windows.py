@@ -10,11 +10,13 @@ import numpy as np
 import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, PostOps
-from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, Dnnl, Handle, c_dims
+from tilework.cli.backward import DataDirection
+from tilework.cli.contenders.dnnl import Dnnl, c_dims
 from tilework.cli.contenders.ort import Graph
+from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
 from tilework.cli.drivers.images import Geometry, by_axis, spatial_keys
-from tilework.cli.drivers.streaming import AROUND_ZERO, Direction, Streaming
-from tilework.cli.problem import Arrays
+from tilework.cli.drivers.streaming import AROUND_ZERO
+from tilework.cli.problem import Arrays, Problem
 from tilework.cli.syntax import Integer, Tag, Type, Types
 from tilework.cli.tensor import Array, Tensor, row_major
 from tilework.cli.values import SmallIntegers, Values
@@ -28,7 +30,7 @@ ResamplingAlgorithm = Annotated[str, syntax.one_of_any_case("nearest", "linear",
 LrnAlgorithm = Annotated[str, syntax.one_of_any_case("across", "within")]
 
 
-class _OnImages(Streaming):
+class _OnImages(Differentiable):
     @property
     def image(self) -> tuple[int, ...]:
         return self.tensors["dst"].shape[2:]
@@ -56,7 +58,7 @@ def _images(
 
 
 class Pooling(_OnImages):
-    primitive = tw.primitives.Pooling
+    primitive, onednn_kind = tw.primitives.Pooling, "pooling"
     geometry: Geometry
 
     @property
@@ -79,13 +81,10 @@ class Pooling(_OnImages):
         )
         return partial(call, arrays["src"], self.parameters["kernel"], **self.geometry.keywords)
 
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
         kernel, stride, dilation, before, after = zip(*self.geometry.slides, strict=True)
         window = map(c_dims, (stride, kernel, [d - 1 for d in dilation], before, after))
-        arguments = dnnl.algorithms[f"pooling_{self.parameters['algorithm']}"], descs["src"], descs["dst"]
-        return dnnl.primitive_desc(
-            "pooling_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, *window, attr
-        )
+        return [dnnl.algorithms[f"pooling_{self.parameters['algorithm']}"]], [*window]
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -106,6 +105,7 @@ class Pooling(_OnImages):
 
     def onnx(self, graph: Graph, arrays: Arrays) -> str:
         self.require_one_type()
+        self.require_inference()
         kernel, stride, dilation, before, after = zip(*self.geometry.slides, strict=True)
         if not all(0 <= pad < size for pad, size in zip(before + after, kernel * 2, strict=True)):
             raise Unimplemented("no such padding")
@@ -119,16 +119,24 @@ class Pooling(_OnImages):
         )
 
 
+class PoolingBackward(Gradient):
+    primitive = tw.primitives.PoolingBackward
+
+    @property
+    def rounding(self) -> tuple[float, float]:
+        return (0, 0) if self.forward.parameters["algorithm"] == "max" else (1e-6, 1e-6)
+
+
 def parse_pool(
     descriptor: str,
     *,
-    dir: Direction = "FWD_I",
+    dir: DataDirection = "FWD_I",
     mb: Integer = 0,
     alg: PoolAlgorithm = "max",
     dt: Types = ("f32",),
     tag: Tag = "axb",
     attr_post_ops: PostOps = (),
-) -> Pooling:
+) -> Problem:
     size = syntax.sizes(descriptor, ("mb", "ic", *spatial_keys("iokspd")))
     geometry = Geometry.of(size)
     arguments = _images(size, mb, geometry[:2], dt, tag, AROUND_ZERO if "max" in alg else SmallIntegers())
@@ -137,11 +145,12 @@ def parse_pool(
         arguments, Attributes(attr_post_ops), algorithm=_POOLINGS[alg], kernel=kernel, **geometry.keywords
     )
     problem.geometry = geometry
-    return problem
+    problem.parameters["training"] = dir != "FWD_I" and "max" in alg
+    return PoolingBackward(problem) if dir == "BWD_D" else problem
 
 
 class Resampling(_OnImages):
-    primitive = tw.primitives.Resampling
+    primitive, onednn_kind = tw.primitives.Resampling, "resampling"
 
     @property
     def _mode(self) -> str:
@@ -154,16 +163,10 @@ class Resampling(_OnImages):
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return partial(tw.interpolate, arrays["src"], self.image, mode=self._mode)
 
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
         if self._mode == "cubic":
             raise Unimplemented("no cubic resampling")
-        arguments = (
-            dnnl.algorithms[f"resampling_{self.parameters['algorithm']}"],
-            None,
-            descs["src"],
-            descs["dst"],
-        )
-        return dnnl.primitive_desc("resampling_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, attr)
+        return [dnnl.algorithms[f"resampling_{self.parameters['algorithm']}"], None], ()
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -183,29 +186,34 @@ class Resampling(_OnImages):
         return graph.node("Resize", graph.input(arrays["src"]), "", "", sizes, **rules)
 
 
+class ResamplingBackward(Gradient):
+    primitive = tw.primitives.ResamplingBackward
+
+
 def parse_resampling(
     descriptor: str,
     *,
-    dir: Direction = "FWD_I",
+    dir: DataDirection = "FWD_I",
     mb: Integer = 0,
     alg: ResamplingAlgorithm = "nearest",
     sdt: Type = "f32",
     ddt: Type = "",
     tag: Tag = "axb",
     attr_post_ops: PostOps = (),
-) -> Resampling:
+) -> Problem:
     size = syntax.sizes(descriptor, ("mb", "ic", *spatial_keys("io")))
     axes = by_axis(size, "io")
     if not all("o" in axis for axis in axes):
         raise InvalidArguments("each axis needs an output size, as in ic64ih7oh14")
     sizes = tuple(axis["i"] for axis in axes), tuple(axis["o"] for axis in axes)
-    return Resampling(
+    problem = Resampling(
         _images(size, mb, sizes, (sdt, ddt or sdt), tag), Attributes(attr_post_ops), algorithm=alg
     )
+    return ResamplingBackward(problem) if dir == "BWD_D" else problem
 
 
 class Lrn(_OnImages):
-    primitive = tw.primitives.Lrn
+    primitive, onednn_kind = tw.primitives.Lrn, "lrn"
     rounding = 2e-6, 0
 
     @property
@@ -227,12 +235,10 @@ class Lrn(_OnImages):
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return partial(tw.local_response_norm, arrays["src"], *self._numbers, within_channel=self._is_within)
 
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+    def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
         self._require(across=False)
         size, *reals = self._numbers
-        arguments = dnnl.algorithms[f"lrn_{self.parameters['algorithm']}"], descs["src"], descs["dst"]
-        numbers = c_int64(size), *map(c_float, reals)
-        return dnnl.primitive_desc("lrn_forward", dnnl.engine, FORWARD_INFERENCE, *arguments, *numbers, attr)
+        return [dnnl.algorithms[f"lrn_{self.parameters['algorithm']}"]], [c_int64(size), *map(c_float, reals)]
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
@@ -243,21 +249,27 @@ class Lrn(_OnImages):
 
     def onnx(self, graph: Graph, arrays: Arrays) -> str:
         self._require(across=True)
+        self.require_inference()
         if len(self.image) != 2 or arrays["src"].dtype != np.float32:
             raise Unimplemented("no kernel for this rank and type")
         numbers = dict(zip(("size", "alpha", "beta", "bias"), self._numbers, strict=True))
         return graph.node("LRN", graph.input(arrays["src"]), **numbers)
 
 
+class LrnBackward(Gradient):
+    primitive = tw.primitives.LrnBackward
+    onednn_arguments = "diff_src", "diff_dst", "src"
+
+
 def parse_lrn(
     descriptor: str,
     *,
-    dir: Direction = "FWD_I",
+    dir: DataDirection = "FWD_I",
     mb: Integer = 0,
     alg: LrnAlgorithm = "across",
     dt: Type = "f32",
     tag: Tag = "axb",
-) -> Lrn:
+) -> Problem:
     numbers = {"alpha": 1 / 8192, "beta": 0.75, "k": 1.0}
     for name in numbers:
         descriptor, numbers[name] = syntax.take_real(descriptor, name, numbers[name])
@@ -265,4 +277,12 @@ def parse_lrn(
     image = tuple(axis["i"] for axis in by_axis(size, "i"))
     algorithm = "within_channel" if alg == "within" else "across_channels"
     arguments = _images(size, mb, (image, image), (dt,), tag)
-    return Lrn(arguments, Attributes(()), size=size.get("ls", 5), **numbers, algorithm=algorithm)
+    problem = Lrn(
+        arguments,
+        Attributes(()),
+        size=size.get("ls", 5),
+        **numbers,
+        algorithm=algorithm,
+        training=dir != "FWD_I",
+    )
+    return LrnBackward(problem, ["src"]) if dir == "BWD_D" else problem
