@@ -18,10 +18,10 @@ def multiply():
 """
 
 
-def run_python(directory, script, check=True, **environment):
+def run_python(directory, script, check=True, prelude=PRELUDE, **environment):
     """Runs `script` after the prelude, with none of the user's settings."""
     path = directory / "script.py"
-    path.write_text(PRELUDE + textwrap.dedent(script))
+    path.write_text(prelude + textwrap.dedent(script))
     inherited = {
         name: value
         for name, value in os.environ.items()

@@ -1,6 +1,7 @@
 """Why a case gave no good result. One case's trouble is reported, and never ends the run."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -52,7 +53,9 @@ def require_memory(nbytes: int) -> None:
 
 
 def _available_memory() -> int:
-    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    bounds = [sys.maxsize]
+    with suppress(AttributeError):  # Windows
+        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError, IndexError):
         bounds.append(int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024)
     with suppress(OSError, ValueError):  # a container's limit, unless it is "max"

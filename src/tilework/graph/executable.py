@@ -182,9 +182,9 @@ class Run(NamedTuple):
 
     def _timed(self, segment: Segment | Callback, slots: array[int], allocate: Allocate) -> list[Timing]:
         if isinstance(segment, Callback):
-            start = time.clock_gettime(time.CLOCK_MONOTONIC)
+            start = time.perf_counter()
             self._run(segment, slots, allocate)
-            return [Timing(segment.node, "", start, time.clock_gettime(time.CLOCK_MONOTONIC) - start)]
+            return [Timing(segment.node, "", start, time.perf_counter() - start)]
         stamps = array("q", [0] * (len(segment.work) + 1))
         slots[len(slots) - _FRAME_WORDS + _STAMPS] = stamps.buffer_info()[0]
         self._run(segment, slots, allocate)

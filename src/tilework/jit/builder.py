@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import itertools
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from tilework.jit.platforms import platform_of
 from tilework.jit.targets import Target
 
 
 class Module:
     """The functions of one compilation unit, and the intrinsics that they call."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, system: str) -> None:
+        self.target, self.platform = target, platform_of(target.architecture, system)
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []
 
@@ -29,9 +31,8 @@ class Module:
         attributes = f'nounwind "min-legal-vector-width"="{32 * self.target.lanes}"'
         if self.target.has("neon"):  # scheduling for the default core, an in-order one, spills totals
             attributes += ' "tune-cpu"="neoverse-v2"'
-        return "\n".join(
-            [*self.declarations.values(), *self.definitions, f"attributes #0 = {{ {attributes} }}\n"]
-        )
+        group = f"attributes #0 = {{ {attributes} {self.platform.attributes} }}"
+        return "\n".join([*self.declarations.values(), *self.definitions, group, ""])
 
 
 class Edge(NamedTuple):
@@ -103,9 +104,9 @@ def target() -> Target:
 
 
 @contextmanager
-def tracing(cpu: Target) -> Iterator[Module]:
+def tracing(cpu: Target, system: str = sys.platform) -> Iterator[Module]:
     """Collects the functions that are defined inside into a module."""
-    token = _module.set(Module(cpu))
+    token = _module.set(Module(cpu, system))
     try:
         yield _module.get()
     finally:
@@ -122,5 +123,5 @@ def defining(name: str, returns: str, parameters: Sequence[str]) -> Iterator[Bod
         yield function
     finally:
         _body.reset(token)
-    header = f"define {returns} @{name}({', '.join(parameters)}) #0 {{"
+    header = f"define {function.module.platform.convention} {returns} @{name}({', '.join(parameters)}) #0 {{"
     function.module.definitions += [header, "entry:", *function.stack_slots, *function.lines, "}"]

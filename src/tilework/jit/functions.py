@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilework.jit.builder import body, defining, target
+from tilework.jit.builder import body, defining, module, target
 from tilework.jit.control import return_
 from tilework.jit.host import HOST_ARCHITECTURE
 from tilework.jit.pointers import Pointer
@@ -43,7 +43,7 @@ def function(
 
 def _call(callee: Pointer, returns: Kind, arguments: tuple[Pointer | Int, ...]) -> str:
     spelled = ", ".join(str(constant(arg) if isinstance(arg, int) else arg) for arg in arguments)
-    return body().result(f"call {_spell(returns)} {callee.name}({spelled})")
+    return body().result(f"call {module().platform.convention} {_spell(returns)} {callee.name}({spelled})")
 
 
 def call(callee: Pointer, *arguments: Pointer | Int, returns: DataType = s64) -> Value:

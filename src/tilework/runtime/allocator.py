@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from tilework import jit
 from tilework.errors import OutOfMemory
 from tilework.jit import IntField, Pointer, PointerField, Value, Words, loop, when
-from tilework.layout import s32, s64
-from tilework.runtime.service import Service, c_functions
+from tilework.layout import s64
+from tilework.runtime import system
+from tilework.runtime.service import Service
 
-HEADER = 128  # bytes before a block's data: room for a DLPack tensor, and then the block's size
+HEADER = 128  # bytes before a block's data: room for a DLPack tensor, then what `malloc` gave, then the size
 MAX_POOLED = 512 << 20
 
 _SMALLEST = 256
@@ -34,7 +35,7 @@ class _Pool(jit.Record):
     slots = Words(_CLASSES * _SLOTS)
     pooled = Words()
     huge_pages = IntField()  # madvise's advice for them, or 0
-    posix_memalign = PointerField()
+    malloc = PointerField()
     madvise = PointerField()
     free = PointerField()
 
@@ -51,6 +52,14 @@ def _size(block: Pointer) -> Pointer:
     return block + (HEADER - jit.WORD)
 
 
+def _origin(block: Pointer) -> Pointer:
+    return block + (HEADER - 2 * jit.WORD)
+
+
+def _free(pool: _Pool, block: Pointer) -> None:
+    jit.call(pool.free, _origin(block).load_pointer())
+
+
 def _count(pool: _Pool, block: Pointer, sign: int) -> None:
     size = _size(block).load()
     with when(size >= _UNCOUNTED):
@@ -61,7 +70,7 @@ def _replace(pool: _Pool, slot: Pointer, block: Pointer) -> None:
     evicted = slot.exchange_pointer(block)
     with when(~evicted.is_null):
         _count(pool, evicted, -1)
-        jit.call(pool.free, evicted)
+        _free(pool, evicted)
 
 
 def _trace(symbol: str, pool: _Pool) -> None:
@@ -82,10 +91,12 @@ def _trace(symbol: str, pool: _Pool) -> None:
             _replace(pool, slots.word(index), jit.NULL)
 
         huge = (nbytes >= _HUGE_PAGE) & (pool.huge_pages != 0)
-        place, alignment = jit.stack(jit.WORD), jit.select(huge, _HUGE_PAGE, jit.CACHE_LINE)
-        with when(jit.call(pool.posix_memalign, place, alignment, HEADER + size, returns=s32) != 0):
+        alignment = jit.select(huge, _HUGE_PAGE, jit.CACHE_LINE)  # by hand: no aligned `malloc` is everywhere
+        origin = jit.call_for_pointer(pool.malloc, HEADER + size + alignment)
+        with when(origin.is_null):
             jit.return_(jit.NULL)
-        block = place.load_pointer()
+        block = origin + (-origin.address & alignment - 1)
+        _origin(block).store(origin)
         with when(huge):  # whole pages only, so that a tail does not grow to a huge page
             jit.call(pool.madvise, block, nbytes & -_HUGE_PAGE, pool.huge_pages)
         _size(block).store(size)
@@ -107,14 +118,13 @@ def _trace(symbol: str, pool: _Pool) -> None:
                     _count(pool, block, +1)
                     _replace(pool, slots.word(index), block)
                     jit.return_(0)
-        jit.call(pool.free, block)
+        _free(pool, block)
 
 
 def _initial() -> dict[str, int]:
-    return {
-        "huge_pages": getattr(mmap, "MADV_HUGEPAGE", 0),
-        **c_functions("posix_memalign", "madvise", "free"),
-    }
+    advice = getattr(mmap, "MADV_HUGEPAGE", 0)
+    names = ("malloc", "free", "madvise") if advice else ("malloc", "free")
+    return {"huge_pages": advice, **system.functions(system.c_library, *names)}
 
 
 service = Service("allocator", _Pool, _trace, _initial)

@@ -52,10 +52,15 @@ def _checksum(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
+def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):  # on Windows, access lists keep a user's own folders private
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def read(key: str) -> bytes | None:
     with suppress(*_UNREACHABLE), (path := _path(key)).open("rb") as file:
-        status = os.fstat(file.fileno())
-        if status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if _is_private(os.fstat(file.fileno())):
             checksum, code = file.read(_CHECKSUM_BYTES), file.read()
             if checksum == _checksum(path, code):
                 return code

@@ -23,13 +23,24 @@ import numpy as np
 from tilework.errors import Unimplemented
 from tilework.expr import Expr
 from tilework.layout import DataType
-from tilework.runtime import abi, allocator, calls, gate_code, gate_records, interop, log, steps, threads
+from tilework.runtime import (
+    abi,
+    allocator,
+    calls,
+    gate_code,
+    gate_records,
+    interop,
+    log,
+    steps,
+    system,
+    threads,
+)
 from tilework.runtime.calls import Call, Interceptor, NewArray
 from tilework.runtime.engine import engine_of
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
 from tilework.runtime.scalars import Number, is_number
-from tilework.runtime.service import Service, c_functions
+from tilework.runtime.service import Service
 
 P = ParamSpec("P")
 
@@ -280,7 +291,8 @@ class _Native:
     def _links(self) -> dict[str, int]:
         numpy_api = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
         return {
-            **c_functions(*gate_records.PythonApi.fields),
+            **system.functions(ctypes.pythonapi, *gate_records.PythonApi.fields),
+            "clock": _CLOCK,
             "PyArray_NewFromDescr": abi.pointer_in(numpy_api, None, 94),
             "PyArray_SetBaseObject": abi.pointer_in(numpy_api, None, 282),
             "take": allocator.service.address(),
@@ -332,7 +344,7 @@ def _immortal(**objects: object) -> dict[str, int]:
     return {name: id(item) for name, item in objects.items()}
 
 
-_VECTORCALL, _CLOCK = c_functions("PyObject_Vectorcall", "clock_gettime").values()
+_VECTORCALL, _CLOCK = system.address_of(ctypes.pythonapi, "PyObject_Vectorcall"), system.clock()
 _gates: WeakSet[_Gate] = WeakSet()
 _native = _Native()
 

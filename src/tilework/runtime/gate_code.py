@@ -66,7 +66,7 @@ def _run(links: Links, entry: Pointer, recipe: Recipe, buffers: Pointer, run_tab
     """Runs the recipe's steps to their end. Gives 0 if an exception is set."""
     frame = steps.Frame(jit.stack(steps.Frame.nbytes))
     frame.step, frame.threads, frame.for_each = 0, links.thread_count.load(), links.for_each
-    frame.clock, frame.stamps = links.clock_gettime.if_else(recipe.is_brief == 0, jit.NULL), jit.NULL
+    frame.clock, frame.stamps = links.clock.if_else(recipe.is_brief == 0, jit.NULL), jit.NULL
     frame.scratch, frame.scratch_size, frame.is_supplied = jit.stack(_STACK_SCRATCH), _STACK_SCRATCH, 0
     frame.cached_steps = 0
     with when(recipe.scratchpad_size > 0):

@@ -29,7 +29,6 @@ class PythonApi(jit.Record):
     PyTuple_New = PointerField()
     PyTuple_SetItem = PointerField()
     PyType_IsSubtype = PointerField()
-    clock_gettime = PointerField()
 
 
 class Links(PythonApi):
@@ -37,6 +36,7 @@ class Links(PythonApi):
 
     PyArray_NewFromDescr = PointerField()
     PyArray_SetBaseObject = PointerField()
+    clock = PointerField()
     take = PointerField()
     give_back = PointerField()
     for_each = PointerField()

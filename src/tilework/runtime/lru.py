@@ -1,19 +1,18 @@
 """A bounded cache that forgets what was used longest ago."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
+from tilework import forking
 from tilework.runtime import settings
 
 V = TypeVar("V")
 
 MAX_CAPACITY = 1 << 20
 
-_lock = threading.RLock()
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_lock = forking.renewed(threading.RLock())
 
 
 class Statistics(NamedTuple):

@@ -4,24 +4,16 @@ A service has one static record, which holds its state and the outside functions
 """
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from tilework import jit
+from tilework import forking, jit
 from tilework.runtime import kernels
 
 State = TypeVar("State", bound=jit.Record)
 
-process = ctypes.CDLL(None)  # the C library and the interpreter
-
-_starting = threading.RLock()
-os.register_at_fork(after_in_child=_starting._at_fork_reinit)  # type: ignore[attr-defined]
-
-
-def c_functions(*names: str, library: ctypes.CDLL = process) -> dict[str, int]:
-    return {name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0 for name in names}
+_starting = forking.renewed(threading.RLock())
 
 
 class Service(Generic[State]):

@@ -4,7 +4,6 @@ Packed weights share huge pages, which most of them are too small to fill alone:
 once for each token, and on small pages it waits for the page tables.
 """
 
-import ctypes
 import mmap
 import threading
 from contextlib import suppress
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilework.errors import OutOfMemory
-from tilework.runtime import allocator
+from tilework.runtime import allocator, system
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 16 * _HUGE_PAGE  # addresses only: pages are taken as they are written
@@ -23,7 +22,7 @@ _LEAST = 16 * mmap.PAGESIZE  # below this, rounding up to pages would waste too 
 
 def _map(nbytes: int) -> mmap.mmap:
     try:
-        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
         raise OutOfMemory(f"cannot allocate {nbytes:,} bytes") from None
     with suppress(AttributeError, OSError):  # the system has no huge pages
@@ -65,7 +64,7 @@ def allocate(nbytes: int, *, briefly: bool = False) -> NDArray[np.uint8]:
         block = allocator.allocate(nbytes)
         block.fill(0)
         return block
-    if briefly or nbytes > _SLAB // 2:
+    if briefly or nbytes > _SLAB // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.frombuffer(_map(nbytes), np.uint8)
     return np.asarray(_slab.take(nbytes + -nbytes % mmap.PAGESIZE))[:nbytes]
 
@@ -74,7 +73,7 @@ def trim() -> None:
     """Gives the system back what the pool and `malloc` have kept, after work that will not come again."""
     allocator.drain()
     with suppress(AttributeError):  # only glibc has it, or needs it
-        ctypes.CDLL(None).malloc_trim(0)
+        system.c_library.malloc_trim(0)
 
 
 def copy_of(array: NDArray[Any]) -> NDArray[Any]:

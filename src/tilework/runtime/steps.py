@@ -7,7 +7,6 @@ a status, and is run again once that is there.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -41,7 +40,7 @@ class Frame(jit.Record):
     is_supplied = IntField()  # whether the caller sees to scratch memory, instead of the pool
     step = IntField()
     request = IntField()
-    clock = PointerField()  # `clock_gettime`, or null for work that is too brief to pause
+    clock = PointerField()  # `system.clock`, or null for work that is too brief to pause
     stamps = PointerField()  # null, or room for the clock's time at each step's start and at the end
     cached_steps = IntField()  # if not 0, the weights of all later steps come from memory in each call
 
@@ -222,9 +221,9 @@ def supply(step: Step, operation: str, status: int, request: int) -> None:
 
 
 def _now(frame: Frame, step: Value) -> Value:
-    moment = jit.stack(2 * jit.WORD)
-    jit.call(frame.clock, time.CLOCK_MONOTONIC, moment)
-    now = moment.load() * 10**9 + moment.word(1).load()
+    moment = jit.stack(jit.WORD)
+    jit.call(frame.clock, moment, jit.NULL)
+    now = moment.load()
     with when(~frame.stamps.is_null):
         frame.stamps.word(step).store(now)
     return now

@@ -52,7 +52,7 @@ class Team(jit.Record):
     PyThread_allocate_lock = PointerField()
     PyThread_acquire_lock = PointerField()
     PyThread_release_lock = PointerField()
-    sched_yield = PointerField()
+    thread_yield = PointerField()
 
 
 class _Held(jit.Record):
@@ -108,7 +108,7 @@ def trace(symbol: str, team: Team) -> None:
             break_if(team.held.atomic_load() != place.address)
             await_offer(Seat.at(team.seats, thread).guest, thread, spins)
             with when(spins.value > _SPINS):  # the host may be waiting for this very core
-                jit.call(team.sched_yield)
+                jit.call(team.thread_yield)
 
     @jit.function("openmp_member", Pointer)
     def openmp_member(_: Pointer) -> None:
@@ -124,7 +124,8 @@ def trace(symbol: str, team: Team) -> None:
             seat.alarm = jit.call_for_pointer(team.PyThread_allocate_lock)
             break_if(seat.alarm.is_null)
             jit.call(team.PyThread_acquire_lock, seat.alarm, 1)
-            break_if(jit.call(team.PyThread_start_new_thread, worker, seat.pointer) == -1)
+            # The result is a `long`, which on Windows has 32 bits.
+            break_if(jit.call(team.PyThread_start_new_thread, worker, seat.pointer, returns=s32) == -1)
             team.workers = thread
 
     def offer(threads: Value, state_of: Callable[[Seat], Pointer]) -> None:
@@ -141,7 +142,7 @@ def trace(symbol: str, team: Team) -> None:
                 jit.spin_hint()
                 spins.value += 1
                 with when(spins.value > _SPINS):  # it may be waiting for this very core
-                    jit.call(team.sched_yield)
+                    jit.call(team.thread_yield)
 
     def has_openmp() -> Value:
         """PyTorch on one thread has no team to share. In a forked worker, asking for one would hang."""

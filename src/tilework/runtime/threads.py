@@ -8,9 +8,9 @@ from pathlib import Path
 
 import threadpoolctl
 
-from tilework import version
-from tilework.runtime import settings, team
-from tilework.runtime.service import Service, c_functions
+from tilework import forking, version
+from tilework.runtime import settings, system, team
+from tilework.runtime.service import Service
 
 
 def _cpu_quota() -> float:
@@ -38,7 +38,8 @@ _forked = False
 
 def _initial() -> dict[str, int]:
     locks = ("PyThread_allocate_lock", "PyThread_acquire_lock", "PyThread_release_lock")
-    return {"size": _count, **c_functions("PyThread_start_new_thread", *locks, "sched_yield")}
+    threading = system.functions(ctypes.pythonapi, "PyThread_start_new_thread", *locks)
+    return {"size": _count, "thread_yield": system.thread_yield(), **threading}
 
 
 service = Service("for_each", team.Team, team.trace, _initial)
@@ -59,11 +60,11 @@ def set_num_threads(count: int) -> None:
 
 def join_openmp() -> None:
     """From now on, work on the loaded OpenMP team: two pools that spin on the same cores ruin both."""
-    if not _forked:
+    if not _forked and hasattr(os, "RTLD_NOLOAD"):
         with suppress(OSError):  # this build of PyTorch has another runtime
             openmp = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
             names = "omp_get_thread_num", "omp_get_max_threads", "GOMP_parallel"
-            service.update(**c_functions(*names, library=openmp))
+            service.update(**system.functions(openmp, *names))
 
 
 def _after_fork() -> None:
@@ -74,7 +75,7 @@ def _after_fork() -> None:
         service.reset("seats", "busy", "held", "workers", "GOMP_parallel")
 
 
-os.register_at_fork(after_in_child=_after_fork)
+forking.register(after_in_child=_after_fork)
 
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, m
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
+from tilework import forking
 from tilework.errors import Unimplemented
 from tilework.torch import aten, snapshot
 from tilework.torch.changes import python_modules
@@ -28,8 +28,7 @@ from tilework.torch.symbols import Symbols
 from tilework.torch.tensors import Tensor
 
 # Held while a model has stand-ins for its weights, and by whoever runs its Python code meanwhile.
-lock = threading.RLock()
-os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+lock = forking.renewed(threading.RLock())
 
 _SKIPS_MEMOS = "is_torchdynamo_compiling"
 _BOOKS = frozenset(vars(torch.nn.Module()))  # what every module has

@@ -6,20 +6,19 @@ A constant is known by a digest of its bytes, since no address or version shows 
 from __future__ import annotations
 
 import hashlib
-import os
 import threading
 from collections import OrderedDict
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tilework import forking
 from tilework.graph import build
 from tilework.graph.nodes import Graph, Node, Values, ancestry
 from tilework.graph.ops.leaves import Stored
 from tilework.runtime import settings
 
-_lock = threading.RLock()
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_lock = forking.renewed(threading.RLock())
 _constants: WeakValueDictionary[tuple[object, ...], Node] = WeakValueDictionary()
 
 
