@@ -11,10 +11,11 @@ from tilework.cpu.implementation import (
     staged,
 )
 from tilework.cpu.mapping import map_steps
-from tilework.cpu.rows import holds_whole_rows, row_schedule
+from tilework.cpu.rows import holds_whole_rows, row_schedule, schedule_with_column_sums
+from tilework.cpu.tensors import Tensor
 from tilework.errors import InvalidArguments, Unimplemented
-from tilework.expr import rows
-from tilework.layout import WHOLE_BYTES, DataType
+from tilework.expr import Expr, rows
+from tilework.layout import WHOLE_BYTES, DataType, f32
 from tilework.runtime.steps import Step
 from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.spec import Spec
@@ -58,11 +59,38 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
     return spec
 
 
+def _placed(form: Formulation, tensors: Tensors) -> tuple[list[Tensor], list[tuple[Tensor, Expr]]]:
+    inputs = [tensors[name]._replace(desc=desc) for name, desc in form.inputs]
+    return inputs, [(tensors[name]._replace(desc=desc), formula) for (name, desc), formula in form.results]
+
+
+def _in_one_reading(
+    across: Formulation, along: Formulation, tensors: Tensors, target: jit.Target
+) -> Schedule | None:
+    """For plain sums across the rows of a second part, of the same inputs."""
+    axes = sorted([*(across.row_axes or ()), *(along.row_axes or ())])
+    sums = {formula for _, formula in across.results}
+    is_plain = all(node.op == "row_sum" for node in sums) and sums == {
+        node for node in across.nodes if node.op.startswith("row_")
+    }
+    if not (
+        along.row_axes and is_plain and across.inputs == along.inputs and axes == [*range(len(along.shape))]
+    ):
+        return None
+    (inputs, results), terms = _placed(along, tensors), _placed(across, tensors)[1]
+    terms = [(tensor, total.args[0]) for tensor, total in terms]
+    return schedule_with_column_sums(
+        results, terms, inputs, along.shape, along.row_axes, target, arena_end(tensors)
+    )
+
+
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
-    steps, arena = list[Step](), arena_end(tensors)
-    for form, arithmetic in _formulate(spec):
-        inputs = [tensors[name]._replace(desc=desc) for name, desc in form.inputs]
-        results = [(tensors[name]._replace(desc=desc), formula) for (name, desc), formula in form.results]
+    steps, arena, parts = list[Step](), arena_end(tensors), _formulate(spec)
+    is_pair = [arithmetic for _, arithmetic in parts] == [f32, f32]
+    if is_pair and (both := _in_one_reading(parts[0][0], parts[1][0], tensors, target)):
+        return both
+    for form, arithmetic in parts:
+        inputs, results = _placed(form, tensors)
         if form.row_axes is None:
             ((output, formula),) = results
             steps += map_steps(formula, output, inputs, target, arithmetic)

@@ -3,9 +3,9 @@
 `plan` turns tensors into boxes, `split` cuts the rows that one thread should not take whole, and
 `nests` chooses a kernel for each box. The `kernel` shares its rows between threads. Each takes a few
 at a time, one of the `flights`, and makes over it the `sweeps` that `passes` and `method` have found
-the formulas to need.
+the formulas to need. `columns` gathers sums across the rows on the way.
 """
 
-from tilework.cpu.rows.plan import holds_whole_rows, row_schedule
+from tilework.cpu.rows.plan import holds_whole_rows, row_schedule, schedule_with_column_sums
 
-__all__ = ["holds_whole_rows", "row_schedule"]
+__all__ = ["holds_whole_rows", "row_schedule", "schedule_with_column_sums"]

@@ -31,7 +31,7 @@ _REDUCERS = {
 }
 
 
-def _accumulate(reduction: Expr, total: Value, known: Known) -> Value:
+def accumulate(reduction: Expr, total: Value, known: Known) -> Value:
     term = reduction.args[0]
     if reduction.op == "row_sum" and term.op == "mul" and term not in known:
         a, b = (jit.evaluate(factor, known, total.lanes, total.dtype) for factor in term.args)
@@ -57,7 +57,7 @@ class Accumulators:
         mask = None if width is None else jit.first_lanes(width, self._flight.lanes)
         for node, registers in self._registers.items():
             for known, register in zip(slots, registers, strict=True):
-                grown = _accumulate(node, register.value, known)
+                grown = accumulate(node, register.value, known)
                 register.value = grown if mask is None else jit.select(mask, grown, register.value)
 
     def add(self, *others: Accumulators) -> Accumulators:

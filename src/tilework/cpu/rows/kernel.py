@@ -20,6 +20,7 @@ from tilework.layout import RUNTIME, DataType
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 
 _CYCLES_PER_PASS = 8  # for each slot, to enter a sweep and fold its accumulator
+ROWS_IN_A_SUM = 32  # their partial sums then add a few percent to the traffic
 
 _method_for = functools.lru_cache(512)(Method)  # each new shape asks again
 
@@ -48,6 +49,7 @@ class RowKernel(PlainKernel):
     flight: type[Flight]
     slots: int
     is_ragged: bool  # whether a flight may be short of rows
+    summed: tuple[int, ...] = ()  # the outputs that have a row of sums for each `ROWS_IN_A_SUM` rows
 
     @property
     def name(self) -> str:
@@ -58,7 +60,13 @@ class RowKernel(PlainKernel):
 
     @functools.cached_property
     def _method(self) -> Method:
-        return _method_for(self.formulas, self.arithmetic, self.template.views, self.template.row.is_short)
+        views, is_short = self.template.views, self.template.row.is_short
+        return _method_for(self.formulas, self.arithmetic, views, is_short, self.summed)
+
+    @property
+    def _together(self) -> int:
+        """The flights that must stay with one thread."""
+        return ROWS_IN_A_SUM // self.slots if self.summed else 1
 
     def _counts(self, nest: RowNest, lanes: int) -> tuple[Int, Int]:
         """The flights in the nest, and the steps in a sweep."""
@@ -74,7 +82,9 @@ class RowKernel(PlainKernel):
 
     def _threads(self, nest: RowNest, lanes: int, available: Int) -> Int:
         flights, _ = self._counts(nest, lanes)
-        return jit.minimum(sharing.threads_for(self._cycles(nest, lanes), available), flights)
+        return jit.minimum(
+            sharing.threads_for(self._cycles(nest, lanes), available), jit.ceil_div(flights, self._together)
+        )
 
     def _kept_bytes(self, nest: RowNest, lanes: int, threads: Int) -> Int:
         """The room that one thread has for what it keeps from one pass for another."""
@@ -109,16 +119,23 @@ class RowKernel(PlainKernel):
             def reduce_share(job: _Job, task: Value, thread: Value) -> None:
                 flights, _ = self._counts(job.nest, lanes)
                 scratch = job.scratch + thread * job.scratch_stride
-                for index in jit.loop(*sharing.share(flights, 1, task, job.tasks)):
+                for index in jit.loop(*sharing.share(flights, self._together, task, job.tasks)):
                     self._fly(job.nest, index, scratch)
 
     def _fly(self, nest: RowNest, index: Int, scratch: Pointer) -> None:
         height, _ = self.flight.extent(self.slots, jit.target().lanes)
-        position: list[Int] = []
+        position, part, is_first = list[Int](), index // self._together, index % self._together == 0
         for size in reversed((*nest.outer, jit.ceil_div(nest.rows, height))[1:]):
             position.insert(0, index % size)
             index //= size
         *outer, flight = index, *position
         views = [view.at(*outer, flight * height, 0, 0).last(3) for view in nest.views]
+        if self.summed:
+            nbytes = jit.round_up(nest.row.columns * self.arithmetic.itemsize, jit.CACHE_LINE)
+            for number in self.summed:
+                views[number] = sums = views[number]._replace(base=views[number].base + part * nbytes)
+                for column in jit.loop(0, jit.select(is_first, nest.row.columns, 0), jit.target().lanes):
+                    zeros = jit.constant(0, self.arithmetic, jit.target().lanes)
+                    sums.at(column).store(zeros, nest.row.columns - column)
         count = nest.rows - flight * height if self.is_ragged else None
         Sweeps(self._method, self.flight(self.slots, count), nest.row, views, scratch).trace()

@@ -17,19 +17,25 @@ class Method:
     """The passes for some formulas. The first views are their outputs, and the rest their operands."""
 
     def __init__(
-        self, formulas: Sequence[Expr], arithmetic: DataType, views: Sequence[View], is_short: bool
+        self,
+        formulas: Sequence[Expr],
+        arithmetic: DataType,
+        views: Sequence[View],
+        is_short: bool,
+        summed: Sequence[int] = (),
     ) -> None:
         outputs, inputs = views[: len(formulas)], views[len(formulas) :]
         varying = {expr.operand(index): view for index, view in enumerate(inputs) if not is_per_row(view)}
         stored = [index for index, view in enumerate(outputs) if not is_per_row(view)]
         self.formulas, self.arithmetic, self.varying = formulas, arithmetic, varying
+        self.summed = summed  # the outputs that each row adds to
         self.graph = Dependencies(formulas, varying)
         self.passes = self.graph.passes([formulas[index] for index in stored])
 
         kept = list(dict.fromkeys(node for each in self.passes for node in each.recalled))
         # An output is a better place than scratch, whose lines would compete with its own for the cache.
         # But it may be an input too, and short rows would read it back before the stores have settled.
-        free = [index for index in stored if outputs[index].dtype is arithmetic and not is_short]
+        free = [index for index in stored if outputs[index].dtype is arithmetic and not (is_short or summed)]
         settled = [node for node in kept if self._needs_no_input_after(node)]
         self.kept_in_outputs = dict(zip(settled, free, strict=False))
         self.kept_in_scratch = [node for node in kept if node not in self.kept_in_outputs]

@@ -118,8 +118,8 @@ def _is_worth_prefetching(work: Work, slots: int, lanes: int) -> bool:
     return steps * per_step <= _FIRST_LEVEL and (work.reduces or slots == 1 or work.flight is Across)
 
 
-def step_for(work: Work, target: jit.Target) -> Step:
-    """The step for tidied work with at most two reduced axes."""
+def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> Step:
+    """The step for tidied work with at most two reduced axes. `summed` is as `RowKernel` has it."""
     unit = Axis(1, (0,) * len(work.places))
     *outer, stack = work.kept or [unit]
     runs, columns = [unit, unit, *work.reduced][-2:]
@@ -147,4 +147,5 @@ def step_for(work: Work, target: jit.Target) -> Step:
     inputs = [expr.operand(index - len(work.results)) for index in range(len(views))]
     formulas = tuple(as_sums(expr.substitute(formula, inputs)) for formula in work.results.values())
     is_ragged = slots > 1 if work.flight is Along else not same(stack.size % (slots * target.lanes), 0)
-    return RowKernel(formulas, work.arithmetic, template, work.flight, slots, is_ragged).step(nest, target)
+    kernel = RowKernel(formulas, work.arithmetic, template, work.flight, slots, is_ragged, summed)
+    return kernel.step(nest, target)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from tilework import jit
 from tilework.cpu.implementation import Schedule
 from tilework.cpu.mapping import padding_steps
+from tilework.cpu.rows.columns import add_with_column_sums
 from tilework.cpu.rows.nests import Place, Work
 from tilework.cpu.rows.split import Planner
 from tilework.cpu.tensors import Tensor
@@ -54,9 +55,42 @@ def row_schedule(
     one value for each row. Any result may be an input too, element for element. The arena is free
     from `arena` on.
     """
+    planner = Planner(target, arena)
+    for work in _works(results, inputs, shape, axes, arithmetic):
+        planner.add(work)
+    padding = [step for tensor, _ in results for step in padding_steps(tensor, target)]
+    return Schedule(planner.steps + padding, planner.arena)
+
+
+def schedule_with_column_sums(
+    results: Sequence[tuple[Tensor, Expr]],
+    sums: Sequence[tuple[Tensor, Expr]],
+    inputs: Sequence[Tensor],
+    shape: tuple[int, ...],
+    axes: Collection[int],
+    target: jit.Target,
+    arena: int = 0,
+) -> Schedule | None:
+    """`row_schedule`, and each of `sums` added up across the rows, if the layouts let one step do both."""
+    if 0 in shape or not all(
+        tensor.desc.is_plain for tensor in (*inputs, *(t for t, _ in (*results, *sums)))
+    ):
+        return None
+    planner, (work,) = Planner(target, arena), _works([*results, *sums], inputs, shape, axes, f32)
+    is_planned = add_with_column_sums(planner, work, [*work.results][len(results) :])
+    return Schedule(planner.steps, planner.arena) if is_planned else None
+
+
+def _works(
+    results: Sequence[tuple[Tensor, Expr]],
+    inputs: Sequence[Tensor],
+    shape: tuple[int, ...],
+    axes: Collection[int],
+    arithmetic: DataType,
+) -> Iterator[Work]:
     tensors = [tensor.broadcast_to(shape) for tensor in (*inputs, *(t for t, _ in results))]
     formulas = {len(inputs) + index: formula for index, (_, formula) in enumerate(results)}
-    planner, sizes = Planner(target, arena), [tensor.desc.dtype.itemsize for tensor in tensors]
+    sizes = [tensor.desc.dtype.itemsize for tensor in tensors]
     for box, reduced in _boxes([tensor.desc for tensor in tensors], axes):
         loops: tuple[list[Axis], list[Axis]] = [], []
         for (size, strides), flag in zip(box.axes, reduced, strict=True):
@@ -65,6 +99,4 @@ def row_schedule(
             Place(Address(buffer, start + offset * desc.dtype.itemsize), desc.dtype)
             for (buffer, desc, start), offset in zip(tensors, box.offsets, strict=False)
         ]
-        planner.add(Work(*loops, places, formulas, arithmetic))
-    padding = [step for tensor, _ in results for step in padding_steps(tensor, target)]
-    return Schedule(planner.steps + padding, planner.arena)
+        yield Work(*loops, places, formulas, arithmetic)

@@ -8,7 +8,7 @@ skeleton, so a sum that is long enough becomes a tree.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from tilework import expr, jit
 from tilework.cpu.rows.flights import Along
@@ -16,7 +16,7 @@ from tilework.cpu.rows.nests import Place, Work, registers, step_for
 from tilework.cpu.rows.passes import Dependencies
 from tilework.expr import Expr, rewrite, rows
 from tilework.layout import Axis
-from tilework.layout.sizes import common_factor, example, is_symbolic
+from tilework.layout.sizes import common_factor, example, is_symbolic, same
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Address, Step
 
@@ -25,6 +25,7 @@ _CACHE = 1 << 20  # bytes: a second-level cache, which later passes should find 
 _FEW_FLIGHTS = 4  # fewer cannot keep even two threads evenly busy
 _PART = 1 << 16  # bytes in flight: its partial results are then too few to matter
 _STREAMS = 32  # far-apart lines that prefetchers can follow at once
+_PAGE = 4 << 10
 _MOST_RUNS = 256  # their subtotals are added one after the other
 _RUNS_IN_A_PART = 128  # where rows are interleaved: with fewer, merging shows in the time
 _SHORT_RUN = 4  # vectors
@@ -39,17 +40,17 @@ class Planner:
 
     def add(self, work: Work) -> None:
         work = work.tidied()
-        if (reach := _reach(work, self.target)) is None:
+        if (lengths := reach(work, self.target)) is None:
             self.steps.append(step_for(work, self.target))
         else:
-            _Parts(self, work, reach).plan()
+            _Parts(self, work, lengths).plan()
 
     def allocate(self, nbytes: int) -> Address:
         start, self.arena = self.arena, self.arena + nbytes + -nbytes % jit.CACHE_LINE
         return Address(ARENA, start)
 
 
-def _reach(work: Work, target: jit.Target) -> dict[int, int] | None:
+def reach(work: Work, target: jit.Target) -> dict[int, int] | None:
     """If the rows should be split, how far a part reaches along one or two of the reduced axes."""
     sizes, last = [axis.size for axis in work.reduced], len(work.reduced) - 1
     if not sizes or 0 in sizes:
@@ -57,7 +58,7 @@ def _reach(work: Work, target: jit.Target) -> dict[int, int] | None:
     if _is_interleaved(work, target.lanes):
         return {last - 1: _RUNS_IN_A_PART}
     if _is_scattered(work):
-        return {last: _STREAMS}
+        return {last: _STREAMS * min(_PAGE // min(abs(work.reduced[-1].strides[work.main]), _PAGE), 4)}
     slots = 1 if work.flight is Along else registers(work, target)[0]
     height, width = work.flight.extent(slots, target.lanes)
     is_few = math.prod(axis.size for axis in work.kept) <= (_FEW_FLIGHTS - 1) * height
@@ -88,7 +89,8 @@ def _is_scattered(work: Work) -> bool:
     steps, pitch = work.reduced[-1].size, abs(work.reduced[-1].strides[work.main])
     if work.flight is Along or steps <= 2 * _STREAMS or pitch * _STREAMS * 2 < _PART:
         return False
-    return steps * common_factor(pitch, _CACHE) > _CACHE or steps * pitch > 8 * _CACHE
+    arrays = sum(not same(stride, 0) for stride in work.reduced[-1].strides)
+    return steps * arrays * common_factor(pitch, _CACHE) > _CACHE or steps * pitch > 8 * _CACHE
 
 
 def _even_length(size: int, most: int) -> int:
@@ -120,9 +122,7 @@ class _Parts:
         others = [axis for index, axis in enumerate(work.reduced) if index not in reach]
         self.grid = [*work.kept, *others, chunks]  # the axes that tell one part from another
 
-        self.grid_strides, self.nbytes = [0] * len(self.grid), work.arithmetic.itemsize
-        for index in sorted(range(len(self.grid)), key=lambda index: work.pitch(self.grid[index])):
-            self.grid_strides[index], self.nbytes = self.nbytes, self.nbytes * self.grid[index].size
+        self.array_strides: list[list[int]] = []  # along the grid
 
         self.varying = [p for p in range(len(work.places)) if any(axis.strides[p] for axis in work.reduced)]
         self.graph = Dependencies(work.results.values(), list(map(expr.operand, self.varying)))
@@ -148,37 +148,44 @@ class _Parts:
     def _partial(self, formula: Expr) -> Expr:
         """The formula's value in each part. It is worked out just before the next merge."""
         if formula not in self.partials:
-            self.partials[formula] = self._new_array(self.pending, formula)
+            self.partials[formula] = self._new_array(self.pending, formula, len(self.grid))
         return self.partials[formula]
 
     def _merge(self, formulas: Iterable[Expr], results: dict[int, Expr]) -> dict[Expr, Expr]:
         """Stores per-row `results`, and gives each part a copy of the row values that `formulas` need."""
         needed = [node for node in self.graph.row_values(formulas) if node.op != "operand"]
-        copies = {node: self._new_array(results, node) for node in needed}
+        # Parts along the cut share a copy. Along other axes it is repeated, as the lanes may lie there.
+        copies = {node: self._new_array(results, node, len(self.grid) - 1) for node in needed}
         if results:
             for box in self._boxes(self.pending) if self.pending else ():
                 self.planner.steps.append(step_for(box.tidied(), self.planner.target))
             self.pending = {}
-            kept, grid = len(self.work.kept), self._axes(self.grid, self.grid_strides)
+            kept, grid = len(self.work.kept), self._grid()
             merged = {place: rewrite(formula, self.merged) for place, formula in results.items()}
             self.planner.add(Work(grid[:kept], grid[kept:], self.places, merged, self.work.arithmetic))
         return copies
 
-    def _new_array(self, results: dict[int, Expr], formula: Expr) -> Expr:
-        """Adds to `results` an array for the formula's value in each part, and gives it as an operand."""
+    def _new_array(self, results: dict[int, Expr], formula: Expr, axes: int) -> Expr:
+        """Adds to `results` an array for the formula's values along so many axes of the grid: an operand."""
+        strides, nbytes = [0] * len(self.grid), self.work.arithmetic.itemsize
+        for index in sorted(range(axes), key=lambda index: self.work.pitch(self.grid[index])):
+            strides[index], nbytes = nbytes, nbytes * self.grid[index].size
         results[len(self.places)] = formula
-        self.places.append(Place(self.planner.allocate(self.nbytes), self.work.arithmetic))
+        self.places.append(Place(self.planner.allocate(nbytes), self.work.arithmetic))
+        self.array_strides.append(strides)
         return expr.operand(len(self.places) - 1)
 
-    def _axes(self, axes: Sequence[Axis], array_strides: Sequence[int]) -> list[Axis]:
-        arrays = len(self.places) - len(self.work.places)
-        pairs = zip(axes, array_strides, strict=True)
-        return [Axis(axis.size, axis.strides + (stride,) * arrays) for axis, stride in pairs]
+    def _grid(self) -> list[Axis]:
+        return [
+            Axis(size, (*strides, *(array[index] for array in self.array_strides)))
+            for index, (size, strides) in enumerate(self.grid)
+        ]
 
     def _boxes(self, results: dict[int, Expr]) -> Iterator[Work]:
         """The parts of full length, then the shorter last ones."""
-        *grid, chunks = self._axes(self.grid, self.grid_strides)
-        cut, *whole = self._axes([self.cut, *self.whole], [0] * (1 + len(self.whole)))
+        *grid, chunks = self._grid()
+        unmoved = (0,) * len(self.array_strides)
+        cut, *whole = (Axis(size, strides + unmoved) for size, strides in (self.cut, *self.whole))
         full, rest = divmod(cut.size, self.length)
         for first, count, length in [(0, full, self.length), (full, 1, rest)][: 1 + bool(rest)]:
             places = [

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilework import expr, jit
-from tilework.cpu.rows.accumulators import Accumulators, Known
+from tilework.cpu.rows.accumulators import Accumulators, Known, accumulate
 from tilework.cpu.rows.flights import Flight, Spot, Vector
 from tilework.cpu.rows.method import Method, is_per_row
 from tilework.cpu.rows.passes import Pass
 from tilework.expr import Expr, rows
 from tilework.jit import Int, Pointer, Value, Var, View
-from tilework.layout import bf16
+from tilework.layout import bf16, s32
 
 _STEPS_PER_SUBTOTAL = 32  # so that a chain of a thousand steps is summed in two rounds of this many
 
@@ -112,13 +112,38 @@ class Sweeps:
             self._learn(node, [register.value for register in registers])
 
     def _write(self, each: Pass) -> None:
-        outputs = [(view, formula) for view, formula in self.outputs if not is_per_row(view)]
+        summed = [self.outputs[number] for number in self.method.summed]
+        outputs = [
+            (view, formula)
+            for number, (view, formula) in enumerate(self.outputs)
+            if not (is_per_row(view) or number in self.method.summed)
+        ]
         for run, steady in self._runs(each):
             for spots in self._steps(run, 0, self.row.columns):
                 slots = [known for spot in spots for known in self._elements(each, steady, spot)]
+                for view, formula in summed:
+                    for number, spot in enumerate(spots):
+                        self._add_rows(view, spot, formula, slots[number * self.flight.size :])
                 for view, formula in outputs:
                     values = [self.evaluate(formula, known, self.flight.lanes) for known in slots]
                     _store([vector for spot in spots for vector in self.flight.vectors(view, spot)], values)
+
+    def _add_rows(self, view: View, spot: Spot, term: Expr, slots: Sequence[Known]) -> None:
+        """Adds one step of each row that exists to the sums of its columns."""
+        (place, width), lanes, count = (
+            self.flight.vectors(view, spot)[0],
+            self.flight.lanes,
+            self.flight.count,
+        )
+        total = place.load(lanes, width)
+        for row, known in enumerate(slots[: self.flight.size]):
+            grown = accumulate(rows.total(term), total, known)
+            if count is None or not row:
+                total = grown
+            else:
+                rows_left = jit.splat(jit.as_value(jit.minimum(count, lanes)).cast(s32), lanes)
+                total = jit.select(rows_left > row, grown, total)
+        place.store(total, width)
 
     def _runs(self, each: Pass) -> Iterator[tuple[Int, Steady]]:
         """Loops over the runs of the row."""

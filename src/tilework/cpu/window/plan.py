@@ -201,7 +201,7 @@ def _step(
     template = nest_of(
         [axis._replace(inputs=RUNTIME, outputs=RUNTIME) for axis in axes],
         [_template(view, by_channels) for view in views],
-        [*[RUNTIME] * (len(axes) - 1), 0 if same(loops[-1].pitch, 0) else RUNTIME],
+        [loop.pitch if same(loop.pitch, 0) or same(loop.pitch, 1) else RUNTIME for loop in loops],
     )
     widest, lanes, rows, _, period = work.operator.shape(template, target)
     outputs = jit.known(axes[-1].outputs)

@@ -98,11 +98,19 @@ def _evaluate(formula: Expr, value: Value) -> Value:
     return value if formula is _VALUE else jit.evaluate(formula, {_VALUE: value}, value.lanes)
 
 
+def _indices(tile: Tile, position: Sequence[Int]) -> Value:
+    """Those of a vector of inputs."""
+    rule, pitches = tile.nest.axes[-1].rule, tile.nest.pitches
+    ramp = lane_numbers(tile.lanes, rule.stride if isinstance(rule, Slide) else 1) * narrow(pitches[-1])
+    return ramp + narrow(sum(map(operator.mul, position, pitches)))
+
+
 @dataclass(frozen=True)
 class _Maximum:
     """With a view of its own, it stores there where each maximum lies."""
 
     name = "max_pool"
+    is_in_order: bool = True  # whether indices grow row by row
 
     def _reading(self, dtype: DataType) -> Reading:
         if dtype.kind in ("int", "uint"):
@@ -117,23 +125,61 @@ class _Maximum:
 
     def compute(self, band: Band) -> None:
         windows, reading = Windows(band), self._reading(band.nest.src.dtype)
-        larger = jit.maximum_or_nan if reading.dtype is f32 else jit.maximum
         for tile in band.tiles():
-            for row, maxima in pool(windows, tile, reading, larger):
-                for view in band.nest.own:
-                    for column, index in enumerate(self._find(windows, row, reading, maxima)):
-                        row.at(view, column).store(index.cast(view.dtype), row.left)
-                row.finish(maxima)
+            if not (band.nest.own and self.is_in_order and taps.come_in_order(band.nest.axes[-1])):
+                self._carefully(windows, tile, reading)
+                continue
+            maxima, indices, is_doubtful = self._scan(windows, tile, reading)
+            with jit.when(jit.rarely(is_doubtful)):
+                self._carefully(windows, tile, reading)
+            with jit.otherwise():
+                self._record(tile, indices)
+                tile.finish(maxima)
+
+    def _record(self, tile: Tile, indices: Sequence[Value]) -> None:
+        (view,) = tile.nest.own
+        for column, index in enumerate(indices):
+            tile.at(view, column).store(index.cast(view.dtype), tile.left)
+
+    def _carefully(self, windows: Windows, tile: Tile, reading: Reading) -> None:
+        larger = jit.maximum_or_nan if reading.dtype is f32 else jit.maximum
+        for row, maxima in pool(windows, tile, reading, larger):
+            if tile.nest.own:
+                self._record(row, self._find(windows, row, reading, maxima))
+            row.finish(maxima)
+
+    def _scan(self, windows: Windows, tile: Tile, reading: Reading) -> tuple[list[Value], list[Value], Value]:
+        """The maxima and their indices in one pass. It is in doubt after a NaN, or where nothing has won."""
+        nest, lanes = tile.nest, tile.lanes
+        maxima = [Var(jit.constant(reading.padding, reading.dtype, lanes)) for _ in range(tile.width)]
+        found = [Var(jit.constant(0, s32, lanes)) for _ in maxima]
+        has_nan = Var(jit.constant(0, f32, lanes))
+        for _, reads in windows.strips(tile, reading):
+            first, values = None, []
+            for value, _, position, offset, uses in reads:
+                tap = uses[0][1][1]
+                if first is None:
+                    first = _indices(tile, position)
+                index = first + narrow(offset * nest.pitches[-2] + tap * nest.pitches[-1])
+                values.append(value)
+                for column, _ in uses:
+                    found[column].value = jit.select(value > maxima[column].value, index, found[column].value)
+                    maxima[column].value = jit.maximum(maxima[column].value, value)
+            if reading.dtype is f32:
+                has_nan.value += _tree(values, operator.add)
+        results = [each.value for each in maxima]
+        is_doubtful = (_tree(results, jit.minimum) == reading.padding) | (has_nan.value != has_nan.value)
+        is_doubtful &= jit.first_lanes(lanes if tile.left is None else tile.left, lanes)
+        return results, [each.value for each in found], jit.any_lane(is_doubtful)
 
     def _find(self, windows: Windows, tile: Tile, reading: Reading, maxima: Sequence[Value]) -> list[Value]:
         """A second pass takes the least index that fits, so the order of the taps does not matter."""
-        nest, along = tile.nest, tile.nest.axes[-1]
+        along = tile.nest.axes[-1]
         stride = along.rule.stride if isinstance(along.rule, Slide) else 1
-        ramp = lane_numbers(tile.lanes, stride) * narrow(nest.pitches[-1])
         found = [Var(jit.constant(LIMIT, s32, tile.lanes)) for _ in maxima]
         for _, reads in windows.strips(tile, reading):
             for value, exists, position, _, uses in reads:
-                index = ramp + narrow(sum(map(operator.mul, position, nest.pitches)))
+                index = _indices(tile, position)
                 index = index if exists is None else jit.select(exists, index, LIMIT)
                 if not along.is_plain:
                     index = jit.select(
@@ -224,7 +270,7 @@ def pooling_rules(spec: Spec) -> Rules:
 def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
     epilogue, names = spec.epilogue()
     work = Work(
-        _Maximum(),
+        _Maximum(spec.numbering != "tensor_by_columns"),
         pooling_rules(spec),
         tensors["src"],
         tensors["dst"],

@@ -85,8 +85,8 @@ class Gather:
         for output in [position] if forward.is_plain else _outputs_over(forward, position):
             yield Reader(output, self.weight(forward, output))
 
-    def counts(self, tile: Tile, readers: Sequence[Reader], inputs: Sequence[Int]) -> Value | None:
-        """The lanes in which the readers add to the inputs, if not all do."""
+    def choices(self, tile: Tile, readers: Sequence[Reader]) -> Value | None:
+        """If each reader adds to one input only: its index, less that of its lane's first in the tile."""
         return None
 
     def shape(self, template: Nest, target: jit.Target) -> Shape:
@@ -98,7 +98,7 @@ class Gather:
             return Shape(1, target.lanes * (max(vectors, _MOST_VECTORS) if is_plain else vectors), period=0)
         most = _MOST_VECTORS if across.stride * _MOST_VECTORS <= budget else 1
         vectors = whole_vectors(template, target.lanes, most) if is_plain else along.stride
-        periods = max(min(budget // vectors, _LONGEST_PERIOD) // across.stride, 1)
+        periods = max(min(budget // vectors, _MOST_TAPS // along.kernel // 2) // across.stride, 1)
         return Shape(periods, target.lanes * vectors, period=across.stride)
 
     def compute(self, band: Band) -> None:
@@ -158,14 +158,17 @@ class Gather:
             value = jit.select(column.exists, value, 0.0)
         weights = [reader.weight for reader in readers if reader.weight is not None]
         weight = math.prod(weights[1:], start=weights[0]) if weights else None
+        choices, pitches = self.choices(tile, readers), tile.nest.pitches
         for user in column.users:
             for phase in lane.users:
                 total = totals[user][phase]
                 grown = (
                     total.value + value if weight is None else jit.multiply_add(value, weight, total.value)
                 )
-                counts = self.counts(tile, readers, (*tile.row, tile.column + user, tile.lane + phase))
-                total.value = grown if counts is None else jit.select(counts, grown, total.value)
+                if choices is not None:
+                    index = narrow(user * pitches[-2] + phase * pitches[-1]).cast(choices.dtype)
+                    grown = jit.select(choices == index, grown, total.value)
+                total.value = grown
 
 
 def load(view: View, tile: Tile, readers: Sequence[Reader]) -> Value:

@@ -94,6 +94,16 @@ def _lane_groups(axis: Axis) -> Iterator[tuple[Int, int]]:
         yield rule.kernel - rest, rest
 
 
+def come_in_order(along: Axis) -> bool:
+    """Whether a window meets its taps row by row, given the axis of the lanes."""
+    rule = along.rule
+    return (
+        not isinstance(rule, Slide)
+        or rule.kernel == 1
+        or (rule.dilation == 1 and rule.kernel <= _MOST_SHIFTS)
+    )
+
+
 def _spread(tile: Tile, line: View, rule: Repeat) -> Value:
     """In f32, the input of each lane where several lanes share one."""
     first, lanes = tile.lane // rule.times, tile.lanes

@@ -29,15 +29,15 @@ _VALUE = expr.operand(0)
 class _ToMaxima(Gather):
     """Its further source says which input each reader has chosen."""
 
-    def counts(self, tile: Tile, readers: Sequence[Reader], inputs: Sequence[Int]) -> Value:
+    def choices(self, tile: Tile, readers: Sequence[Reader]) -> Value:
         nest, rule = tile.nest, tile.nest.axes[-1].forward.rule
         assert isinstance(rule, Slide)
         (record,) = nest.sources
-        dtype = u8 if record.dtype is u8 else s32
+        dtype, inputs = u8 if record.dtype is u8 else s32, (*tile.row, tile.column, tile.lane)
         index = jit.splat(narrow(sum(map(operator.mul, inputs, nest.pitches))).cast(dtype), tile.lanes)
         if not jit.is_constant(nest.pitches[-1], 0):
             index += (lane_numbers(tile.lanes, rule.stride) * narrow(nest.pitches[-1])).cast(dtype)
-        return load(record, tile, readers).cast(dtype) == index
+        return load(record, tile, readers).cast(dtype) - index
 
 
 @dataclass(frozen=True)
