@@ -104,6 +104,8 @@ def test_other_mistakes_are_named():
     ):
         with pytest.raises(tw.InvalidArguments, match=cause):
             tw.matmul(matrix, dense)
+    with pytest.raises(tw.InvalidArguments, match="csr, csc, coo"):
+        tw.SparseDesc((4, 5), "f32", ["csr"], 1)
 
 
 def test_the_primitive_matches_its_reference():
@@ -124,3 +126,19 @@ def test_the_primitive_matches_its_reference():
     pd.create().bind(**given)(dst=dst)
     np.testing.assert_array_equal(dst, (src @ matrix.toarray()) ** 2)
     np.testing.assert_array_equal(dst, pd.spec.reference(given))
+
+
+@pytest.mark.parametrize("view", [lambda x: x.swapaxes(0, 1), lambda x: x[:, :2], lambda x: x])
+def test_leading_axes_may_have_any_strides(view):
+    x, w = view(guarded(whole(3, 4, 190))), thin(37, 190)
+    gains, out = whole(len(x), 1, 1), view(np.zeros((3, 4, 37), np.float32))
+    tw.matmul(x, encoded(w.T, "csc"), out=out)
+    np.testing.assert_array_equal(out, x @ w.T)
+    found = tw.linear(x, encoded(w, "csr"), residual=out[0], epilogue=lambda v: v * gains)
+    np.testing.assert_array_equal(found, (out + out[0]) * gains)
+
+
+def test_fuse_does_not_take_the_stored_values_for_the_matrix():
+    matrix = encoded(np.eye(4, dtype=np.float32), "csr")
+    with pytest.raises(tw.Unimplemented, match="sparse"):
+        tw.fuse(lambda b: tw.matmul(matrix, b))(whole(4, 3))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from typing import Any, NamedTuple
 
@@ -73,15 +72,6 @@ def _of_tensor(matrix: Any, encoding: str) -> tuple[Array, ...]:
     return matrix.values(), matrix.row_indices(), matrix.ccol_indices()
 
 
-def _as_matrix(arguments: Arguments, label: str, desc: MemoryDesc, shape: tuple[int, int]) -> MemoryDesc:
-    try:
-        return desc.reshape(shape)
-    except InvalidArguments:
-        arguments.fail(
-            f"beside a sparse matrix, the leading axes of {label} must be evenly spaced, got {desc}"
-        )
-
-
 @gated
 def product(
     operation: str,
@@ -108,23 +98,22 @@ def product(
     for axis, indices in zip(AXES, (rows, columns), strict=True):
         descs[f"{side}_{axis}"] = arguments.read(f"{side}_{axis}", f"the sparse matrix's {axis}", indices)
     if side == "src" and given.shape[:1] == (width,) and given.ndim <= 2:
-        shape, count = (height, *given.shape[1:]), math.prod(given.shape[1:])
-        dense_shape, dst_shape = (width, count), (height, count)
+        shape = (height, *given.shape[1:])
     elif side == "weights" and given.shape[-1:] == (height,):
-        shape, count = (*given.shape[:-1], width), math.prod(given.shape[:-1])
-        dense_shape, dst_shape = (count, height), (count, width)
+        shape = (*given.shape[:-1], width)
     else:
         arguments.fail(f"a dense array of shape {given.shape} does not fit a sparse {height}x{width} matrix")
 
-    def beside_dst(label: str, desc: MemoryDesc) -> MemoryDesc:
-        return _as_matrix(arguments, label, desc.broadcast_to(shape), dst_shape)
+    def as_matrix(desc: MemoryDesc) -> MemoryDesc:
+        """A vector is a column to the right of the sparse matrix, and a row to its left."""
+        return desc if desc.ndim > 1 else desc.reshape((desc.size, 1) if side == "src" else (1, desc.size))
 
-    descs[other] = _as_matrix(arguments, "the dense array", given, dense_shape)
+    descs[other] = as_matrix(given)
     if bias is not None:
-        descs["bias"] = beside_dst("bias", arguments.read("bias", "bias", bias, shape))
+        descs["bias"] = as_matrix(arguments.read("bias", "bias", bias, shape).broadcast_to(shape))
     post_ops = [
-        Formula(op.formula, tuple(beside_dst("an operand", desc) for desc in op.descs))
+        Formula(op.formula, tuple(as_matrix(desc.broadcast_to(shape)) for desc in op.descs))
         for op in arguments.read_fused(shape, activation, residual, epilogue, captured)
     ]
-    descs["dst"] = beside_dst("out", arguments.output(shape, out, out_dtype))
+    descs["dst"] = as_matrix(arguments.output(shape, out, out_dtype))
     return arguments.call(SparseMatmulSpec(Attr(post_ops), side, encoding, (height, width), **descs))

@@ -33,7 +33,7 @@ class SparseDesc:
 
     def __post_init__(self) -> None:
         dense = MemoryDesc(self.shape, self.dtype, "any")
-        if dense.ndim != 2 or dense.is_runtime or self.encoding not in COMPRESSED:
+        if dense.ndim != 2 or dense.is_runtime or self.encoding not in [*COMPRESSED]:
             raise InvalidArguments(f"expected a matrix in one of {', '.join(COMPRESSED)}, got {self}")
         object.__setattr__(self, "shape", dense.shape)
 
@@ -49,7 +49,7 @@ class SparseMatmulSpec(Spec):
     """dst[M, N] = src[M, K] @ weights[K, N] + bias, where the argument named `sparse` is so.
 
     Indices may come in any order, and values with equal indices add up. A value that is not stored takes no
-    part, so it gives no NaN against an infinity.
+    part, so it gives no NaN against an infinity. Beside sparse weights, M may be several axes.
     """
 
     kind = "matmul"
@@ -69,8 +69,8 @@ class SparseMatmulSpec(Spec):
 
     def validate(self) -> None:
         values = self[self.sparse]
-        if self["dst"].ndim != 2:
-            self.fail(f"a sparse product is one of matrices, got dst {self['dst']}")
+        if self.sparse == "src" and self["dst"].ndim != 2:
+            self.fail(f"a sparse src takes matrices, got dst {self['dst']}")
         for name, desc in (
             SparseDesc(self.shape, values.dtype, self.encoding, values.size).descs(self.sparse).items()
         ):
@@ -91,5 +91,5 @@ class SparseMatmulSpec(Spec):
         if self.sparse == "src":
             np.add.at(result, rows, values[:, None] * arrays["weights"][columns])
         else:
-            np.add.at(result.T, columns, values[:, None] * arrays["src"].T[rows])
+            np.add.at(result.T, columns, (arrays["src"][..., rows] * values).T)
         return result

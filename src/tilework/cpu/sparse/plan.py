@@ -1,5 +1,7 @@
 """From a sparse product's descriptor to its steps."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 from tilework import jit
@@ -18,6 +20,7 @@ from tilework.cpu.indexing import Bounds, check_step
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.sparse.kernel import Multiply, Product
 from tilework.cpu.tensors import Tensor, view_of
+from tilework.errors import InvalidArguments
 from tilework.jit import ADDRESS, Int, View
 from tilework.layout import RUNTIME, MemoryDesc, bf16, f16, f32, s32, s64
 from tilework.runtime.calls import ARENA
@@ -40,8 +43,20 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
     return spec
 
 
-def _turned(tensor: Tensor) -> Tensor:
-    return tensor._replace(desc=tensor.desc.permute((1, 0)))
+def _turned(tensor: Tensor) -> Tensor | None:
+    """With the last axis first and the others as one, if they are evenly spaced."""
+    *leading, last = tensor.desc.shape
+    with suppress(InvalidArguments):
+        return tensor._replace(desc=tensor.desc.reshape((math.prod(leading), last)).permute((1, 0)))
+    return None
+
+
+def _staged(like: MemoryDesc, is_turned: bool, start: int) -> tuple[Tensor, Tensor]:
+    """Room for such a tensor: in its own shape, and as the dense matrix that the kernel sees."""
+    *leading, last = like.shape
+    matrix = MemoryDesc((last, math.prod(leading)) if is_turned else like.shape, like.dtype)
+    whole = matrix.permute((1, 0)).reshape(like.shape) if is_turned else matrix
+    return Tensor(ARENA, whole, start), Tensor(ARENA, matrix, start)
 
 
 def _has_rows(tensor: Tensor) -> bool:
@@ -88,7 +103,7 @@ def _multiply(spec: SparseMatmulSpec, tensors: Tensors, b: Tensor, c: Tensor, ta
     (m, n), k, count = c.desc.shape, b.desc.shape[0], spec[spec.sparse].size
     axes = AXES if spec.sparse == "src" else AXES[::-1]
     compressed = dict(zip(axes, AXES, strict=True)).get(COMPRESSED[spec.encoding] or "")
-    steps, arena = [] if compressed == "rows" and k and count else map_steps(ZERO, c, [], target), {"c": c}
+    steps, arena = [] if compressed == "rows" and k and count else map_steps(ZERO, c, [], target), {"b": b, "c": c}
     if not (k and count):
         return Schedule(steps, arena_end(arena))
 
@@ -96,7 +111,7 @@ def _multiply(spec: SparseMatmulSpec, tensors: Tensors, b: Tensor, c: Tensor, ta
     width = lanes * vectors
     panels = view_of(b)._replace(strides=(width * size, b.desc.byte_strides[0], size))
     if not _has_rows(b) or (n > width and count >= k * _READS_WORTH_PACKING):
-        arena["b"] = packed = Tensor(ARENA, b.desc.with_layout(f"Ba{width}b"), arena_end(arena))
+        arena["packed"] = packed = Tensor(ARENA, b.desc.with_layout(f"Ba{width}b"), arena_end(arena))
         steps += map_steps(COPY, packed, [b], target)
         panels = View(Address(ARENA, packed.start), b.desc.dtype, (k * width * size, width * size, size))
     values, rows, columns = (view_of(tensors[spec.sparse + part]) for part in ("", *(f"_{a}" for a in axes)))
@@ -113,14 +128,17 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     checks, (formula, names), dst = _checks(spec, tensors, target), spec.epilogue(), tensors["dst"]
     if not dst.desc.size:
         return Schedule(checks)
-    turn = _turned if spec.sparse == "weights" else lambda tensor: tensor
-    b, c, finish = turn(tensors["src" if spec.sparse == "weights" else "weights"]), turn(dst), []
-    if not (formula is COPY and c.desc.dtype is f32 and _has_rows(c)):
-        c = Tensor(ARENA, MemoryDesc(c.desc.shape, f32))
+    is_turned, gather, finish = spec.sparse == "weights", [], []
+    b, c = (_turned(tensors["src"]), _turned(dst)) if is_turned else (tensors["weights"], dst)
+    if not (c and formula is COPY and c.desc.dtype is f32 and _has_rows(c)):
+        sums, c = _staged(dst.desc.with_dtype(f32), is_turned, 0)
         operands = [tensors[name].broadcast_to(dst.desc.shape) for name in names]
-        finish = map_steps(formula, dst, [turn(c), *operands], target)
+        finish = map_steps(formula, dst, [sums, *operands], target)
+    if b is None:
+        copy, b = _staged(tensors["src"].desc, is_turned, arena_end({"c": c}))
+        gather = map_steps(COPY, copy, [tensors["src"]], target)
     steps, arena = _multiply(spec, tensors, b, c, target)
-    return Schedule([*checks, *steps, *finish], arena)
+    return Schedule([*checks, *gather, *steps, *finish], arena)
 
 
 def _complaint(line: int) -> str:

@@ -31,6 +31,7 @@ from tilework.layout import DataType, MemoryDesc, data_type, f32, sizes
 from tilework.ops.kv_cache import KVCache
 from tilework.runtime.calls import Call, Interceptor
 from tilework.runtime.memory import Buffer
+from tilework.specs.sparse import SparseMatmulSpec
 
 _NUMBER_OPERANDS = ("a", "b", "x", "condition")  # the parameters where a number stands for an array
 _OUTPUTS = ("out", "sum_out", "indices")
@@ -297,6 +298,8 @@ def call(plan: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, A
     bound.arguments.update({name: _example(name, item) for name, item in given.items()})
     planned = plan(*bound.args, **bound.kwargs)
     planned = _Planned(planned if isinstance(planned, Call) else planned[0], given)
+    if isinstance(planned.spec, SparseMatmulSpec):
+        raise Unimplemented("fuse: a product with a sparse matrix cannot be traced")
     if planned.spec.kind not in _BUILDERS:
         raise Unimplemented(f"fuse: {plan.__name__.lstrip('_')} cannot be traced")
     made = _BUILDERS[planned.spec.kind](planned)
