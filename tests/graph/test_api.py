@@ -259,3 +259,25 @@ MISTAKES = {
 def test_mistakes_name_their_cause(cause):
     with pytest.raises(tw.InvalidArguments, match=cause):
         MISTAKES[cause]()
+
+
+def test_axes_as_a_tensor_are_replayed_by_their_values(monkeypatch):
+    x, axes = LogicalTensor("x", "f32", (2, 3)), LogicalTensor("axes", "s32", (1,))
+    (partition,) = Graph([Op("ReduceSum", [x, axes], [T["y"]])]).get_partitions()
+    compiled, values, given = partition.compile(), np.float32([[1, 2, 3], [4, 5, 6]]), np.int32([0])
+    for wrong in (np.float32([1]), np.int32([0, 1]), None):
+        with pytest.raises(tw.InvalidArguments, match="tensor 'axes'"):
+            compiled.execute([values, wrong])
+    for turn, given[0] in enumerate((0, 1, 0, 1)):
+        if turn == 2:
+            monkeypatch.delattr("tilework.graph.calling.Binding")
+        assert_array_equal(compiled.execute([values, given])[0], values.sum(given[0]))
+
+
+def test_axes_that_could_be_mistaken_for_others_are_refused():
+    x, (a, b) = LogicalTensor("x", "f32", (2, 3)), (LogicalTensor(id, "s32", (1,)) for id in (1, "1"))
+    with pytest.raises(tw.InvalidArguments, match="both as an input and as an attribute"):
+        Op("ReduceSum", [x, a], [T["y"]], axes=[0])
+    graph = Graph([Op("ReduceSum", [x, a], [T["y"]]), Op("ReduceSum", [x, b], [T["a"]])])
+    with pytest.raises(tw.InvalidArguments, match="another size too"):
+        graph.get_partitions()[0].compile()

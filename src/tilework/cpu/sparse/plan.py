@@ -103,7 +103,10 @@ def _multiply(spec: SparseMatmulSpec, tensors: Tensors, b: Tensor, c: Tensor, ta
     (m, n), k, count = c.desc.shape, b.desc.shape[0], spec[spec.sparse].size
     axes = AXES if spec.sparse == "src" else AXES[::-1]
     compressed = dict(zip(axes, AXES, strict=True)).get(COMPRESSED[spec.encoding] or "")
-    steps, arena = [] if compressed == "rows" and k and count else map_steps(ZERO, c, [], target), {"b": b, "c": c}
+    steps, arena = (
+        [] if compressed == "rows" and k and count else map_steps(ZERO, c, [], target),
+        {"b": b, "c": c},
+    )
     if not (k and count):
         return Schedule(steps, arena_end(arena))
 

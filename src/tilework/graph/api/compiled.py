@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -19,6 +21,7 @@ from tilework.graph.layouts import dense
 from tilework.graph.nodes import Type
 from tilework.graph.profile import Profile
 from tilework.layout import MemoryDesc
+from tilework.layout.geometry import MAX_RANK
 from tilework.ops.reorder import reorder
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.gate import gated
@@ -26,6 +29,8 @@ from tilework.runtime.interop import Array
 
 Allocator = Callable[[int], Any]  # from a number of bytes to a writable buffer of at least as many
 Tensors = Sequence[Array] | Mapping[Id, Array]  # in the order of the ports, or by id
+
+_MOST_GATES = 64  # of one partition
 
 
 def _fail(reason: str) -> NoReturn:
@@ -46,7 +51,8 @@ class CompiledPartition:
     ) -> None:
         self.inputs, self.outputs, self._allocator = tuple(inputs), tuple(outputs), allocator
         self._ports = _Ports(Compiled("graph", build), self.inputs, self.outputs, shapers)
-        self._typical, self._gate = dict(typical), gated(self._ports.execute)
+        # A gate remembers a call by its arrays' shapes, so each set of axes and sizes has its own.
+        self._typical, self._gates = dict(typical), functools.lru_cache(_MOST_GATES)(self._ports.gate)
         if typical or not self._ports.names:
             values = self._values({})
             descs = self._ports.descs(self._ports.compiled.translation(values), values)
@@ -93,10 +99,10 @@ class CompiledPartition:
         return self._run(arrays)
 
     def _run(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        elements = self._ports.elements(arrays) if self._ports.shapers else ()
         if self._allocator:
-            return tuple(self._ports.bind(arrays).run(self._allocate))
-        # The gate remembers a call by its arrays' shapes, and not by their values.
-        return tuple(self._ports.bind(arrays).run() if self._ports.shapers else self._gate(*arrays))
+            return tuple(self._ports.bind(arrays, elements).run(self._allocate))
+        return tuple(self._gates(elements)(*arrays))
 
     def _allocate(self, nbytes: int) -> SimpleNamespace:
         assert self._allocator
@@ -112,7 +118,8 @@ class CompiledPartition:
 
     def profile(self, inputs: Tensors, repeats: int = 5) -> Profile:
         """The time of each step, on new outputs."""
-        binding = self._ports.bind(_in_order(inputs, self.inputs, "input"))
+        arrays = _in_order(inputs, self.inputs, "input")
+        binding = self._ports.bind(arrays, self._ports.elements(arrays))
         return Profile.of(lambda timings: binding.run(timings=timings), repeats)
 
     def draw(self, after: str | None = None, sizes: Mapping[str, int] = {}) -> str:
@@ -146,6 +153,8 @@ class _Ports:
         self.compiled, self._inputs, self._outputs, self.shapers = compiled, inputs, outputs, shapers
         self.lengths = [*{size: None for t in inputs for size in t.shape or () if isinstance(size, str)}]
         self.names = [*self.lengths, *(name for names in shapers.values() for name in names)]
+        if twice := [name for name, count in Counter(self.names).items() if count > 1]:
+            _fail(f"{twice[0]!r} names an element of a tensor of axes or sizes, and another size too")
 
     def descs(self, translation: Translation, values: Mapping[str, int]) -> list[MemoryDesc]:
         """The ports as they were declared, with "any" outputs in the layout that they are computed in."""
@@ -157,10 +166,23 @@ class _Ports:
                     descs[index] = dense(types[index], order)
         return descs
 
-    def execute(self, *arrays: Array) -> Call | Array:
-        return self.bind(arrays).for_gate()
+    def elements(self, arrays: Sequence[Array]) -> tuple[int, ...]:
+        """Those of the inputs that hold axes or sizes. `bind` checks their types and shapes."""
+        found: list[int] = []
+        for port, array in zip(self._inputs, arrays, strict=False):
+            if port.id in self.shapers:
+                if type(array) is not np.ndarray or array.dtype.kind != "i":
+                    array = reorder(Operand.of("graph", f"tensor {port.id!r}", array).memory)
+                found += array.flat[:MAX_RANK].tolist()
+        return tuple(found)
 
-    def bind(self, arrays: Sequence[Array]) -> calling.Binding:
+    def gate(self, elements: Sequence[int]) -> Callable[..., Any]:
+        def execute(*arrays: Array) -> Call | Array:
+            return self.bind(arrays, elements).for_gate()
+
+        return gated(execute)
+
+    def bind(self, arrays: Sequence[Array], elements: Sequence[int]) -> calling.Binding:
         ports, count = (*self._inputs, *self._outputs), len(self._inputs)
         operands = {
             index: Operand.of("graph", f"tensor {port.id!r}", array)
@@ -177,9 +199,7 @@ class _Ports:
             if len(shape) != desc.ndim or (tuple(wanted), port.dtype) != (desc.shape, desc.dtype):
                 known = "".join(f", with {name} = {values[name]}" for name in values if name in shape)
                 port.fail(f"it must be {port.dtype} {shape}{known}; got {desc.dtype} {desc.shape}")
-            if port.id in self.shapers:
-                elements = reorder(operands[index].memory).ravel().tolist()
-                values.update(zip(self.shapers[port.id], elements, strict=True))
+        values.update(zip(self.names[len(self.lengths) :], map(int, elements), strict=True))
         translation = self.compiled.translation(values)
         like = operands[0].source if count else None
         places: list[calling.Place] = []

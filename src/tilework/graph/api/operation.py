@@ -105,7 +105,10 @@ class Op:
             raise InvalidArguments(f"the number of inputs must be {count}, got {len(self.inputs)}")
         if not self.outputs:
             raise InvalidArguments("it has no output")
-        return wanted.attributes(attributes)
+        checked = wanted.attributes(attributes)
+        if self.shaper and checked.get(name := _AS_DATA[self.kind]):
+            raise InvalidArguments(f"the {name} are given both as an input and as an attribute")
+        return checked
 
     def nodes(self, inputs: Sequence[Node], shapers: Mapping[Id, Sequence[int]]) -> list[Node]:
         """Its results, in the types that its outputs have. `shapers` has the values of its `shaper`."""

@@ -58,7 +58,7 @@ class Partition:
 
         `constants` has values for constant inputs, which are copied, packed, and then no longer inputs.
         With typical `sizes` for the names in the shapes it compiles now, and else on first use; either way it
-        serves other sizes too. `allocator(nbytes)` gives each execution buffers for all its temporary data.
+        serves other sizes too. `allocator(nbytes)` gives each execution buffers for its temporary data.
         """
         if self.reason:
             raise Unimplemented(f"graph: {self.ops[0]} is not supported: {self.reason}")
