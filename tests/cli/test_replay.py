@@ -100,3 +100,13 @@ def test_lines_become_benchdnns_arguments(tmp_path, fields, expected):
     (execution,) = read(tmp_path, f"onednn_verbose,primitive,exec,cpu,{fields},1").seconds
     case = case_of(execution)
     assert f"{case.driver} {case}" == expected
+
+
+def test_a_number_of_any_length_is_only_counted(tmp_path):
+    (tmp_path / "log").write_text(f"dnnl_verbose,exec,cpu,{PRODUCT}{'9' * 5000},1")
+    found = json.loads(CliRunner().invoke(app, ["replay", str(tmp_path / "log"), "--json"]).stdout)
+    assert [reason.rpartition(": ")[2] for reason in found["unsupported"]] == ["a number has too many digits"]
+
+
+def test_a_long_line_of_other_output_is_passed_over(tmp_path):
+    assert read(tmp_path, "onednn_verbose," * 100_000 + "\n" + LOG) == read(tmp_path, LOG)

@@ -1,6 +1,7 @@
 """Turns benchdnn's arguments into problems: options hold until changed, and comma lists multiply out."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from tilework.cli.drivers import DRIVERS
 from tilework.cli.problem import Problem
 from tilework.cli.words import BadInput, Word, expand
 from tilework.errors import InvalidArguments, Unimplemented
+
+_ENDLESS_NUMBER = re.compile(r"\d{80}")  # `int` and `float` raise errors of their own on longer ones
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ def read_cases(arguments: Sequence[str]) -> list[Case]:
     cases: list[Case] = []
     for word in expand(map(Word, _options_first(rest))):
         with word.blamed():
+            if _ENDLESS_NUMBER.search(word.text):
+                raise InvalidArguments("a number has too many digits")
             if word.text == "--reset":
                 settings.clear()
             elif driver == "graph" and _keyword(word.text) == "case":  # a file is named from its batch file

@@ -14,7 +14,7 @@ from tilework.cli.words import BadInput
 _EXECUTION = re.compile(
     r"(?:onednn|dnnl)_verbose,(?:v\d+,)?(?:[\d.]+,)?(?:([a-z]+),)?exec(?::\w+)?,(\w+),(.*)"
 )
-_THREADS = re.compile(r"_verbose,.*?\binfo,cpu,runtime:\w+,nthr:(\d{1,5})\b")
+_THREADS = re.compile(r"_verbose,(?:[\w.]+,){0,3}info,cpu,runtime:\w+,nthr:(\d{1,5})\b")
 _MILLISECONDS = re.compile(r"\d{1,12}(?:\.\d+)?(?:e[-+]?\d{1,2})?")
 _FIELDS = 8
 
