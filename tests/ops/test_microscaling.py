@@ -3,6 +3,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import tilework as tw
 
@@ -76,3 +77,18 @@ def test_the_primitive_takes_f4_on_both_sides():
     given = {"src": src, "weights": weights, **scales}
     primitive.execute(dst=dst, **{name: primitive.make_memory(name, array) for name, array in given.items()})
     np.testing.assert_array_equal(dst, pd.spec.reference(given))
+
+
+@pytest.mark.parametrize("library", [np, torch])
+@pytest.mark.parametrize("dtype", ["f4_e2m1", "s4"])
+def test_a_new_result_of_4_bits_is_a_memory(library, dtype):
+    packed = tw.reorder(library.asarray(np.float32([1, -6, 3])), out_dtype=dtype)
+    assert isinstance(packed, tw.Memory)
+    assert tw.reorder(packed, out_dtype="f32").tolist() == [1, -6, 3]
+
+
+def test_mistakes_are_named():
+    with pytest.raises(tw.InvalidArguments, match="relu: only a NumPy array"):
+        tw.relu(torch.ones(3), out_dtype=F4)
+    with pytest.raises(tw.InvalidArguments, match="mxfp4, mxfp8, mxfp8_e5m2, got 'mxfp6'"):
+        tw.quantize(WEIGHT, "mxfp6")

@@ -224,6 +224,7 @@ def _code_type(operation: str, given: DataTypeLike, wanted: DataTypeLike | None)
     dtype = f4_e2m1 if dtype is f4_in_byte else dtype
     if dtype not in layouts.CODES:
         known = ", ".join(dtype.numpy_name for dtype in layouts.CODES)
+        known += "".join(f", {name}" for name in _MX if operation == "quantize")
         raise InvalidArguments(f"{operation}: codes must be one of {known}, got {wanted or given!r}")
     return dtype
 

@@ -17,14 +17,14 @@ def reorder(
     """Copies `x` into `out`, of the same shape but any layout, type and device. Either may be a `Memory`.
 
     Without `out` the result is new, in the format tag `layout` (row-major by default): an array if
-    that layout is plain, and a `Memory` if it is blocked.
+    that layout is plain, and a `Memory` if it is blocked or its elements have 4 bits.
     """
     arguments = Arguments("reorder")
     src = arguments.read("src", "x", x)
     if layout is not None and (out is not None or layout == "any" or not isinstance(layout, str)):
         arguments.fail(f"layout={layout!r} must be a format tag, and cannot be given together with out")
     dst = arguments.output(src.shape, out, out_dtype, layout)
-    if out is None and not dst.is_plain:
+    if out is None and (not dst.is_plain or dst.dtype.bits < 8):
         return reorder(x, Memory(dst, engine=engine_of(x)))
     return arguments.call(
         ReorderSpec(src=src, dst=dst), reorder_engine(engine_of(x), engine_of(x if out is None else out))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilework.errors import InvalidArguments, Unimplemented
-from tilework.layout import MemoryDesc
+from tilework.layout import MemoryDesc, f4_in_byte
 from tilework.runtime import interop
 from tilework.runtime.engine import CPU, Engine, engine_of
 from tilework.runtime.interop import Array
@@ -159,6 +159,9 @@ def check(call: Call) -> None:
     """Raises unless every output can be written without harming anything that the call reads."""
     for operand in () if call.engine.device else call.operands.values():
         _require_cpu(call.operation, operand)
+    for new in call.new_arrays.values():
+        if new.desc.dtype is f4_in_byte and interop.library_of(new.like):
+            raise InvalidArguments(f"{call.operation}: only a NumPy array can hold a result of f4_in_byte")
     for output in (operand for name, operand in call.operands.items() if name in call.outputs):
         if not output.memory.writable:
             raise InvalidArguments(f"{call.operation}: {output.label} is read-only")
