@@ -6,5 +6,5 @@ of that matrix through one *part* of the items, and the parts are added in order
 the shape alone, so the bits do not depend on the threads.
 
 - `plan` chooses a method and stages the images. `driver` holds the loops, and `block` their interface.
-- `direct` and `winograd` make operands for the tiles of `products`. `depthwise` multiplies in place.
+- `direct` and `winograd` make operands for the tiles of `products`. `in_place` needs none.
 """

@@ -17,7 +17,7 @@ from tilework.runtime.kernels import Kernel
 
 _STEPS = 96  # in a block: a panel of the right operand then takes half of L1
 _MOST_ROWS, _MOST_COLUMNS = 256, 768
-_CYCLES_TO_MOVE = 2  # a vector into an operand
+_CYCLES_TO_MOVE = 5  # a vector into an operand
 _CYCLES_PER_TAP = 3
 
 

@@ -19,9 +19,9 @@ from tilework.layout import RUNTIME, DataType, f32, s32
 from tilework.runtime.kernels import Kernel
 from tilework.runtime.steps import Frame
 
-# Storing and adding a part costs as much as about eight items. With n items there are up to sqrt(n / 16)
+# Storing and adding a part costs as much as about 16 items. With n items there are up to sqrt(n / 48)
 # tasks, so that this takes a smaller share, and more threads find work, the larger the problem is.
-_ITEMS_PER_SQUARED_TASK = 16
+_ITEMS_PER_SQUARED_TASK = 48
 _MOST_PARTS = 128
 _EVEN_ENOUGH = 8  # tasks for each thread, beyond which it matters little if some have one more
 _SUMMED_PER_TASK = 2048  # elements

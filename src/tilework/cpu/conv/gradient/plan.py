@@ -9,9 +9,9 @@ from tilework.cpu.blocks import COPY, ZERO
 from tilework.cpu.conv import staging
 from tilework.cpu.conv.direct.method import can_fold, folded, row_margins
 from tilework.cpu.conv.gradient.block import Method
-from tilework.cpu.conv.gradient.depthwise import Depthwise
 from tilework.cpu.conv.gradient.direct import Direct
 from tilework.cpu.conv.gradient.driver import Driver, Parameters
+from tilework.cpu.conv.gradient.in_place import Depthwise, FewInputs, InPlace
 from tilework.cpu.conv.gradient.winograd import Winograd
 from tilework.cpu.conv.layer import Layer
 from tilework.cpu.conv.method import Arena
@@ -38,22 +38,29 @@ from tilework.specs.convolution_backward import BackwardWeightsSpec
 from tilework.specs.spec import Spec
 
 
-def _problem(layer: Layer) -> Problem:
+def _problem(layer: Layer, folds: bool = False) -> Problem:
     """Its sizes, without its arrays."""
     filter, nowhere = layer.filter, View(ADDRESS, f32, ())
     channels = filter.groups, filter.inputs, filter.outputs
-    return Problem(layer.batch, layer.phases[0].axes, *channels, nowhere, ADDRESS, ())
+    p = Problem(layer.batch, layer.phases[0].axes, *channels, nowhere, ADDRESS, ())
+    return folded(p) if folds else p
 
 
-def _winograd(layer: Layer, target: jit.Target) -> list[Winograd]:
+def _folds(family: str, layer: Layer) -> bool:
+    """Whether a row of taps is read as one run of channels."""
+    return family in ("few_inputs", "direct") and can_fold(layer)
+
+
+def _winograd(p: Problem, layer: Layer, target: jit.Target) -> list[Winograd]:
     grids = (method.grid(layer.phases[0].kernel) for method in winograd.methods(layer, target))
-    return [Winograd.of(_problem(layer), grid, target) for grid in grids]
+    return [Winograd.of(p, grid, target) for grid in grids]
 
 
-_FAMILIES: dict[str, Callable[[Layer, jit.Target], Sequence[Method]]] = {
-    "depthwise": lambda layer, target: [Depthwise.of(_problem(layer), target)],
+_FAMILIES: dict[str, Callable[[Problem, Layer, jit.Target], Sequence[Method]]] = {
+    "depthwise": lambda p, layer, target: Depthwise.all(p, target),
+    "few_inputs": lambda p, layer, target: FewInputs.all(p, target),
     "winograd": _winograd,
-    "direct": lambda layer, target: [Direct.of(_problem(layer), layer.dot, target)],
+    "direct": lambda p, layer, target: [Direct.of(p, layer.dot, target)],
 }
 
 
@@ -68,9 +75,10 @@ def _best(family: str, spec: BackwardWeightsSpec, target: jit.Target) -> tuple[i
         wanted == "auto" or wanted.startswith("winograd") == (family == "winograd"),
         f"the algorithm is {wanted}",
     )
-    methods = [m for m in _FAMILIES[family](layer, target) if "_" not in wanted or m.name == wanted]
+    p = _problem(layer, _folds(family, layer))
+    methods = [m for m in _FAMILIES[family](p, layer, target) if "_" not in wanted or m.name == wanted]
     require(methods, f"the kernel is too large for {wanted}")
-    offers = ((jit.known(method.cycles(_problem(layer))), method) for method in methods)
+    offers = ((jit.known(method.cycles(p)), method) for method in methods)
     return min(offers, key=lambda offer: offer[0])
 
 
@@ -126,16 +134,19 @@ def _weights_steps(
 ) -> tuple[list[Step], Tensor]:
     """Also gives diff_dst, or its channels-last copy."""
     layer, (image, gradient) = Layer.of(spec.convolution, target), (tensors[name] for name in spec.images)
-    p, folds = _problem(layer), isinstance(method, Direct) and can_fold(layer)
+    folds = _folds(method.name, layer)
+    dtype = (
+        f32 if isinstance(method, FewInputs) else image.desc.dtype
+    )  # an element is then broadcast as it is
     steps, gradient = staging.channels_last(gradient, gradient.desc.dtype, arena, target)
-    copies, src = staging.channels_last(image, image.desc.dtype, arena, target) if not folds else ([], image)
     if folds:
-        copies, src = staging.dense_rows(image, image.desc.dtype, row_margins(layer), None, arena, target)
-        p = folded(p)
-    steps += copies
+        copies, src = staging.dense_rows(image, dtype, row_margins(layer), None, arena, target)
+    else:
+        copies, src = staging.channels_last(image, dtype, arena, target)
+    p, steps = _problem(layer, folds), steps + copies
 
     final = tensors["diff_weights"]
-    tag = "cde"[: layer.rank] + "ba" if isinstance(method, Depthwise) else staging.CHANNELS_LAST
+    tag = "cde"[: layer.rank] + "ba" if isinstance(method, InPlace) else staging.CHANNELS_LAST
     dense = MemoryDesc(final.desc.shape, final.desc.dtype, tag)
     result = final if _lie_alike(final.desc, dense) else arena.take(dense)
     p = p._replace(

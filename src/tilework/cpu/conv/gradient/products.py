@@ -9,8 +9,9 @@ from tilework.cpu import contraction
 from tilework.cpu.contraction import Term
 from tilework.cpu.conv.finish import add_to
 from tilework.cpu.conv.gradient.block import Block, Size, Stage
+from tilework.cpu.conv.gradient.streams import Walker
 from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
-from tilework.jit import Dot, Int, Value, Var, View, ceil_div, loop
+from tilework.jit import Dot, Int, Value, View, ceil_div, loop
 
 _BUSY = 12  # dot steps under way at once
 
@@ -45,21 +46,19 @@ class Multiply(Stage):
 
     def run(self, block: Block) -> None:
         (height, width), steps = self.tile, ceil_div(block.items.length, self.dot.depth)
-        tiles, done = ceil_div(block.rows.length, height) * ceil_div(block.columns.length, width), Var(0)
+        tiles = ceil_div(block.rows.length, height) * ceil_div(block.columns.length, width)
+        walkers = [Walker(stream, self.points * tiles, steps) for stream in block.upcoming]
+        # A point's two operands lie side by side, so the next point's are one run of bytes.
+        following = Lookahead.spread(block.left.base, steps * block.left.strides[1], tiles * steps, 1)
         for point in loop(self.points):
-            # A point's two operands lie side by side, so the next point's are one run of bytes.
-            following = Lookahead.spread(
-                block.left.at(point + 1, 0, 0).base, steps * block.left.strides[1], tiles * steps, 1
-            )
-            operands = [Prefetcher(following, 1)] if self.points > 1 else []
+            place = block.left.at(point + 1, 0, 0).base
+            operands = [Prefetcher(following._replace(place=place), 1)] if self.points > 1 else []
             for column in loop(0, block.columns.length, width):
                 for row in loop(0, block.rows.length, height):
-                    shares = (each.share(done.value, self.points * tiles, steps) for each in block.upcoming)
-                    prefetchers = [*operands, *(Prefetcher(share, 1) for share in shares)]
+                    prefetchers = [*operands, *(walker.next_tile() for walker in walkers)]
                     left, right = block.left.at(point, 0, row), block.right.at(point, 0, column)
                     term = self._term(left, right, steps, prefetchers)
                     self._tile(term, block.totals.at(point, row, column), block.adds != 0)
-                    done.value += 1
 
     def _term(self, left: View, right: View, steps: Int, prefetchers: list[Prefetcher]) -> Term:
         lanes = jit.target().lanes

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilework import jit
-from tilework.cpu.conv.lookahead import Lookahead
-from tilework.jit import ADDRESS, CACHE_LINE, Int, Pointer, select
+from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
+from tilework.jit import ADDRESS, CACHE_LINE, Int, Pointer, Var, select
 from tilework.layout import RUNTIME
 
 
@@ -18,13 +17,30 @@ class Stream(NamedTuple):
     pitch: Int
     lines: Int
 
-    def share(self, tile: Int, tiles: Int, steps: Int) -> Lookahead:
-        """Pixels that are mostly wanted are one run of bytes. Otherwise a tile takes one line of each."""
-        is_run = 2 * self.lines * CACHE_LINE > self.pitch
-        run = Lookahead.spread(self.place, self.pixels * self.pitch, tiles * steps, 1).after(tile * steps, 1)
-        turn = tile * jit.minimum(self.lines * jit.ceil_div(self.pixels, steps), tiles) // tiles
-        place = self.place + turn % self.lines * CACHE_LINE + turn // self.lines * steps * self.pitch
-        return run.if_else(is_run, Lookahead(place, select(self.pixels > 0, self.pitch, 0)))
-
 
 ANY_STREAM = Stream(ADDRESS, RUNTIME, RUNTIME, RUNTIME)
+
+
+class Walker:
+    """Shares a stream out to tiles of so many steps.
+
+    Pixels that are mostly wanted are one run of bytes. Otherwise a tile takes the same line of many pixels.
+    """
+
+    def __init__(self, stream: Stream, tiles: Int, steps: Int) -> None:
+        place, pixels, pitch, lines = stream
+        is_run, run = (
+            2 * lines * CACHE_LINE > pitch,
+            Lookahead.spread(place, pixels * pitch, tiles * steps, 1),
+        )
+        self._place, self._steps, self._end = place, steps, pixels * pitch
+        self._pace, self._offset, self._line = select(is_run, run.pace, pitch), Var(0), Var(0)
+        self._last_line = select(is_run, 0, (lines - 1) * CACHE_LINE)
+
+    def next_tile(self) -> Prefetcher:
+        offset, line = self._offset.value, self._line.value
+        moves_on = (offset >= self._end) & (line < self._last_line)
+        offset, self._line.value = select(moves_on, 0, offset), line + select(moves_on, CACHE_LINE, 0)
+        pace = select(offset < self._end, self._pace, 0)
+        self._offset.value = offset + pace * self._steps
+        return Prefetcher(Lookahead(self._place + offset + self._line.value, pace), 1)

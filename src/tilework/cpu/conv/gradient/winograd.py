@@ -27,7 +27,7 @@ from tilework.runtime.kernels import Kernel
 
 _PATCHES = 64  # in a block
 _MOST = Size(128, 128)  # transforms are repeated for each block, which at this size adds a sixth
-_CYCLES_TO_TRANSFORM = 5  # for each point and vector
+_CYCLES_TO_TRANSFORM, _CYCLES_TO_FINISH = 6, 12  # for each point and vector
 _WORTH_ROUNDING = 10_000  # cycles that it must save, as it is inexact even on small integers
 
 
@@ -67,7 +67,7 @@ class Winograd:
         moved += p.axes[0].kernel * ceil_div(p.inputs, lanes) * ceil_div(size.rows, most.rows)
         vectors = products.padded_vectors(self.tile, size, lanes)
         patch = vectors // 2 + moved * _CYCLES_TO_TRANSFORM
-        point = expected_patches(self.grid, p.batch, p.axes) * patch + vectors * _CYCLES_TO_TRANSFORM
+        point = expected_patches(self.grid, p.batch, p.axes) * patch + vectors * _CYCLES_TO_FINISH
         return p.groups * self.grid.points * point + _WORTH_ROUNDING
 
     def stages(self, template: Block) -> Sequence[Kernel]:
