@@ -7,6 +7,10 @@ from jit.emulation import EMULATED, require_emulator
 import tilework as tw
 from tilework import jit
 
+# Triton reads this when it is first imported, which any test that compiles a PyTorch model may cause.
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_kernel_cache(tmp_path_factory):

@@ -15,4 +15,13 @@ def open_device(index: int) -> Any:
         raise Unimplemented(
             f"the GPU engine needs {' and '.join(missing)}: install tilework[gpu], which is for Linux"
         )
-    raise Unimplemented("there is no GPU engine")
+    import torch
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        from tilework.gpu.interpreter import InterpretedDevice
+
+        return InterpretedDevice(index)
+    from tilework.gpu.device import Device, cuda_target
+
+    return Device(index, cuda_target(index), torch.device("cuda", index))

@@ -14,6 +14,7 @@ from tilework.ops.arguments import Arguments
 from tilework.ops.reorder import reorder
 from tilework.primitives import Convolution, InnerProduct
 from tilework.primitives.primitive import prepare_weights
+from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory, memory_of
 from tilework.specs.convolution import ConvolutionSpec
@@ -101,7 +102,8 @@ def _for_conv(weights: MemoryDesc) -> MemoryDesc:
 def pack(weight: Array, dtype: DataTypeLike | None = None) -> PackedWeight:
     """Packs weights for `linear`, `conv` or `conv_transpose`, rounding them to `dtype` if that is given."""
     arguments = Arguments("pack")
-    given = arguments.read("weights", "weight", weight)
+    given = Operand.of("pack", "weight", weight).desc  # a GPU multiplies by plain weights
+    arguments.read("weights", "weight", weight)
     if not 2 <= given.ndim <= 5:
         arguments.fail(
             f"weight must have the two axes [out, in] and up to three more, got the shape {given.shape}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,7 @@ from tilework.ops.reorder import reorder
 from tilework.primitives import Reorder
 from tilework.runtime import slabs
 from tilework.runtime.calls import Operand
+from tilework.runtime.engine import Engine, engine_of
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
 from tilework.specs.attr import Attr
@@ -197,6 +198,19 @@ class QuantizedWeight(Buffer):
     def zero_points(self) -> NDArray[Any] | None:
         return self._plain("weights_zero_points") if self._format.granularity(ZeroPoints) else None
 
+    def to(self, engine: Engine) -> QuantizedWeight:
+        """These weights on `engine`, for `linear` with rows that lie there."""
+        from tilework.ops.placed import PlacedWeight
+
+        if not isinstance(engine, Engine):
+            raise InvalidArguments(f"QuantizedWeight.to: expected an Engine, got {engine!r}")
+        if engine == self.engine:
+            return self
+        if engine.device:
+            return PlacedWeight(self, engine)
+        rebuild, numbers = self.__reduce__()
+        return cast(QuantizedWeight, rebuild(*numbers))
+
     def __reduce__(self) -> tuple[Any, ...]:
         options: dict[str, Any] = {
             "group_size": self.group_size,
@@ -310,6 +324,13 @@ def quantize(
     """
     from tilework.ops.calibration import calibrate
 
+    if (engine := engine_of(weight)).device:  # the scales are found on the CPU
+        floats = reorder(
+            weight, Memory(Operand.on_any_engine("quantize", "weight", weight).desc.with_layout(None))
+        )
+        return quantize(
+            floats, dtype, group_size=group_size, symmetric=symmetric, activations=activations
+        ).to(engine)
     fail, memory = Arguments("quantize").fail, _read("quantize", "weight", weight)
     microscaled = _MX.get(dtype) if isinstance(dtype, str) else None
     stored = microscaled or _code_type("quantize", dtype, None)
