@@ -29,6 +29,8 @@ LINES = [
     "matmul --attr-scales=src:common:0.5+wei:per_oc+dst:per_oc 1x35:35x3",
     "ip --dt=s8:s8:f32 --wtag=any,axb --attr-scales=wei:per_oc+src:common:2 mb1ic5ih2oc3",
     "ip --dt=f32:s4:f32 --attr-scales=wei:3:f32:1x8 mb1ic20oc3",
+    "matmul --dt=f32:f4_e2m1:f32 --attr-scales=wei:per_ocic:e8m0:32x1 5x64:64x19",
+    "reorder --ddt=f4_e2m1 5x7",
     "reorder --ddt=s4,u8 --dtag=ab,BA4b2a --attr-scales=dst:3:f16:2x8 --attr-zero-points=dst:common:3 5x19",
     "reorder --sdt=s4,u4 --stag=ba --attr-scales=src:per_oc --attr-zero-points=src:per_dim_0 5x19",
     "binary --sdt=s8:u8 --ddt=s8 --attr-scales=src:common:0.5+src1:common:4 4x5x6:1x5x1",

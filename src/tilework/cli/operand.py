@@ -64,8 +64,9 @@ class Operand:
 
     def _read_nibbles(self) -> None:
         if self._nibbles is not None:
-            upper = np.stack([self._nibbles << 4, self._nibbles], axis=1).view(self.storage.dtype)
-            self.storage.reshape(-1)[:] = upper.reshape(-1)[: self.storage.size] >> 4
+            codes = self.storage.reshape(-1).view(np.uint8 if self.tensor.is_float else self.storage.dtype)
+            upper = np.stack([self._nibbles << 4, self._nibbles], axis=1).view(codes.dtype)
+            codes[:] = upper.reshape(-1)[: codes.size] >> 4
 
     @property
     def array(self) -> Array:

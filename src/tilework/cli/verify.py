@@ -74,7 +74,8 @@ def verify(problem: Problem, operands: Operands, run: Callable[[], Results], tol
             where, absolute = _index(tensor, piece), tolerance.absolute * problem.magnitude(name)
             got = results[name][where]
             with np.errstate(all="ignore"):
-                exact = exact.clip(*data_type(tensor.dtype).limits) if tensor.bits < 8 else exact
+                if tensor.bits < 8 and not tensor.is_float:
+                    exact = exact.clip(*data_type(tensor.dtype).limits)
                 wrong = _differences(got, exact, tolerance._replace(absolute=absolute))
             if wrong.any() and name not in examples:
                 first = np.unravel_index(wrong.argmax(), wrong.shape)
