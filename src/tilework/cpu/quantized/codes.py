@@ -30,6 +30,7 @@ from tilework.layout import (
 
 CODES = (s8, u8, s4, u4, f8_e4m3, f8_e5m2, f4_e2m1)
 MOST_VECTORS = 4  # in a panel
+_F4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 _LETTERS = "abcdefghijkl"
 _LONG_ROW = 64  # vectors of columns, beside which one narrow panel does not matter
 
@@ -91,6 +92,11 @@ def _bytes(form: Form, words: Value, vector: int, phase: int) -> Value:
 def _real(codes: DataType, words: Value, index: int, zero_point: Value | None) -> Value:
     """Code `index` of each word, less its zero point, as an f32."""
     first, bits = index * codes.bits, codes.bits
+    if codes is f4_e2m1 and jit.target().has("avx2") and words.lanes == len(_F4_MAGNITUDES):
+        # The whole code goes on top, to set the sign. The table undoes its other three bits.
+        table = jit.constants(_F4_MAGNITUDES, f32).bitcast(s32) ^ jit.constants([*range(8)]) << 28
+        code = words.logical_shift(first)
+        return (jit.permute(table.bitcast(f32), code).bitcast(s32) ^ code << 28).bitcast(f32)
     if codes.is_float:
         return jit.convert(words.logical_shift(first).cast(u8).bitcast(BYTES.get(codes, codes)), f32)
     if codes.kind == "int":
