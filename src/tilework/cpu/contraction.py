@@ -66,7 +66,7 @@ def _add_term(tile: Registers, term: Term) -> None:
     if isinstance(start, int) and isinstance(stop, int) and stop - start in (stride, stride * unroll):
         tile.add(a, b, range(start, stop, stride))
         return
-    unroll = max(unroll, tile.run(a))
+    unroll = max(unroll, tile.unroll(a))
     if unroll > 1:
         start += (stop - start) // (stride * unroll) * (stride * unroll)
         for k in jit.loop(term.start, start, stride * unroll):

@@ -70,6 +70,12 @@ class Registers:
             return 1
         return jit.target().lanes if self._rows < self._spare else 2
 
+    def unroll(self, a: Loader) -> int:
+        """Steps in a turn of the loop. Cores that stop at AVX2 start so few instructions that its own count."""
+        return (
+            4 if isinstance(a, Broadcast) and self._dot.is_single and jit.target().lanes == 8 else self.run(a)
+        )
+
     def add(self, a: Loader, b: Loader, ks: Sequence[Int]) -> None:
         """Takes the neighbouring whole steps that start at `ks`."""
         while ks:

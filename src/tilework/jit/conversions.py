@@ -15,7 +15,17 @@ import numpy as np
 from tilework.jit.builder import body, target
 from tilework.jit.control import Var, rarely, when
 from tilework.jit.floats import ROUNDER
-from tilework.jit.values import Value, constant, elementwise, intrinsic, ir_type, maximum, minimum, select
+from tilework.jit.values import (
+    Value,
+    constant,
+    constants,
+    elementwise,
+    intrinsic,
+    ir_type,
+    maximum,
+    minimum,
+    select,
+)
 from tilework.jit.vectors import any_lane, join, pieces
 from tilework.layout import (
     DataType,
@@ -64,11 +74,20 @@ def convert_wrapping(value: Value, dtype: DataType) -> Value:
 def _computable(value: Value) -> Value:
     """The value in a type that has arithmetic."""
     if value.dtype is bf16:
-        return (value.cast(s32) << 16).bitcast(f32)
+        return _widen_bf16(value)
     if value.dtype is e8m0:  # the least is subnormal, and the greatest NaN
         exponent = value.cast(s32)
         return select((exponent - 1 & 0xFF) > 0xFD, exponent << 23 | 0x40_0000, exponent << 23).bitcast(f32)
     return _widen(value) if value.dtype.is_float and value.dtype.bits < 32 else value
+
+
+def _widen_bf16(value: Value) -> Value:
+    if not (target().has("avx2") and target().lanes == 8 and value.lanes % 8 == 0):
+        return (value.cast(s32) << 16).bitcast(f32)
+    # A load can fill both halves of a register for free, and then one shuffle of bytes does the rest.
+    places = constants([at // 4 * 2 + at % 2 if at % 4 > 1 else -1 for at in range(32)], s8)
+    doubled = (join([piece, piece]).bitcast(s8) for piece in pieces(value, 8))
+    return join([intrinsic("x86.avx2.pshuf.b", s8, 32, both, places).bitcast(f32) for both in doubled])
 
 
 def _round_to_odd(value: Value) -> Value:
@@ -121,22 +140,37 @@ def convert_flushing(value: Value, dtype: DataType) -> Value:
 def _to_bf16(value: Value) -> Value:
     if target().has("bf16"):
         return _truncated(value, bf16)
-    if not _rounds_to_bf16(value):
-        return _round_off_low_half(value)
-    result = Var(convert_flushing(value, bf16))
-    subnormal = (
-        intrinsic("x86.avx512.fpclass.ps.512", boolean, 16, piece, constant(0x20, s32))
-        for piece in pieces(value, 16)
-    )
-    with when(rarely(any_lane(functools.reduce(operator.or_, subnormal)))):
-        result.value = _round_off_low_half(value)
+    if _rounds_to_bf16(value):
+        result, unusual = Var(convert_flushing(value, bf16)), _subnormal_lanes(value)
+    else:
+        result, unusual = Var(_upper_halves(_rounded_bits(value))), _nan_lanes(value)
+    with when(rarely(any_lane(unusual))):
+        result.value = _upper_halves(
+            select(value == value, _rounded_bits(value), value.bitcast(s32) | 0x40_0000)
+        )
     return result.value
 
 
-def _round_off_low_half(value: Value) -> Value:
+def _subnormal_lanes(value: Value) -> Value:
+    kinds = (
+        intrinsic("x86.avx512.fpclass.ps.512", boolean, 16, x, constant(0x20, s32)) for x in pieces(value, 16)
+    )
+    return functools.reduce(operator.or_, kinds)
+
+
+def _nan_lanes(value: Value) -> Value:
+    lanes = target().lanes if value.lanes % target().lanes == 0 else value.lanes
+    return functools.reduce(operator.or_, (x != x for x in pieces(value, lanes)))
+
+
+def _rounded_bits(value: Value) -> Value:
+    """Carries the lower half into the upper one, with ties to even. It can spoil a NaN."""
     bits = value.bitcast(s32)
-    rounded = bits + select((bits & 0x1_0000) != 0, constant(0x8000, s32), 0x7FFF)
-    return select(value == value, rounded, bits | 0x40_0000).logical_shift(16).cast(s16).bitcast(bf16)
+    return bits + 0x7FFF + (bits.logical_shift(16) & 1)
+
+
+def _upper_halves(bits: Value) -> Value:
+    return bits.logical_shift(16).cast(s16).bitcast(bf16)
 
 
 class _Minifloat(NamedTuple):

@@ -66,6 +66,7 @@ class _Filter:
         rule = unrolled(template.axes[-2])
         weights = min(math.ceil((rule.kernel if rule else 1) / self.dot.depth), target.registers // 2)
         widest, tallest = min(target.registers - weights - 4, _WIDEST), _HELD_WEIGHTS // weights
+        tallest *= target.registers > 2 * _HELD_WEIGHTS  # or else they cannot be held
         return tile_shape(template, target, target.lanes, widest, tallest)
 
     def compute(self, band: Band) -> None:

@@ -41,6 +41,13 @@ def whole_vectors(template: Nest, lanes: int, most: int = _MOST_VECTORS) -> int:
     return math.gcd(most, pixel // vector) if divides else 1
 
 
+def _spans_a_line(template: Nest, target: jit.Target, lanes: int) -> bool:
+    """Whether tiles should be two vectors deep, because with one they would fetch each cache line twice."""
+    pixel, pair = jit.known(template.src.strides[-2]), 2 * lanes * template.src.dtype.itemsize
+    fills = pixel != RUNTIME and (pixel == pair or pixel >= 2 * pair)
+    return 8 * target.lanes == jit.CACHE_LINE and template.axes[-1].is_plain and fills
+
+
 def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tallest: int) -> Shape:
     """For an operator that suits so many lanes and columns, and gains from rolling kernels so tall."""
     across, is_plain = unrolled(template.axes[-2]), template.axes[-1].is_plain
@@ -48,6 +55,13 @@ def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tall
         return Shape(1, lanes * _LONE_VECTORS if is_plain else lanes)
     pixel = jit.known(template.src.strides[-2])
     is_crowded = pixel != RUNTIME and pixel % _CROWDED == 0
+    if _spans_a_line(template, target, lanes):
+        if across.stride > 1:
+            vectors = max(whole_vectors(template, lanes), 2)
+            return Shape(target.registers // 2 // vectors, vectors * lanes)
+        if (down := _rolling(template, tallest)) and down.stride == 1:
+            return Shape(2, 2 * lanes, _BAND_ROWS)
+        return Shape(min(widest, target.registers * 3 // 8), 2 * lanes)
     if down := _rolling(template, tallest):
         spare = target.registers // 4 + 1  # for inputs and weights on their way
         columns = min((target.registers - spare) // rows_under_way(down), widest)
