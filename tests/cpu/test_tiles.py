@@ -26,7 +26,9 @@ def tile_of(target, a, b, height=None, masked=False):
     views = [jit.View(jit.ADDRESS, t, (RUNTIME, RUNTIME, t.itemsize)) for t in (dot.a, dot.b, dot.total)]
     product = Product((RUNTIME,), RUNTIME, RUNTIME, RUNTIME, Matrices(*views, ()))
     method = Method(Route.PANELS, target, dot, product, None)
-    return Kernels(method).tiles(COPY, height or method.mr, method.nr // target.lanes, masked, ragged=masked)
+    return Kernels(method).tiles(
+        COPY, height or method.mr, method.nr // target.lanes, masked, masked, streams=False
+    )
 
 
 def inner_loop(assembly, instruction):

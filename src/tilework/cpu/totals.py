@@ -71,7 +71,7 @@ class Registers:
         return jit.target().lanes if self._rows < self._spare else 2
 
     def unroll(self, a: Loader) -> int:
-        """Steps in a turn of the loop. Cores that stop at AVX2 start so few instructions that its own count."""
+        """Steps in a turn of the loop. On the narrow cores that stop at AVX2, its own instructions show."""
         return (
             4 if isinstance(a, Broadcast) and self._dot.is_single and jit.target().lanes == 8 else self.run(a)
         )

@@ -7,7 +7,7 @@ from tilework.cpu import sharing
 from tilework.cpu.gemm import packing
 from tilework.cpu.gemm.product import Product
 from tilework.cpu.gemm.routes import Method, Route
-from tilework.cpu.gemm.tiles import STREAMED_STEPS
+from tilework.cpu.gemm.tiles import STREAMED_STEPS, side_by_side
 from tilework.cpu.tensors import product
 from tilework.jit import Int, Truth, ceil_div, clamp, maximum, minimum, round_up, select
 from tilework.layout import DataType
@@ -28,6 +28,7 @@ class Blocking(NamedTuple):
     column_parts: Int
     rows_first: Int  # whether neighbouring tasks share their columns, not their rows
     row_unit: Int
+    column_unit: Int
     kc: Int
     prefetches: Int
 
@@ -81,7 +82,8 @@ def _prefetches(method: Method, p: Product) -> Truth:
 def block(method: Method, p: Product, available: Int) -> Blocking:
     l2, work = jit.cache_sizes().l2, cycles(method.target, method.dot, p)
     threads, kc = sharing.threads_for(work, available), _kc(method, p)
-    panels = ceil_div(p.n, method.nr)
+    column_unit = method.nr * (1 if method.along_k or method.packs_b else side_by_side(method.target, p.m))
+    panels = ceil_div(p.n, column_unit)
     row_unit = select((p.n % method.nr == 0) & (p.m >= _ANY_HEIGHT), method.mr, _ANY_HEIGHT)
     row_units = ceil_div(p.m, row_unit)
 
@@ -111,7 +113,7 @@ def block(method: Method, p: Product, available: Int) -> Blocking:
     uneven &= rows * columns % needed != 0
     rows = minimum(select(uneven, round_up(rows, needed), rows), row_units)
     rows_first, prefetches = select(cached_rows == 1, 1, 0), select(_prefetches(method, p), 1, 0)
-    return Blocking(threads, batch_parts, rows, columns, rows_first, row_unit, kc, prefetches)
+    return Blocking(threads, batch_parts, rows, columns, rows_first, row_unit, column_unit, kc, prefetches)
 
 
 def packed_row_bytes(dtype: DataType, kc: Int) -> Int:
@@ -121,7 +123,7 @@ def packed_row_bytes(dtype: DataType, kc: Int) -> Int:
 
 def scratch(method: Method, p: Product, blocking: Blocking) -> Scratch:
     mc = sharing.largest_share(p.m, blocking.row_unit, blocking.row_parts)
-    nc = sharing.largest_share(p.n, method.nr, blocking.column_parts)
+    nc = sharing.largest_share(p.n, blocking.column_unit, blocking.column_parts)
     dot, kc = method.dot, blocking.kc
     panel = method.nr * packed_row_bytes(dot.b, packing.rows_written(method.target, dot, kc))
     totals = round_up(mc * nc * dot.total.itemsize, jit.CACHE_LINE)

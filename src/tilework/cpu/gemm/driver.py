@@ -116,12 +116,12 @@ class Driver:
         )
 
     def _run_task(self, job: _Job, number: Value, thread: Value) -> None:
-        method, p, cut = self.method, job.product, job.cut
+        p, cut = job.product, job.cut
         parts, rows_first = cut.row_parts * cut.column_parts, cut.rows_first != 0
         inner = select(rows_first, cut.row_parts, cut.column_parts)
         slow, fast = number % parts // inner, number % parts % inner
         top, bottom = sharing.share(p.m, cut.row_unit, select(rows_first, fast, slow), cut.row_parts)
-        left, right = sharing.share(p.n, method.nr, select(rows_first, slow, fast), cut.column_parts)
+        left, right = sharing.share(p.n, cut.column_unit, select(rows_first, slow, fast), cut.column_parts)
         packed_a = job.scratch + thread * sharing.apart(sum(job.scratch_sizes), cut.threads)
         packed_b = packed_a + job.scratch_sizes.packed_a
         task = _Task(

@@ -53,9 +53,12 @@ class _Tiles:
             block = jit.fetch(self.template, arguments)
             for item in loop(block.items):
                 matrices = block._replace(views=block.views.map(lambda view: view.at(item, 0, 0)))  # noqa: B023
-                for column in loop(0, block.columns, self._columns):
-                    for row in loop(0, block.rows, self.height):
-                        self._tile(matrices.at(row, column))
+                self._cover(matrices)
+
+    def _cover(self, block: Block, first: Int = 0) -> None:
+        for column in loop(first, block.columns, self._columns):
+            for row in loop(0, block.rows, self.height):
+                self._tile(block.at(row, column))
 
     @property
     def _columns(self) -> int:
@@ -94,6 +97,13 @@ def finish(
     _store(spilled, totals)
     for row in loop(len(totals)):
         finish_row(row, [spilled.at(row, j * lanes).load(lanes) for j in range(len(totals[0]))])
+
+
+def side_by_side(target: jit.Target, rows: Int) -> Int:
+    """The panels that a tile takes at once, so that a low one of short vectors has enough sums under way."""
+    if 4 * target.lanes >= jit.CACHE_LINE:
+        return 1
+    return jit.select(rows <= 1, 4, jit.select(rows <= 3, 2, 1))
 
 
 def within_panel(panel: View) -> View:
@@ -135,33 +145,56 @@ class OuterTiles(_Tiles):
     def _columns(self) -> int:
         return self.width * jit.target().lanes
 
-    def _tile(self, block: Block) -> None:
-        dot, lanes, views, partial = self.dot, jit.target().lanes, block.views, within_panel(block.partial)
+    def _cover(self, block: Block, first: Int = 0) -> None:
+        is_whole = not self.masked and jit.is_constant(block.partial.strides[-2], 4 * self._columns)
+        if is_whole and (panels := jit.known(side_by_side(jit.target(), self.height))) > 1:
+            first = block.columns // (panels * self._columns) * (panels * self._columns)
+            for column in loop(0, first, panels * self._columns):
+                for row in loop(0, block.rows, self.height):
+                    self._tile(*(block.at(row, column + i * self._columns) for i in range(panels)))
+        super()._cover(block, first)
+
+    def _tile(self, block: Block, *neighbours: Block) -> None:
+        dot, lanes, width, panels = self.dot, jit.target().lanes, self.width, (block, *neighbours)
+        partials = [within_panel(panel.partial) for panel in panels]
 
         def count(vector: int) -> Int | None:
-            return block.columns - vector * lanes if self.masked and vector == self.width - 1 else None
+            return block.columns - vector * lanes if self.masked and vector == width - 1 else None
 
-        start = [[Var(zero) for zero in row] for row in contraction.zeros(dot, self.height, self.width)]
+        start = [
+            [Var(zero) for zero in row] for row in contraction.zeros(dot, self.height, width * len(panels))
+        ]
         with when(block.resumes != 0):
             for i, row in enumerate(start):
                 for j, total in enumerate(row):
-                    total.value = partial.at(i, j * lanes).load(lanes)
+                    total.value = partials[j // width].at(i, j % width * lanes).load(lanes)
 
-        if self.panel_depth:
-            b, unroll = contraction.packed_columns(dot, within_panel(views.b), self.panel_depth), 1
-            b = _streamed(b, within_panel(views.b), self.panel_depth) if self.streams else b
-        else:
-            b, unroll = contraction.plain_columns(dot, views.b, count), STREAMED_STEPS
-        turns = self._turns(block, contraction.broadcast_rows(dot, views.a), b, dot.depth, unroll)
+        loaders = [self._vectors(panel.views.b, count) for panel in panels]
+
+        def b(k: Int, vector: int, left: Int | None) -> jit.Value:
+            return loaders[vector // width](k, vector % width, left)
+
+        a, unroll = contraction.broadcast_rows(dot, block.views.a), 1 if self.panel_depth else STREAMED_STEPS
+        turns = self._turns(block, a, b, dot.depth, unroll)
         totals = contraction.contract(dot, [[total.value for total in row] for row in start], turns)
 
+        def keep() -> None:
+            for index, partial in enumerate(partials):
+                _store(partial, [row[index * width :][:width] for row in totals])
+
         if self.epilogue is None:
-            _store(partial, totals)
+            keep()
             return
         with when(block.finishes != 0):
-            finish(dot, self.epilogue, views, totals, count)
+            finish(dot, self.epilogue, block.views, totals, count)
         with jit.otherwise():
-            _store(partial, totals)
+            keep()
+
+    def _vectors(self, b: View, count: Callable[[int], Int | None]) -> Loader:
+        if not self.panel_depth:
+            return contraction.plain_columns(self.dot, b, count)
+        load = contraction.packed_columns(self.dot, within_panel(b), self.panel_depth)
+        return _streamed(load, within_panel(b), self.panel_depth) if self.streams else load
 
 
 @dataclass(frozen=True)
