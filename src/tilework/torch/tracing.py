@@ -24,7 +24,7 @@ from tilework.torch import aten, snapshot
 from tilework.torch.changes import python_modules
 from tilework.torch.intricacy import WatchfulMode
 from tilework.torch.snapshot import Frozen
-from tilework.torch.symbols import Symbols
+from tilework.torch.symbols import Symbols, expression
 from tilework.torch.tensors import Tensor
 
 # Held while a model has stand-ins for its weights, and by whoever runs its Python code meanwhile.
@@ -43,11 +43,16 @@ thread = _Thread()
 logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda record: not thread.is_tracing)
 
 
+class _Shapes(ShapeEnv):  # type: ignore[misc]
+    def _get_user_frame(self) -> None:
+        """It only serves logs, and finding it would import most of Inductor, at a cost of 20 MB."""
+
+
 class Trace:
     """Sizes of 0 and 1 are traced as they are, since PyTorch treats them specially. Others are symbols."""
 
     def __init__(self, module: Any, takes_areas: bool) -> None:
-        self._module, self._shapes = module, ShapeEnv(duck_shape=False)
+        self._module, self._shapes = module, _Shapes(duck_shape=False)
         self._mode = WatchfulMode(shape_env=self._shapes, allow_non_fake_inputs=True)
         self._mode.takes_areas = takes_areas
         self._symbols: list[Any] = []
@@ -137,6 +142,7 @@ class Trace:
             module = self._graph(_functional(module, changed), examples)
         self._conditions = [guard.expr for guard in self._shapes.guards]
         self._replacements = self._pinned | self._shapes.replacements
+        _share_examples(module.graph)
         return module
 
     def _thaw(self, weights: Sequence[Frozen]) -> None:
@@ -167,6 +173,17 @@ class Trace:
             return known if is_same and all(map(known.value, conditions)) else None
 
         return check
+
+
+def _share_examples(graph: Any) -> None:
+    """The graph is kept for new translations, which read only types and layouts. Layers repeat those."""
+    known: dict[Any, Any] = {}
+    for node in graph.nodes:
+        example = node.meta.get("val")
+        if isinstance(example, FakeTensor) and example.layout == torch.strided:
+            layout = *example.shape, *example.stride(), example.storage_offset()
+            example = known.setdefault((example.dtype, example.device, *map(expression, layout)), example)
+        node.meta = {"val": example}
 
 
 def _functional(module: Any, changed: Sequence[int]) -> Callable[..., Any]:
