@@ -5,6 +5,7 @@ import io
 import pickle
 import warnings
 import weakref
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -134,6 +135,21 @@ def test_children_are_captured_where_their_parent_cannot_be():
     assert [name for name, _ in report(fast).fallbacks] == ["Router"]
 
 
+def test_a_mapping_that_forward_adds_to_stays_the_callers_object():
+    class Pooling(nn.Module):
+        def forward(self, features):
+            features["mean"] = features["tokens"].mean(1)
+            return features
+
+    fast = optimize(Pooling())
+    for tokens in (torch.randn(2, 3), torch.randn(2, 3)):
+        features = UserDict(tokens=tokens, modality="text")
+        assert fast(features) is features
+        assert [*features] == ["tokens", "modality", "mean"] and features["tokens"] is tokens
+        assert_close(features["mean"], tokens.mean(1))
+    assert not report(fast).fallbacks
+
+
 def test_changes_after_the_first_call_are_followed():
     model, x, seen = mlp(), torch.randn(3, 64), []
     fast, hidden = optimize(model), model[0](x).relu()
@@ -248,6 +264,20 @@ def test_skipped_padding_gives_zeros_and_leaves_the_rest(lengths):
     assert_close(found.pooler_output, expected.pooler_output)
     assert sum("tokens" in str(node.shape) for node in nodes if node.op.name.startswith("matmul")) == 8
     assert not fast(inputs["input_ids"], inputs["attention_mask"] * 0).last_hidden_state.any()
+
+
+def test_masked_pooling_follows_skipped_padding():
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(97, 8)
+
+        def forward(self, input_ids, attention_mask):
+            x, mask = self.table(input_ids), attention_mask[..., None]
+            return (x * mask * 2).sum(1) / mask.sum(1), x.masked_fill(mask == 0, -9).amax(1)
+
+    model, inputs = Pooled(), tiny.batch(9, 1, 6)
+    assert_close(optimize(model, skip_padding=True)(**inputs), model(**inputs))
 
 
 def test_padding_is_skipped_wherever_it_lies():

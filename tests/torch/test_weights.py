@@ -4,7 +4,7 @@ from tiny import assert_close
 
 import tilework as tw
 from tilework.cpu import prefetch
-from tilework.torch import optimize
+from tilework.torch import compare, optimize
 
 
 class Tied(torch.nn.Module):
@@ -48,3 +48,19 @@ def test_weights_that_outgrow_the_cache_give_the_same_bits(monkeypatch, weights)
     assert torch.equal(fast(x), expected)
     ((capture,),) = fast.forward.captures.values()
     assert capture.program.last.plan.run.executable.segments[0].cached_steps == 1
+
+
+def test_experts_are_quantised():
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(3, 32, 128))
+
+        def forward(self, x, ends):
+            return torch.nn.functional.grouped_mm(x, self.weight.mT, offs=ends)
+
+    model, inputs = Experts(), (torch.randn(6, 128), torch.tensor([1, 1, 6], dtype=torch.int32))
+    fast = optimize(model, weights="int8")
+    assert 1e-3 < compare(fast, model, inputs).error < 0.02
+    assert fast.weight.node.op._given() is None
+    assert_close(fast.weight + 0, model.weight, 0.01)

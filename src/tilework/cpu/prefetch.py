@@ -29,11 +29,13 @@ class Cursor(jit.Record):
     run_stride = IntField()
     left = IntField()
     pace = IntField()
+    is_passing = IntField()  # whether the lines will not be read again soon enough to be kept
 
     @classmethod
-    def idle(cls) -> "Cursor":
+    def idle(cls, is_passing: Int = 0) -> "Cursor":
         cursor = cls(jit.stack(cls.nbytes))
         cursor.left = cursor.pace = 0
+        cursor.is_passing = is_passing
         return cursor
 
     def aim(self, start: Pointer, runs: Int, run_bytes: Int, run_stride: Int, turns: Int) -> None:
@@ -48,8 +50,13 @@ class Cursor(jit.Record):
         count = jit.minimum(self.left, self.pace)
         with jit.when(count > 0):
             run, line, run_lines, run_stride = Var(self.run), Var(self.line), self.run_lines, self.run_stride
+            is_passing = self.is_passing != 0
             for _ in jit.loop(count):
-                (run.value + line.value * CACHE_LINE).prefetch(level=2)
+                place = run.value + line.value * CACHE_LINE
+                with jit.when(is_passing):
+                    place.prefetch("passing")
+                with jit.otherwise():
+                    place.prefetch(level=2)
                 at_end = line.value + 1 == run_lines
                 line.value = jit.select(at_end, 0, line.value + 1)
                 run.value += jit.select(at_end, run_stride, 0)

@@ -101,8 +101,12 @@ class Capture:
             )
             args, keywords = filling(call.template)
             found.pairs, found.statics = filling.pairs, [*filling.statics]
-            self.template = found.flatten(_without_effects(forward, args, keywords))
-            self.pair_templates = [*map(found.flatten, found.pairs)]
+            result = _without_effects(forward, args, keywords)
+            # The result, between the arguments that a call brings up to date.
+            self.templates = [*map(found.flatten, (*filling.holders, result))]
+            self.templates += map(found.flatten, [*found.pairs])
+            if [*map(id, found.holders)] != [*map(id, filling.holders)]:
+                raise Unimplemented("a UserDict that it makes cannot pass out of a graph")
             contents.extend(map(_contents, found.caches))
             return [*found.leaves, *(tensor for tensors in contents for tensor in tensors)]
 

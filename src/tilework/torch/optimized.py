@@ -13,6 +13,7 @@ import inspect
 import math
 import time
 import types
+from collections import UserDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -150,7 +151,7 @@ class Forward:
     def _padding(self, call: Call, args: Any, keywords: dict[str, Any]) -> Padding | None:
         named = dict(zip(inspect.signature(self).parameters, args, strict=False)) | keywords
         numbers = {id(tensor): number for number, tensor in enumerate(call.tensors)}
-        for holder in (named, *(value for value in named.values() if isinstance(value, dict))):
+        for holder in (named, *(value for value in named.values() if isinstance(value, dict | UserDict))):
             mask, ids = holder.get("attention_mask"), holder.get("input_ids")
             tokens = holder.get("inputs_embeds") if ids is None else ids
             if id(mask) in numbers and id(tokens) in numbers and mask.shape == tokens.shape[:2]:  # type: ignore[union-attr]

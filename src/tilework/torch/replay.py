@@ -68,11 +68,8 @@ class Replay:
     ) -> Any:
         leaves = self._program.run(prepared, call.tensors, addresses)
         caches = _advanced(call, self._program.caches, stores, self._lengths) if stores else ()
-        filling = Filling(leaves, caches, call.parts.pairs, call.parts.statics)
-        result = filling(self._capture.template)
-        for template in self._capture.pair_templates:
-            filling(template)
-        return result
+        filling = Filling(leaves, caches, call.parts.pairs, call.parts.statics, call.parts.holders)
+        return [*map(filling, self._capture.templates)][len(call.parts.holders)]
 
 
 def _tokens(mask: Tensor) -> list[Values]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any
@@ -31,6 +31,7 @@ class Parts:
         self.caches: list[Any] = []
         self.pairs: list[Any] = []  # of an encoder-decoder's two caches
         self.statics: list[Any] = []  # static caches, whose tensors are leaves that forward may write
+        self.holders: list[Any] = []  # such as a tokenizer's result, which forward may add entries to
         self.written: list[int] = []  # the numbers of those leaves
 
     def flatten(self, item: Any) -> Template:
@@ -49,6 +50,11 @@ class Parts:
             if kind is not dict and _is_record(item):
                 return Filling.record, kind, tuple(vars(item)), *entries
             return Filling.mapping, kind, *entries
+        if isinstance(item, UserDict):
+            known = len(self.holders)
+            if (number := _number(self.holders, item)) < known:
+                return Filling.holder, number, None
+            return Filling.holder, number, self.flatten(item.data)
         if caches := sys.modules.get("transformers.cache_utils"):
             if kind is caches.DynamicCache and not item.offloading:
                 return Filling.cache, _number(self.caches, item)
@@ -96,7 +102,7 @@ def _number(items: list[Any], item: Any) -> int:
 
 
 class Filling:
-    """Makes a template's structure around new leaves. Pairs that are given are brought up to date."""
+    """Makes a template's structure around new leaves. Given pairs and holders are updated."""
 
     def __init__(
         self,
@@ -104,9 +110,11 @@ class Filling:
         caches: Sequence[Any],
         pairs: Sequence[Any] = (),
         statics: Sequence[Any] = (),
+        holders: Sequence[Any] = (),
     ) -> None:
         self._leaves: Iterator[Any] = iter(leaves)
         self._caches, self.pairs, self.statics = caches, [*pairs], [*statics]
+        self.holders = [*holders]
 
     def __call__(self, template: Template) -> Any:
         return template[0](self, *template[1:])
@@ -139,6 +147,14 @@ class Filling:
 
     def cache(self, number: int) -> Any:
         return self._caches[number]
+
+    def holder(self, number: int, data: Template | None) -> Any:
+        """A new one is only a mapping, so a forward that reads more of it fails to be traced."""
+        if number == len(self.holders):
+            self.holders.append(UserDict())
+        if data is not None:
+            self.holders[number].data = self(data)
+        return self.holders[number]
 
     def static(self, number: int, layers: int = 0) -> Any:
         if number == len(self.statics):

@@ -43,6 +43,7 @@ class _Job(NamedTuple):
     unpack_c: Pointer
     whole_panels: _Tiling
     last_panel: _Tiling
+    streams: Int  # whether B comes from memory, and only one task reads each part of it
 
 
 class _Task(NamedTuple):
@@ -72,7 +73,7 @@ class Driver:
     def define(self, symbol: str) -> None:
         method, tiling = self.method, _Tiling(ADDRESS, RUNTIME, ADDRESS)
         cut, sizes = Blocking._make([RUNTIME] * len(Blocking._fields)), Scratch(RUNTIME, RUNTIME, RUNTIME)
-        template = _Job(method.template, cut, ADDRESS, sizes, ADDRESS, ADDRESS, ADDRESS, tiling, tiling)
+        template = _Job(method.template, cut, ADDRESS, sizes, ADDRESS, ADDRESS, ADDRESS, tiling, tiling, RUNTIME)
 
         @jit.function(symbol, Pointer, Pointer, s64)
         def entry(parameters: Pointer, place: Pointer, first: Value) -> None:
@@ -89,6 +90,7 @@ class Driver:
                 unpack_c=frame.kernel(first + UNPACK_C) if method.unpacks_c else jit.NULL,
                 whole_panels=self._tiling(frame, first, p, method.nr, needed=p.n >= method.nr),
                 last_panel=self._tiling(frame, first, p, p.n % method.nr, needed=p.n % method.nr != 0),
+                streams=select(frame.streams & (cut.row_parts == 1), 1, 0) if method.panels else 0,
             )
 
             @frame.parallel(cut.batch_parts * cut.row_parts * cut.column_parts, cut.threads, template, job)
@@ -138,7 +140,7 @@ class Driver:
 
     def _run_k_block(self, job: _Job, task: _Task, views: Matrices, items: Int, k: Int) -> None:
         method, form, p = self.method, self.kernels.block, job.product
-        depth, cursor = jit.minimum(p.k - k, job.cut.kc), prefetch.Cursor.idle()
+        depth, cursor = jit.minimum(p.k - k, job.cut.kc), prefetch.Cursor.idle(job.streams)
         is_last, prefetches = k + depth >= p.k, job.cut.prefetches != 0
         a = views.a.at(0, k)
         if method.packs_a:

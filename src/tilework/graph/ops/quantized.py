@@ -12,11 +12,13 @@ from tilework.graph.ops.images import Conv
 from tilework.graph.ops.primitive import Primitive
 from tilework.graph.ops.products import MatMul
 from tilework.layout import DataType, MemoryDesc, f32, sizes, u8
+from tilework.ops.grouped import ExpertWeights
 from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.memory import Memory
 from tilework.specs.attr import Attr
 from tilework.specs.convolution import ConvolutionSpec
 from tilework.specs.fused import FusedSpec
+from tilework.specs.grouped import GroupedMatmulSpec
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.post_ops import PostOp
 from tilework.specs.quantization import Scales, ZeroPoints
@@ -50,6 +52,27 @@ class QuantizedLinear(Primitive):
 
     def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
         return self.weight.spec(descs["src"], descs["dst"], post_ops=post_ops)
+
+
+@dataclass(frozen=True)
+class QuantizedExperts(Primitive):
+    """[M, in] times the transposes of `weights`, given the row at which each expert's rows end."""
+
+    weights: ExpertWeights
+    origin: Node | None = field(default=None, compare=False)
+
+    def infer(self, *inputs: Node) -> Sequence[Type]:
+        return [Type((inputs[0].shape[0], self.weights.shape[1]), inputs[0].dtype)]
+
+    def arguments(self, node: Node) -> Sequence[str]:
+        return "src", "offsets", "dst"
+
+    def held(self) -> dict[str, Memory]:
+        return self.weights.arguments
+
+    def spec(self, **descs: Any) -> Spec:
+        parts, attr = {name: x.desc for name, x in self.held().items()}, self.weights.attr(descs["src"], descs["dst"])
+        return GroupedMatmulSpec(attr, weights=parts["weights"], **descs).replace(**parts)
 
 
 @dataclass(frozen=True)

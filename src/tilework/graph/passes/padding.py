@@ -53,6 +53,7 @@ class _Packer:
     def __init__(self, tokens: Tokens) -> None:
         self.tokens, (self.batch, self.length) = tokens, tokens.places.shape
         self.packed: dict[Node, _Packed] = {}  # for some of the old nodes
+        self.masked: set[Node] = set()  # those of them whose padded places may matter
         self.spread: dict[Node, Node] = {}
 
     def has_positions(self, shape: Shape, axis: int) -> bool:
@@ -138,10 +139,20 @@ class _Packer:
                 return _Packed(op(*(self.pack(each, axis) for each in old.inputs)), axis)
         return None
 
+    def _may_mask(self, old: Node, axis: int) -> bool:
+        """Pooling counts on what a mask has put in the padded places, so that is also done spread out."""
+        others = [x for x in old.inputs if x not in self.packed]
+        return any(self.has_positions(x.shape, axis) for x in others) or self.masked >= {*old.inputs} - {*others}
+
     def replace(self, old: Node, node: Node) -> Node:
         source = next(filter(self.packed.__contains__, old.inputs), None)
-        if packed := self._started(old) or (source and self._continued(old, source)):
-            self.packed[old], node = packed, self.unpack(packed, old.shape)
+        started = self._started(old)
+        if packed := started or (source and self._continued(old, source)):
+            self.packed[old] = packed
+            if not started and self._may_mask(old, packed.axis):
+                self.masked.add(old)
+            else:
+                node = self.unpack(packed, old.shape)
         self.spread[old] = node
         return node
 
