@@ -43,11 +43,11 @@ def test_weights_that_outgrow_the_cache_give_the_same_bits(monkeypatch, weights)
     model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))), torch.randn(1, 64)
     expected = optimize(model, weights=weights)(x)
     assert_close(expected, model(x), 0.03)
-    monkeypatch.setattr(prefetch, "room_for_weights", lambda: 1)
+    monkeypatch.setattr(prefetch, "streams", lambda nbytes: nbytes > 10_000)
     fast = optimize(model, weights=weights)
     assert torch.equal(fast(x), expected)
     ((capture,),) = fast.forward.captures.values()
-    assert capture.program.last.plan.run.executable.segments[0].cached_steps == 1
+    assert capture.program.last.plan.run.executable.segments[0].streams
 
 
 def test_experts_are_quantised():

@@ -84,7 +84,7 @@ def _run_item(job: _Job, item: Value, thread: Value) -> None:
         slots.word(index).store(word)
     frame = Frame(jit.stack(Frame.nbytes))
     frame.step, frame.threads, frame.for_each, frame.clock = 0, 1, outer.for_each, jit.NULL
-    frame.stamps, frame.cached_steps = jit.NULL, 0
+    frame.stamps, frame.streams = jit.NULL, 0
     frame.scratch, frame.scratch_size, frame.is_supplied = jit.NULL, 0, 0
     assert isinstance(p.run_table, Pointer)
     status = jit.call(p.run_table, p.table, slots, frame.pointer)

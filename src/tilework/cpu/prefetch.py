@@ -4,20 +4,18 @@ Requests go out a few at a time between short runs of arithmetic. A long burst w
 miss queue, and stall it as surely as the misses themselves.
 """
 
-import math
-
 from tilework import jit
 from tilework.jit import CACHE_LINE, Int, IntField, Pointer, PointerField, Var
 
 STREAM_AHEAD = 3072  # bytes: what one core has to have under way to read memory at full speed
 
 
-def room_for_weights() -> float:
-    """The bytes of a graph's weights that stay in the last cache between calls, if the others pass it by.
+def streams(nbytes: int) -> bool:
+    """Whether so many weights should pass the last cache by, which then keeps the caller's code and data.
 
     On AMD's cores, passing lines still wait in the second level. Elsewhere they may not, and be slow.
     """
-    return jit.cache_sizes().l3 // 2 if jit.host_cpu_name().startswith("znver") else math.inf
+    return nbytes > jit.cache_sizes().l3 and jit.host_cpu_name().startswith("znver")
 
 
 class Cursor(jit.Record):

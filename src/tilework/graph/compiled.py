@@ -55,6 +55,10 @@ def _stride_class(stride: int) -> int | None:
     return stride if stride <= 1 else None
 
 
+def _layout_class(given: Sequence[int] | MemoryDesc) -> Any:
+    return given if isinstance(given, MemoryDesc) else tuple(map(_stride_class, given))
+
+
 class Translation:
     """The optimised graph for the values that pass its guards, and its lowerings."""
 
@@ -88,11 +92,8 @@ class Translation:
         return [Type(tuple([known.get(size, size) for size in node.shape]), node.dtype) for node in nodes]
 
     def run(self, values: Mapping[str, int], strides: Sequence[Strides]) -> Run:
-        plain = [() if isinstance(given, MemoryDesc | None) else given for given in strides]
-        classes = tuple(
-            given if isinstance(given, MemoryDesc) else tuple(map(_stride_class, given)) if given else ()
-            for given in strides
-        )
+        plain = [given for given in strides if given and not isinstance(given, MemoryDesc)]
+        classes = tuple([_layout_class(given) if given else () for given in strides])
         key = jit.current_target(), classes
         numbers = [values[name] for name in self.symbols]
         numbers += [stride for given in plain for stride in given if _stride_class(stride) is None]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import ctypes
 import functools
 import itertools
@@ -29,8 +28,8 @@ from tilework.runtime.steps import Address, Frame, Word
 # From a number of bytes to an object that owns them, and their `address`, aligned to a cache line.
 Allocate = Callable[[int], Any]
 
-_STEP, _REQUEST, _THREADS, _FOR_EACH, _CLOCK, _STAMPS, _CACHED_STEPS = map(
-    Frame.index, ("step", "request", "threads", "for_each", "clock", "stamps", "cached_steps")
+_STEP, _REQUEST, _THREADS, _FOR_EACH, _CLOCK, _STAMPS, _STREAMS = map(
+    Frame.index, ("step", "request", "threads", "for_each", "clock", "stamps", "streams")
 )
 _SCRATCH, _SCRATCH_SIZE, _IS_SUPPLIED = map(Frame.index, ("scratch", "scratch_size", "is_supplied"))
 _FRAME_WORDS = len(Frame.words())
@@ -52,19 +51,12 @@ class Segment(NamedTuple):
     table: array[int]
     work: Sequence[Native]
     holds_team: bool
-    cached_steps: int
+    streams: bool
 
 
-def _cached_steps(work: Sequence[Native]) -> int:
-    """For `Frame`: weights that outgrow the cache would push each other out, so the first ones get it."""
-    seen, totals = set[tuple[int, MemoryDesc]](), [0]
-    for item in work:
-        buffers = (x.buffer for name, x in item.tensors.items() if name.startswith("weights"))
-        new = {(x.address, x.desc) for x in buffers if isinstance(x, Memory)} - seen
-        totals.append(totals[-1] + sum(desc.nbytes for _, desc in new))
-        seen |= new
-    room = prefetch.room_for_weights()
-    return max(bisect.bisect(totals, room) - 1, 1) if totals[-1] > 2 * room else 0
+def _weights_bytes(work: Sequence[Native]) -> int:
+    buffers = (x.buffer for item in work for name, x in item.tensors.items() if name.startswith("weights"))
+    return sum(desc.nbytes for _, desc in {(x.address, x.desc) for x in buffers if isinstance(x, Memory)})
 
 
 class Timing(NamedTuple):
@@ -130,7 +122,9 @@ class Executable:
     def _segment(self, indices: Sequence[int]) -> Segment:
         table = steps.table([self.rows[index] for index in indices])
         work = [item for index in indices if isinstance(item := self.work[index], Native)]
-        return Segment(array("q", table), work, len(work) >= _STEPS_WORTH_HOLDING, _cached_steps(work))
+        return Segment(
+            array("q", table), work, len(work) >= _STEPS_WORTH_HOLDING, prefetch.streams(_weights_bytes(work))
+        )
 
     def sized(self, numbers: Sequence[int], symbols: Mapping[int, int] = {}) -> Run:
         """For the values of `wanted`, which follow from those of the symbols."""
@@ -229,9 +223,9 @@ class Run(NamedTuple):
         entry, for_each, clock = gate.table_runner()
         start, frame = slots.buffer_info()[0], len(slots) - _FRAME_WORDS
         slots[frame + _STEP], slots[frame + _FOR_EACH], slots[frame + _CLOCK] = 0, for_each, clock
-        slots[frame + _THREADS], slots[frame + _CACHED_STEPS] = (
+        slots[frame + _THREADS], slots[frame + _STREAMS] = (
             threads.get_num_threads(),
-            segment.cached_steps,
+            segment.streams,
         )
         slots[frame + _IS_SUPPLIED], slots[frame + _SCRATCH_SIZE] = allocate is not allocator.Block, 0
         run, table = _run_table(entry, segment.holds_team), segment.table.buffer_info()[0]

@@ -68,7 +68,7 @@ def _run(links: Links, entry: Pointer, recipe: Recipe, buffers: Pointer, run_tab
     frame.step, frame.threads, frame.for_each = 0, links.thread_count.load(), links.for_each
     frame.clock, frame.stamps = links.clock.if_else(recipe.is_brief == 0, jit.NULL), jit.NULL
     frame.scratch, frame.scratch_size, frame.is_supplied = jit.stack(_STACK_SCRATCH), _STACK_SCRATCH, 0
-    frame.cached_steps = 0
+    frame.streams = 0
     with when(recipe.scratchpad_size > 0):
         start = buffers.word(recipe.scratchpad_slot).load_pointer() + recipe.scratchpad_offset
         slack = -start.address & jit.CACHE_LINE - 1

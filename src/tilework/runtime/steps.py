@@ -42,11 +42,7 @@ class Frame(jit.Record):
     request = IntField()
     clock = PointerField()  # `system.clock`, or null for work that is too brief to pause
     stamps = PointerField()  # null, or room for the clock's time at each step's start and at the end
-    cached_steps = IntField()  # if not 0, the weights of all later steps come from memory in each call
-
-    @property
-    def streams(self) -> Value:
-        return (self.cached_steps != 0) & (self.step >= self.cached_steps)
+    streams = IntField()  # whether the call's weights outgrow the cache, and had better pass it by
 
     def kernel(self, index: Int, needed: jit.Truth = True) -> Pointer:
         """One of the program's variants. The step returns here if it is needed and not yet loaded."""

@@ -16,7 +16,7 @@ from tilework.torch.calls import Call, caches_module
 from tilework.torch.program import Program
 from tilework.torch.stores import EMPTY, Head
 from tilework.torch.structure import Filling, Parts
-from tilework.torch.symbols import Symbols
+from tilework.torch.symbols import Symbols, expression
 from tilework.torch.tensors import Tensor
 from tilework.torch.translation import Translation
 
@@ -29,7 +29,7 @@ class Padding(NamedTuple):
 
 
 class CacheChange(NamedTuple):
-    """What a graph does to a cache. The sizes are PyTorch's."""
+    """What a graph does to a cache. The sizes are ints or SymPy's expressions."""
 
     blank: Any  # an empty one like it
     windows: tuple[int | None, ...]
@@ -166,5 +166,5 @@ def _describe(cache: Any, past: Sequence[Any], present: Sequence[Any]) -> CacheC
     if past and len(past) != len(present):
         raise Unimplemented("it fills only some layers of a cache")
     heads = tuple(Head(int(x.shape[1]), int(x.shape[3]), x.dtype) for x in examples)
-    batch, length = examples[0].shape[::2] if examples else (0, 0)
+    batch, length = map(expression, examples[0].shape[::2]) if examples else (0, 0)
     return CacheChange(caches.like(cache), caches.windows_of(cache), heads, batch, length, past, present)

@@ -28,8 +28,8 @@ class Replay:
         self._capture, self._program = capture, capture.program
         self._values = {name: known.value(size) for name, size in self._program.names.items()}
         self._strides = [*map(strides_of, call.tensors)]
-        self._batches = [known(cache.batch) for cache in self._program.caches]
-        self._lengths = [known(cache.length) for cache in self._program.caches]
+        self._batches = [known.value(cache.batch) for cache in self._program.caches]
+        self._lengths = [known.value(cache.length) for cache in self._program.caches]
         self._last: tuple[Hashable, Prepared] | None = None
 
     def bind(self, call: Call) -> Callable[[], Any]:

@@ -72,7 +72,7 @@ class Symbols:
         return self._known[term]
 
     def _evaluate(self, term: Any) -> Any:
-        if term.is_Integer:
+        if isinstance(term, int) or term.is_Integer:
             return int(term)
         if term.is_Pow and term.exp.is_Integer and term.exp > 0:
             return math.prod([self.value(term.base)] * int(term.exp))

@@ -21,6 +21,7 @@ from tilework.layout import RUNTIME, s64
 from tilework.runtime.steps import Frame
 
 _STEPS_PER_TURN = 16  # of prefetching
+_FEW_TILES = 4  # that are done with a panel before its passing lines leave L2
 
 
 class _Tiling(NamedTuple):
@@ -73,7 +74,9 @@ class Driver:
     def define(self, symbol: str) -> None:
         method, tiling = self.method, _Tiling(ADDRESS, RUNTIME, ADDRESS)
         cut, sizes = Blocking._make([RUNTIME] * len(Blocking._fields)), Scratch(RUNTIME, RUNTIME, RUNTIME)
-        template = _Job(method.template, cut, ADDRESS, sizes, ADDRESS, ADDRESS, ADDRESS, tiling, tiling, RUNTIME)
+        template = _Job(
+            method.template, cut, ADDRESS, sizes, ADDRESS, ADDRESS, ADDRESS, tiling, tiling, RUNTIME
+        )
 
         @jit.function(symbol, Pointer, Pointer, s64)
         def entry(parameters: Pointer, place: Pointer, first: Value) -> None:
@@ -90,7 +93,9 @@ class Driver:
                 unpack_c=frame.kernel(first + UNPACK_C) if method.unpacks_c else jit.NULL,
                 whole_panels=self._tiling(frame, first, p, method.nr, needed=p.n >= method.nr),
                 last_panel=self._tiling(frame, first, p, p.n % method.nr, needed=p.n % method.nr != 0),
-                streams=select(frame.streams & (cut.row_parts == 1), 1, 0) if method.panels else 0,
+                streams=select((cut.row_parts == 1) & (p.m <= _FEW_TILES * method.mr), frame.streams, 0)
+                if method.panels
+                else 0,
             )
 
             @frame.parallel(cut.batch_parts * cut.row_parts * cut.column_parts, cut.threads, template, job)
@@ -102,7 +107,7 @@ class Driver:
         width = jit.maximum(ceil_div(columns, method.unit), 1)
         height = method.height(width, p.m)
         masked, ragged = (select(size != 0, 1, 0) for size in (columns % method.unit, p.k % method.stride))
-        streams = select(frame.streams & (p.m <= method.mr), 1, 0) if method.panels else 0
+        streams = select(p.m <= method.mr, frame.streams, 0) if method.panels else 0
 
         def tiles(rows: Int, needed: Truth) -> Pointer:
             index: Int = 0

@@ -146,7 +146,7 @@ def _run(
             if not jit.is_constant(step, 0)
         )
         words.word(index).store(first + sum(moves))
-    frame.step = frame.cached_steps = 0
+    frame.streams = 0
     frame.kernels, frame.threads, frame.for_each = Frame(job.frame).kernels, threads, for_each
     frame.scratch, frame.scratch_size, frame.request = scratch, scratch_size, 0
     return jit.call(job.product, words, frame.pointer), frame.request

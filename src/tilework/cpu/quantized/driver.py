@@ -118,7 +118,7 @@ class QuantizedGemm:
         form, lanes = self.form, self.form.target.lanes
         shape = (jit.maximum(ceil_div(columns, lanes), 1) - 1) * 2 + select(columns % lanes != 0, 1, 0)
         expands, last_rows = blocking.expands(form, p.m), p.m % form.mr
-        streams = frame.streams & (p.m <= form.mr) & form.is_packed
+        streams = (frame.streams != 0) & (p.m <= form.mr) & form.is_packed
         tiles = _TILES + select(streams, 2, select(expands, 1, 0)) * _HEIGHTS - 1
         roles = (
             (_SUM_COLUMNS, form.sums_columns),

@@ -71,7 +71,10 @@ class QuantizedExperts(Primitive):
         return self.weights.arguments
 
     def spec(self, **descs: Any) -> Spec:
-        parts, attr = {name: x.desc for name, x in self.held().items()}, self.weights.attr(descs["src"], descs["dst"])
+        parts, attr = (
+            {name: x.desc for name, x in self.held().items()},
+            self.weights.attr(descs["src"], descs["dst"]),
+        )
         return GroupedMatmulSpec(attr, weights=parts["weights"], **descs).replace(**parts)
 
 

@@ -142,7 +142,9 @@ class _Packer:
     def _may_mask(self, old: Node, axis: int) -> bool:
         """Pooling counts on what a mask has put in the padded places, so that is also done spread out."""
         others = [x for x in old.inputs if x not in self.packed]
-        return any(self.has_positions(x.shape, axis) for x in others) or self.masked >= {*old.inputs} - {*others}
+        return any(self.has_positions(x.shape, axis) for x in others) or self.masked >= {*old.inputs} - {
+            *others
+        }
 
     def replace(self, old: Node, node: Node) -> Node:
         source = next(filter(self.packed.__contains__, old.inputs), None)
