@@ -11,6 +11,7 @@ from cpu.memories import buffer_of, laid_out, memory_holding, memory_of_nans
 import tilework as tw
 from tilework import MemoryDesc, expr, post_ops
 from tilework import primitives as P
+from tilework.cpu.rows.nests import Work
 from tilework.expr.derivatives import FROM_RESULT
 
 bf16 = ml_dtypes.bfloat16
@@ -212,6 +213,24 @@ def test_long_sums_in_place_and_on_any_number_of_threads(kind, shape, tag, set_t
         found = execute(backward, **saved, diff_dst=diff, diff_src=diff if threads > 1 else None)
         results.append([values(found[name]) for name in backward.spec.outputs])
     np.testing.assert_equal(*results)
+
+
+def test_results_too_large_for_the_cache_are_streamed(monkeypatch):
+    monkeypatch.setattr(Work, "outgrows_the_cache", True)
+    forward, backward, inputs = norm_passes("LayerNorm", MemoryDesc((2, 19, 100), "f32"))
+    assert backward._plan.schedule.steps[0].parameters.row.streams
+    check(forward, backward, lambda src, scale, shift: NORMS["LayerNorm"][2](src, scale, shift), 10, **inputs)
+
+
+def test_maxima_that_are_nan_or_all_minus_infinity():
+    function, _, window = POOLINGS["stem"]
+    forward, backward = image_passes("Pooling", function, (1, 19, 9, 37), "axb", training=True, **window)
+    x, diff = normal(1, 19, 9, 37), np.ones(forward.dst_desc.shape)
+    x[0, 3, 4, 5], x[0, 18, :4, :5] = np.nan, -np.inf
+    found = execute(backward, **execute(forward, src=x), diff_dst=diff)["diff_src"]
+    leaf = torch.tensor(x, requires_grad=True)
+    function(leaf).sum().backward()
+    np.testing.assert_array_equal(values(found), leaf.grad)
 
 
 def image_passes(kind, function, shape, tag, dtype="f32", **options):

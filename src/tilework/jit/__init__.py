@@ -10,7 +10,7 @@ from tilework.jit.evaluate import can_evaluate, cost, evaluate
 from tilework.jit.floats import has_tables, maximum_or_nan, minimum_or_nan, nearest_integer
 from tilework.jit.functions import call, call_for_pointer, function, spin_hint
 from tilework.jit.host import HOST_TRIPLE, CacheSizes, cache_sizes, host_cpu_name
-from tilework.jit.pointers import NULL, WORD, Pointer, stack, static
+from tilework.jit.pointers import NULL, WORD, Pointer, fence, stack, static
 from tilework.jit.records import IntField, PointerField, Record, Words
 from tilework.jit.targets import (
     CACHE_LINE,
@@ -111,6 +111,7 @@ __all__ = [
     "current_target",
     "evaluate",
     "extract",
+    "fence",
     "fetch",
     "first_lanes",
     "function",

@@ -72,6 +72,12 @@ class Pointer:
                 item = item.bitcast(whole)
             body().effect(f"store {item}, {self}, align 1")
 
+    def stream(self, vector: Value) -> None:
+        """A non-temporal store to an aligned address. Other threads may see it only after a `fence`."""
+        vector = vector.cast(u8) if vector.dtype is boolean else vector
+        alignment = vector.lanes * vector.dtype.itemsize
+        body().effect(f"store {vector}, {self}, align {alignment}, !nontemporal !{{i32 1}}")
+
     def gather(self, dtype: DataType, offsets: Value, mask: Value) -> Value:
         if dtype is boolean:
             return self.gather(u8, offsets, mask) != 0
@@ -145,6 +151,10 @@ def _keep_unfused(stored: Value) -> None:
     if target().has("avx512f") and stored.dtype is not f32 and stored.dtype.bits < 64:
         body().declare("llvm.fake.use", "void", ["..."])
         body().effect(f"call void (...) @llvm.fake.use({stored})")
+
+
+def fence() -> None:
+    body().effect("fence seq_cst")
 
 
 def stack(nbytes: Int) -> Pointer:

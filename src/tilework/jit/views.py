@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilework.jit.builder import target
+from tilework.jit.control import otherwise, when
 from tilework.jit.partial import load_first, store_first
 from tilework.jit.pointers import Pointer
 from tilework.jit.templates import ADDRESS
@@ -99,6 +100,15 @@ class View(NamedTuple):
                 place.store(shuffle(value, value, elements), mask)
         else:
             self.base.scatter(value, *self._lanes(value.lanes, count))
+
+    def stream(self, value: Value, count: Int | None = None) -> None:
+        """As `store` along a contiguous axis, but past the caches if the vector is whole and aligned."""
+        nbytes = value.lanes * value.dtype.itemsize
+        is_whole = True if count is None else count >= value.lanes
+        with when((self.base.address % nbytes == 0) & is_whole):
+            self.base.stream(value)
+        with otherwise():
+            self.store(value, count)
 
     def _covers(self, lanes: int, count: Int | None) -> list[tuple[Pointer, list[int], Value]]:
         """The vectors that hold a spaced one: where each is, its elements (`lanes` for none), its mask."""

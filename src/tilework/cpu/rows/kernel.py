@@ -121,6 +121,8 @@ class RowKernel(PlainKernel):
                 scratch = job.scratch + thread * job.scratch_stride
                 for index in jit.loop(*sharing.share(flights, self._together, task, job.tasks)):
                     self._fly(job.nest, index, scratch)
+                if self.template.row.streams:
+                    jit.fence()
 
     def _fly(self, nest: RowNest, index: Int, scratch: Pointer) -> None:
         height, _ = self.flight.extent(self.slots, jit.target().lanes)

@@ -15,7 +15,7 @@ from tilework.expr import Expr, rewrite
 from tilework.jit import View
 from tilework.jit.views import SPACINGS
 from tilework.layout import RUNTIME, Axis, DataType, merge_axes
-from tilework.layout.sizes import same
+from tilework.layout.sizes import example, same
 from tilework.runtime.steps import Address, Step
 
 _CHAINS = 4  # accumulators in all: as many as a multiply-add takes cycles
@@ -26,6 +26,10 @@ _FIRST_LEVEL = 48 << 10  # bytes of cache
 # a division. That matters less the longer they are, and they must stay in the first-level cache.
 _ROWS_IN_FLIGHT = ((6, 8), (12, 4), (128, 2))
 _ROWS_MAPPED = ((6, 4),)  # with nothing to fold, one stream of addresses is best unless the loop would show
+_ROWS_SHARING = (
+    (32, 4),
+    (128, 2),
+)  # or unless they have several operands in common, which are then loaded once
 
 
 class Place(NamedTuple):
@@ -84,6 +88,16 @@ class Work(NamedTuple):
     def reduces(self) -> bool:
         return any(node.op in expr.REDUCTIONS for node in nodes(self.results.values()))
 
+    @property
+    def outgrows_the_cache(self) -> bool:
+        axes = [*self.kept, *self.reduced]
+        elements = (
+            math.prod(example(axis.size) for axis in axes if not same(axis.strides[index], 0))
+            for index in range(len(self.places))
+        )
+        nbytes = sum(count * place.dtype.itemsize for count, place in zip(elements, self.places, strict=True))
+        return nbytes > jit.cache_sizes().l3
+
     def steps_per_row(self, lanes: int) -> int:
         _, width = self.flight.extent(1, lanes)
         *runs, columns = [axis.size for axis in self.reduced] or [1]
@@ -96,7 +110,8 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     if work.flight is Across:
         slots = next((n for n in range(_CHAINS, 1, -1) if rows > (n - 1) * target.lanes), 1)
         return slots, max(_CHAINS // slots, 1)
-    table = _ROWS_IN_FLIGHT if work.reduces else _ROWS_MAPPED
+    shared = sum(same(stride, 0) for stride in work.kept[-1].strides) if work.kept else 0
+    table = _ROWS_IN_FLIGHT if work.reduces else _ROWS_SHARING if shared > 2 else _ROWS_MAPPED
     wanted = next((slots for longest, slots in table if steps <= longest), 1)
     slots = min(wanted, target.registers // 4, target.lanes)
     while slots > rows:
@@ -130,7 +145,16 @@ def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> St
     )
     steps = work.steps_per_row(target.lanes)
     is_short = runs is unit and steps <= _SHORT_ROW
-    row = Row(runs.size, columns.size, chains, is_short, _is_worth_prefetching(work, slots, target.lanes))
+    prefetches = _is_worth_prefetching(work, slots, target.lanes)
+
+    row = Row(
+        runs.size,
+        columns.size,
+        chains,
+        is_short,
+        prefetches,
+        work.outgrows_the_cache,
+    )
     nest = RowNest(tuple(axis.size for axis in outer), stack.size, row, views)
 
     def classify(view: View) -> View:

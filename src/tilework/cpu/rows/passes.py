@@ -44,11 +44,12 @@ def as_sums(formula: Expr) -> Expr:
 
 
 class Pass(NamedTuple):
-    """One reading of the row. The last may reduce nothing, and store its formulas instead."""
+    """One reading of the row. The last one stores the elementwise results, if there are any."""
 
     reductions: list[Expr]
     formulas: list[Expr]  # what it computes for each element
     recalled: list[Expr]  # what an earlier pass has kept for it
+    stores: bool = False
 
     @property
     def conditions(self) -> list[Expr]:
@@ -81,13 +82,22 @@ class Dependencies:
         found = nodes(formulas, stop=self.per_row)
         return [node for node in found if node in self.per_row and node.op != "constant"]
 
+    def can_store_at_once(self, stored: Iterable[Expr]) -> bool:
+        """Whether these elementwise results need none of the reductions, which all take one pass."""
+        return len(self.levels) == 1 and not any(node.op.startswith("row_") for node in nodes(stored))
+
     def passes(self, stored: list[Expr]) -> list[Pass]:
         """A pass for each level, then one for the elementwise results. Only that one writes to the row."""
         stages = [(level, [node.args[0] for node in level]) for level in self.levels]
+        if stored and self.can_store_at_once(stored):
+            ((reductions, terms),) = stages
+            return [Pass(reductions, terms + stored, [], stores=True)]
         passes, costly = [], set[Expr]()
         for reductions, formulas in stages + ([([], stored)] if stored else []):
             computed = nodes(formulas, stop=self.per_row | costly)
-            passes.append(Pass(reductions, formulas, [node for node in computed if node in costly]))
+            passes.append(
+                Pass(reductions, formulas, [node for node in computed if node in costly], not reductions)
+            )
             if not passes[-1].conditions:
                 costly.update(node for node in computed if self.cost(node) >= _COST_WORTH_KEEPING)
         return passes

@@ -141,6 +141,8 @@ class _Parts:
                 self.merged[node] = _merged(Expr(node.op, (rewrite(node.args[0], copies),)), self._partial)
         elementwise = {place: formula for place, formula in work.results.items() if place in self.varying}
         per_row = {place: formula for place, formula in work.results.items() if place not in self.varying}
+        if graph.can_store_at_once(elementwise.values()):
+            self.pending, elementwise = self.pending | elementwise, {}
         copies = self._merge(elementwise.values(), per_row)
         if elementwise:
             self._for_elements({place: rewrite(formula, copies) for place, formula in elementwise.items()})

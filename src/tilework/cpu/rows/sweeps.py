@@ -27,15 +27,19 @@ class Row(NamedTuple):
     chains: int  # independent accumulators for each slot, which take the steps in turn
     is_short: bool  # too short to need subtotals
     prefetches: bool  # whether the next flight is fetched during this one
+    streams: bool = False  # whether results pass the caches by
 
 
-def _store(vectors: Sequence[Vector], values: Sequence[Value]) -> None:
+def _store(vectors: Sequence[Vector], values: Sequence[Value], streams: bool = False) -> None:
     """Last slot first: one that only repeats a row has no row values, and must not have the last word."""
     dtype, lanes = vectors[0].view.dtype, values[0].lanes
     if dtype is bf16 and lanes > 1:  # several registers are rounded as cheaply as one
         values = jit.pieces(jit.convert(jit.join(values), dtype), lanes)
     for (view, count), value in reversed(list(zip(vectors, values, strict=True))):
-        view.store(jit.convert_wrapping(value, dtype), count)
+        if streams and view.is_contiguous and lanes > 1:
+            view.stream(jit.convert_wrapping(value, dtype), count)
+        else:
+            view.store(jit.convert_wrapping(value, dtype), count)
 
 
 class Sweeps:
@@ -85,8 +89,12 @@ class Sweeps:
         def subtotal(run: Int, steady: Steady, start: Int, stop: Int) -> Accumulators:
             chains = [fresh() for _ in range(row.chains)]
             for spots in self._steps(run, start, stop):
+                steps = []
                 for chain, spot in zip(chains, spots, strict=False):
-                    chain.add_elements(self._elements(each, steady, spot), spot.width)
+                    steps.append(self._elements(each, steady, spot))
+                    chain.add_elements(steps[-1], spot.width)
+                if each.stores:
+                    self._store_results(spots, steps)
             return chains[0].add(*chains[1:])
 
         for run, steady in self._runs(each):
@@ -112,21 +120,21 @@ class Sweeps:
             self._learn(node, [register.value for register in registers])
 
     def _write(self, each: Pass) -> None:
-        summed = [self.outputs[number] for number in self.method.summed]
-        outputs = [
-            (view, formula)
-            for number, (view, formula) in enumerate(self.outputs)
-            if not (is_per_row(view) or number in self.method.summed)
-        ]
         for run, steady in self._runs(each):
             for spots in self._steps(run, 0, self.row.columns):
-                slots = [known for spot in spots for known in self._elements(each, steady, spot)]
-                for view, formula in summed:
-                    for number, spot in enumerate(spots):
-                        self._add_rows(view, spot, formula, slots[number * self.flight.size :])
-                for view, formula in outputs:
-                    values = [self.evaluate(formula, known, self.flight.lanes) for known in slots]
-                    _store([vector for spot in spots for vector in self.flight.vectors(view, spot)], values)
+                self._store_results(spots, [self._elements(each, steady, spot) for spot in spots])
+
+    def _store_results(self, spots: Sequence[Spot], steps: Sequence[Sequence[Known]]) -> None:
+        for number, (view, formula) in enumerate(self.outputs):
+            if number in self.method.summed:
+                for spot, slots in zip(spots, steps, strict=True):
+                    self._add_rows(view, spot, formula, slots)
+            elif not is_per_row(view):
+                values = [
+                    self.evaluate(formula, known, self.flight.lanes) for slots in steps for known in slots
+                ]
+                vectors = [vector for spot in spots for vector in self.flight.vectors(view, spot)]
+                _store(vectors, values, self.row.streams and not self.method.kept_in_outputs)
 
     def _add_rows(self, view: View, spot: Spot, term: Expr, slots: Sequence[Known]) -> None:
         """Adds one step of each row that exists to the sums of its columns."""
@@ -136,7 +144,7 @@ class Sweeps:
             self.flight.count,
         )
         total = place.load(lanes, width)
-        for row, known in enumerate(slots[: self.flight.size]):
+        for row, known in enumerate(slots):
             grown = accumulate(rows.total(term), total, known)
             if count is None or not row:
                 total = grown

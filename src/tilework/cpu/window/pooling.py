@@ -105,6 +105,15 @@ def _indices(tile: Tile, position: Sequence[Int]) -> Value:
     return ramp + narrow(sum(map(operator.mul, position, pitches)))
 
 
+def _prefetch_ahead(tile: Tile, position: Sequence[Int]) -> None:
+    """Asks for what a later tile reads there: hardware prefetchers lose track of so many short runs."""
+    src, across, along = tile.nest.src, *(axis.rule for axis in tile.nest.axes[-2:])
+    if isinstance(across, Slide) and isinstance(along, Slide):
+        later = src.at(*position).at(2 * tile.width * across.stride, 0)
+        for line in range(0, tile.lanes * along.stride * src.dtype.itemsize, jit.CACHE_LINE):
+            (later.base + line).prefetch()
+
+
 @dataclass(frozen=True)
 class _Maximum:
     """With a view of its own, it stores there where each maximum lies."""
@@ -119,7 +128,8 @@ class _Maximum:
 
     def shape(self, template: Nest, target: jit.Target) -> Shape:
         if template.own:
-            return Shape(target.registers // 4 if unrolled(template.axes[-2]) else 1, target.lanes)
+            columns = target.registers // (4 if template.axes[-1].is_plain else 8)
+            return Shape(columns if unrolled(template.axes[-2]) else 1, target.lanes)
         lanes = target.lanes * 32 // self._reading(template.src.dtype).dtype.bits
         return tile_shape(template, target, lanes, _widest(template, target), _TALLEST_ROLLED)
 
@@ -153,22 +163,23 @@ class _Maximum:
         nest, lanes = tile.nest, tile.lanes
         maxima = [Var(jit.constant(reading.padding, reading.dtype, lanes)) for _ in range(tile.width)]
         found = [Var(jit.constant(0, s32, lanes)) for _ in maxima]
-        has_nan = Var(jit.constant(0, f32, lanes))
+        sums = [Var(jit.constant(0, f32, lanes)) for _ in range(2)]  # only to show a NaN
         for _, reads in windows.strips(tile, reading):
-            first, values = None, []
-            for value, _, position, offset, uses in reads:
+            first = None
+            for number, (value, _, position, offset, uses) in enumerate(reads):
                 tap = uses[0][1][1]
                 if first is None:
                     first = _indices(tile, position)
                 index = first + narrow(offset * nest.pitches[-2] + tap * nest.pitches[-1])
-                values.append(value)
+                if tap == 0:
+                    _prefetch_ahead(tile, position)
+                if reading.dtype is f32:
+                    sums[number % len(sums)].value += value
                 for column, _ in uses:
                     found[column].value = jit.select(value > maxima[column].value, index, found[column].value)
                     maxima[column].value = jit.maximum(maxima[column].value, value)
-            if reading.dtype is f32:
-                has_nan.value += _tree(values, operator.add)
-        results = [each.value for each in maxima]
-        is_doubtful = (_tree(results, jit.minimum) == reading.padding) | (has_nan.value != has_nan.value)
+        results, total = [each.value for each in maxima], sums[0].value + sums[1].value
+        is_doubtful = (_tree(results, jit.minimum) == reading.padding) | (total != total)
         is_doubtful &= jit.first_lanes(lanes if tile.left is None else tile.left, lanes)
         return results, [each.value for each in found], jit.any_lane(is_doubtful)
 

@@ -131,9 +131,10 @@ class Gather:
         axis, found = band.nest.axes[-2], []
         forward, slide = axis.forward, _slide(axis)
         assert slide
+        spare = (1 + slide.before + min(slide.after, slide.extent - 1) - slide.extent) // slide.stride
         for offset, users in _phases(slide, band.shape.columns).items():
             output, exists = band.column + offset, None
-            if not axis.is_plain:
+            if not 0 <= offset < band.shape.columns + spare:  # the others exist wherever the tile lies
                 nearest = jit.as_value(jit.clamp(output, 0, forward.outputs - 1))
                 distance = narrow(jit.minimum(abs(nearest - output), 1))
                 output, exists = nearest, jit.splat(distance, lanes) == 0
