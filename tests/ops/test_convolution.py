@@ -267,6 +267,26 @@ def test_winograd_with_smaller_patches(rng, size):
     assert relative_error(result, pytorch(x, w)) < 1e-6
 
 
+def test_winograd_transforms_large_plain_weights_as_it_goes(rng):
+    x, w = channels_last(reals(rng, (2, 210, 2, 7, 7))), reals(rng, (150, 210, 2, 3, 3))
+    descs = (tw.MemoryDesc(shape, "f32", "axb") for shape in (x.shape, w.shape, (2, 150, 1, 5, 5)))
+    assert "transforming the weights" in tw.primitives.Convolution(*descs, algorithm="winograd").explain()
+    assert relative_error(tw.conv(x, w, algorithm="winograd"), pytorch(x, w)) < 5e-6
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 2), (2, 1), ((3, 2), (2, 1))])
+def test_a_transposed_depthwise_convolution_with_a_residual(rng, stride, dilation):
+    x, w, bias = (
+        channels_last(integers(rng, (2, 19, 5, 6))),
+        integers(rng, (19, 1, 4, 3)),
+        integers(rng, (19,)),
+    )
+    geometry = {"stride": stride, "dilation": dilation, "padding": (2, 1), "groups": 19}
+    expected = pytorch(x, w, bias, transposed=True, **geometry)
+    residual = channels_last(integers(rng, expected.shape))
+    assert_exact(tw.conv_transpose(x, w, bias, **geometry, residual=residual), expected + residual)
+
+
 def test_winograd_spreads_no_nan_infinity_or_overflow(target, rng):
     x, w = channels_last(integers(rng, (1, 20, 14, 14))), integers(rng, (20, 20, 3, 3)) / 8
     x[0, 3, 0, 0], x[0, 19, 6, 5], x[0, 0, 13, 9], x[0, 1, 3, 12] = np.nan, np.inf, -np.inf, 2.0**127

@@ -65,7 +65,7 @@ class _Map(PlainKernel):
 
 def _is_few(size: int, lanes: int) -> bool:
     """Whether weaving so many rows takes fewer shuffles than transposing a whole block."""
-    return not is_symbolic(size) and size < lanes and size // (size & -size) <= 7
+    return not is_symbolic(size) and size < lanes and size // (size & -size) <= 9
 
 
 def _is_like_pixels(few: Axis, many: Axis, lanes: int) -> bool:
@@ -105,9 +105,23 @@ def _as_bits(tensors: Sequence[Tensor], box: Box) -> tuple[DataType, int]:
     return BITS[itemsize * together], together
 
 
+def _read_forwards(box: Box) -> Box:
+    """Axes that the first input holds backwards are walked from their ends, but for the innermost."""
+    axes, offsets = [], box.offsets
+    for size, strides in box.axes:
+        if len(strides) > 1 and not any(map(is_symbolic, strides[:2])) and strides[1] < 0 and strides[0] > 1:
+            offsets = tuple(
+                offset + (size - 1) * stride for offset, stride in zip(offsets, strides, strict=True)
+            )
+            strides = tuple(-stride for stride in strides)
+        axes.append(Axis(size, strides))
+    return Box(tuple(axes), offsets)
+
+
 def _step(
     formula: Expr, tensors: Sequence[Tensor], box: Box, target: jit.Target, arithmetic: DataType = f32
 ) -> Step:
+    box = _read_forwards(box)
     axes = sorted(box.axes, key=lambda axis: -abs(axis.strides[0])) or [Axis(1, (1,) * len(tensors))]
     bases = [view.base for view in views_of(tensors, (), box.offsets)]
     dtypes = [tensor.desc.dtype for tensor in tensors]

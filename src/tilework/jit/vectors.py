@@ -126,6 +126,9 @@ def weave(rows: Sequence[Value]) -> list[Value]:
     if len(rows) % 2 == 0:
         low, high = zip(*(_riffle(rows[i], rows[i + half], 1, lanes) for i in range(half)), strict=True)
         return weave(low) + weave(high)
+    if len(rows) % 3 == 0 and len(rows) > 3:
+        thirds = zip(*(weave(rows[first::3]) for first in range(3)), strict=True)
+        return [vector for three in thirds for vector in weave(three)]
     order = [row * lanes + lane for lane in range(lanes) for row in range(len(rows))]
     return [pick(rows, order[first : first + lanes]) for first in range(0, len(order), lanes)]
 
@@ -136,6 +139,9 @@ def unweave(vectors: Sequence[Value]) -> list[Value]:
     if count % 2 == 0:
         pairs = list(zip(unweave(vectors[: count // 2]), unweave(vectors[count // 2 :]), strict=True))
         return [shuffle(low, high, range(odd, 2 * lanes, 2)) for odd in (0, 1) for low, high in pairs]
+    if count % 3 == 0 and count > 3:
+        thirds = zip(*(unweave(vectors[first : first + 3]) for first in range(0, count, 3)), strict=True)
+        return [row for three in zip(*map(unweave, thirds), strict=True) for row in three]
     return [pick(vectors, range(row, count * lanes, count)) for row in range(count)]
 
 

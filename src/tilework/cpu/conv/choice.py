@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilework import jit
@@ -16,7 +17,7 @@ from tilework.cpu.implementation import require
 from tilework.errors import Unimplemented
 from tilework.specs.convolution import ConvolutionSpec
 
-_PREPARED_BYTES_PER_CYCLE = 8
+_PREPARED_BYTES_PER_CYCLE = 3
 _WORTH_ROUNDING = 10_000  # cycles that Winograd's method must save, as it is inexact even on small integers
 
 # Each gives the methods of its family that can do a layer, or raises Unimplemented with the reason.
@@ -38,7 +39,12 @@ class Offer(NamedTuple):
 def best(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -> Offer:
     wanted, is_winograd = spec.algorithm, family.startswith("winograd")
     require(wanted == "auto" or wanted.startswith("winograd") == is_winograd, f"the algorithm is {wanted}")
-    forms = [Form(layer.filter, method) for method in FAMILIES[family](layer, target)]
+    methods = [*FAMILIES[family](layer, target)]
+    if spec["weights"].is_plain and not spec.form:
+        methods += [
+            replace(method, is_live=True) for method in methods if isinstance(method, winograd.Winograd)
+        ]
+    forms = [Form(layer.filter, method) for method in methods]
     if wanted.startswith("winograd_"):
         forms = [form for form in forms if form.method.name == wanted]
         require(forms, f"the kernel is too large for {wanted}")

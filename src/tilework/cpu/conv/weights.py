@@ -62,13 +62,18 @@ class Form(NamedTuple):
         if given.desc.size == 0:
             return []
         steps = []
-        if not given.desc.is_plain:
-            plain = arena.take(given.desc.with_layout(None))
+        if not given.desc.is_plain or self._is_faster_by_taps(given.desc, target):
+            plain = arena.take(given.desc.with_layout("axb"))
             steps, given = map_steps(COPY, plain, [given], target), plain
         for taps, start in self.starts()[0].items():
             part = given._replace(desc=self._part(given.desc, taps))
             steps += self.method.prepare(part, out._replace(start=out.start + start), arena)
         return steps
+
+    def _is_faster_by_taps(self, weights: MemoryDesc, target: jit.Target) -> bool:
+        """With the taps innermost, neither one phase's taps nor the channels of a dot step are neighbours."""
+        is_innermost = weights.shape[1] >= target.lanes and weights.strides[1] > 1
+        return is_innermost and (len(self.filter.parts) > 1 or self.method.weights_type.bits < 32)
 
     def _part(self, weights: MemoryDesc, taps: Taps) -> MemoryDesc:
         """Some taps of plain weights, as [groups, outputs, inputs, depth, height, width]."""

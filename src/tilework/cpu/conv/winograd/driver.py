@@ -13,7 +13,14 @@ from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.rows import ANY_ROWS, Rows, most_per_block, odd_lines
 from tilework.cpu.conv.winograd import errands
-from tilework.cpu.conv.winograd.kernels import Block, Multiply, TransformInputs, TransformTotals
+from tilework.cpu.conv.winograd.kernels import (
+    Block,
+    Multiply,
+    TransformAndMultiply,
+    TransformInputs,
+    TransformTotals,
+)
+from tilework.cpu.conv.winograd.method import LIVE_TILES
 from tilework.cpu.conv.winograd.patches import Grid
 from tilework.expr import Expr
 from tilework.jit import ADDRESS, CACHE_LINE, Int, Pointer, Value, View, when
@@ -45,6 +52,7 @@ class _Workspace(NamedTuple):
     row_bytes: Int
     point_bytes: Int
     totals: Int  # where they start
+    weights: Int  # if they are live
     errands: Int
     nbytes: Int
 
@@ -57,6 +65,7 @@ class Driver:
     masked: bool  # whether the input channels end in a short vector
     epilogue: Expr
     template: Problem
+    is_live: bool  # whether the weights are plain, and tasks transform them
 
     @property
     def name(self) -> str:
@@ -76,6 +85,9 @@ class Driver:
         if index == self.variants - 1:
             return TransformInputs(self.grid, self._block(self._without_results), self.masked)
         width = self.panels.last if is_last else self.panels.whole
+        if height and self.is_live:
+            block = self._block(self._without_results)
+            return TransformAndMultiply(self.grid, block, height, width.vectors, self._live_channels)
         if height:
             return Multiply(self.grid, self._block(self._without_results), height, width.vectors)
         return TransformTotals(self.grid, self._block(self.template), self.epilogue, width)
@@ -111,6 +123,16 @@ class Driver:
         """At one point."""
         return p.axes[0].kernel * p.inputs * self.panels.columns * 4
 
+    @property
+    def _live_channels(self) -> int:
+        """Those whose transformed weights take three eighths of L2."""
+        fitting = jit.cache_sizes().l2 * 3 // 8 // (self.grid.weights * self.panels.columns * 4)
+        return min(max(fitting // 16 * 16, 16), 128)
+
+    @property
+    def _live_point_bytes(self) -> Int:
+        return odd_lines(self._live_channels * self.panels.columns * 4) if self.is_live else 0
+
     def _units(self, p: Problem) -> Int:
         return p.groups * self.panels.number(p.outputs)
 
@@ -124,6 +146,7 @@ class Driver:
         threads = sharing.threads_for(self.cycles(p), available)
         weights = self.grid.weights * self._units(p) * self._panel_bytes(p)
         tiles = jit.select(weights <= caches.l2 * 2 // 3, 2, jit.select(weights <= caches.l3 // 2, 4, 8))
+        tiles = LIVE_TILES if self.is_live else tiles
         most = most_per_block(patches, self._units(p), threads)
         return Rows.cut(patches, self._tallest, jit.minimum(tiles * self._tallest, most), threads), threads
 
@@ -131,9 +154,10 @@ class Driver:
         row_bytes = odd_lines(p.axes[0].kernel * p.inputs * 4)
         point_bytes = odd_lines(rows.most_rows * row_bytes)
         totals = CACHE_LINE + self.grid.points * point_bytes
-        listed = totals + rows.most_rows * self._block(p).totals.strides[0]
+        weights = totals + rows.most_rows * self._block(p).totals.strides[0]
+        listed = weights + self.grid.weights * self._live_point_bytes
         end = listed + errands.nbytes(self.grid, self.template, rows.most_rows)
-        return _Workspace(row_bytes, point_bytes, totals, listed, end)
+        return _Workspace(row_bytes, point_bytes, totals, weights, listed, end)
 
     def scratch(self, p: Problem, rows: Rows, threads: Int) -> Mapping[str, Int]:
         each = sharing.apart(self._workspace(p, rows).nbytes, threads)
@@ -179,7 +203,10 @@ class Driver:
         panels, units, space = self.panels.number(p.outputs), self._units(p), self._workspace(p, job.rows)
         unit, panel, panel_bytes = task % units, task % panels, self._panel_bytes(p)
         first, group = panel * self.panels.columns, unit // panels
-        taps = p.weights + units * self.grid.weights * panel_bytes
+        taps, weights = p.weights, form.weights.filled(own + space.weights, self._live_point_bytes)
+        if not self.is_live:
+            taps += units * self.grid.weights * panel_bytes
+            weights = form.weights.filled(p.weights + unit * self.grid.weights * panel_bytes, panel_bytes)
         tap_bytes = p.inputs * self.panels.columns * 4
         results = tuple(view.at(group * p.outputs + first) for view in p.results)
         here, rows = (
@@ -195,7 +222,7 @@ class Driver:
             padding=job.scratch,
             errands=(own + space.errands, count),
             inputs=form.inputs.filled(own + CACHE_LINE, space.point_bytes, space.row_bytes),
-            weights=form.weights.filled(p.weights + unit * self.grid.weights * panel_bytes, panel_bytes),
+            weights=weights,
             taps=form.taps.filled(taps + unit * p.taps * tap_bytes, tap_bytes),
             totals=form.totals.filled(own + space.totals),
         )

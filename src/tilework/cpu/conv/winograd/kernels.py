@@ -19,6 +19,7 @@ from tilework.cpu.conv.problem import Problem, distance
 from tilework.cpu.conv.winograd import schemes
 from tilework.cpu.conv.winograd.errands import Runner
 from tilework.cpu.conv.winograd.patches import Grid, Patch
+from tilework.cpu.conv.winograd.weights import transform_taps
 from tilework.expr import Expr
 from tilework.jit import FLOAT_DOT, WORD, Int, Pointer, Value, Var, View, loop, when
 from tilework.layout import f32, s64, u8
@@ -137,14 +138,11 @@ class Multiply(_Stage):
         return f"winograd_multiply_{self.height}x{self.vectors}v"
 
     def run(self, block: Block) -> None:
-        depth, products = block.problem.axes[0].kernel * block.problem.inputs, self.grid.products()
-        order = View(jit.stack(2 * len(products) + 2), u8, (2, 1))
-        order.store(jit.constants([*itertools.chain(*products, products[0])], u8))
+        depth, products = block.problem.axes[0].kernel * block.problem.inputs, self.grid.points
         parts, vector_bytes = jit.ceil_div(depth, _KC), 4 * jit.target().lanes
-        errands = Runner(*block.errands, len(products) * parts * block.tiles, self.vectors * vector_bytes)
+        errands = Runner(*block.errands, products * parts * block.tiles, self.vectors * vector_bytes)
         panel = jit.known(block.weights.strides[1]) // vector_bytes  # in vectors
-        for product in loop(len(products)):
-            matrix, point, following = (order.at(product, i).load().cast(s64) for i in (0, 1, 3))
+        for _, matrix, point, following in self._products():
             inputs, point_bytes = block.inputs.at(following, 0, 0).base, block.inputs.strides[0]
             next_inputs = Prefetcher(Lookahead.spread(inputs, point_bytes, block.tiles * depth, 1), 1)
             for k, length in jit.blocks(0, depth, jit.ceil_div(depth, parts)):
@@ -160,6 +158,14 @@ class Multiply(_Stage):
                     )
                     self._tile(height, Term(a, b, 0, length, 1), block.totals.at(row, point, 0), k != 0)
 
+    def _products(self) -> Iterator[tuple[Value, ...]]:
+        """Loops over the products, giving each one's number, matrix and point, and the next one's point."""
+        products = self.grid.products()
+        order = View(jit.stack(2 * len(products) + 2), u8, (2, 1))
+        order.store(jit.constants([*itertools.chain(*products, products[0])], u8))
+        for product in loop(len(products)):
+            yield product, *(order.at(product, i).load().cast(s64) for i in (0, 1, 3))
+
     def _tiles(self, block: Block) -> Iterator[tuple[Value, int]]:
         for row in loop(0, block.tall_rows, self.height):
             yield row, self.height
@@ -172,6 +178,58 @@ class Multiply(_Stage):
         sums = contraction.contract(FLOAT_DOT, contraction.zeros(FLOAT_DOT, height, self.vectors), [term])
         cells = [(totals.at(i, 0, j * lanes), sums[i][j]) for i in range(height) for j in range(self.vectors)]
         add_to(cells, adds)
+
+
+@dataclass(frozen=True)
+class TransformAndMultiply(Multiply):
+    """For weights that are not transformed beforehand. `weights` is room for a few channels of them."""
+
+    channels: int
+
+    @property
+    def name(self) -> str:
+        return f"winograd_transform_multiply_{self.height}x{self.vectors}v"
+
+    def run(self, block: Block) -> None:
+        p, taps, (height, width) = block.problem, block.taps, self.grid
+        count, row_bytes = height.kernel * width.kernel, jit.known(taps.strides[1])
+        turns = self.grid.points * p.axes[0].kernel * jit.ceil_div(p.inputs, self.channels) * block.tiles
+        errands = Runner(*block.errands, turns, self.vectors * 4 * jit.target().lanes)
+        for plane in loop(p.axes[0].kernel):
+            for k, length in jit.blocks(0, p.inputs, self.channels):
+                by_tap = View(
+                    taps.at(plane * count, k, 0).base,
+                    f32,
+                    (width.kernel * taps.strides[0], taps.strides[0], 4),
+                )
+                points = block.weights._replace(strides=(block.weights.strides[0], 4))
+                transform_taps(self.grid, by_tap, points, 0, length * row_bytes // 4)
+                is_last = k + length == p.inputs
+                later = taps.at(
+                    (plane + jit.select(is_last, 1, 0)) * count, jit.select(is_last, 0, k + length), 0
+                )
+                share = jit.ceil_div(self.channels * row_bytes, self.grid.points // count)
+                lookahead, first = (
+                    Lookahead.spread(later.base, share, block.tiles * length, 1),
+                    plane * p.inputs + k,
+                )
+                for product, matrix, point, following in self._products():
+                    place = later.at(product % count, 0, 0).base + product // count * share
+                    next_taps = Prefetcher(lookahead._replace(place=place), 1)
+                    b = next_taps.attached(
+                        contraction.packed_columns(FLOAT_DOT, block.weights.at(matrix, 0, 0), 1)
+                    )
+                    ahead = block.inputs.at(
+                        following, 0, first + jit.select(product == self.grid.points - 1, length, 0)
+                    )
+                    for row, rows in self._tiles(block):
+                        errands.turn()
+                        for i, offset in itertools.product(
+                            range(rows), range(0, 4 * self.channels, jit.CACHE_LINE)
+                        ):
+                            (ahead.at(row + i, 0).base + offset).prefetch(level=2)
+                        a = contraction.broadcast_rows(FLOAT_DOT, block.inputs.at(point, row, first))
+                        self._tile(rows, Term(a, b, 0, length, 1), block.totals.at(row, point, 0), first != 0)
 
 
 @dataclass(frozen=True)

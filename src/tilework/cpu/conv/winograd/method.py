@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from tilework import jit
+from tilework.cpu import contraction
 from tilework.cpu.conv.direct.lanes import Outputs
 from tilework.cpu.conv.direct.method import Direct
 from tilework.cpu.conv.layer import Filter, Layer
@@ -29,16 +30,23 @@ _LARGEST_STRIDED = 4  # a larger patch has over a hundred points, whose transfor
 _CYCLES_PER_RESULT = 2
 _CYCLES_PER_PATCH = 50
 _SPILLED_BYTES_PER_CYCLE = 2000  # weights that outgrow L2 slow each patch by a cycle for these many
+LIVE_TILES = 6  # in a block of patches, whose totals then share L2 with the transformed weights
+_LIVE_BYTES_PER_CYCLE = 16  # of weights that are transformed there
 
 
 @dataclass(frozen=True)
 class Winograd:
-    """Its weights are the transformed panels, and then the plain ones for patches that are redone."""
+    """Its weights are the transformed panels, and then the plain ones for patches that are redone.
+
+    For weights that serve one call only, it may be `live`. It then has just the plain ones, and transforms a
+    few channels at a time within the cache, for each block of patches again.
+    """
 
     target: jit.Target
     size: int  # of a patch, along the axes that have several taps
     strides: tuple[int, int]
     panels: Panels
+    is_live: bool = False
     weights_type = f32
 
     @property
@@ -63,9 +71,13 @@ class Winograd:
         return self.plain.elements(filter, (kernel[0], self.grid(kernel).weights, 1))
 
     def elements(self, filter: Filter, kernel: tuple[int, ...]) -> int:
-        return self._transformed(filter, kernel) + self.plain.elements(filter, kernel)
+        return (0 if self.is_live else self._transformed(filter, kernel)) + self.plain.elements(
+            filter, kernel
+        )
 
     def prepare(self, weights: Tensor, out: Tensor, arena: Arena) -> list[Step]:
+        if self.is_live:
+            return self.plain.prepare(weights, out, arena)
         groups, outputs, inputs, depth, *_ = weights.desc.shape
         kernel = TransformWeights(self.grid(weights.desc.shape[3:]))
         panels, slab = groups * jit.known(self.panels.number(outputs)), inputs * self.panels.columns
@@ -85,8 +97,13 @@ class Winograd:
             pixels = grid.height.outputs * grid.width.outputs * outputs * _CYCLES_PER_RESULT
             patch = filter.groups * (grid.points * point + pixels + _CYCLES_PER_PATCH)
             weights = self._transformed(filter, phase.kernel) * 4
-            patch += weights // _SPILLED_BYTES_PER_CYCLE * (weights > jit.cache_sizes().l2 * 2 // 3)
             patches = jit.known(expected_patches(grid, layer.batch, phase.axes))
+            if self.is_live:  # and its short sums take an eighth longer
+                rows = LIVE_TILES * contraction.tile_height(self.target, self.panels.whole.vectors)
+                blocks = jit.known(jit.maximum((patches + rows // 2) // rows, 1))
+                total += patches * patch * 9 // 8 + blocks * weights // _LIVE_BYTES_PER_CYCLE
+                continue
+            patch += weights // _SPILLED_BYTES_PER_CYCLE * (weights > jit.cache_sizes().l2 * 2 // 3)
             total += cycles_with_weights(patches * patch, weights)
         return total
 
@@ -95,7 +112,7 @@ class Winograd:
 
         grid = self.grid(tuple(jit.known(axis.kernel) for axis in p.axes))
         masked = jit.known(p.inputs) % self.target.lanes != 0
-        driver = Driver(self.target, grid, self.panels, masked, epilogue, p.template())
+        driver = Driver(self.target, grid, self.panels, masked, epilogue, p.template(), self.is_live)
 
         def scratch(threads: int) -> dict[str, int]:
             return {
@@ -108,6 +125,7 @@ class Winograd:
                 f"F({height.outputs}x{width.outputs}, {height.kernel}x{width.kernel}) "
                 f"at {grid.points} points, tiles of {rows.height} patches by {self.panels.columns} channels; "
                 f"{rows.count} patches in {rows.blocks} blocks on {threads} of {available} threads"
+                f"{', transforming the weights' * self.is_live}"
             )
 
         return Step(program(driver, self.target), p, jit.known(driver.cycles(p)), scratch, explain)

@@ -49,19 +49,27 @@ class TransformWeights(PlainKernel):
                 self._transform(slabs, task // parts, task % parts * _ELEMENTS_PER_TASK)
 
     def _transform(self, slabs: Slabs, plane: Value, first: Value) -> None:
-        (height, width), lanes, slab = self.grid, jit.target().lanes, slabs.elements * 4
+        (height, width), slab = self.grid, slabs.elements * 4
         taps = View(
             slabs.taps + plane * height.kernel * width.kernel * slab, f32, (width.kernel * slab, slab, 4)
         )
         panel = slabs.points + plane // slabs.depth * self.grid.weights * slabs.depth * slab
         points = View(panel + plane % slabs.depth * slab, f32, (slabs.depth * slab, 4))
-        for element in jit.loop(first, jit.minimum(first + _ELEMENTS_PER_TASK, slabs.elements), lanes):
-            place = points.at(element)
+        transform_taps(
+            self.grid, taps, points, first, jit.minimum(first + _ELEMENTS_PER_TASK, slabs.elements)
+        )
 
-            def load(y: int, x: int) -> Value:
-                return taps.at(y, x, element).load(lanes)  # noqa: B023
 
-            for values in schemes.transform(height.weights, width.weights, load):
-                for value in values:
-                    place.store(value)
-                    place = place.at(1, 0)
+def transform_taps(grid: Grid, taps: View, points: View, first: Int, stop: Int) -> None:
+    """Some elements of `taps` by height, width and element, into `points` by point and element."""
+    lanes = jit.target().lanes
+    for element in jit.loop(first, stop, lanes):
+        place = points.at(element)
+
+        def load(y: int, x: int) -> Value:
+            return taps.at(y, x, element).load(lanes)  # noqa: B023
+
+        for values in schemes.transform(grid.height.weights, grid.width.weights, load):
+            for value in values:
+                place.store(value)
+                place = place.at(1, 0)
