@@ -41,7 +41,7 @@ class Tolerance(NamedTuple):
     def lenient(cls, problem: Problem) -> "Tolerance":
         """For peers, which may round to the result's type after each step, at magnitudes of a few units."""
         step = max(*(2 * epsilon(problem.tensors[name].numpy_type) for name in problem.outputs), 1e-4)
-        return cls(step, 4 * step)
+        return cls(*map(max, (step, 4 * step), problem.rounding))
 
 
 def verify(problem: Problem, operands: Operands, run: Callable[[], Results], tolerance: Tolerance) -> None:

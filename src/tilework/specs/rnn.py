@@ -283,6 +283,7 @@ class RnnBackwardSpec(RnnSpec):
         **{f"diff_{name}": "output" for name in DIFFERENTIABLE},
     }
     required = ("src", "workspace")
+    chooses_layouts = frozenset(prefix + name for prefix in ("", "diff_") for name in MATRICES)
 
     @classmethod
     def after(cls, forward: RnnSpec, attr: Attr | None, **descs: MemoryDesc | None) -> RnnBackwardSpec:

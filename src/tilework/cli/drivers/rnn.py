@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from ctypes import c_float
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -17,6 +18,7 @@ from tilework.cli.syntax import Integer, Tags
 from tilework.cli.tensor import Tensor
 from tilework.cli.values import Uniform, epsilon
 from tilework.errors import InvalidArguments, Unimplemented
+from tilework.primitives import PrimitiveDesc
 from tilework.specs.rnn import DIRECTIONS, GATES, MATRICES, RESULTS
 
 if TYPE_CHECKING:
@@ -85,9 +87,29 @@ class Recurrent(Problem):
 
 
 class RecurrentBackward(Backward):
-    primitive = tw.primitives.RnnBackward
+    leading = "src"
     onednn_indices = Recurrent.onednn_indices
     forward: Recurrent
+
+    def __init__(self, forward: Recurrent) -> None:
+        """As in benchdnn, gradients are f32. Only oneDNN takes the forward's results."""
+        results = [f"diff_{name}" for name in forward.arguments if name not in RESULTS]
+        super().__init__(
+            forward, [*forward.arguments, *(f"diff_{name}" for name in forward.outputs)], results
+        )
+        gradients = {n: replace(t, dtype="f32") for n, t in self.arguments.items() if n.startswith("diff_")}
+        self.arguments, self.tensors = self.arguments | gradients, self.tensors | gradients
+
+    def operands(self) -> Operands:
+        operands = super().operands()
+        inputs = {name: each.values() for name, each in operands.items()}
+        for name, result in self.forward.primitive_desc().spec.references(inputs).items():
+            operands[name].array[...] = result
+        return operands
+
+    def primitive_desc(self) -> PrimitiveDesc:
+        descs = {name: tensor.desc() for name, tensor in self.arguments.items() if name not in RESULTS}
+        return tw.primitives.RnnBackward(**descs, hint=self.forward.primitive_desc())
 
     @property
     def operations(self) -> int:
@@ -106,10 +128,7 @@ class RecurrentBackward(Backward):
     def onednn_backward(
         self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], hint: "Handle", attr: "Handle"
     ) -> "Handle":
-        results = {
-            name: dnnl.argument_desc(hint, self.onednn_indices.get(name, 17)) for name in self.forward.outputs
-        }
-        return _onednn_desc(self.forward, dnnl, {**descs, **results}, hint, attr)
+        return _onednn_desc(self.forward, dnnl, descs, hint, attr)
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         raise Unimplemented("its gradients have other layouts")
@@ -207,9 +226,4 @@ def parse(
     forward = Recurrent(
         arguments, algorithm=algorithm, direction=direction, activation=activation, training=prop != "FWD_I"
     )
-    if prop != "BWD_DW":
-        return forward
-    read = [name for name in arguments if name not in RESULTS]
-    return RecurrentBackward(
-        forward, [*read, *(f"diff_{x}" for x in forward.outputs)], [f"diff_{x}" for x in read]
-    )
+    return RecurrentBackward(forward) if prop == "BWD_DW" else forward

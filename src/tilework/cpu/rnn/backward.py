@@ -4,18 +4,19 @@ import math
 
 from tilework import expr, jit
 from tilework.cpu.blocks import COPY, ZERO
+from tilework.cpu.gemm import weights as panels
 from tilework.cpu.gemm.plan import gemm_step
 from tilework.cpu.implementation import Implementation, Schedule, Tensors
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.rnn.cells import RECALLED
-from tilework.cpu.rnn.forward import accept
 from tilework.cpu.rnn.gradients import Backward
-from tilework.cpu.rnn.layers import Planner, Use, Uses, in_runs, narrowed, selected
+from tilework.cpu.rnn.layers import Planner, Use, Uses, accept, in_runs, narrowed, selected
+from tilework.cpu.rnn.tiles import packed_layout
 from tilework.cpu.rows import row_schedule
 from tilework.cpu.tensors import Tensor
 from tilework.expr import rows
 from tilework.layout import MemoryDesc, f32
-from tilework.specs.rnn import MATRICES, RnnSpec
+from tilework.specs.rnn import MATRICES, RnnSpec, has_gates
 from tilework.specs.spec import Spec
 
 
@@ -41,6 +42,20 @@ def _rows(tensor: Tensor) -> Tensor:
 
 def _transposed(matrix: Tensor) -> Tensor:
     return matrix._replace(desc=matrix.desc.permute((1, 0)))
+
+
+def _in_panels(target: jit.Target, weights: MemoryDesc, summed: tuple[int, ...], columns: int) -> MemoryDesc:
+    dot = jit.choose_dot(target, weights.dtype, weights.dtype)
+    return panels.packed_layout(target, dot, weights.with_layout(None), summed, columns)
+
+
+def _accept(spec: Spec, target: jit.Target) -> Spec:
+    def packed(role: str, desc: MemoryDesc) -> MemoryDesc:
+        if role == "weights":
+            return _in_panels(target, desc, (desc.ndim - 2, desc.ndim - 1), desc.ndim - 3)
+        return packed_layout(target, desc, has_gates(role), transposed=True)
+
+    return accept(spec, packed)
 
 
 class _Planner(Planner):
@@ -182,9 +197,16 @@ class _Planner(Planner):
             if is_shared and way == 0 and result.desc.dtype is not f32:
                 result = self.temporary(result.desc.shape, f32)
             with self.scope():
-                matrix = _merged(self.readable(weights, lambda desc: _merges(desc, 1)), 1)
-                self._multiply(_rows(gradients[way]), _transposed(matrix), result, added)
+                self._multiply(_rows(gradients[way]), self._turned(weights), result, added)
             added = result if is_shared else None
+
+    def _turned(self, weights: Tensor) -> Tensor:
+        """The input's weights as a matrix [gates * hidden, in]."""
+        desc, (inputs, gates, hidden) = weights.desc, weights.desc.shape
+        if desc.is_plain or desc.with_offset(0) != _in_panels(self.target, desc, (1, 2), 0):
+            return _transposed(_merged(self.readable(weights, lambda desc: _merges(desc, 1)), 1))
+        matrix = _in_panels(self.target, MemoryDesc((gates * hidden, inputs), desc.dtype), (0,), 1)
+        return Tensor(weights.buffer, matrix, weights.start + desc.offset * desc.dtype.itemsize)
 
 
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
@@ -192,4 +214,4 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     return _Planner(spec, tensors, target).plan()
 
 
-IMPLEMENTATIONS = (Implementation("sweep", accept, _schedule),)
+IMPLEMENTATIONS = (Implementation("sweep", _accept, _schedule),)

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import sharing
-from tilework.cpu.contraction import tile_height
 from tilework.cpu.gemm.routes import panel_vectors
 from tilework.cpu.rnn.stages import Script, Stage
-from tilework.cpu.rnn.tiles import MOST_BLOCKS
+from tilework.cpu.rnn.tiles import MOST_BLOCKS, MOST_ROWS
 from tilework.jit import Dot, Int, ceil_div, clamp, maximum, minimum, round_up, select
 from tilework.layout import DataType
 from tilework.specs.rnn import Channels
@@ -20,8 +19,8 @@ from tilework.specs.rnn import Channels
 MOST_TASK_ROWS = 384
 _GROUP_ROWS = 128  # sequences that go through time together, so that their states stay in the cache
 _ROWS_AHEAD = 96  # over which reading the input's weights from beyond the caches is hidden
-_L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 48, 20, 8
-_MEETING_CYCLES = 1500  # for threads to start a stage and to finish it
+_L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE, _SHARED_BYTES_PER_CYCLE = 40, 20, 16
+_MEETING_CYCLES = 1200  # for threads to start a stage and to finish it
 _FORMULA_CYCLES = 10  # for each vector of a stage's totals
 _STREAMS = 8  # totals that keep a single row's dot steps from waiting for each other
 
@@ -94,7 +93,7 @@ class Blocker(NamedTuple):
         return self.ways * (turns + self.cycles((*script.opening, *script.closing), batch))
 
     def _stage_threads(self, stages: Sequence[Stage], rows: Int, available: Int) -> Int:
-        return clamp(self.cycles(stages, rows) // (2 * _MEETING_CYCLES), 1, available)
+        return clamp(self.cycles(stages, rows) // (_MEETING_CYCLES * 3 // 2), 1, available)
 
     def share(self, available: Int) -> Sharing:
         script, (steps, batch, _) = self.script, self.sizes
@@ -106,7 +105,7 @@ class Blocker(NamedTuple):
 
         shared = self._stage_threads(script.turn, batch, threads)
         states = batch * sum(map(self._depth, script.turn)) * self.dot.a.itemsize
-        meetings = len(script.turn) * _MEETING_CYCLES + states // _SHARED_BYTES_PER_CYCLE // 2
+        meetings = len(script.turn) * _MEETING_CYCLES + states // _SHARED_BYTES_PER_CYCLE
         turn = self.cycles(script.turn, batch, shared) + select(shared > 1, meetings, 0)
         is_apart = apart <= self.ways * (turn + batch * ahead // threads)
         groups = select(is_apart, groups, ceil_div(maximum(batch, 1), MOST_TASK_ROWS * threads))
@@ -121,39 +120,45 @@ class Blocker(NamedTuple):
         takers = select(is_apart, minimum(threads, self.ways * groups), 1)
         return Sharing(groups, takers, stage_threads, chunk, sharing.apart(chunk * rows * row_bytes, takers))
 
-    def cut(self, stage: Stage, parts: Sharing) -> Cut:
-        target, blocks = self.target, maximum(self.blocks(stage), 1)
-        rows = maximum(ceil_div(self.sizes.batch, parts.groups), 1) * (
-            parts.chunk if stage in self.script.ahead else 1
+    def _tile_blocks(self, stage: Stage, gates: int, rows: Int, threads: Int) -> Int:
+        """The most blocks in a tile. Its rows take the rest of the registers."""
+        registers, l2 = self.target.registers * 3 // 4, jit.cache_sizes().l2
+        usual, widest = max(panel_vectors(self.target) // gates, 1), min(-(-_STREAMS // gates), MOST_BLOCKS)
+        nbytes = self._weight_bytes([stage])
+        # From further away than this, few streams arrive faster than many.
+        is_wide = (rows * gates * widest <= registers) & (nbytes // threads <= l2 // 4)
+        is_deep = nbytes // self.blocks(stage) * usual > l2 // 4  # the next span must fit beside this one
+        narrow = select(rows <= min(registers // gates, MOST_ROWS), registers // (rows * gates), usual)
+        return select(
+            is_wide, widest, minimum(narrow, select(is_deep & (rows > MOST_ROWS), -(-usual // 2), usual))
         )
+
+    def cut(self, stage: Stage, parts: Sharing) -> Cut:
+        blocks, rows = self.blocks(stage), maximum(ceil_div(self.sizes.batch, parts.groups), 1)
+        rows *= parts.chunk if stage in self.script.ahead else 1
         if stage.product is None:
             return Cut(1, 1, 1, rows, blocks, 0, 0, 0, 0)
-        gates = stage.product.column_gates
-        narrowest = max(panel_vectors(target) // gates, 1)
-        tallest = tile_height(target, gates * narrowest)
-        threads = self._stage_threads([stage], rows, parts.stage_threads)
+        gates, threads = stage.product.column_gates, self._stage_threads([stage], rows, parts.stage_threads)
+        most_blocks = self._tile_blocks(stage, gates, rows, threads)
+        tallest = minimum(self.target.registers * 3 // 4 // (gates * most_blocks), MOST_ROWS)
 
         row_bytes = self._depth(stage) * self.dot.a.itemsize + 1
         cached = ceil_div(rows, clamp(jit.cache_sizes().l2 // 2 // row_bytes, _ROWS_AHEAD, MOST_TASK_ROWS))
-        row_parts = clamp(threads // ceil_div(blocks, narrowest), cached, ceil_div(rows, tallest))
-        task_rows = ceil_div(rows, row_parts)
-        tiles = ceil_div(task_rows, tallest)
+        panels = ceil_div(blocks, most_blocks)
+        task_rows = ceil_div(rows, clamp(threads // panels, cached, ceil_div(rows, tallest)))
+        tiles, row_parts = ceil_div(task_rows, tallest), ceil_div(rows, task_rows)
         height = ceil_div(task_rows, tiles)
 
-        widest = min(-(-_STREAMS // gates), MOST_BLOCKS)
-        fitting = clamp(target.registers * 3 // 4 // (height * gates), 1, widest)
-        tile_blocks = minimum(
-            select((tiles == 1) & (fitting == widest), widest, narrowest), ceil_div(blocks, threads)
+        # With few tiles reading is the limit, so each thread keeps to the weights that it had the turn before.
+        is_fixed = (tiles <= 2) | (panels < 4 * threads) | (threads == 1)
+        tasks = ceil_div(sharing.tasks_for(self.cycles([stage], rows), threads), row_parts)
+        task_blocks = select(
+            is_fixed, ceil_div(blocks, ceil_div(threads, row_parts)), ceil_div(panels, tasks) * most_blocks
         )
-        # A single tile is bound by reading, so each thread keeps to the weights that it had the turn before.
-        tasks = select(tiles > 2, sharing.tasks_for(self.cycles([stage], rows), threads), threads)
-        each = maximum(
-            ceil_div(ceil_div(blocks, tile_blocks), threads) // ceil_div(tasks, threads * row_parts), 1
-        )
-        task_blocks = select(threads > 1, each * tile_blocks, blocks)
+        tile_blocks = ceil_div(task_blocks, ceil_div(task_blocks, most_blocks))
         return Cut(
             threads=threads,
-            row_parts=ceil_div(rows, task_rows),
+            row_parts=row_parts,
             column_parts=ceil_div(blocks, task_blocks),
             task_rows=task_rows,
             task_blocks=task_blocks,

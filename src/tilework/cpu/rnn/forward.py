@@ -5,35 +5,20 @@ from tilework.cpu.implementation import (
     Implementation,
     Schedule,
     Tensors,
-    dense_where_open,
-    require,
-    require_types,
 )
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.rnn.cells import Forward
-from tilework.cpu.rnn.layers import Planner, Use, Uses, in_runs, narrowed
+from tilework.cpu.rnn.layers import Planner, Use, Uses, accept, in_runs, narrowed
 from tilework.cpu.rnn.problem import TWO_SLOTS
 from tilework.cpu.rnn.tiles import packed_layout
 from tilework.cpu.tensors import Tensor
-from tilework.layout import bf16, f16, f32
-from tilework.specs.rnn import MATRICES, RnnSpec, has_gates, role_of
+from tilework.layout import f32
+from tilework.specs.rnn import RnnSpec, has_gates
 from tilework.specs.spec import Spec
 
 
-def accept(spec: Spec, target: jit.Target) -> Spec:
-    """Any layout will do: what a sweep cannot read is copied first, a layer at a time."""
-    require_types(spec, spec.descs.keys() - {"lengths", "workspace"}, (f32, bf16, f16))
-    matrices = {name: desc for name, desc in spec.descs.items() if role_of(name) in MATRICES}
-    require(len({desc.dtype for desc in matrices.values()}) == 1, "the weights differ in type")
-    packed = {n: packed_layout(target, d, has_gates(role_of(n))) for n, d in matrices.items() if d.is_any}
-    spec = dense_where_open(spec.replace(**packed))
-    for name, desc in spec.descs.items():
-        is_matrix = role_of(name).removeprefix("diff_") in MATRICES
-        cuts_stack = any(axis < desc.ndim - 3 for axis, _ in desc.blocks) or (
-            desc.ndim == 4 and {0, 1} & dict(desc.blocks).keys()
-        )
-        require(desc.is_plain or (is_matrix and not cuts_stack), f"{name} is blocked as {desc}")
-    return spec
+def _accept(spec: Spec, target: jit.Target) -> Spec:
+    return accept(spec, lambda role, desc: packed_layout(target, desc, has_gates(role)))
 
 
 class _Planner(Planner):
@@ -90,4 +75,4 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     return _Planner(spec, tensors, target).plan()
 
 
-IMPLEMENTATIONS = (Implementation("sweep", accept, _schedule),)
+IMPLEMENTATIONS = (Implementation("sweep", _accept, _schedule),)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.blocks import COPY
-from tilework.cpu.implementation import Schedule, Tensors, arena_end
+from tilework.cpu.implementation import Schedule, Tensors, arena_end, dense_where_open, require, require_types
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.rnn.blocking import Sizes
 from tilework.cpu.rnn.problem import EVERY_TURN, Array, Problem, Way
@@ -18,10 +18,11 @@ from tilework.cpu.rnn.sweep import Sweep
 from tilework.cpu.rnn.tiles import packed_layout
 from tilework.cpu.tensors import Tensor
 from tilework.jit import ADDRESS, View
-from tilework.layout import RUNTIME, DataType, MemoryDesc, f32, sizes
+from tilework.layout import RUNTIME, DataType, MemoryDesc, bf16, f16, f32, sizes
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Address, Step, program
 from tilework.specs.rnn import MATRICES, Channels, RnnSpec, has_gates, kept_bytes, role_of
+from tilework.specs.spec import Spec
 
 
 class Use(NamedTuple):
@@ -55,6 +56,21 @@ def selected(tensor: Tensor, *index: int) -> Tensor:
     return tensor._replace(
         desc=desc.submemory((1,) * count + shape, index + (0,) * len(shape)).reshape(shape)
     )
+
+
+def accept(spec: Spec, packed: Callable[[str, MemoryDesc], MemoryDesc]) -> Spec:
+    """Any strides will do, and weights in any blocks: what cannot be read is copied, a layer at a time."""
+    require_types(spec, spec.descs.keys() - {"lengths", "workspace"}, (f32, bf16, f16))
+    matrices = {name: desc for name, desc in spec.descs.items() if role_of(name) in MATRICES}
+    require(len({desc.dtype for desc in matrices.values()}) == 1, "the weights differ in type")
+    spec = dense_where_open(
+        spec.replace(**{n: packed(role_of(n), d) for n, d in matrices.items() if d.is_any})
+    )
+    for name, desc in spec.descs.items():
+        role = role_of(name).removeprefix("diff_")
+        first = desc.ndim - 2 - has_gates(role) if role in MATRICES else desc.ndim
+        require(all(axis >= first for axis, _ in desc.blocks), f"{name} is blocked as {desc}")
+    return spec
 
 
 class Planner:

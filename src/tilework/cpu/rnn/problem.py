@@ -27,28 +27,18 @@ class Problem(NamedTuple):
     sizes: Sizes
 
 
-class Tiling(NamedTuple):
-    """A stage's cut, and its kernels: for both heights, and for the blocks that are left at the end."""
-
-    cut: Cut
-    tall: Pointer
-    low: Pointer
-    last_tall: Pointer
-    last_low: Pointer
-
-
 class Job(NamedTuple):
     """What the tasks of one call share."""
 
     parameters: Pointer
     frame: Pointer
     parts: Sharing
-    tilings: tuple[Tiling, ...]
+    cuts: tuple[Cut, ...]  # for each stage
 
     @staticmethod
     def template(stages: int) -> "Job":
         cut, parts = (kind._make([RUNTIME] * len(kind._fields)) for kind in (Cut, Sharing))
-        return Job(ADDRESS, ADDRESS, parts, (Tiling(cut, *[ADDRESS] * 4),) * stages)
+        return Job(ADDRESS, ADDRESS, parts, (cut,) * stages)
 
 
 class Turn(NamedTuple):

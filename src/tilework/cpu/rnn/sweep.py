@@ -10,16 +10,14 @@ import numpy as np
 
 from tilework import jit
 from tilework.cpu import sharing
-from tilework.cpu.rnn.blocking import Blocker, Sharing, Sizes
-from tilework.cpu.rnn.problem import TURN, Job, Problem, Tiling, Turn
-from tilework.cpu.rnn.stages import MOST_GATES, Script, Stage
-from tilework.cpu.rnn.task import StageTask
-from tilework.cpu.rnn.tiles import MOST_BLOCKS, MOST_ROWS, Tile
-from tilework.jit import Dot, Int, Pointer, Truth, Value, loop, when
+from tilework.cpu.rnn.blocking import Blocker, Cut, Sharing, Sizes
+from tilework.cpu.rnn.problem import TURN, Job, Problem, Turn
+from tilework.cpu.rnn.stages import Script, Stage
+from tilework.cpu.rnn.task import define_task
+from tilework.cpu.rnn.tiles import TILE_KINDS, Tile, tile_number
+from tilework.jit import Dot, Int, Pointer, Value, loop, when
 from tilework.layout import DataType, s64
 from tilework.runtime.steps import Frame
-
-_TILE_KINDS = (MOST_GATES, MOST_GATES, MOST_ROWS, MOST_BLOCKS)  # gates, terms, height and blocks
 
 
 @dataclass(frozen=True)
@@ -33,10 +31,10 @@ class Sweep:
     template: Problem
     masked: bool  # whether any width ends in a short vector
     ragged: bool  # whether any depth ends in a short step
-    variants = math.prod(_TILE_KINDS)
+    variants = math.prod(TILE_KINDS)
 
     def variant(self, index: int) -> Tile:
-        gates, terms, height, blocks = (int(digit) + 1 for digit in np.unravel_index(index, _TILE_KINDS))
+        gates, terms, height, blocks = (int(digit) + 1 for digit in np.unravel_index(index, TILE_KINDS))
         return Tile(self.dot, self.dtype, gates, terms, height, blocks, self.ragged)
 
     def blocker(self, sizes: Sizes) -> Blocker:
@@ -44,7 +42,7 @@ class Sweep:
 
     def define(self, symbol: str) -> None:
         stages, template = self.script.stages, Job.template(len(self.script.stages))
-        tasks = [StageTask(self, number).define() for number in range(len(stages))]
+        tasks = [define_task(self, number) for number in range(len(stages))]
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
@@ -53,7 +51,9 @@ class Sweep:
             blocker = self.blocker(p.sizes)
             parts = blocker.share(frame.threads)
             frame.book(parts.threads * parts.sums_bytes)
-            job = Job(parameters, place, parts, tuple(self._tiling(frame, blocker, s, parts) for s in stages))
+            job = Job(
+                parameters, place, parts, tuple(self._prepared_cut(frame, blocker, s, parts) for s in stages)
+            )
 
             @jit.function("sweep", Pointer, s64, s64)
             def sweep(job: Pointer, task: Value, thread: Value) -> None:
@@ -70,23 +70,18 @@ class Sweep:
                 length = p.ways[0].arrays[self.arrays.index("lengths")].view.at(row, 0, 0).load().cast(s64)
                 frame.reject((length < 0) | (length > p.sizes.steps), length)
 
-    def _tiling(self, frame: Frame, blocker: Blocker, stage: Stage, parts: Sharing) -> Tiling:
-        cut, product = blocker.cut(stage, parts), stage.product
-        if product is None:
-            return Tiling(cut, *[jit.NULL] * 4)
-
-        def kernel(height: Int, blocks: Int, needed: Truth) -> Pointer:
-            index: Int = 0
-            digits = product.column_gates, product.terms, height, jit.maximum(blocks, 1)
-            for digit, base in zip(digits, _TILE_KINDS, strict=True):
-                index = index * base + digit - 1
-            return frame.kernel(index, needed)
-
-        left = blocker.blocks(stage) % cut.tile_blocks
-        widths = (cut.tile_blocks, True), (left, left != 0)
-        return Tiling(
-            cut, *(kernel(height, *width) for width in widths for height in (cut.height, cut.lower))
-        )
+    def _prepared_cut(self, frame: Frame, blocker: Blocker, stage: Stage, parts: Sharing) -> Cut:
+        """Asks for the tiles: of both heights, whole and at the end of a task."""
+        cut = blocker.cut(stage, parts)
+        if stage.product:
+            ends = (
+                blocks % cut.tile_blocks
+                for blocks in (cut.task_blocks, blocker.blocks(stage) % cut.task_blocks)
+            )
+            for blocks in (cut.tile_blocks, *(jit.select(end > 0, end, cut.tile_blocks) for end in ends)):
+                for height in (cut.height, cut.lower):
+                    frame.kernel(tile_number(stage.product, height, blocks))
+        return cut
 
     def _sweep(self, shared: Pointer, tasks: Sequence[Pointer], task: Value, thread: Value) -> None:
         script, job = self.script, jit.fetch(Job.template(len(tasks)), shared)
@@ -108,7 +103,7 @@ class Sweep:
             )
             closure = jit.stash(TURN, arguments)
             for number in map(script.stages.index, stages):
-                cut = job.tilings[number].cut
+                cut = job.cuts[number]
                 jit.call(
                     frame.for_each, tasks[number], closure, cut.row_parts * cut.column_parts, cut.threads
                 )

@@ -11,12 +11,20 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import contraction
-from tilework.cpu.rnn.stages import MOST_GATES
+from tilework.cpu.rnn.stages import MOST_GATES, Product
 from tilework.jit import ADDRESS, Dot, Int, Pointer, Value, View
 from tilework.layout import RUNTIME, DataType, MemoryDesc, s8, u8
 
 MOST_ROWS, MOST_BLOCKS = 12, 8  # of a tile. A block is one vector of hidden units, in each gate.
+TILE_KINDS = (MOST_GATES, MOST_GATES, MOST_ROWS, MOST_BLOCKS)  # gates, terms, height and blocks
 PREFETCHING_ROWS = 3  # a lower tile has no load to spare
+
+
+def tile_number(product: Product, height: Int, blocks: Int) -> Int:
+    number: Int = 0
+    for digit, base in zip((product.column_gates, product.terms, height, blocks), TILE_KINDS, strict=True):
+        number = number * base + digit - 1
+    return number
 
 
 def packed_depth(target: jit.Target, dtype: DataType) -> int:
