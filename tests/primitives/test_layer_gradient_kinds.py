@@ -192,3 +192,16 @@ def test_arguments_must_fit_the_hint():
     for wrong in (None, backward(src, weights, dst, hint=hint), primitives.Deconvolution(dst, weights, src)):
         with pytest.raises(tw.InvalidArguments, match="the hint must be a forward descriptor"):
             backward(src, weights, dst, hint=wrong)
+
+
+@pytest.mark.parametrize("direction", ["Data", "Weights"])
+def test_stochastic_rounding_gives_a_neighbour(rng, direction):
+    layer = Layer(rng, *LAYERS[0][:3], reals, BF16, **LAYERS[0][3], algorithm="direct")
+    (name, nearest), *_ = getattr(layer, direction.lower())().items()
+    descs = {key: memory.desc for key, memory in layer.memories.items()}
+    attr = tw.Attr(rounding={name: "stochastic"})
+    pd = getattr(primitives, f"ConvolutionBackward{direction}")(**descs, hint=layer.hint, attr=attr)
+    pd.create().execute(**layer.memories, rounding_seed=np.array([7]))
+    found = wide(tw.reorder(layer.memories[name]))
+    np.testing.assert_allclose(found, layer.expected[name], rtol=2**-7, atol=1e-5)
+    assert (found != wide(nearest)).mean() > 0.1

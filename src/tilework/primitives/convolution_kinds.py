@@ -8,6 +8,7 @@ from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.primitives.kinds import Options
 from tilework.specs.attr import Attr
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
+from tilework.specs.separable import SeparableSpec, has_depthwise
 from tilework.specs.window import Padding, PerAxis, Window
 
 
@@ -44,7 +45,10 @@ class Convolution(PrimitiveDesc):
             raise InvalidArguments(f"{kind}: the padding must be given in numbers here, got {padding!r}")
         window = Window.of(kind, src.shape[2:], weights.shape[2:], stride, padding, dilation)
         descs = {"src": src, "weights": weights, "bias": bias, "dst": dst}
-        super().__init__(self._spec(attr, window, groups, algorithm, **descs), **options)
+        if attr and has_depthwise(attr) and self._spec is ConvolutionSpec:
+            super().__init__(SeparableSpec(attr, window, groups, algorithm, **descs), **options)
+        else:
+            super().__init__(self._spec(attr, window, groups, algorithm, **descs), **options)
 
 
 class Deconvolution(Convolution):

@@ -32,6 +32,7 @@ from tilework.specs.pooling import LrnSpec, PoolingSpec
 from tilework.specs.reorder import ReorderSpec
 from tilework.specs.resampling import ResamplingSpec
 from tilework.specs.rnn import RnnBackwardSpec, RnnSpec
+from tilework.specs.separable import SeparableSpec
 from tilework.specs.sparse import SparseMatmulSpec
 from tilework.specs.spec import Spec
 from tilework.specs.window_gradients import LrnBackwardSpec, PoolingBackwardSpec, ResamplingBackwardSpec
@@ -57,6 +58,7 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     LrnBackwardSpec: "tilework.cpu.window.lrn:BACKWARD",
     ResamplingBackwardSpec: "tilework.cpu.window.unsampling:IMPLEMENTATIONS",
     ConvolutionSpec: "tilework.cpu.conv.plan:IMPLEMENTATIONS",
+    SeparableSpec: "tilework.cpu.conv.separable:IMPLEMENTATIONS",
     BackwardDataSpec: "tilework.cpu.conv.backward:IMPLEMENTATIONS",
     BackwardWeightsSpec: "tilework.cpu.conv.gradient.plan:IMPLEMENTATIONS",
     InnerProductBackwardDataSpec: "tilework.cpu.inner_product_backward:DATA",

@@ -13,6 +13,7 @@ from tilework.specs import convolution_backward as convolutions
 from tilework.specs import layer_gradients
 from tilework.specs.attr import Attr
 from tilework.specs.convolution import ConvolutionSpec
+from tilework.specs.separable import has_depthwise
 from tilework.specs.spec import agree
 
 
@@ -32,6 +33,8 @@ class _Backward(PrimitiveDesc):
             raise InvalidArguments(
                 f"{kind}: the hint must be a forward descriptor of the same operation, got {hint!r}"
             )
+        if has_depthwise(hint.attr):
+            raise InvalidArguments(f"{kind}: there is no backward pass through the depthwise post-op")
         forward = hint.spec
         geometry = (
             (forward.window, forward.groups, forward.algorithm)

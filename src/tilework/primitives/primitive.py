@@ -17,6 +17,7 @@ from tilework.runtime.memory import Memory
 from tilework.specs.convolution import ConvolutionSpec
 from tilework.specs.convolution_backward import BackwardDataSpec
 from tilework.specs.reorder import ReorderSpec
+from tilework.specs.separable import SeparableSpec
 
 
 def _with_unit_axes(values: Operand, spans: Sequence[int | None]) -> Operand:
@@ -146,6 +147,7 @@ class Primitive:
             )
         memory = Memory(self._arguments.descs[name], engine=self._arguments.homes[name])
         spec = self._arguments.plan.spec
+        spec = spec.stages[0] if isinstance(spec, SeparableSpec) else spec
         spec = spec.twin if isinstance(spec, BackwardDataSpec) else spec
         if values is not None and name == "weights" and isinstance(spec, ConvolutionSpec):
             prepare_weights(spec, values, memory)

@@ -46,7 +46,7 @@ class _Backward(GradientSpec):
         self.algorithm = self.choice("algorithm", algorithm, ALGORITHMS)
 
     def _like(self, kind: type[ConvolutionSpec], window: Window, **descs: MemoryDesc) -> ConvolutionSpec:
-        return kind(self.attr, window, self.groups, self.algorithm, **descs)
+        return kind(Attr(fpmath=self.attr.fpmath), window, self.groups, self.algorithm, **descs)
 
     @property
     def forward(self) -> ConvolutionSpec:

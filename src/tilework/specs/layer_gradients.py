@@ -25,7 +25,7 @@ class GradientSpec(Spec):
 
     @property
     def forward_descs(self) -> dict[str, MemoryDesc]:
-        return {name.removeprefix("diff_"): desc for name, desc in self.descs.items()}
+        return {name.removeprefix("diff_"): desc for name, desc in self.descs.items() if name in self.table}
 
     @property
     def forward(self) -> Spec:
@@ -53,7 +53,7 @@ class _InnerProductBackward(GradientSpec):
 
     @property
     def forward(self) -> Spec:
-        return InnerProductSpec(self.attr, **self.forward_descs)
+        return InnerProductSpec(None, **self.forward_descs)
 
 
 def _product(matrix: NDArray[Any], rows: NDArray[Any]) -> NDArray[np.float64]:

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import Expr
-from tilework.layout import MemoryDesc, f32
+from tilework.layout import DataTypeLike, MemoryDesc, data_type, f32
 from tilework.specs import elementwise_reference
+from tilework.specs.window import Padding, PerAxis
 
-__all__ = ["Binary", "Eltwise", "Function", "PostOp", "Prelu", "Select", "Sum"]
+__all__ = ["Binary", "Depthwise", "Eltwise", "Function", "PostOp", "Prelu", "Select", "Sum"]
 
 
 class PostOp:
@@ -138,6 +139,33 @@ class Prelu(PostOp):
 
     def reference(self, value: NDArray[Any], *operands: NDArray[Any]) -> NDArray[Any]:
         return np.where(value < 0, value * operands[0], value)
+
+
+@dataclass(frozen=True)
+class Depthwise(PostOp):
+    """A depthwise convolution with weights [channels, 1, *kernel], after a convolution of single taps.
+
+    The value is first rounded to `dtype`, which by default is dst's.
+    """
+
+    weights: MemoryDesc
+    bias: MemoryDesc | None = None
+    stride: PerAxis = 1
+    padding: Padding = 0
+    dilation: PerAxis = 1
+    dtype: DataTypeLike | None = None
+
+    def __post_init__(self) -> None:
+        _check_types(self, MemoryDesc, self.weights, *([] if self.bias is None else [self.bias]))
+        geometry = {name: _frozen(getattr(self, name)) for name in ("stride", "padding", "dilation")}
+        vars(self).update(geometry, dtype=None if self.dtype is None else data_type(self.dtype))
+
+    def operands(self, dst: MemoryDesc) -> Sequence[MemoryDesc]:
+        raise InvalidArguments("only a convolution takes the depthwise post-op, and only once")
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True)
