@@ -1,0 +1,56 @@
+"""Generated problems against their references, with every operand flush against a protected page.
+
+TILEWORK_SEEDS=FIRST:STOP runs those seeds with many more shapes, on each instruction set in turn.
+"""
+
+import math
+import os
+
+import pytest
+from guard import SIDES, guarded_bytes
+from reliability.problems import FAMILIES, draw
+
+import tilework as tw
+from tilework import jit
+from tilework.cli import operand
+from tilework.cli.cases import read_cases
+from tilework.cli.contenders import ours
+from tilework.cli.verify import Tolerance, verify
+
+WIDE = os.environ.get("TILEWORK_SEEDS")
+SEEDS, SHAPES = (range(*map(int, WIDE.split(":"))), 60) if WIDE else ([0], 3)
+
+
+@pytest.fixture
+def guards(monkeypatch, seed):
+    def storage(shape, tensor):
+        data = guarded_bytes(math.prod(shape) * tensor.numpy_type.itemsize, SIDES[seed % 2])
+        return data.view(tensor.numpy_type).reshape(shape)
+
+    def memory(*arguments, unguarded=ours._memory):
+        made = unguarded(*arguments)
+        if made.address == arguments[-1].bytes.ctypes.data:
+            return made
+        data = guarded_bytes(made.desc.nbytes, SIDES[seed % 2])  # of a layout that the primitive chose
+        data[:] = made.data
+        return tw.Memory(made.desc, data)
+
+    monkeypatch.setattr(operand, "_aligned", storage)
+    monkeypatch.setattr(ours, "_memory", memory)
+    before, targets = jit.current_target(), jit.host_targets()[::-1]
+    tw.set_max_isa(targets[max(seed % (2 * len(targets)) - len(targets), 0)].name)
+    yield
+    tw.set_max_isa(before.name)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_problems_match_their_references(family, seed, guards, set_threads, record_property):
+    set_threads(1 + seed % 3)
+    cases = read_cases(draw(family, seed, SHAPES))
+    for case in cases:
+        print("tilework check", case.driver, case)
+        operands = case.problem.operands()
+        call = ours.primitive_call(case.problem, operands)
+        verify(case.problem, operands, call.once, Tolerance.strict(case.problem))
+    record_property("cases", len(cases))
