@@ -7,7 +7,16 @@ import random
 
 FLOATS = ("f32", "f32", "bf16", "f16")
 TYPES = (*FLOATS, "s8", "u8", "s32")
-POST_OPS = ("relu", "sum", "linear:2:1", "add:f32:per_oc", "mul:bf16:per_tensor", "tanh", "clip:-1:4", "max:s8")
+POST_OPS = (
+    "relu",
+    "sum",
+    "linear:2:1",
+    "add:f32:per_oc",
+    "mul:bf16:per_tensor",
+    "tanh",
+    "clip:-1:4",
+    "max:s8",
+)
 
 
 class Draw(random.Random):
@@ -132,7 +141,9 @@ def pool(d):
 def resampling(d):
     rank = d.of(1, 2, 2, 3)
     options = {"dir": d.direction("BWD_D"), "alg": d.of("nearest", "linear"), "tag": d.image_tag()}
-    return options | {"sdt": d.of(*FLOATS)}, lambda: f"mb{d.size(3)}ic{d.size(40)}{d.image(rank)}{d.image(rank, 'o')}"
+    return options | {
+        "sdt": d.of(*FLOATS)
+    }, lambda: f"mb{d.size(3)}ic{d.size(40)}{d.image(rank)}{d.image(rank, 'o')}"
 
 
 def lrn(d):
@@ -152,14 +163,18 @@ def reorder(d):
 
 def eltwise(d):
     rank = d.randint(1, 4)
-    algorithm = d.of("relu", "gelu_erf", "gelu_tanh", "tanh", "logistic", "elu", "swish", "mish", "exp", "abs")
+    algorithm = d.of(
+        "relu", "gelu_erf", "gelu_tanh", "tanh", "logistic", "elu", "swish", "mish", "exp", "abs"
+    )
     kind = {"dir": d.direction("BWD_D"), "alg": algorithm, "alpha": d.of(0, 0.5, 1)}
     return _streaming(d, rank, **kind, dt=d.of(*FLOATS), tag=d.tag(rank))
 
 
 def _broadcast(d, rank):
     kept = [d.random() < 0.6 for _ in range(rank)]
-    return lambda: f"{dims(full := d.shape(rank))}:{dims(n if keep else 1 for n, keep in zip(full, kept, strict=True))}"
+    return lambda: (
+        f"{dims(full := d.shape(rank))}:{dims(n if keep else 1 for n, keep in zip(full, kept, strict=True))}"
+    )
 
 
 def binary(d):
@@ -203,7 +218,9 @@ def lnorm(d):
 
 def bnorm(d):
     rank = d.randint(1, 3)
-    return _norm(d, "GCH", "CHR") | {"tag": d.image_tag()}, lambda: f"mb{d.size(5)}ic{d.size()}{d.image(rank)}"
+    return _norm(d, "GCH", "CHR") | {
+        "tag": d.image_tag()
+    }, lambda: f"mb{d.size(5)}ic{d.size()}{d.image(rank)}"
 
 
 def gnorm(d):

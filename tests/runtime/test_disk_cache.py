@@ -99,3 +99,29 @@ def test_the_key_covers_every_package_that_traces_code():
         p.relative_to(package).parts[0] for p in package.rglob("*.py") if "jit.function(" in p.read_text()
     }
     assert "cpu" in tracing and tracing <= set(disk_cache.GENERATORS)
+
+
+def test_processes_share_the_cache_while_some_are_killed_mid_write(tmp_path):
+    script = """
+        import builtins, os, signal
+        from tilework.runtime import disk_cache
+
+        def open_and_die(file, mode):
+            if mode == "wb":
+                os.write(file, b"half an entry")
+                os.kill(os.getpid(), signal.SIGKILL)
+            return builtins.open(file, mode)
+
+        def start(dies):
+            if not (child := os.fork()):
+                disk_cache.open = open_and_die if dies else builtins.open
+                os._exit(not (tw.relu(A) == np.maximum(A, 0)).all())
+            return child
+
+        first = os.waitpid(start(dies=True), 0)[1]
+        others = [os.waitpid(child, 0)[1] for child in [start(dies) for dies in (True, False, True, False)]]
+        assert first == signal.SIGKILL and others[1] == others[3] == 0 and {*others} <= {0, first}
+        assert os.waitpid(start(dies=True), 0)[1] == 0  # with all in the cache, it writes nothing
+    """
+    run_python(tmp_path, script, TILEWORK_CACHE_DIR=str(tmp_path / "shared"))
+    assert any((tmp_path / "shared").glob("draft-*"))

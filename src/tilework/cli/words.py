@@ -24,7 +24,7 @@ class Word(NamedTuple):
             yield
         except InvalidArguments as error:
             place = f"{self.file}:{self.line}: " if self.file else ""
-            raise BadInput(f"{place}{self.text}: {error}") from None
+            raise BadInput(f"{place}{self.text:.300}: {error}") from None
 
 
 def expand(words: Iterable[Word], open_files: tuple[Path, ...] = ()) -> Iterator[Word]:

@@ -11,11 +11,13 @@ _SHORTHANDS = {"": (), "0": (), "none": (), "1": ("exec",), "2": ("create", "exe
 topics: set[str] = set()
 
 
-def choose(setting: str) -> None:
+def choose(setting: str, name: str = "set_verbose") -> None:
     chosen: set[str] = set()
     for word in map(str.strip, setting.lower().split(",")):
         if word not in TOPICS and word not in _SHORTHANDS:
-            raise InvalidArguments(f"unknown verbose topic {word!r}: choose from {', '.join(TOPICS)} or all")
+            raise InvalidArguments(
+                f"{name}: unknown verbose topic {word!r}: choose from {', '.join(TOPICS)} or all"
+            )
         chosen.update(_SHORTHANDS.get(word, (word,)))
     topics.clear()
     topics.update(chosen)
@@ -26,4 +28,4 @@ def write(*fields: object, seconds: float | None = None) -> None:
     sys.stderr.write(",".join(map(str, ("tilework_verbose", *fields, *timing))) + "\n")
 
 
-choose(os.environ.get("TILEWORK_VERBOSE", ""))
+choose(os.environ.get("TILEWORK_VERBOSE", ""), "TILEWORK_VERBOSE")
