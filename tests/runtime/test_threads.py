@@ -126,6 +126,31 @@ def test_fork_while_other_threads_multiply_and_compile(tmp_path):
     assert "Traceback" not in finished.stderr
 
 
+def test_fork_while_another_thread_loads_a_module_on_first_use(tmp_path):
+    script = """
+        import os, signal, sys, threading
+        loading, forked = threading.Event(), threading.Event()
+
+        def stall(event, arguments):
+            if event == "import" and arguments[0] == "tilework.cpu.window.kernel" and not loading.is_set():
+                loading.set()
+                forked.wait()
+
+        def pool():
+            return (tw.max_pool(A[None, None], 1) == A).all()
+
+        sys.addaudithook(stall)
+        (thread := threading.Thread(target=pool)).start()
+        assert loading.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            os._exit(not pool())
+        forked.set(), thread.join()
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(tmp_path, script)
+
+
 def test_exit_is_clean_with_results_alive_and_work_in_flight(tmp_path):
     script = """
         import atexit, threading

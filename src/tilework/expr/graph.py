@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tilework import forking
 from tilework.layout import DataType
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ REDUCTIONS = frozenset(
 )
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
-_interning = threading.RLock()
+_interning = forking.renewed(threading.RLock())
 
 
 class Expr:

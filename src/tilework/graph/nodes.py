@@ -7,7 +7,6 @@ that is chosen when the graph is lowered.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import NDArray
 
+from tilework import forking
 from tilework.errors import InvalidArguments
 from tilework.layout import DataType, sizes
 from tilework.layout.geometry import dimensions, show
@@ -148,11 +148,11 @@ class Graph:
     def results(self) -> list[Node]:
         return [*self.outputs, *(value for _, value in self.updates)]
 
-    @functools.cached_property
+    @forking.cached_property
     def nodes(self) -> list[Node]:
         return ancestry(self.results)
 
-    @functools.cached_property
+    @forking.cached_property
     def users(self) -> dict[Node, list[Node]]:
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
@@ -160,7 +160,7 @@ class Graph:
                 users[source].append(node)
         return users
 
-    @functools.cached_property
+    @forking.cached_property
     def uses(self) -> Counter[Node]:
         """How often each node is read, counting results."""
         return Counter([*self.results, *(source for node in self.nodes for source in node.inputs)])

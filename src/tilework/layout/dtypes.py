@@ -1,12 +1,12 @@
 """One name for each element type, whichever array library it comes from."""
 
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Final, Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from tilework.errors import InvalidArguments
+from tilework.forking import cached_property
 
 Kind: TypeAlias = Literal["float", "int", "uint", "bool"]
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tilework import forking
 from tilework.graph.nodes import Node
 
 
@@ -30,7 +30,7 @@ class Instruction:
     # Its definition by other operators, given its inputs. None if it has none.
     expand: Callable[[Sequence[Node | None]], Sequence[Instruction] | None] = lambda inputs: None
 
-    @functools.cached_property
+    @forking.cached_property
     def reads(self) -> list[Variable]:
         """Its inputs, and all that its subgraphs take from outside."""
         blocks = [value for value in self.attributes.values() if isinstance(value, Block)]
@@ -65,7 +65,7 @@ class Block:
     outputs: Sequence[Variable]
     declared: Sequence[Declared] = ()  # of the outputs
 
-    @functools.cached_property
+    @forking.cached_property
     def captured(self) -> list[Variable]:
         return [v for v in live(self.instructions, self.outputs) if v not in self.inputs]
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import functools
 import inspect
 import sys
 import time
@@ -20,6 +19,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from tilework import forking
 from tilework.errors import Unimplemented
 from tilework.expr import Expr
 from tilework.layout import DataType
@@ -272,7 +272,7 @@ class _Native:
         self._definitions[name] = definition
         return definition
 
-    @functools.cached_property
+    @forking.cached_property
     def launch(self) -> Any:
         return self.builtin("launch", _Gate(_launch, {}))
 

@@ -8,7 +8,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilework import jit
+from tilework import forking, jit
 from tilework.cpu import sharing
 from tilework.cpu.rows.flights import Flight
 from tilework.cpu.rows.method import Method, is_per_row
@@ -58,7 +58,7 @@ class RowKernel(PlainKernel):
             ["rows", self.flight.__name__.lower(), *types, f"{self.slots}x{self.template.row.chains}"]
         )
 
-    @functools.cached_property
+    @forking.cached_property
     def _method(self) -> Method:
         views, is_short = self.template.views, self.template.row.is_short
         return _method_for(self.formulas, self.arithmetic, views, is_short, self.summed)
