@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tilework as tw
 from tilework.graph import Graph, LogicalTensor, Op, constant_cache
 from tilework.graph.api import shared
+from tilework.specs.draws import Dropout
 
 T = {name: LogicalTensor(name, "f32") for name in "abcdefy"}
 
@@ -180,6 +181,19 @@ def test_axes_and_sizes_may_be_tensors():
         assert_array_equal(resize.execute([values, size])[0], values.repeat(factor, 2))
     with pytest.raises(tw.InvalidArguments):
         resize.execute([values, np.int32([-1])])
+
+
+def test_dropout_draws_what_the_attribute_does():
+    kinds = {"x": ("f32", (9, 50)), "seed": ("s64", ()), "offset": ("s32", (1,)), "p": ("f32", (1,))}
+    inputs = [LogicalTensor(id, *kind) for id, kind in kinds.items()]
+    (partition,) = Graph([Op("Dropout", inputs, [T["y"], LogicalTensor("mask", "u8")])]).get_partitions()
+    compiled, x = partition.compile(), random(9, 50)
+    for seed, offset, p in ((7, 0, 0.5), (7, 3, 0.5), (-8, 3, 0.75), (7, 0, 0)):
+        y, mask = compiled.execute([x, np.array(seed), np.int32([offset]), np.float32([p])])
+        assert_array_equal(mask, Dropout(p).kept(x.shape, {"dropout_seed": seed, "dropout_offset": offset}))
+        assert_array_equal(y, x * mask / (1 - p))
+    with pytest.raises(tw.InvalidArguments, match="from 0 to 1"):
+        compiled.execute([x, np.array(1), np.int32([0]), np.float32([2])])
 
 
 def test_unsupported_operations_are_alone_and_partitions_have_no_cycle():

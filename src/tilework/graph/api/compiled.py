@@ -18,7 +18,7 @@ from tilework.graph.api.shared import constant_cache
 from tilework.graph.api.tensors import Id, LogicalTensor
 from tilework.graph.compiled import Build, Compiled, Translation
 from tilework.graph.layouts import dense
-from tilework.graph.nodes import Type
+from tilework.graph.nodes import Type, Values
 from tilework.graph.profile import Profile
 from tilework.layout import MemoryDesc
 from tilework.layout.geometry import MAX_RANK
@@ -35,6 +35,11 @@ _MOST_GATES = 64  # of one partition
 
 def _fail(reason: str) -> NoReturn:
     raise InvalidArguments(f"graph: {reason}")
+
+
+def as_sizes(values: Values) -> list[int]:
+    """Elements that a plan depends on count as named sizes, and floats do so by their bits."""
+    return [*map(int, values.view(np.int32).flat if values.dtype == np.float32 else values.flat)]
 
 
 class CompiledPartition:
@@ -167,13 +172,15 @@ class _Ports:
         return descs
 
     def elements(self, arrays: Sequence[Array]) -> tuple[int, ...]:
-        """Those of the inputs that hold axes or sizes. `bind` checks their types and shapes."""
+        """Those of the inputs that hold axes or sizes. `bind` checks their shapes."""
         found: list[int] = []
         for port, array in zip(self._inputs, arrays, strict=False):
             if port.id in self.shapers:
                 if type(array) is not np.ndarray or array.dtype.kind != "i":
                     array = reorder(Operand.of("graph", f"tensor {port.id!r}", array).memory)
-                found += array.flat[:MAX_RANK].tolist()
+                if array.dtype != port.dtype.numpy:
+                    port.fail(f"it must be {port.dtype}, got {array.dtype}")
+                found += as_sizes(array.flat[:MAX_RANK])
         return tuple(found)
 
     def gate(self, elements: Sequence[int]) -> Callable[..., Any]:

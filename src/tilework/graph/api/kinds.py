@@ -13,7 +13,9 @@ from tilework.graph import build
 from tilework.graph.api import convolution_gradients, gradients, images
 from tilework.graph.api.schema import Builder, Floats, Ints
 from tilework.graph.nodes import Node, describe
-from tilework.layout import DataType, f32, s32
+from tilework.graph.ops.training import DropoutMask
+from tilework.layout import DataType, f32, s32, s64
+from tilework.specs.draws import Dropout
 
 Broadcast: TypeAlias = Literal["numpy", "none"]
 Granularity: TypeAlias = Literal["per_tensor", "per_channel", "per_group"]
@@ -170,6 +172,17 @@ def _gen_index(dtype: DataType, src: Node, *, axis: int) -> Node:
     return build.expand(along, src.shape)
 
 
+def _dropout(dtype: DataType, src: Node, seed: Node, offset: Node, *, probability: Floats = ()) -> list[Node]:
+    if len(probability) != 1 or seed.size != 1 or offset.size != 1:
+        raise InvalidArguments("it takes one seed, one offset and one probability")
+    factor, counters = (
+        Dropout(probability[0]).factor,
+        (build.reshape(build.cast(x, s64), (1,)) for x in (seed, offset)),
+    )
+    kept = build.reshape(DropoutMask((src.size,), probability[0])(*counters), src.shape)
+    return [build.apply(lambda x, kept: expr.where(kept, x * factor, 0), src, kept, dtype=dtype), kept]
+
+
 def _coded(
     is_encoding: bool, dtype: DataType, src: Node, scales: Node, zps: Node | None, *where: int
 ) -> Node:
@@ -272,6 +285,7 @@ BUILDERS: dict[str, Builder] = {
     "StaticReshape": _reshape,
     "StaticTranspose": _transpose,
     "GenIndex": _gen_index,
+    "Dropout": _dropout,
     "Quantize": _static(is_encoding=True),
     "Dequantize": _static(is_encoding=False),
     "DynamicQuantize": _dynamic(is_encoding=True),
@@ -283,5 +297,4 @@ BUILDERS: dict[str, Builder] = {
 # The kinds that are left to the caller, and why.
 UNSUPPORTED = {
     "Wildcard": "it stands for an operation of the caller's",
-    "Dropout": "there is no random number generator",
 }

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from tilework.errors import InvalidArguments
 from tilework.graph.api import kinds
 from tilework.graph.api.convolution_gradients import SHAPES
 from tilework.graph.api.schema import schema
 from tilework.graph.api.tensors import Id, LogicalTensor
 from tilework.graph.nodes import Node
-from tilework.layout import f64, s32, s64
+from tilework.layout import f32, f64, s32, s64
 
 END = "End"  # marks its input as a result, even if other operations read it
 KINDS = frozenset({*kinds.BUILDERS, *kinds.UNSUPPORTED, END})
@@ -24,6 +26,7 @@ _SPELLINGS = {kind.lower(): kind for kind in KINDS}
 # The attribute that a kind may take as its last input instead.
 _AS_DATA = {kind: "axes" for kind in KINDS if kind.startswith("Reduce")} | SHAPES
 _AS_DATA |= {"Interpolate": "sizes", "InterpolateBackward": "sizes", "AvgPoolBackward": "src_shape"}
+_AS_DATA |= {"Dropout": "probability"}
 
 
 class Op:
@@ -55,7 +58,7 @@ class Op:
                         f"the {side} must be a list of logical tensors, got {tensors!r:.200}"
                     )
             self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-            # The input, if any, whose values decide the shape of the result.
+            # The input, if any, whose values decide the shape of the result, or the kernel.
             has_one_more = (
                 self.kind in _AS_DATA and len(inputs) == schema(kinds.BUILDERS[self.kind]).inputs.stop
             )
@@ -97,8 +100,10 @@ class Op:
 
     def _checked(self, attributes: dict[str, Any]) -> dict[str, Any]:
         wanted = schema(kinds.BUILDERS[self.kind])
-        if self.shaper and self.shaper.dtype not in (s32, s64):
-            raise InvalidArguments(f"the {_AS_DATA[self.kind]} must be s32 or s64, got {self.shaper.dtype}")
+        types = (f32,) if self.kind == "Dropout" else (s32, s64)
+        if self.shaper and self.shaper.dtype not in types:
+            known = " or ".join(map(str, types))
+            raise InvalidArguments(f"the {_AS_DATA[self.kind]} must be {known}, got {self.shaper.dtype}")
         if len(self.inputs) - bool(self.shaper) not in wanted.inputs:
             least, most = wanted.inputs[0], wanted.inputs[-1]
             count = least if least == most else f"{least} to {most}" if most < 100 else f"at least {least}"
@@ -114,7 +119,10 @@ class Op:
         """Its results, in the types that its outputs have. `shapers` has the values of its `shaper`."""
         attributes = dict(self.attributes)
         if self.shaper:
-            inputs, attributes[_AS_DATA[self.kind]] = inputs[:-1], tuple(shapers[self.shaper.id])
+            values = shapers[self.shaper.id]
+            if self.shaper.dtype is f32:
+                values = np.array([*map(int, values)], np.int32).view(np.float32).tolist()
+            inputs, attributes[_AS_DATA[self.kind]] = inputs[:-1], tuple(values)
         elif self.kind in SHAPES and not attributes.get(SHAPES[self.kind]) and self.outputs[0].is_concrete:
             attributes[SHAPES[self.kind]] = self.outputs[0].shape
         with self.blamed():

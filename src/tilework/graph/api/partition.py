@@ -9,7 +9,7 @@ from tilework.cpu.nibbles import BYTES
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph import build, nodes
 from tilework.graph.api import shared
-from tilework.graph.api.compiled import Allocator, CompiledPartition
+from tilework.graph.api.compiled import Allocator, CompiledPartition, as_sizes
 from tilework.graph.api.operation import Op
 from tilework.graph.api.tensors import Id, LogicalTensor
 from tilework.graph.constants import value
@@ -70,7 +70,7 @@ class Partition:
         fixed = {id: _constant(ports.pop(id), array) for id, array in constants.items()}
         variables = [*map(_with_names, ports.values())]
         shapers = {op.shaper.id for op in self.ops if op.shaper}
-        known = {id: value(fixed[id]).ravel().tolist() for id in shapers & fixed.keys()}
+        known = {id: as_sizes(value(fixed[id])) for id in shapers & fixed.keys()}
         named = {t.id: _value_names(t) for t in variables if t.id in shapers}
         # The graph's shapes for later tensors follow from its own for the inputs.
         is_reshaped = any(self._tensors[t.id].shape not in (None, t.shape) for t in inputs)

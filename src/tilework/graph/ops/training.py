@@ -19,7 +19,7 @@ from tilework.specs.spec import Spec
 
 @dataclass(frozen=True)
 class DropoutMask(Primitive):
-    """True for the elements that a dropout keeps, given its seed."""
+    """True for the elements that a dropout keeps, given its seed and perhaps an offset."""
 
     shape: Shape
     probability: float
@@ -28,10 +28,12 @@ class DropoutMask(Primitive):
         return [Type(self.shape, boolean)]
 
     def arguments(self, node: Node) -> Sequence[str]:
-        return "dropout_seed", "dst"
+        return *("dropout_seed", "dropout_offset")[: len(node.inputs)], "dst"
 
     def spec(self, **descs: Any) -> Spec:
-        return MaskSpec(Dropout(self.probability), descs["dst"]).replace(**descs)
+        return MaskSpec(Dropout(self.probability, offset="dropout_offset" in descs), descs["dst"]).replace(
+            **descs
+        )
 
 
 @dataclass(frozen=True)
