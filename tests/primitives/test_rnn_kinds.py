@@ -134,3 +134,27 @@ def test_mistakes_are_named():
     }.items():
         with pytest.raises(tw.InvalidArguments, match=message):
             call()
+
+
+def test_int8_rounds_each_state_as_the_reference_does():
+    inputs, shapes = network("lbr_gru", "sum")
+    arrays = inputs | {
+        name: np.empty(shape, np.uint8 if name == "dst" else np.float32) for name, shape in shapes.items()
+    }
+    arrays["src"] = (inputs["src"] * 100 + 120).astype(np.uint8)
+    arrays |= {name: (inputs[name] * 100).astype(np.int8) for name in ("weights", "weights_iter")}
+    scales = {"src": tw.Scales(), "weights": tw.Scales(mask=0b11000), "weights_iter": tw.Scales(mask=0b00011)}
+    pd = Rnn(
+        "lbr_gru",
+        **described(arrays),
+        direction="sum",
+        attr=tw.Attr(scales=scales, zero_points={"src": tw.ZeroPoints()}),
+    )
+    arrays |= {
+        f"{name}_scales": 0.01 + normal(*pd.arg_desc(f"{name}_scales").shape) / 1000 for name in scales
+    }
+    arrays["src_zero_points"] = np.full((1, 1, 1), 120, np.int32)
+    pd.create().execute(**arrays)
+    exact = pd.spec.references(arrays)
+    np.testing.assert_array_equal(arrays["dst"], np.rint(exact["dst"]).clip(0, 255))
+    np.testing.assert_allclose(arrays["dst_iter"], exact["dst_iter"], atol=1e-6)

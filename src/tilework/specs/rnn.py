@@ -107,6 +107,7 @@ class RnnSpec(Spec):
         **dict.fromkeys((*DIFFERENTIABLE, "lengths"), "input"),
         **dict.fromkeys((*RESULTS, "workspace"), "output"),
     }
+    takes_scales, takes_zero_points = frozenset({"src", *MATRICES}), frozenset({"src"})
     required: ClassVar[tuple[str, ...]] = ("src", "dst")
 
     def __init__(

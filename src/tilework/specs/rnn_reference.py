@@ -82,6 +82,15 @@ class Network:
             for name in given
             if not name.startswith("diff_")
         }
+        self._scale, self._zero_point = (
+            self._inputs[name].value.item() if name in self._inputs else 0
+            for name in ("src_scales", "src_zero_points")
+        )
+        for name, each in self._inputs.items():
+            if name in ("src", "src_iter") and not spec[name].dtype.is_float:
+                each.value = (each.value - self._zero_point) * self._scale
+            elif name in spec.attr.scales:
+                each.value = each.value * self._inputs[f"{name}_scales"].value
         for name in ("src_iter", "src_iter_c"):
             self._inputs.setdefault(name, self._zeros(*spec.shapes[name][:2], batch, spec.shapes[name][3]))
         self._results: dict[str, list[_Taped]] = {name: [] for name in RESULTS}
@@ -90,6 +99,17 @@ class Network:
 
     def _zeros(self, *shape: int) -> _Taped:
         return _Taped(self._tape, np.zeros(shape))
+
+    def _rounded(self, x: _Taped) -> _Taped:
+        """What a product reads of a state, if that is held as codes."""
+        if not self._spec.attr.scales:
+            return x
+        codes = np.rint(x.value / self._scale + self._zero_point).clip(0, 255)
+        return _Taped(self._tape, (codes - self._zero_point) * self._scale)
+
+    def _stored(self, name: str) -> Array:
+        real = np.reshape([x.value for x in self._results[name]], self._spec[name].shape)
+        return real if self._spec[name].dtype.is_float else real / self._scale + self._zero_point
 
     def _run(self, sequence: list[_Taped]) -> None:
         spec, sequences = self._spec, [sequence] * len(self._spec.ways)
@@ -104,12 +124,12 @@ class Network:
         parts = {role: self._spec.part(role, layer, way) for role in PARAMETERS}
         parameters = {role: self._inputs[part[0]][part[1]] for role, part in parts.items() if part}
         h, c = (self._inputs[name][layer, way] for name in ("src_iter", "src_iter_c"))
-        outputs = {}
+        h, outputs = self._rounded(h), {}
         for t in range(len(sequence))[:: -1 if self._spec.ways[way] else 1]:
-            new_h, new_c = self._step(parameters, t, sequence[t], h, c)
+            new_h, new_c = self._step(parameters, t, self._rounded(sequence[t]), h, c)
             is_live = t < self._lengths
             outputs[t] = new_h.where(is_live, self._zeros(1))
-            h, c = new_h if is_live.all() else new_h.where(is_live, h), new_c.where(is_live, c)
+            h, c = self._rounded(new_h if is_live.all() else new_h.where(is_live, h)), new_c.where(is_live, c)
         self._results["dst_iter"].append(h)
         self._results["dst_iter_c"].append(c)
         return [outputs[t] for t in sorted(outputs)]
@@ -148,14 +168,14 @@ class Network:
                 g
             )
             new = peeping("o", c) * c.mapped(squash)
-            return new @ p["weights_projection"] if "weights_projection" in p else new, c
+            return self._rounded(new) @ p["weights_projection"] if "weights_projection" in p else new, c
         update, reset = total("z").mapped(f), total("r").mapped(f)
         if cell.is_linear_before_reset:
             recalled = affine(h, "weights_iter", "bias_iter", "n")
             recalled = recalled + p["bias"][3] if "bias" in p and len(p["bias"].value) == 4 else recalled
             candidate = affine(x, "weights", "bias", "n") + reset * recalled
         else:
-            candidate = total("n", reset * h)
+            candidate = total("n", self._rounded(reset * h))
         if "attention" in self._inputs:
             update = update * (1 - self._inputs["attention"][t])
         return update * h + (1 - update) * candidate.mapped(g), c
@@ -164,8 +184,7 @@ class Network:
         spec = self._spec
         names = [name for name in spec.outputs if name != "workspace"]
         if not isinstance(spec, RnnBackwardSpec):
-            shapes = {name: spec[name].shape for name in names}
-            return {name: np.reshape([x.value for x in self._results[name]], shapes[name]) for name in names}
+            return {name: self._stored(name) for name in names}
         for name, results in self._results.items():
             if f"diff_{name}" in spec.descs and results:
                 given = np.asarray(self._arrays[f"diff_{name}"]).astype(np.float64)

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from ctypes import c_float
+from ctypes import c_float, c_int64
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import numpy as np
 
 import tilework as tw
 from tilework.cli import syntax
@@ -15,8 +17,8 @@ from tilework.cli.drivers import rnn_peers
 from tilework.cli.operand import Operands
 from tilework.cli.problem import Problem
 from tilework.cli.syntax import Integer, Tags
-from tilework.cli.tensor import Tensor
-from tilework.cli.values import Uniform, epsilon
+from tilework.cli.tensor import Array, Tensor
+from tilework.cli.values import Uniform, WholeRange, epsilon
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.primitives import PrimitiveDesc
 from tilework.specs.rnn import DIRECTIONS, GATES, MATRICES, RESULTS
@@ -32,6 +34,11 @@ _ACTIVATIONS = ("relu", "tanh", "logistic", "undef")
 _CONFIGURATIONS = {
     **{name: (name,) * 5 for name in ("f32", "bf16", "f16")},
     **{f"{name}f32": (name, name, name, "f32", name) for name in ("bf16", "f16")},
+    **{
+        f"{state}u8{state}{dst}": ("u8", state, dst, "f32", "s8")
+        for state in ("u8", "f32")
+        for dst in ("u8", "f32")
+    },
 }
 
 Algorithm = Annotated[str, syntax.one_of_any_case(*_ALGORITHMS)]
@@ -40,6 +47,7 @@ Configuration = Annotated[str, syntax.one_of(*_CONFIGURATIONS)]
 Direction = Annotated[str, syntax.one_of(*DIRECTIONS)]
 Propagation = Annotated[str, syntax.one_of("FWD_I", "FWD_D", "BWD_DW")]
 Switch = Annotated[str, syntax.one_of("true", "false")]
+Scaling = Annotated[str, syntax.one_of("common", "per_oc")]
 Flags = Annotated[str, syntax.one_of("O", "undef")]
 
 
@@ -84,6 +92,72 @@ class Recurrent(Problem):
 
     def onnx_models(self, operands: Operands) -> list["Call"]:
         return [rnn_peers.onnx(self, operands)]
+
+
+class QuantizedRecurrent(Recurrent):
+    """Codes stand for numbers from about -1 to 1, and the weights for those that floats would have."""
+
+    _STEP, _ZERO = 2.0**-7, 120
+    onednn_indices: ClassVar[Mapping[str, int]] = {
+        **Recurrent.onednn_indices,  # it has the scales in its attributes, and passes over the index 0
+        **{f"{name}_scales": 0 for name in ("src", *MATRICES)},
+        "src_zero_points": 0,
+    }
+
+    def __init__(
+        self, arguments: dict[str, Tensor], per_channel: bool, projection: bool, **parameters: Any
+    ) -> None:
+        super().__init__(arguments, **parameters)
+        masks = dict(zip(MATRICES, (0b11000 * per_channel,) * 2 + (0b1000 * projection,), strict=True))
+        self._masks = {name: mask for name, mask in ({"src": 0} | masks).items() if name in arguments}
+        self.tensors |= {
+            f"{n}_scales": replace(arguments[n].broadcast(mask, "f32"), values=Uniform(0, 1))
+            for n, mask in self._masks.items()
+        }
+        self.tensors["src_zero_points"] = arguments["src"].broadcast(0, "s32")
+
+    @property
+    def rounding(self) -> tuple[float, float]:
+        """A state that lies between two codes may take either, and so move those that follow."""
+        return 0, 2 * self._STEP
+
+    def magnitude(self, name: str) -> float:
+        return 1 if self.tensors[name].is_float else 1 / self._STEP
+
+    def _scales(self, name: str) -> Array:
+        shape, depth = (
+            self.tensors[f"{name}_scales"].shape,
+            max(self.tensors[n].shape[2] for n in MATRICES[:2]),
+        )
+        scales = (1 + np.arange(math.prod(shape)) % 3) / (256 * math.sqrt(depth))
+        return np.float32(self._STEP if name == "src" else scales).reshape(shape)
+
+    def operands(self) -> Operands:
+        operands = super().operands()
+        operands["src_zero_points"].array[...] = self._ZERO
+        for name in self._masks:
+            operands[f"{name}_scales"].array[...] = self._scales(name)
+        return operands
+
+    def primitive_desc(self) -> PrimitiveDesc:
+        scales = {name: tw.Scales(mask) for name, mask in self._masks.items()}
+        descs: dict[str, Any] = {name: tensor.desc() for name, tensor in self.arguments.items()}
+        attr = tw.Attr(scales=scales, zero_points={"src": tw.ZeroPoints()})
+        return tw.primitives.Rnn(**descs, **self.parameters, attr=attr)
+
+    def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
+        """Its scales are the reciprocals."""
+        dnnl.call("primitive_attr_set_rnn_data_qparams", attr, c_float(1 / self._STEP), c_float(self._ZERO))
+        for name in self._masks.keys() & {"weights", "weights_projection"}:
+            scales = np.ctypeslib.as_ctypes(1 / self._scales(name).ravel())
+            dnnl.call(
+                f"primitive_attr_set_rnn_{name}_qparams",
+                attr,
+                c_int64(len(scales)),
+                self._masks[name],
+                scales,
+            )
+        return super().onednn(dnnl, descs, attr)
 
 
 class RecurrentBackward(Backward):
@@ -178,6 +252,8 @@ def parse(
     with_peephole: Switch = "false",
     with_projection: Switch = "false",
     trivial_strides: Switch = "true",
+    scaling: Scaling = "common",
+    scaling_proj: Scaling = "common",
     flags: Flags = "O",
     l: Integer = 0,  # noqa: E741
     t: Integer = 0,
@@ -199,14 +275,15 @@ def parse(
     plain = ["abx" if each == "any" else each for each in tag]
 
     def tensor(shape: tuple[int, ...], dtype: str, layout: str = "abx", bound: float = 1) -> Tensor:
-        return Tensor(shape, dtype, layout, "ABCDE"[: len(shape)], Uniform(-bound, bound))
+        values = WholeRange() if dtype in ("u8", "s8") else Uniform(-bound, bound)
+        return Tensor(shape, dtype, layout, "ABCDE"[: len(shape)], values)
 
     def matrix(depth: int, *columns: int) -> Tensor:
         layout = tag[1] if len(columns) == 2 or tag[1] == "any" else "abx"
         return tensor((*stack, depth, *columns), of_weights, layout, 1 / math.sqrt(max(depth, 1)))
 
     arguments = {
-        "src": Tensor((steps, batch, inputs), of_src, plain[0], "tnc", Uniform(-1, 1)),
+        "src": replace(tensor((steps, batch, inputs), of_src, plain[0]), axes="tnc"),
         "src_iter": tensor((*stack, batch, initial), of_states),
         "weights": matrix(inputs, gates, hidden),
         "weights_iter": matrix(initial, gates, hidden),
@@ -217,13 +294,21 @@ def parse(
     if algorithm == "lstm":
         arguments |= dict.fromkeys(("src_iter_c", "dst_iter_c"), tensor((*stack, batch, hidden), of_bias))
     if algorithm.endswith("augru"):
-        arguments["attention"] = Tensor((steps, batch, 1), of_src, "abx", "tnc", Uniform(0, 1))
+        arguments["attention"] = Tensor(
+            (steps, batch, 1), "f32" if of_src == "u8" else of_src, "abx", "tnc", Uniform(0, 1)
+        )
     if with_peephole == "true":
         arguments["weights_peephole"] = tensor((*stack, 3, hidden), "f32", bound=0.5)
     if with_projection == "true":
         arguments["weights_projection"] = matrix(hidden, state)
     activation = "tanh" if activation == "undef" else activation
-    forward = Recurrent(
-        arguments, algorithm=algorithm, direction=direction, activation=activation, training=prop != "FWD_I"
-    )
+    parameters = {
+        "algorithm": algorithm,
+        "direction": direction,
+        "activation": activation,
+        "training": prop != "FWD_I",
+    }
+    if of_src == "u8" and prop == "FWD_I":
+        return QuantizedRecurrent(arguments, scaling == "per_oc", scaling_proj == "per_oc", **parameters)
+    forward = Recurrent(arguments, **parameters)
     return RecurrentBackward(forward) if prop == "BWD_DW" else forward

@@ -6,11 +6,11 @@ from tilework import expr, jit
 from tilework.cpu.blocks import COPY, ZERO
 from tilework.cpu.gemm import weights as panels
 from tilework.cpu.gemm.plan import gemm_step
-from tilework.cpu.implementation import Implementation, Schedule, Tensors
+from tilework.cpu.implementation import Implementation, Schedule, Tensors, require
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.rnn.cells import RECALLED
 from tilework.cpu.rnn.gradients import Backward
-from tilework.cpu.rnn.layers import Planner, Use, Uses, accept, in_runs, narrowed, selected
+from tilework.cpu.rnn.layers import Planner, Use, Uses, accept, in_runs, narrowed, require_floats, selected
 from tilework.cpu.rnn.tiles import packed_layout
 from tilework.cpu.rows import row_schedule
 from tilework.cpu.tensors import Tensor
@@ -55,6 +55,8 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
             return _in_panels(target, desc, (desc.ndim - 2, desc.ndim - 1), desc.ndim - 3)
         return packed_layout(target, desc, has_gates(role), transposed=True)
 
+    require(not spec.attr.quantization, "integers are for inference")
+    require_floats(spec)
     return accept(spec, packed)
 
 

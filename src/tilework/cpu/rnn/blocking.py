@@ -149,7 +149,7 @@ class Blocker(NamedTuple):
         tiles, row_parts = ceil_div(task_rows, tallest), ceil_div(rows, task_rows)
         height = ceil_div(task_rows, tiles)
 
-        # With few tiles reading is the limit, so each thread keeps to the weights that it had the turn before.
+        # With few tiles reading is the limit, so each thread keeps to the same weights in every turn.
         is_fixed = (tiles <= 2) | (panels < 4 * threads) | (threads == 1)
         tasks = ceil_div(sharing.tasks_for(self.cycles([stage], rows), threads), row_parts)
         task_blocks = select(

@@ -58,9 +58,12 @@ def selected(tensor: Tensor, *index: int) -> Tensor:
     )
 
 
+def require_floats(spec: Spec, but: Sequence[str] = ()) -> None:
+    require_types(spec, [n for n in spec.descs if n not in ("lengths", "workspace", *but)], (f32, bf16, f16))
+
+
 def accept(spec: Spec, packed: Callable[[str, MemoryDesc], MemoryDesc]) -> Spec:
     """Any strides will do, and weights in any blocks: what cannot be read is copied, a layer at a time."""
-    require_types(spec, spec.descs.keys() - {"lengths", "workspace"}, (f32, bf16, f16))
     matrices = {name: desc for name, desc in spec.descs.items() if role_of(name) in MATRICES}
     require(len({desc.dtype for desc in matrices.values()}) == 1, "the weights differ in type")
     spec = dense_where_open(
