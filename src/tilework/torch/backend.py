@@ -9,7 +9,7 @@ from weakref import WeakSet
 import torch
 
 from tilework.errors import Unimplemented
-from tilework.torch import aten, clock
+from tilework.torch import aten, clock, saving
 from tilework.torch.aten import dropout
 from tilework.torch.program import Program
 
@@ -46,7 +46,15 @@ class CompiledGraph:
                 self.addresses = addresses = [x.data_ptr() for x in self.program.tensors(arguments)]
                 return self.program.run(prepared, arguments, [*addresses])
         self.addresses = [x.data_ptr() for x in arguments if isinstance(x, torch.nn.Parameter)]
+        return self._in_pytorch(arguments)
+
+    def _in_pytorch(self, arguments: list[Any]) -> Any:
         return self.module(*arguments)
+
+
+class _BackwardGraph(CompiledGraph):
+    def _in_pytorch(self, arguments: list[Any]) -> Any:
+        return self.module(*map(saving.as_traced, arguments, self.program.examples))
 
 
 @aten.whole_resampling()
@@ -58,7 +66,8 @@ def compile_graph(module: Any, examples: Sequence[Any], mode: Any = None, option
 
     return aot_autograd(
         fw_compiler=CompiledGraph,
-        bw_compiler=CompiledGraph,
+        bw_compiler=_BackwardGraph,
+        partition_fn=saving.partition,
         decompositions=aten.decompositions(),
         keep_inference_input_mutations=True,
     )(module, examples)

@@ -14,30 +14,18 @@ from torch.fx import GraphModule
 
 from tilework import jit
 from tilework.errors import Unimplemented
-from tilework.graph import build
+from tilework.graph import build, placement
 from tilework.graph.compiled import Compiled, Plan, Strides
-from tilework.graph.nodes import Graph, Node, Order, Type
+from tilework.graph.nodes import Graph, Node, Type, ancestry
 from tilework.layout import data_type
 from tilework.runtime.lru import LruCache
 from tilework.torch import clock, symbols
+from tilework.torch.saving import ANY_LAYOUT, is_view, traced_order
 from tilework.torch.symbols import Symbols
 from tilework.torch.tensors import Allocation, Tensor, allocation
 from tilework.torch.translation import FxNode, Translation, type_of
 
 MAX_PLANS = 512
-
-
-def _is_view(node: FxNode) -> bool:
-    source = node.args[0] if node.target is operator.getitem else node
-    return bool(getattr(source.target, "is_view", False)) and "lift_fresh" not in str(source.target)
-
-
-def _order(example: Tensor) -> Order:
-    """The axes of a traced tensor by falling stride."""
-    strides = [*map(symbols.hint, example.stride())]
-    return tuple(
-        sorted(range(example.ndim), key=lambda axis: (-strides[axis], symbols.hint(example.shape[axis]) == 1))
-    )
 
 
 class Results:
@@ -65,16 +53,25 @@ class Results:
                     copies[node] = item(numbers, self._sizes, example)
                 else:
                     copies[node] = (
-                        views.node_copy(node, copy) if _is_view(node) else item(computed, self.computed, node)
+                        views.node_copy(node, copy) if is_view(node) else item(computed, self.computed, node)
                     )
             return copies[node]
 
         views.output([torch.fx.node.map_arg(result, copy) for result in results])
         self.assemble: Callable[..., list[Any]] = GraphModule({}, views).forward
-        self.orders = [_order(node.meta["val"]) for node in self.computed]
+        self.orders = [traced_order(node.meta["val"]) for node in self.computed]
+        self._free = {index: node for index, node in enumerate(self.computed) if node.meta.get(ANY_LAYOUT)}
 
     def nodes(self, values: Mapping[FxNode, Node]) -> list[Node]:
-        """Permuted so that row-major is the layout that PyTorch has traced."""
+        """Permuted so that row-major is the layout that PyTorch has traced, or else the one that suits."""
+        if free := self._free:  # the first translation decides for all
+            suited = placement.orders(
+                ancestry(values[node] for node in free.values()), {}, lambda x: x.is_constant
+            )
+            self.orders = [
+                suited[values[free[i]]] if i in free else order for i, order in enumerate(self.orders)
+            ]
+            self._free = {}
         return [
             build.permute(values[node], order) for node, order in zip(self.computed, self.orders, strict=True)
         ]
