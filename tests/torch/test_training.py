@@ -7,8 +7,10 @@ from tiny import assert_close
 from torch import nn
 from torch.nn import functional
 
+import tilework as tw
 from tilework.torch import report
 from tilework.torch.backend import compile_graph
+from tilework.torch.program import Program
 
 
 def compiled(function, **options):
@@ -100,3 +102,33 @@ def test_attention_inside_pytorch_s_own_layer():
     x = torch.randn(5, 2, 8)
     fast(x, x, x, need_weights=False)[0].sum().backward()
     assert report(fast).graphs[-1].fused["attentionbackward"] == 1
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(16)
+
+    def forward(self, x):
+        x = self.first(x).relu()
+        return (self.norm(self.second(x)) + x).relu()
+
+
+@pytest.mark.parametrize("is_translated", [True, False])
+def test_saved_images_keep_their_layout_and_results_pytorch_s(is_translated):
+    model, x, saved = Block(), torch.randn(2, 3, 6, 6), []
+    twin, fast = copy.deepcopy(model).double(), compiled(model)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        found, expected = fast(x), twin(x.double())
+    assert found.is_contiguous() and any(each.ndim == 4 and each.stride(1) == 1 for each in saved)
+    with pytest.MonkeyPatch.context() as patch:
+        if not is_translated:
+            patch.setattr(Program, "prepared_for", refuse)
+        for result in (found, expected):
+            result.square().sum().backward()
+    assert_close([found.double(), gradients(model)], [expected, gradients(twin)])
+
+
+def refuse(*arguments):
+    raise tw.Unimplemented("refused")
