@@ -67,6 +67,15 @@ def encoder_operations(length):
     return 2 * length * WIDTH * (4 * WIDTH + 2 * INNER + 2 * length) + 2 * WIDTH * WIDTH
 
 
+def test_a_training_step_is_checked_by_its_gradients(bert):
+    (case,) = lineup(f"{bert} 2x9", train=True).cases
+    assert case.problem.operations == 3 * 2 * encoder_operations(9)
+    assert entered(Eager(), case.problem).implementation.startswith("f32, error")
+    case.problem.expected[0] *= 1.01
+    with pytest.raises(Mismatch):
+        entered(Eager(), case.problem)
+
+
 def test_a_language_model_gives_a_row_for_each_phase(llama):
     options = ["--json", "--peers=none", "--threads=1", "--time=0", "--rounds=1"]
     result = CliRunner().invoke(app, ["bench", llama, "2x9+3", *options])

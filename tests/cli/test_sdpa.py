@@ -83,6 +83,14 @@ def test_one_lost_value_is_found(dtype):
         judge(problem, lambda arrays: arrays["value"][:, :, -1].fill(0))
 
 
+def test_the_backward_pass_in_pieces(monkeypatch):
+    monkeypatch.setattr(sdpa, "SCORES_AT_ONCE", 200)
+    monkeypatch.setattr(verifying, "PIECE_ELEMENTS", 1)
+    line = f"check sdpa --dir=BWD_D --mask_type=causal_bottom_right,key_padding {GROUPED} {EMPTY}"
+    result = CliRunner().invoke(app, line.split())
+    assert result.exit_code == 0 and "6 passed" in result.output, result.output
+
+
 def test_operations_count_the_unmasked_scores():
     masks = MASKS.replace("boolean,", "")
     for problem in problems(f"{masks} --window=,5 {GROUPED} {TALL}"):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import tilework as tw
-from tilework.torch import report
+from tilework.torch import backend, report
 from tilework.torch.backend import compile_graph
 from tilework.torch.program import Program
 
@@ -102,6 +102,18 @@ def test_attention_inside_pytorch_s_own_layer():
     x = torch.randn(5, 2, 8)
     fast(x, x, x, need_weights=False)[0].sum().backward()
     assert report(fast).graphs[-1].fused["attentionbackward"] == 1
+
+
+def test_a_compiled_optimiser_updates_in_place():
+    ours, theirs = (nn.Parameter(torch.linspace(-1, 1, 500)) for _ in range(2))
+    fast, slow = compiled(torch.optim.AdamW([ours], 0.1).step), torch.optim.AdamW([theirs], 0.1).step
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn(500)
+        fast(), slow()
+    assert_close(ours, theirs)
+    graph = max(backend.graphs, key=lambda graph: graph.number)
+    work = graph.program.last.plan.run.executable.work
+    assert [item.step.program.kernel.name[:3] for item in work if item.node.size == 500] == ["map"] * 3
 
 
 class Block(nn.Module):

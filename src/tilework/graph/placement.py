@@ -31,9 +31,11 @@ def orders(
 
 def _may_overwrite(graph: Graph, target: Node, value: Node) -> bool:
     """Whether nothing reads the target's old elements, other than the operations that change them."""
+    whole = value
     while isinstance(value.op, Overwrite | Rearrangement) and graph.uses[value.inputs[0]] == 1:
         value = value.inputs[0]
-    return value is target or not graph.uses[target]
+    is_elementwise = isinstance(value.op, Formula) and value.op.axes is None and value is whole
+    return value is target or graph.uses[target] == (is_elementwise and target in value.inputs)
 
 
 def homes(

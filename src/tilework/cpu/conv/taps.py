@@ -85,7 +85,7 @@ class _PackTaps(PlainKernel):
 
 
 def packing_step(weights: Tensor, out: Tensor, dot: Dot, columns: int, target: jit.Target) -> Step | None:
-    """For [groups, outputs, inputs, depth, height, width], if the channels fill whole panels and dot steps."""
+    """For [groups, outputs, inputs, depth, height, width], if channels fill whole panels and dot steps."""
     desc = weights.desc
     if not (desc.dtype.is_float and dot.b.is_float) or sizes.mentions_symbols((desc.shape, desc.strides)):
         return None

@@ -38,6 +38,7 @@ _SAME_NAME = (
 _RENAMED = {
     "round.default": "round",
     "sigmoid": "logistic",
+    "fma": "multiply_add",
     "maximum": "max",
     "minimum": "min",
     "clamp_min": "max",
