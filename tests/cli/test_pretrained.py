@@ -71,7 +71,7 @@ def test_a_training_step_is_checked_by_its_gradients(bert):
     (case,) = lineup(f"{bert} 2x9", train=True).cases
     assert case.problem.operations == 3 * 2 * encoder_operations(9)
     assert entered(Eager(), case.problem).implementation.startswith("f32, error")
-    case.problem.expected[0] *= 1.01
+    case.problem.expected[0] *= 1.1
     with pytest.raises(Mismatch):
         entered(Eager(), case.problem)
 

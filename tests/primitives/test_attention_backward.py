@@ -78,6 +78,7 @@ def test_dropout_under_causality_and_windows(dtype):
         ((2, 4, 2, 63, 63), {"causal": True}),
         ((1, 1, 1, 509, 701), {"causal": "bottom_right", "window": 203}),
         ((1, 3, 1, 21, 5), {}),
+        ((1, 1, 1, 192, 50), {"causal": "bottom_right"}),  # whole panels see no key
     ]:
         check(drawn(*shape, dtype=dtype) | seeds, dropout=tw.Dropout(0.3, offset=True), **options)
 

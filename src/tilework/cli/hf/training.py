@@ -26,8 +26,8 @@ class Training(WholeModel):
         self.feed, self.is_convolutional = found.feed, found.is_convolutional
         with np.load(checkpoint.derived(f"gradients-{size}.npz", self._write)) as file:
             gradients, operations = file["gradients"], int(file["operations"])
-        # A gradient passes through every layer twice, so rounding moves it as narrower codes move a result.
-        bits = 32 if precision == "f32" else 8
+        # A gradient jumps wherever rounding flips a ReLU, so it is allowed the error of a narrower type.
+        bits = 16 if precision == "f32" else 8
         super().__init__(found.feed, [gradients], Work(operations, precision, found.weights * 4), bits)
 
     def _write(self, path: Path) -> None:

@@ -48,7 +48,7 @@ class _Panel(Wide):
     def __init__(self, shape: Shape, size: int, task: Task) -> None:
         rows, p, self._room = task.rows, task.rows.problem, Room(shape, task.room)
         (first, second), one = halves(shape), as_bits(jit.constant(1, f32))
-        own = p._replace(out=task.diff_q, value_depth=p.depth)
+        own = p._replace(out=task.diff_q, value_depth=p.depth, empty=0)
         other = p._replace(q=task.diff_out, scale=one, mask=None, lse=None, dropout=None)
         super().__init__(first, size, rows._replace(problem=own), *self._room.halves[0])
         self._upstream = Wide(second, size, rows._replace(problem=other), *self._room.halves[1])
@@ -58,13 +58,18 @@ class _Panel(Wide):
         super().begin()
         self._upstream.begin()
         for column in self._columns:  # dQ is a plain sum
-            for place in (self.space.decay, self.sums.weight):
-                place.at(column).store(jit.constant(1, f32, self.lanes))
+            self.space.decay.at(column).store(jit.constant(1, f32, self.lanes))
         for row in loop(self.padded_rows):
             self.sums.largest.at(row).store(self.places.of("lse", row).load())
             self._room.deltas.at(row).store(self._delta(row))
         self._pack(self, self._room.queries)
         self._pack(self._upstream, self._room.diff_outs)
+
+    def end(self, is_result: Value) -> None:
+        """Rows that met no block have no totals, and a weight of zero makes them empty."""
+        for column in self._columns:
+            self.sums.weight.at(column).store(jit.splat(self._has_totals.value.cast(f32), self.lanes))
+        super().end(is_result)
 
     def _delta(self, row: Int) -> Value:
         total, depth = Var(jit.constant(0, f32, self.lanes)), self._upstream.shape.depth
