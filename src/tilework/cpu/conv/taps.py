@@ -6,15 +6,17 @@ are one short load, and a transpose sorts them.
 
 from __future__ import annotations
 
-import itertools
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.tensors import Tensor, view_of
 from tilework.jit import ADDRESS, Dot, Int, Pointer, Value, View, loop
-from tilework.layout import RUNTIME, f32, s32, sizes
+from tilework.layout import RUNTIME, MemoryDesc, f32, s32, sizes
 from tilework.runtime.steps import Address, Frame, PlainKernel, Step, program
 
 _LONGEST_SPAN = 32  # elements from the first tap to the last
@@ -32,11 +34,34 @@ class _Weights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _PackTaps(PlainKernel):
+class PackTaps(PlainKernel):
     template: _Weights
     dot: Dot
     columns: int  # of a panel
-    offsets: tuple[int, ...]  # of each tap, in elements
+    offsets: tuple[int, ...]  # of each tap from the one that lies first, in elements
+
+    @staticmethod
+    def of(weights: MemoryDesc, dot: Dot, columns: int) -> PackTaps | None:
+        """For [groups, outputs, inputs, depth, height, width], if channels fill whole panels and steps."""
+        shape, strides = weights.shape, weights.strides
+        if not (weights.dtype.is_float and dot.b.is_float) or sizes.mentions_symbols((shape, strides)):
+            return None
+        span = 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape[3:], strides[3:], strict=True))
+        is_innermost = span <= _LONGEST_SPAN and min(map(abs, strides[1:3])) >= max(span, 2)
+        if shape[1] % columns or shape[2] % dot.depth or not is_innermost:
+            return None
+        offsets = [sum(map(operator.mul, tap, strides[3:])) for tap in np.ndindex(shape[3:])]
+        template = _Weights(RUNTIME, RUNTIME, RUNTIME, View(ADDRESS, weights.dtype, (RUNTIME,) * 3), ADDRESS)
+        return PackTaps(template, dot, columns, tuple(offset - min(offsets) for offset in offsets))
+
+    def step(self, weights: Tensor, out: Tensor, target: jit.Target) -> Step:
+        desc, packed = weights.desc, Address(out.buffer, out.start)
+        given = view_of(weights._replace(desc=desc.with_offset(desc.offset - self.offsets[0])))
+        groups, outputs, inputs = desc.shape[:3]
+        w = _Weights(
+            groups, outputs // self.columns, inputs, given._replace(strides=given.strides[:3]), packed
+        )
+        return Step(program(self, target), w, jit.known(self.cycles(w, target.lanes)))
 
     @property
     def name(self) -> str:
@@ -82,35 +107,3 @@ class _PackTaps(PlainKernel):
             loaded = [run.at(start).load(lanes, span - start) for run in runs]
             found += jit.transpose([x if dtype is f32 else x.cast(s32) for x in loaded])
         return [found[offset] if dtype is f32 else found[offset].cast(dtype) for offset in self.offsets]
-
-
-def packing_step(weights: Tensor, out: Tensor, dot: Dot, columns: int, target: jit.Target) -> Step | None:
-    """For [groups, outputs, inputs, depth, height, width], if channels fill whole panels and dot steps."""
-    desc = weights.desc
-    if not (desc.dtype.is_float and dot.b.is_float) or sizes.mentions_symbols((desc.shape, desc.strides)):
-        return None
-    (groups, outputs, inputs, *kernel), strides = desc.shape, desc.strides[3:]
-    offsets = [
-        *map(
-            sum, itertools.product(*([i * s for i in range(n)] for n, s in zip(kernel, strides, strict=True)))
-        )
-    ]
-    first, span = min(offsets), max(offsets) - min(offsets) + 1
-    if (
-        outputs % columns
-        or inputs % dot.depth
-        or span > _LONGEST_SPAN
-        or min(map(abs, desc.strides[1:3])) < max(span, 2)
-    ):
-        return None
-    given = view_of(weights._replace(desc=desc.with_offset(desc.offset + first)))
-    w = _Weights(
-        groups,
-        outputs // columns,
-        inputs,
-        given._replace(strides=given.strides[:3]),
-        Address(out.buffer, out.start),
-    )
-    template = _Weights(RUNTIME, RUNTIME, RUNTIME, View(ADDRESS, desc.dtype, (RUNTIME,) * 3), ADDRESS)
-    pack = _PackTaps(template, dot, columns, tuple(offset - first for offset in offsets))
-    return Step(program(pack, target), w, jit.known(pack.cycles(w, target.lanes)))

@@ -72,6 +72,10 @@ class Form(NamedTuple):
 
     def _is_faster_by_taps(self, weights: MemoryDesc, target: jit.Target) -> bool:
         """With the taps innermost, neither one phase's taps nor the channels of a dot step are neighbours."""
+        direct = self.method.plain if isinstance(self.method, Winograd) else self.method
+        parts = (self._part(weights, taps) for taps in self.filter.parts)
+        if isinstance(direct, Direct) and all(map(direct.tap_packer, parts)):
+            return False
         is_innermost = weights.shape[1] >= target.lanes and weights.strides[1] > 1
         return is_innermost and (len(self.filter.parts) > 1 or self.method.weights_type.bits < 32)
 

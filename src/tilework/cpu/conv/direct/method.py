@@ -14,7 +14,7 @@ from tilework.cpu.conv.layer import Filter, Layer
 from tilework.cpu.conv.method import Arena, Margins, cycles_with_weights
 from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem, Sweep
-from tilework.cpu.conv.taps import packing_step
+from tilework.cpu.conv.taps import PackTaps
 from tilework.cpu.implementation import require
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
@@ -73,15 +73,15 @@ class Direct:
         padded = jit.round_up(outputs, self.panels.columns) * jit.round_up(inputs, self._stride)
         return groups * jit.known(padded) * math.prod(taps)
 
+    def tap_packer(self, weights: MemoryDesc) -> PackTaps | None:
+        is_dense = self._stride == self.dot.depth and self.panels.per_vector == self.target.lanes
+        fits = is_dense and self.keeps_shape(weights.shape[2])
+        return PackTaps.of(weights, self.dot, self.panels.columns) if fits else None
+
     def prepare(self, weights: Tensor, out: Tensor, arena: Arena) -> list[Step]:
         shape, steps = weights.desc.shape, []
-        is_plain = (
-            self.keeps_shape(shape[2])
-            and self._stride == self.dot.depth
-            and self.panels.per_vector == self.target.lanes
-        )
-        if is_plain and (step := packing_step(weights, out, self.dot, self.panels.columns, self.target)):
-            return [step]
+        if packer := self.tap_packer(weights.desc):
+            return [packer.step(weights, out, self.target)]
         if not self.keeps_shape(shape[2]):  # with the inputs innermost, the axes to be joined are neighbours
             dense = arena.take(weights.desc.with_layout("abdefc"))
             steps, shape = map_steps(COPY, dense, [weights], self.target), self._as_multiplied(shape)
