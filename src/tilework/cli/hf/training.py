@@ -27,7 +27,7 @@ class Training(WholeModel):
         with np.load(checkpoint.derived(f"gradients-{size}.npz", self._write)) as file:
             gradients, operations = file["gradients"], int(file["operations"])
         # A gradient jumps wherever rounding flips a ReLU, so it is allowed the error of a narrower type.
-        bits = 16 if precision == "f32" else 8
+        bits = 16 if precision == "f32" else 4
         super().__init__(found.feed, [gradients], Work(operations, precision, found.weights * 4), bits)
 
     def _write(self, path: Path) -> None:
