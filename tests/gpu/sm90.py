@@ -71,7 +71,7 @@ def attention(queries, keys, **options):
 ROWS = D((4096, 4096), "bf16")
 CASES = {
     "dense": product(4096, 4096, 4096, "bf16", "bf16", "bf16", post_ops=[tw.post_ops.Eltwise("relu")]),
-    "f32": product(64, 4096, 256, "f32", "f32", "f32"),
+    "f32": product(64, 4096, 260, "f32", "f32", "f32"),
     "tf32": product(64, 4096, 256, "f32", "f32", "f32", fpmath="tf32"),
     "int8": product(64, 4096, 256, "s8", "s8", "s32"),
     "int4": product(1, 4096, 4096, "bf16", "s4", "bf16", scales={"weights": tw.Scales(3, (128, 1), "bf16")}),

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch
 from gpus import GPU, D, assert_close, check, down, normal, up
+from typer.testing import CliRunner
 
 import tilework as tw
 import tilework.gpu
+from tilework.cli import app
 from tilework.gpu.device import cuda_target
 from tilework.primitives import Convolution, Eltwise, Matmul, Reorder
 
@@ -88,6 +90,7 @@ def test_mixing_devices_names_the_arguments():
         lambda x: tw.sum(x),
         lambda x: tw.concat([x, x]),
         lambda x: tw.pack(x),
+        lambda x: tw.KVCache().append(x[None, None], x[None, None]),
         lambda x: tw.fuse(lambda y: tw.relu(y) + 1)(x),
         lambda x: tw.fuse(lambda y: tw.linear(X, y))(tw.Memory.from_array(x)),
     ],
@@ -161,3 +164,9 @@ def test_events_order_streams():
     np.testing.assert_array_equal(down(x), 4 * X)
     with pytest.raises(tw.InvalidArguments, match="expected a stream of Engine"):
         double.execute(tw.Stream(), src=x, dst=x)
+
+
+def test_the_command_checks_on_the_gpu():
+    words = ["check", "--engine=gpu", "matmul", "--dt=bf16", "--attr-post-ops=sum+relu", "5x30:30x20"]
+    result = CliRunner().invoke(app, words)
+    assert result.exit_code == 0 and "gemm:sm_" in result.output, result.output

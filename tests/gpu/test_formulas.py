@@ -26,6 +26,7 @@ def bits(memory):
         (D((9, 21), "s8", "BA4b2a4b"), D((9, 21), "s32", (-21, 1))),
         (D((5, 7), "s8", "ba"), D((5, 7), "s4")),
         (D((6, 5), "u4", "Ba2b"), D((6, 5), "f16")),
+        (D((3, 5), "s4", "ba"), D((3, 5), "s4", "Ba2b")),
         (D((), "s64"), D((), "s64")),
         (D((0, 3), "f32"), D((0, 3), "f16")),
     ],
@@ -151,6 +152,7 @@ def test_norms_of_images():
     got = tw.batch_norm(up(x), *running, up(weight), training=True)
     assert_close(down(got), tw.batch_norm(x, mean, variance, weight, training=True), 1e-5)
     assert_close(np.stack([*map(down, running)]), np.stack([mean, variance]), 1e-5)
+    assert_close(down(tw.batch_norm(up(x), *running)), tw.batch_norm(x, mean, variance), 1e-5)
 
 
 def test_offsets_have_64_bits():

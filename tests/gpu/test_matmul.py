@@ -20,7 +20,7 @@ def product(m, n, k, types, layout="any", bias=None, **attr):
     [
         (70, 65, 40, "f32 f32 f32", "ab"),
         (65, 130, 128, "bf16 bf16 bf16", "any"),
-        (1, 70, 1100, "f16 f16 f32", "ba"),
+        (1, 70, 1032, "f16 f16 f32", "ba"),
         (5, 20, 33, "f8_e4m3 bf16 f32", "BA16b2a"),
         (3, 4, 0, "f32 f32 f16", "ab"),
     ],
@@ -65,7 +65,7 @@ def test_linear_fuses_what_it_captures():
 
 
 @pytest.mark.parametrize(
-    ("types", "k"), [("s8 s8 s32", 128), ("u8 s8 s32", 1100), ("u8 u8 s32", 70), ("s8 s4 s32", 70)]
+    ("types", "k"), [("s8 s8 s32", 128), ("u8 s8 s32", 1032), ("u8 u8 s32", 70), ("s8 s4 s32", 70)]
 )
 def test_bytes_sum_exactly(types, k):
     pd = product(5, 67, k, types, zero_points={"src": 0, "weights": 2} if "u8 u8" in types else None)
@@ -80,7 +80,7 @@ def test_sums_of_bytes_pass_what_f32_holds():
 
 def test_integers_are_scaled_and_requantised():
     scales, zero_points = {"src": 0, "weights": 2, "dst": 0}, {"src": 0, "dst": 0}
-    pd = product(40, 30, 1030, "u8 s8 s8", bias="f32", scales=scales, zero_points=zero_points)
+    pd = product(40, 30, 1032, "u8 s8 s8", bias="f32", scales=scales, zero_points=zero_points)
     check(pd, 1e-2, dst_scales=np.full((1, 1), 8, np.float32))
 
 

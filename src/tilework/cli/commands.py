@@ -21,7 +21,9 @@ from tilework.cli.bench.race import Settings
 from tilework.cli.bench.run import captions, measure
 from tilework.cli.cases import read_cases
 from tilework.cli.contenders.contender import Contender
-from tilework.cli.contenders.ours import Tilework
+from tilework.cli.contenders.gpu import GPU_PEERS, TileworkOnGpu, gpu_call
+from tilework.cli.contenders.limits import LIMITS
+from tilework.cli.contenders.ours import Tilework, primitive_call
 from tilework.cli.contenders.peers import PEERS, choose_peers
 from tilework.cli.contenders.runtimes import RUNTIMES, TileworkSession
 from tilework.cli.drivers import DRIVERS
@@ -52,6 +54,14 @@ Arguments = Annotated[
         show_default=False,
     ),
 ]
+
+
+class Engine(StrEnum):
+    cpu = "cpu"
+    gpu = "gpu"
+
+
+EngineOption = Annotated[Engine, typer.Option(help="Where a driver's problems run.")]
 
 
 class Api(StrEnum):
@@ -89,14 +99,15 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete the kernel
 
 
 @app.command(context_settings=_PASS_THROUGH)
-def check(arguments: Arguments = None) -> None:
+def check(arguments: Arguments = None, engine: EngineOption = Engine.cpu) -> None:
     """Compare primitives with their float64 reference.
 
     Example: tilework check matmul --dt=f32,bf16 --attr-post-ops=relu 10x30:30x20
     """
     with _one_line_errors():
         cases = read_cases(arguments or [])
-    if not checking.check(cases, Console(highlight=False)):
+        make_call = gpu_call if _is_on_gpu(engine) else primitive_call
+    if not checking.check(cases, Console(highlight=False), make_call):
         raise typer.Exit(1)
 
 
@@ -106,6 +117,7 @@ def bench(
     peers: Annotated[str, typer.Option(help=f"all, none, or a list such as {','.join(PEERS)}.")] = "all",
     threads: Annotated[int | None, typer.Option(min=1, help="For every contender.")] = None,
     api: Annotated[Api, typer.Option(help="Call array functions, or a bound primitive.")] = Api.array,
+    engine: EngineOption = Engine.cpu,
     cold: Annotated[bool, typer.Option("--cold", help="Keep the weights out of the caches.")] = False,
     time: Annotated[
         float | None,
@@ -143,6 +155,8 @@ def bench(
             raise BadInput("--dtype, --weights, --skip-padding, --compile and --train apply only to hf:NAME")
         if (is_pretrained or words[0].endswith(".onnx")) and (cold or api is not Api.array):
             raise BadInput("--cold and --api do not apply to a model")
+        if engine is Engine.gpu and (is_pretrained or words[0].endswith(".onnx")):
+            raise BadInput("--engine=gpu does not apply to a model: graphs run only on the CPU")
         ours: Contender
         if is_pretrained:
             cases, ours, rivals = pretrained.read_lineup(words, options, peers)
@@ -150,10 +164,13 @@ def bench(
             ours, rivals, cases = TileworkSession(), choose_peers(peers, RUNTIMES), model.read_cases(words)
         else:
             cases = read_cases(arguments) if arguments else layer.layer_cases()
-            ours, rivals = Tilework(api.value), choose_peers(peers)
+            ours, known = (TileworkOnGpu(), GPU_PEERS) if _is_on_gpu(engine) else (Tilework(api.value), PEERS)
+            rivals = choose_peers(peers, known)
     seconds = (1 if is_pretrained else 0.25) if time is None else time
-    report = measure(cases, ours, rivals, Settings(threads or tw.get_num_threads(), seconds, rounds, cold))
+    settings = Settings(threads or tw.get_num_threads(), seconds, rounds, cold)
+    report = measure(cases, ours, rivals, settings, LIMITS if engine is Engine.cpu else ())
     report = replace(report, results=[row for result in report.results for row in by_phase(result)])
+    report = replace(report, gpu=tw.Engine("gpu").device.name) if engine is Engine.gpu else report
     cases = [result.case for result in report.results]
     if as_json:
         typer.echo(json.dumps(report.as_json(), indent=2))
@@ -183,6 +200,13 @@ def replay(
         typer.echo(json.dumps(gains.as_json(), indent=2))
     else:
         gains.print(Console(highlight=False))
+
+
+def _is_on_gpu(engine: Engine) -> bool:
+    try:
+        return tw.Engine(engine.value).kind == "gpu"
+    except tw.Unimplemented as reason:
+        raise BadInput(f"--engine: {reason}") from None
 
 
 @contextmanager

@@ -81,7 +81,7 @@ def accept(spec: Spec, target: Target) -> Spec:
     return dense_where_open(spec)
 
 
-def _tiling(dtype: DataType, height: int, depth: int, has_mask: bool) -> _Tiling:
+def _tiling(dtype: DataType, height: int, depth: int, is_simple: bool) -> _Tiling:
     """Registers hold the totals and one block of scores, and each stage a block of K and of V."""
     if dtype is f32:
         return _Tiling(power_of_two(height, 16, 32 if depth <= 64 else 16), 32 if depth <= 128 else 16, 4, 2)
@@ -89,7 +89,7 @@ def _tiling(dtype: DataType, height: int, depth: int, has_mask: bool) -> _Tiling
         return _Tiling(power_of_two(height, 16), 64 if depth <= 128 else 32, 4, 3)
     if depth <= 64:
         return _Tiling(128, 64, 8, 3)
-    return _Tiling(128, 64 if has_mask else 128, 8, 3) if depth <= 128 else _Tiling(128, 32, 8, 3)
+    return _Tiling(128, 128 if is_simple else 64, 8, 3) if depth <= 128 else _Tiling(128, 32, 8, 3)
 
 
 def _scoring(spec: AttentionSpec, items: dict[str, Indexed]) -> kernels.Scoring:
@@ -165,6 +165,10 @@ def schedule(spec: Spec, tensors: Tensors, target: Target) -> Schedule:
     items |= {
         name: item.shared([group, 1, 1]) for name, item in items.items() if name.startswith(_INPUTS[1:])
     }
+    for name in (name for name in items if "lengths" in items and name.startswith(_INPUTS[1:])):
+        axes = list(items[name].axes)  # a length need not have the divisors of the number of keys
+        axes[2] = tuple(digit._replace(grain=1) for digit in axes[2])
+        items[name] = items[name]._replace(axes=tuple(axes))
     if "lse" in items:
         items["lse"] = items["lse"].regrouped([[1], [2], [3], []])
 
@@ -172,7 +176,8 @@ def schedule(spec: Spec, tensors: Tensors, target: Target) -> Schedule:
     dtype = f32 if is_decoded else common_type(*(spec[name].dtype for name in _INPUTS))
     stack = group if queries <= _FEW_QUERIES else 1
     widths = power_of_two(depth, 16), power_of_two(value_depth, 16)
-    tiling = _tiling(dtype, queries * stack, max(widths), "mask" in items)
+    is_simple = not ({"mask", "cap"} & set(items) or spec.window or spec.softcap or keys % 16)
+    tiling = _tiling(dtype, queries * stack, max(widths), is_simple)
     programs = batch * heads // stack * ceil_div(queries * stack, tiling.bm)
     shares = max(min(2 * target.processors // programs, keys // _LEAST_SHARE, _MOST_SHARES), 1)
     shares = shares if programs < target.processors else 1

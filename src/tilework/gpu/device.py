@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+import triton
 from numpy.typing import NDArray
 
 from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
@@ -31,9 +32,8 @@ def cuda_target(index: int) -> Target:
     if index >= count:
         raise InvalidArguments(f"there is no GPU {index}: PyTorch finds {count}")
     found = torch.cuda.get_device_properties(index)
-    target = Target(
-        10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
-    )
+    shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+    target = Target(10 * found.major + found.minor, found.multi_processor_count, shared)
     if target.capability < OLDEST:
         raise Unimplemented(f"the GPU engine needs sm_{OLDEST} or later, but {found.name} is {target.name}")
     return target
@@ -47,6 +47,10 @@ class Device:
 
     def __init__(self, index: int, target: Target, place: Any) -> None:
         self.index, self.target, self.place = index, target, place
+
+    @property
+    def name(self) -> str:
+        return str(torch.cuda.get_device_name(self.index))
 
     # Memory
 

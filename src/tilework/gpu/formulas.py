@@ -11,7 +11,7 @@ from tilework.gpu.kernels import maps
 from tilework.gpu.launch import Kernel, Pointer, step
 from tilework.gpu.mapping import COPY, check_formula, map_steps, row_steps
 from tilework.gpu.target import Target
-from tilework.layout import DataType, f32, s32, s64, u8
+from tilework.layout import DataType, f32, s32, s64, u4, u8
 from tilework.runtime.steps import Step
 from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.spec import Spec
@@ -41,11 +41,12 @@ def schedule(spec: Spec, tensors: Tensors, target: Target) -> Schedule:
         items = [indexed(tensors[name]._replace(desc=desc), len(form.shape)) for name, desc in form.terms]
         inputs, outputs = items[: len(form.inputs)], items[len(form.inputs) :]
         results = list(zip(outputs, (formula for _, formula in form.results), strict=True))
-        if form.row_axes is None:
+        reduces = any(node.op.startswith("row_") for node in form.nodes)  # a norm may be given its statistics
+        if len(results) == 1 and not reduces:
             ((output, formula),) = results
             steps += map_steps(formula, output, inputs, target, arithmetic)
         else:
-            steps += row_steps(results, inputs, form.shape, form.row_axes, target)
+            steps += row_steps(results, inputs, form.shape, form.row_axes or (), target)
     return Schedule(steps)
 
 
@@ -55,11 +56,14 @@ def _is_unchanged(spec: Spec) -> bool:
 
 def accept_copy(spec: Spec, target: Target) -> Spec:
     require(spec["src"].dtype is spec["dst"].dtype and _is_unchanged(spec), "the elements change")
-    require(spec["src"].dtype.bits >= 8, f"{spec['src'].dtype} elements share their bytes")
-    return spec
+    return spec if spec["src"].dtype.bits >= 8 else accept_conversion(spec, target)
 
 
 def schedule_copy(spec: Spec, tensors: Tensors, target: Target) -> Schedule:
+    if spec["src"].dtype.bits < 8:
+        nibbles = {name: desc.with_dtype(u4) for name, desc in spec.descs.items()}
+        views = {name: tensor._replace(desc=nibbles[name]) for name, tensor in tensors.items()}
+        return schedule_conversion(spec.replace(**nibbles), views, target)
     dst, src = (indexed(tensors[name].as_bits()) for name in ("dst", "src"))
     return Schedule(map_steps(COPY, dst, [src], target, s64 if src.dtype is s64 else s32))
 

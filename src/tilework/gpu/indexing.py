@@ -26,6 +26,18 @@ class Digit(NamedTuple):
     place: int
     radix: int  # 0 for the most significant
     stride: int
+    grain: int = 1  # a divisor of the limit that kernels give the axis
+
+    def argument(self, axis: int) -> views.Digit:
+        unit = _hint(self.stride)
+        grain = _hint(self.grain) if self[:3] == (1, 0, 1) else 1
+        constants = [tl.constexpr(number) for number in (axis, self.place, self.radix, unit, grain)]
+        return views.Digit(constants[0], constants[1], constants[2], self.stride // unit, *constants[3:])
+
+
+def _hint(number: int) -> int:
+    """The power of two in a number, where Triton would not see it."""
+    return math.gcd(number, 16) if number % 16 else 1
 
 
 class Indexed(NamedTuple):
@@ -43,7 +55,21 @@ class Indexed(NamedTuple):
         return abs(self.axes[axis][-1].stride) if self.axes[axis] else math.inf
 
     def regrouped(self, groups: Iterable[Group]) -> Indexed:
-        return self._replace(axes=tuple(self.axes[group[-1]] if group else () for group in groups))
+        def joined(group: Group) -> tuple[Digit, ...]:
+            if len(group) < 2 or not self.axes[group[-1]]:
+                return self.axes[group[0]] if len(group) == 1 else ()
+            grain = math.prod(self.axes[axis][0].grain for axis in group)
+            return (self.axes[group[-1]][0]._replace(grain=grain),)
+
+        return self._replace(axes=tuple(map(joined, groups)))
+
+    @property
+    def vector_bytes(self) -> int:
+        """How many bytes a thread can move at once, if the buffer is aligned."""
+        digits, desc = [digit for digits in self.axes for digit in digits], self.tensor.desc
+        runs = [(digit.radix or digit.grain) if digit.stride == 1 else digit.stride for digit in digits]
+        is_contiguous = desc.dtype.bits >= 8 and any(digit.stride == 1 for digit in digits)
+        return min(math.gcd(16, desc.offset, *runs) * desc.dtype.itemsize, 16) if is_contiguous else 1
 
     def shared(self, spans: Sequence[int | None]) -> Indexed:
         """With each element standing for so many neighbours along each of the last axes."""
@@ -59,9 +85,9 @@ class Indexed(NamedTuple):
         buffer, desc, start = self.tensor
         whole = {axis % len(self.axes) for axis in full}
         digits = tuple(
-            views.Digit(tl.constexpr(axis), tl.constexpr(place), tl.constexpr(radix), stride)
+            digit.argument(axis)
             for axis, digits in enumerate(self.axes)
-            for place, radix, stride in digits or [Digit(1, 0, 0)] * (axis in whole)
+            for digit in digits or [Digit(1, 0, 0)] * (axis in whole)
         )
         offset, bits = divmod(desc.offset * desc.dtype.bits, 8)
         pointer = Pointer(buffer, start + offset, desc.dtype)
@@ -75,7 +101,7 @@ def indexed(tensor: Tensor, rank: int = 0) -> Indexed:
         digits, above = [], 0
         for place, stride in geometry.digits(axis):
             if stride and place < size:
-                digits.append(Digit(place, above // place, stride))
+                digits.append(Digit(place, above // place, stride, size))
             above = place
         axes.append(tuple(digits))
     return Indexed(tensor, (*[()] * (rank - len(axes)), *axes))

@@ -117,6 +117,10 @@ class InterpretedDevice(Device):
         self._tensor_type = type("InterpretedTensor", (torch.Tensor,), {"gpu_index": index})
         _mend()
 
+    @property
+    def name(self) -> str:
+        return "Triton's interpreter"
+
     def own(self, tensor: Any) -> Any:
         return tensor.as_subclass(self._tensor_type)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import triton.language as tl
@@ -26,7 +27,7 @@ from tilework.gpu.target import Target
 from tilework.layout import DataType, MemoryDesc, f32, padding_boxes
 from tilework.runtime.steps import Step
 
-Encoded = tuple[tuple[str | int, ...], ...]
+Encoded = tuple[Any, ...]
 
 COPY = expr.operand(0)
 _REDUCTIONS = ("row_sum", "row_fmax")
@@ -50,13 +51,13 @@ def encode(formula: Expr, arithmetic: DataType = f32, known: Sequence[Expr] = ()
         if node in known or node.op == "operand":
             return "operand", known.index(node) if node in known else len(known) + int(node.value)
         if node.op != "constant":
-            return node.op, *[numbers[arg] for arg in node.args * 3][:3]
+            return node.op, *[numbers[arg] for arg in node.args * 3]
         if arithmetic is f32:
             with np.errstate(over="ignore"):
                 return "constant", int(np.float32(node.value).view(np.int32))
         return "constant", int(min(max(node.value, arithmetic.limits[0]), arithmetic.limits[1]))
 
-    return tuple(map(encoded, numbers))
+    return tuple(tl.constexpr(item) for node in numbers for item in (*encoded(node), 0, 0)[:4])
 
 
 def map_steps(
@@ -155,7 +156,7 @@ def row_steps(
     known, stages = [rows.LENGTH], []
     for node in expr.walk(Expr("all", tuple(formula for _, formula in expanded))):
         if node.op in _REDUCTIONS:
-            stages.append((node.op, encode(node.args[0], known=known)))
+            stages.append(encode(node.args[0], known=known))
             known.insert(0, node)
     per_row = [
         (item, formula) for item, formula in expanded if length > 1 and not any(item.axes[len(kept) :])
@@ -175,6 +176,7 @@ def row_steps(
         limits=(*[None] * len(batch), count, row_sizes[0], *[None] * (len(reduced) - 1)),
         length=length,
         end=tl.constexpr(columns) if length <= columns else length,
+        SUMS=tuple(tl.constexpr(node.op == "row_sum") for node in known[-2::-1]),
         STAGES=tuple(stages),
         FORMULAS=tuple(encode(formula, known=known) for _, formula in full),
         ROW_FORMULAS=tuple(encode(formula, known=known) for _, formula in per_row),

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from string import ascii_lowercase
 from typing import Any
 
-from tilework import expr
+from tilework import expr, jit
 from tilework.cpu.implementation import Schedule, Tensors, dense_where_open, require, require_types
 from tilework.cpu.quantized.codes import CODES
 from tilework.cpu.tensors import Tensor
@@ -39,6 +39,8 @@ from tilework.specs.quantization import LEAST_PEAK, ROW_LEVELS
 from tilework.specs.spec import Spec
 
 _FLOATS = (f32, bf16, f16, f8_e4m3, f8_e5m2)
+_NARROWEST_COPY = 4  # bytes, of those that run ahead of the products
+_LIGHT_EPILOGUE = 8  # instructions
 _M, _N, _K = -3, -2, -1  # the last axes of the kernels' index
 
 
@@ -181,6 +183,11 @@ class _Product:
     def sizes(self) -> tuple[int, int, int]:
         return math.prod(self.batch), self.m, self.n
 
+    @property
+    def has_heavy_epilogue(self) -> bool:
+        reads_tiles = any(self.items[name].axes[_M] and self.items[name].axes[_N] for name in self.reads)
+        return reads_tiles or jit.cost(self.formula) > _LIGHT_EPILOGUE
+
     def limits(self, columns: int, tiling: Tiling) -> tuple[int | None, ...]:
         return *[None] * (1 + len(self.batch)), self.m, columns, self.k if self.k % tiling.bk else None
 
@@ -256,6 +263,10 @@ def schedule_dense(spec: Spec, p: _Product) -> Schedule:
     tiling = tilings.dense(p.target, dtype, dtype is not f32 or precision(spec) != "ieee", *p.sizes)
     if is_decoded or a is not dtype or b is not dtype:  # converting takes registers
         tiling = tiling._replace(bn=min(tiling.bn, 64 if is_decoded else 128))
+    if tiling.bn > 128 and p.has_heavy_epilogue:  # which would spill beside so many totals
+        tiling = tiling._replace(bn=128, stages=4)
+    if min(p.items["src"].vector_bytes, p.items["weights"].vector_bytes) < _NARROWEST_COPY:
+        tiling = tiling.for_scalar_loads()
     tiling = tiling.fitted(p.target, dtype.itemsize, dtype.itemsize)
     options = {"TYPE": triton_type(dtype), "PRECISION": precision(spec)}
     return p.schedule(f"gemm_{dtype}", products.dense, tiling, f32, **options)
@@ -266,7 +277,7 @@ def _pairs(weights: Indexed) -> Indexed | None:
     desc, axes = weights.tensor.desc, list(weights.axes)
     if desc.dtype.bits != 4 or not axes[_N] or desc.offset % 2:
         return None
-    *upper, (place, radix, stride) = axes[_N]
+    *upper, (place, radix, stride, _) = axes[_N]
     axes[_N] = tuple(digit._replace(place=digit.place // 2) for digit in upper)
     if (place, radix % 2, stride) != (1, 0, 1) or any(
         digit.stride % 2 for digits in axes for digit in digits
@@ -283,6 +294,8 @@ def schedule_coded(spec: Spec, p: _Product) -> Schedule:
     pairs = _pairs(weights)
     total = s32 if dtype is s8 and not {"src_scales", "weights_scales"} & set(p.summed) else f32
     tiling = tilings.coded(p.target, dtype, group, bool(pairs), *p.sizes)
+    if min(p.items["src"].vector_bytes, (pairs or weights).vector_bytes) < _NARROWEST_COPY:
+        tiling = tiling.for_scalar_loads(bool(pairs))
     tiling = tiling.fitted(p.target, p.items["src"].dtype.itemsize, weights.dtype.bits / 8)
     return p.schedule(
         f"gemm_{dtype}_{weights.dtype}",

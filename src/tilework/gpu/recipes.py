@@ -39,16 +39,7 @@ def _signature(item: Any, takes_numbers: bool) -> object:
             or (item.requires_grad and torch.is_grad_enabled())
         ):
             return _UNREADABLE
-        return (
-            type(item),
-            item.device,
-            item.dtype,
-            item.shape,
-            item.stride(),
-            item.is_neg(),
-            item.untyped_storage().nbytes(),
-            item.storage_offset(),
-        )
+        return type(item), item.device, item.dtype, item.shape, item.stride(), item.is_neg()
     if takes_numbers and is_number(item):
         return type(item), type(item) is int and sum(item >= limit for limit in THRESHOLDS)
     if isinstance(item, _CONSTANTS):
@@ -78,16 +69,20 @@ class _Recipe:
         self.device: Device = call.engine.device
         self.positions, self.hazards = positions, list(calls.hazards(call))
         self.descs = {name: operand.desc for name, operand in call.operands.items()}
+        self.reaches = {name: desc.span[1] for name, desc in self.descs.items()}
         self.new = {name: new.desc for name, new in call.new_arrays.items()}
         self.call = call._replace(operands={}, new=None, several=None if call.several is None else {})
         self.written = [name for name in call.outputs if name in call.operands]
 
     def repeat(self, given: Sequence[Any]) -> tuple[bool, Any]:
-        """Whether it could run on these arguments, and the result. A possible overlap is left to `check`."""
+        """Whether it could run on these arguments, and the result. What may be wrong is left to the plan."""
         sources = {name: given[position] for name, position in self.positions.items()}
         owners, addresses = [], {}
         for name, source in sources.items():
             if isinstance(source, torch.Tensor) and interop.gpu_index(source) is not None:
+                start = source.storage_offset() * source.element_size()
+                if start + self.reaches[name] > source.untyped_storage().nbytes():
+                    return False, None
                 owner, addresses[name] = source, source.data_ptr()
             else:
                 memory = self._placed(name, source)
@@ -120,6 +115,7 @@ class _Recipe:
             addresses[ARENA] = start + -start % jit.CACHE_LINE
         elif call.arena:  # PyTorch's allocator hands it out again only to later work on this stream
             made[ARENA] = device.empty(MemoryDesc((call.arena,), u8))
+        addresses.setdefault(ARENA, 0)
         addresses |= {name: tensor.data_ptr() for name, tensor in made.items()}
         device.launch(call.steps, addresses, owners)
         for name in self.written:

@@ -22,6 +22,10 @@ class Tiling(NamedTuple):
     def programs(self, batch: int, m: int, n: int) -> int:
         return batch * ceil_div(m, self.bm) * ceil_div(n, self.bn)
 
+    def for_scalar_loads(self, is_paired: bool = False) -> "Tiling":
+        """Rows that are not aligned load an element at a time, and each address takes registers."""
+        return Tiling(min(self.bm, 64), 128 if is_paired else 64, min(self.bk, 32), 4, 2)
+
     def fitted(self, target: Target, row_bytes: float, column_bytes: float) -> "Tiling":
         """With no more stages than shared memory holds, given the size of an element of each operand."""
         stage = self.bk * (self.bm * row_bytes + self.bn * column_bytes)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilework.errors import Unimplemented
 from tilework.layout import (
     DataType,
     DataTypeLike,
@@ -27,6 +28,7 @@ from tilework.ops.calibration import LARGEST
 from tilework.ops.elementwise import clip
 from tilework.ops.kv_codes import compress, expand
 from tilework.ops.reorder import reorder
+from tilework.runtime.engine import engine_of
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
 
@@ -155,6 +157,8 @@ class KVCache:
 
     def append(self, k: Array, v: Array) -> None:
         """Copies new tokens in, after the earlier ones."""
+        if not self._stores and (engine := engine_of(k)).device:
+            raise Unimplemented(f"KVCache.append: k is on {engine}, but a cache lies on the CPU")
         new_k: Sequence[int] = getattr(k, "shape", ())
         new_v: Sequence[int] = getattr(v, "shape", ())
         stores, capacity = self._stores, self._capacity

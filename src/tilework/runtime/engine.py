@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 from collections.abc import Iterable
 from typing import Any
@@ -41,12 +42,13 @@ class Engine:
 
 
 CPU = Engine()
+_gpu = functools.cache(functools.partial(Engine, "gpu"))
 
 
 def engine_of(item: object) -> Engine:
     """Where an array or a memory object lies. Whatever is neither counts as being on the CPU."""
     if (index := interop.gpu_index(item)) is not None:
-        return Engine("gpu", index)
+        return _gpu(index)
     engine = getattr(item, "engine", None) if hasattr(type(item), "only_for") else None  # that of a `Buffer`
     return engine or CPU
 

@@ -25,11 +25,13 @@ class Report:
     peers: Sequence[Peer]
     versions: Mapping[str, str]
     settings: Settings
+    gpu: str = ""  # its name, if the problems ran on one
 
     def as_json(self) -> dict[str, Any]:
         return {
             "cpu": jit.host_cpu_name(),
             "target": jit.current_target().name,
+            **({"gpu": self.gpu} if self.gpu else {}),
             "settings": asdict(self.settings),
             "versions": dict(self.versions),
             "cases": [_case_json(result) for result in self.results],
@@ -39,6 +41,7 @@ class Report:
     def print(self, console: Console, heading: str, labels: Sequence[str]) -> None:
         threads = f"{self.settings.threads} thread{'s' * (self.settings.threads > 1)}"
         machine = [jit.host_cpu_name(), jit.current_target().name, threads, *["cold"] * self.settings.cold]
+        machine = [self.gpu] if self.gpu else machine
         console.print(Text.assemble((heading, "bold"), f" ({', '.join(machine)})"), soft_wrap=True)
 
         rate = "Gop/s" if any(result.case.problem.operations for result in self.results) else "GB/s"

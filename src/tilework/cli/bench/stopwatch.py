@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -15,7 +15,12 @@ WARM_UP = 0.25  # of each turn: the contenders before have cooled the caches and
 class Stopwatch:
     """Cycles through calls that differ only in their arguments."""
 
-    def __init__(self, calls: Sequence[partial[Any]]) -> None:
+    def __init__(
+        self,
+        calls: Sequence[partial[Any]],
+        clock: Callable[[], float] = perf_counter,
+        batch_seconds: float = BATCH_SECONDS,
+    ) -> None:
         # Calling a `partial` would cost a dictionary copy, so its arguments are unpacked into locals.
         positional = [f"argument_{index}" for index in range(len(calls[0].args))]
         keywords = list(calls[0].keywords)
@@ -24,7 +29,8 @@ class Stopwatch:
         rows = itertools.cycle([(call.func, *call.args, *call.keywords.values()) for call in calls])
         self._scope: dict[str, Any] = {"islice": itertools.islice, "rows": rows, "batch": 1}
         loop = f"for {variables}, in islice(rows, batch): function({arguments})"
-        self._timer = timeit.Timer(loop, globals=self._scope)
+        self._timer = timeit.Timer(loop, timer=clock, globals=self._scope)
+        self._batch_seconds = batch_seconds
 
     def time(self, seconds: float) -> float:
         """Spend about `seconds`, and return the median time of a call."""
@@ -36,7 +42,7 @@ class Stopwatch:
         samples: list[float] = []
         while not samples or perf_counter() < deadline:
             elapsed = self._timer.timeit(1)
-            if elapsed < BATCH_SECONDS:
+            if elapsed < self._batch_seconds:
                 self._scope["batch"] *= 2
             else:
                 samples.append(elapsed / self._scope["batch"])

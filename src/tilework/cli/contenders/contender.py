@@ -63,6 +63,9 @@ class Library(Contender):
     def tolerance(self, problem: Problem) -> Tolerance:
         return Tolerance.lenient(problem)
 
+    def stopwatch(self, runs: Sequence[partial[Any]]) -> Stopwatch:
+        return Stopwatch(runs)
+
     def enter(self, problem: Problem, copies: int) -> Entry:
         operands, name = problem.operands(), problem.streamed
         spares = (operands | {name: Operand(name, problem.tensors[name]).fill()} for _ in range(copies - 1))
@@ -73,7 +76,7 @@ class Library(Contender):
         for calls in ways:
             verify(problem, operands, calls[0].once, self.tolerance(problem))
             entries.append(
-                Entry(Stopwatch([call.run for call in calls]), calls[0].implementation, owner=calls)
+                Entry(self.stopwatch([call.run for call in calls]), calls[0].implementation, owner=calls)
             )
         if len(entries) == 1:
             return entries[0]

@@ -22,6 +22,10 @@ class PyTorch(Peer):
         torch.set_grad_enabled(False)
         return str(torch.__version__)
 
+    def place(self, tensor: Any) -> Any:
+        """The tensor on the device that is timed."""
+        return tensor
+
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
         import torch
 
@@ -34,7 +38,7 @@ class PyTorch(Peer):
 
         def from_torch(name: str, tensor: Any) -> Array:
             dtype = problem.tensors[name].numpy_type
-            bits: Array = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy()
+            bits: Array = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).cpu().numpy()
             return bits.view(dtype)
 
         def read(result: Any) -> Results:
@@ -42,7 +46,7 @@ class PyTorch(Peer):
             found = {name: from_torch(name, tensor) for name, tensor in results}
             return found if len(found) > 1 else found[problem.outputs[0]]
 
-        tensors = {name: to_torch(operand.array) for name, operand in operands.items()}
+        tensors = {name: self.place(to_torch(operand.array)) for name, operand in operands.items()}
         for run in problem.pytorch(tensors):
             yield Call(with_post_ops(run, problem, _post_ops(), tensors), read, run.func.__name__)
 

@@ -1,7 +1,7 @@
 """What each operation of `expr` means on a GPU.
 
-A formula arrives as a constant: a tuple of nodes `(op, a, b, c)`, whose arguments are the numbers of earlier
-nodes. The loop over them unrolls while Triton compiles.
+A formula arrives as a constant: a tuple with `op, a, b, c` for each node, whose arguments are the numbers of
+earlier nodes. The loop over them unrolls while Triton compiles.
 """
 
 import triton
@@ -168,18 +168,26 @@ def _constant(BITS: tl.constexpr, TYPE: tl.constexpr):
 
 
 @triton.jit
+def _node(
+    OP: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, nodes, operands, TYPE: tl.constexpr
+):
+    if OP == "operand":
+        value = operands[A].to(TYPE)
+    elif OP == "constant":
+        value = _constant(A, TYPE)
+    else:
+        value = _apply(OP, nodes[A], nodes[B], nodes[C])
+    return value
+
+
+@triton.jit
 def evaluate(FORMULA: tl.constexpr, operands, TYPE: tl.constexpr):
     nodes = ()
-    for at in tl.static_range(len(FORMULA)):
-        if FORMULA[at][0] == "operand":
-            nodes = nodes + (operands[FORMULA[at][1]].to(TYPE),)
-        elif FORMULA[at][0] == "constant":
-            nodes = nodes + (_constant(FORMULA[at][1], TYPE),)
-        else:
-            nodes = nodes + (
-                _apply(FORMULA[at][0], nodes[FORMULA[at][1]], nodes[FORMULA[at][2]], nodes[FORMULA[at][3]]),
-            )
-    return nodes[len(FORMULA) - 1]
+    for at in tl.static_range(0, len(FORMULA), 4):
+        nodes = nodes + (
+            _node(FORMULA[at], FORMULA[at + 1], FORMULA[at + 2], FORMULA[at + 3], nodes, operands, TYPE),
+        )
+    return nodes[len(nodes) - 1]
 
 
 @triton.jit

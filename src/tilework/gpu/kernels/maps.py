@@ -39,19 +39,20 @@ def _reduce(
     limits,
     length,
     end,
-    STAGE: tl.constexpr,
+    SUM: tl.constexpr,
+    TERM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """One pass over a tile of rows. `STAGE` is a reduction and the formula that it gathers."""
-    NEUTRAL: tl.constexpr = 0.0 if STAGE[0] == "row_sum" else float("-inf")
+    """One pass over a tile of rows. It gives the sum of a formula, or else its maximum apart from NaN."""
+    NEUTRAL: tl.constexpr = 0.0 if SUM else float("-inf")
     partial = tl.full((ROWS, COLUMNS), NEUTRAL, tl.float32)
     for start in range(0, end, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)[None, :]
         operands = known + load_all(inputs, place + unravel(columns, row_sizes), limits)
-        terms = tl.where(columns < length, evaluate(STAGE[1], operands, tl.float32), NEUTRAL)
-        partial = partial + terms if STAGE[0] == "row_sum" else tl.maximum(partial, terms)
-    return tl.sum(partial, 1, keep_dims=True) if STAGE[0] == "row_sum" else tl.max(partial, 1, keep_dims=True)
+        terms = tl.where(columns < length, evaluate(TERM, operands, tl.float32), NEUTRAL)
+        partial = partial + terms if SUM else tl.maximum(partial, terms)
+    return tl.sum(partial, 1, keep_dims=True) if SUM else tl.max(partial, 1, keep_dims=True)
 
 
 @triton.jit
@@ -70,6 +71,7 @@ def along_rows(
     limits,
     length,
     end,
+    SUMS: tl.constexpr,
     STAGES: tl.constexpr,
     FORMULAS: tl.constexpr,
     ROW_FORMULAS: tl.constexpr,
@@ -90,7 +92,19 @@ def along_rows(
     known = (tl.cast(length, tl.float32),)
     for stage in tl.static_range(len(STAGES)):
         known = (
-            _reduce(inputs, known, place, row_sizes, limits, length, end, STAGES[stage], ROWS, COLUMNS),
+            _reduce(
+                inputs,
+                known,
+                place,
+                row_sizes,
+                limits,
+                length,
+                end,
+                SUMS[stage],
+                STAGES[stage],
+                ROWS,
+                COLUMNS,
+            ),
         ) + known
     for start in range(0, end, COLUMNS):
         index = place + unravel(start + tl.arange(0, COLUMNS)[None, :], row_sizes)

@@ -77,6 +77,10 @@ def _operand(codes, KIND: tl.constexpr, TYPE: tl.constexpr, depths, limits):
         codes = (codes ^ 0x80).to(tl.int8, bitcast=True)
         if limits[len(limits) - 1] is not None:
             codes = tl.where(depths < limits[len(limits) - 1], codes, 0)
+    elif (KIND == "s8" or KIND == "u8") and TYPE.primitive_bitwidth == 16:
+        both = codes.to(tl.uint8, bitcast=True)
+        high = _nibbles_as_floats(both, 4, "s4" if KIND == "s8" else "u4", TYPE)
+        codes = high * tl.full((), 16, TYPE) + _nibbles_as_floats(both, 0, "u4", TYPE)
     elif codes.dtype.is_floating() and codes.dtype != TYPE:
         codes = codes.to(tl.float32)
     return codes.to(TYPE)

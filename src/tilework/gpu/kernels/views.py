@@ -20,7 +20,10 @@ class Digit(NamedTuple):
     axis: tl.constexpr
     place: tl.constexpr
     radix: tl.constexpr
-    stride: int
+    stride: int  # in units
+    # Triton notes only whether an integer is a multiple of 16. These show it smaller divisors, for vectors.
+    unit: tl.constexpr
+    grain: tl.constexpr  # of the axis's limit
 
 
 class View(NamedTuple):
@@ -55,7 +58,7 @@ def _term(digit, index):
         position = position // digit.place
     if digit.radix != 0:
         position = position % digit.radix
-    return tl.cast(position, tl.int64) * digit.stride
+    return tl.cast(position, tl.int64) * digit.stride * digit.unit
 
 
 @triton.jit
@@ -67,11 +70,18 @@ def _offset(view, index):
 
 
 @triton.jit
+def _is_below(digit, index, limit):
+    if digit.grain != 1:
+        limit = limit // digit.grain * digit.grain
+    return index[digit.axis] < limit
+
+
+@triton.jit
 def _inside(view, index, limits):
     inside = tl.full((), 1, tl.int1)
     for number in tl.static_range(len(view.digits)):
         if limits[view.digits[number].axis] is not None:
-            inside = inside & (index[view.digits[number].axis] < limits[view.digits[number].axis])
+            inside = inside & _is_below(view.digits[number], index, limits[view.digits[number].axis])
     return inside
 
 
