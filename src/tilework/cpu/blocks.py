@@ -151,9 +151,8 @@ def _map_rows(
         jit.cost(formula),
         all(view.is_contiguous or view.is_broadcast for view in (output, *inputs)),
     )
-    wide = lanes * (
-        1 if not is_dense else 4 if cost < _CHEAP else 2 if cost < 2 * jit.target().registers else 1
-    )
+    several = 4 if cost < _CHEAP or jit.target().lanes == 8 else 2  # AVX2's formulas are long chains
+    wide = lanes * (several if is_dense and cost < 2 * jit.target().registers else 1)
     wide_end, whole_end, rest = columns // wide * wide, columns // lanes * lanes, columns % lanes
     jit.first_lanes(rest, lanes)  # made here, the mask serves every row
     for row in jit.loop(rows):

@@ -1,4 +1,4 @@
-"""Conversions between data types, with the same bits on every target.
+"""Conversions between data types, with the same bits on every target, except within a NaN.
 
 They follow NumPy: round to nearest even, keep subnormals, overflow to infinity (or to NaN if there
 is none). Floats saturate on their way to integers, and NaN becomes 0.
@@ -81,8 +81,12 @@ def _computable(value: Value) -> Value:
     return _widen(value) if value.dtype.is_float and value.dtype.bits < 32 else value
 
 
+def _fills_avx2(value: Value) -> bool:
+    return target().has("avx2") and target().lanes == 8 and value.lanes % 8 == 0
+
+
 def _widen_bf16(value: Value) -> Value:
-    if not (target().has("avx2") and target().lanes == 8 and value.lanes % 8 == 0):
+    if not _fills_avx2(value):
         return (value.cast(s32) << 16).bitcast(f32)
     # A load can fill both halves of a register for free, and then one shuffle of bytes does the rest.
     places = constants([at // 4 * 2 + at % 2 if at % 4 > 1 else -1 for at in range(32)], s8)
@@ -140,37 +144,31 @@ def convert_flushing(value: Value, dtype: DataType) -> Value:
 def _to_bf16(value: Value) -> Value:
     if target().has("bf16"):
         return _truncated(value, bf16)
-    if _rounds_to_bf16(value):
-        result, unusual = Var(convert_flushing(value, bf16)), _subnormal_lanes(value)
-    else:
-        result, unusual = Var(_upper_halves(_rounded_bits(value))), _nan_lanes(value)
-    with when(rarely(any_lane(unusual))):
-        result.value = _upper_halves(
-            select(value == value, _rounded_bits(value), value.bitcast(s32) | 0x40_0000)
-        )
+    if not _rounds_to_bf16(value):
+        return _round_off_low_half(value)
+    result = Var(convert_flushing(value, bf16))
+    subnormal = (
+        intrinsic("x86.avx512.fpclass.ps.512", boolean, 16, piece, constant(0x20, s32))
+        for piece in pieces(value, 16)
+    )
+    with when(rarely(any_lane(functools.reduce(operator.or_, subnormal)))):
+        result.value = _round_off_low_half(value)
     return result.value
 
 
-def _subnormal_lanes(value: Value) -> Value:
-    kinds = (
-        intrinsic("x86.avx512.fpclass.ps.512", boolean, 16, x, constant(0x20, s32)) for x in pieces(value, 16)
-    )
-    return functools.reduce(operator.or_, kinds)
-
-
-def _nan_lanes(value: Value) -> Value:
-    lanes = target().lanes if value.lanes % target().lanes == 0 else value.lanes
-    return functools.reduce(operator.or_, (x != x for x in pieces(value, lanes)))
-
-
-def _rounded_bits(value: Value) -> Value:
-    """Carries the lower half into the upper one, with ties to even. It can spoil a NaN."""
+def _round_off_low_half(value: Value) -> Value:
+    """The carry could turn a NaN into a number, so a NaN becomes all ones."""
     bits = value.bitcast(s32)
-    return bits + 0x7FFF + (bits.logical_shift(16) & 1)
-
-
-def _upper_halves(bits: Value) -> Value:
-    return bits.logical_shift(16).cast(s16).bitcast(bf16)
+    upper = bits.logical_shift(16)
+    if _fills_avx2(value):  # one instruction picks by the lowest bit
+        halves = constants([0x7FFF, 0x8000] * 4).bitcast(f32)
+        picked = [intrinsic("x86.avx.vpermilvar.ps.256", f32, 8, halves, part) for part in pieces(upper, 8)]
+        half = join(picked).bitcast(s32)
+    else:
+        half = (upper & 1) + 0x7FFF
+    return (
+        (bits + half | select(value != value, constant(-1, s32), 0)).logical_shift(16).cast(s16).bitcast(bf16)
+    )
 
 
 class _Minifloat(NamedTuple):

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 
 from tilework.jit.builder import target
 from tilework.jit.control import Var, otherwise, when
-from tilework.jit.pointers import Pointer
-from tilework.jit.values import Int, Value, constant, maximum, splat
-from tilework.jit.vectors import extract, first_lanes, pick, shuffle
-from tilework.layout import DataType
+from tilework.jit.pointers import Pointer, zero_word
+from tilework.jit.values import Int, Value, constant, constants, maximum, minimum, select, splat
+from tilework.jit.vectors import extract, first_lanes, join, pick, shuffle
+from tilework.layout import DataType, bf16, s16, s32
 
 
 def _is_whole(count: Int, lanes: int) -> bool:
@@ -33,12 +33,21 @@ def _pieces(count: Int, sizes: Iterable[int]) -> Iterator[tuple[Int, int]]:
                 yield count & -2 * size, size
 
 
+def _load_whole(place: Pointer, dtype: DataType, lanes: int) -> Value:
+    """AVX2 widens bf16 fastest when each register's worth has a load of its own."""
+    if dtype is bf16 and target().lanes == 8 and lanes % 16 == 0:
+        return join([(place + first * dtype.itemsize).load(dtype, 8) for first in range(0, lanes, 8)])
+    return place.load(dtype, lanes)
+
+
 def load_first(place: Pointer, dtype: DataType, lanes: int, count: Int | None) -> Value:
     """Lanes from `count` on are not read, and come back as zero."""
     if count is None or _is_whole(count, lanes):
-        return place.load(dtype, lanes)
+        return _load_whole(place, dtype, lanes)
     if target().has("avx512bw") or (target().has("avx2") and dtype.itemsize >= 4):
         return place.load(dtype, lanes, first_lanes(count, lanes))
+    if target().has("avx2") and dtype.itemsize == 2 and lanes % 8 == 0 and isinstance(count, Value):
+        return _load_pairs(place, dtype, lanes, count)
     result = Var(constant(0, dtype, lanes))
     with when(count < lanes):
         for first, size in _pieces(count, _sizes(lanes)):
@@ -49,6 +58,14 @@ def load_first(place: Pointer, dtype: DataType, lanes: int, count: Int | None) -
         with otherwise():
             result.value = place.load(dtype, lanes)
     return result.value
+
+
+def _load_pairs(place: Pointer, dtype: DataType, lanes: int, count: Value) -> Value:
+    """16-bit elements without a branch: whole pairs under a mask, and the last element by itself."""
+    count = minimum(count, lanes)
+    pairs = place.load(s32, lanes // 2, first_lanes(count >> 1, lanes // 2)).bitcast(dtype)
+    last = (place + (2 * count - 2)).if_else(count > 0, zero_word()).load(dtype)
+    return select(constants(list(range(1, lanes + 1)), s16) == maximum(count, 0).cast(s16), last, pairs)
 
 
 def store_first(place: Pointer, value: Value, count: Int | None) -> None:

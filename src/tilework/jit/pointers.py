@@ -171,3 +171,9 @@ def static(name: str, nbytes: int) -> Pointer:
     """Zeroed memory that lasts as long as the code. `Library.address` finds it by name."""
     module().declarations[name] = f"@{name} = dso_local global [{nbytes} x i8] zeroinitializer, align 128"
     return Pointer(f"@{name}")
+
+
+def zero_word() -> Pointer:
+    """A place that can always be read, in place of one that may not."""
+    module().declarations["zero.word"] = "@zero.word = private constant i64 0"
+    return Pointer("@zero.word")

@@ -64,7 +64,7 @@ class Band(NamedTuple):
             with jit.when(axis.is_interior(lane, lanes)):
                 yield tile._replace(is_interior=True)
             with jit.otherwise():
-                yield edge
+                yield tile._replace(left=axis.outputs % lanes) if isinstance(axis.outputs, int) else edge
 
 
 class Tile(NamedTuple):
