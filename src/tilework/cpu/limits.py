@@ -77,7 +77,13 @@ class _Arithmetic(_Probe):
         rows, columns = _tile(jit.target())
         a = [load.source.word(i).load(dot.a, lanes * dot.depth) for i in range(rows)]
         b = [load.source.word(rows + j).load(dot.b, lanes * dot.depth) for j in range(columns)]
-        term = contraction.Term(lambda k, i, count: a[i], lambda k, j, count: b[j], 0, _STEPS, 1)
+
+        def row(k: jit.Int, i: int, count: jit.Int | None) -> Value:
+            """A step of several instructions needs fresh operands, or its products would leave the loop."""
+            place = load.source + (k & jit.CACHE_LINE) + i * jit.CACHE_LINE
+            return a[i] if dot.is_single else place.load(dot.a, lanes * dot.depth)
+
+        term = contraction.Term(row, lambda k, j, count: b[j], 0, _STEPS, 1)
         for row in contraction.contract(dot, contraction.zeros(dot, rows, columns), [term]):
             for index, total in enumerate(row):
                 place = load.destination + (task * columns + index) * jit.CACHE_LINE
@@ -124,10 +130,8 @@ def arithmetic(dtype: DataTypeLike) -> tuple[Callable[[], None], int]:
     """A call that only multiplies and adds, with the best step for `dtype`, and its operations."""
     target, threads = jit.current_target(), get_num_threads()
     kind: DataType = data_type(dtype)
-    dot, (rows, columns) = (
-        jit.choose_dot(target, *((kind, kind) if kind.is_float else (u8, s8))),
-        _tile(target),
-    )
+    dot = jit.choose_dot(target, kind, kind) if kind.is_float else jit.code_dot(target, u8, s8)
+    rows, columns = _tile(target)
     run = _Arithmetic(dot).bind(threads, threads, 1024, threads * columns * jit.CACHE_LINE)
     return run, 2 * threads * _STEPS * rows * columns * target.lanes * dot.depth
 

@@ -87,7 +87,9 @@ def _by_lane(instruction: str, operand: str = "i8") -> DotStep:
 
 
 def _x86_pairs(instruction: str) -> DotStep:
-    return lambda total, a, b: total + intrinsic(f"x86.{instruction}", s32, total.lanes, a, b)
+    return lambda total, a, b: (
+        total + intrinsic(f"x86.{instruction}", s32, total.lanes, a.bitcast(s16), b.bitcast(s16))
+    )
 
 
 def _arm_pairs(total: Value, a: Value, b: Value) -> Value:
@@ -152,6 +154,15 @@ _LIKE_SIGNS = (  # which only some targets have, so that `choose_dot` does not o
 )
 
 
+_HALVES = tuple(  # for bytes that were widened beforehand, which spares every step the splitting
+    Dot(name, s16, s16, s32, depth=2, step=_x86_pairs(instruction), needs=needs, is_single=False)
+    for name, instruction, needs in (
+        ("halves512", "avx512.pmaddw.d.512", "avx512bw"),
+        ("halves256", "avx2.pmadd.wd", "avx2"),
+    )
+)
+
+
 def _first(dots: tuple[Dot, ...], target: Target, a: DataType, b: DataType) -> Dot | None:
     fitting = (dot for dot in dots if (dot.a, dot.b) == (a, b) and (not dot.needs or target.has(dot.needs)))
     return next(fitting, None)
@@ -163,11 +174,15 @@ def choose_dot(target: Target, a: DataType, b: DataType) -> Dot:
 
 
 def code_dot(target: Target, rows: DataType, codes: DataType) -> Dot:
-    """The fastest step, u8 by s8 or s8 by s8, for a caller that will shift its integers to those signs."""
+    """The fastest step for a caller that packs its integers to suit: as u8 by s8, all s8, or all s16."""
     if (rows, codes) == (u8, s8) and target.has("i8mm"):
         return choose_dot(target, u8, s8)
-    signed = _first(_LIKE_SIGNS, target, s8, s8)
-    return signed or (_nibble_dot(target) if codes.bits == 4 else choose_dot(target, u8, s8))
+    if signed := _first(_LIKE_SIGNS, target, s8, s8):
+        return signed
+    if codes.bits == 4:
+        return _nibble_dot(target)
+    mixed = choose_dot(target, u8, s8)
+    return mixed if mixed.is_single else _first(_HALVES, target, s16, s16) or mixed
 
 
 @functools.cache

@@ -82,6 +82,9 @@ def load_words(form: Form, panel: jit.Pointer, k: Int, vector: int) -> Value:
 
 def _bytes(form: Form, words: Value, vector: int, phase: int) -> Value:
     """For the integer dot step. Flipping a sign bit adds `code_shift`."""
+    if form.dot.b is s16:
+        upper = words.bitcast(s16) if phase else words.bitcast(s16) << 8
+        return (upper >> 8 if form.codes is s8 else upper.logical_shift(8)).bitcast(s32)
     if form.code_shift:
         words = (words.bitcast(u8) ^ (0x80 if form.codes.bits == 8 else 0x88)).bitcast(s32)
     if form.codes.bits == 8:

@@ -89,19 +89,19 @@ class Form(NamedTuple):
 
     @property
     def row_type(self) -> DataType:
-        return self.dot.a if self.has_unsigned_rows or not self.is_integer else s8
+        return s8 if self.dot.a is u8 and not self.has_unsigned_rows else self.dot.a
 
     @property
     def row_shift(self) -> int:
         """What is added to A, and to its zero points, to give it the sign that the dot step wants."""
-        return -128 if self.template.views.a.values.dtype is u8 and not self.has_unsigned_rows else 0
+        return -128 if self.template.views.a.values.dtype is u8 and self.row_type is s8 else 0
 
     @property
     def code_shift(self) -> int:
         """The same for B."""
         if self.dot.a is s8 and self.codes.bits == 8:
             return -128 if self.codes is u8 else 0
-        flips = self.is_integer and self.codes.kind == "int" and not self.has_unsigned_rows
+        flips = self.dot.a.bits == 8 and self.codes.kind == "int" and not self.has_unsigned_rows
         return 1 << self.codes.bits - 1 if flips else 0
 
     @property

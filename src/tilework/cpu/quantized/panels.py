@@ -177,7 +177,7 @@ class SumColumns(PanelKernel):
 
     def _run(self, block: Block) -> None:
         form, lanes = self.form, self.form.target.lanes
-        ones = jit.constant(0x0101_0101, s32, lanes)
+        ones = jit.constant(1, form.row_type, lanes * form.dot.depth)
 
         def steps(first: Int, stop: Int) -> Iterator[Term]:
             return (one_turn(form.dot, lambda *_: ones, b) for _, b in self._decoded(block, first, stop))

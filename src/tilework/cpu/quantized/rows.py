@@ -148,7 +148,7 @@ class PackRows:
             values = source.at(first).load(width, count)
             if gain is not None:
                 whole = jit.nearest_integer(jit.convert(values, f32) * gain)
-                values = whole.cast(s8)
+                values = whole.cast(s8).cast(form.row_type)
             else:
                 values = (values ^ 0x80).bitcast(s8) if form.row_shift else jit.convert(values, form.row_type)
                 if count is not None:
