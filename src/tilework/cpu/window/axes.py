@@ -89,7 +89,7 @@ class Axis(NamedTuple):
                 padded + 1 >= slide.extent
             )
             return exist & reach
-        if not isinstance(rule, Slide):
+        if self.is_plain or not isinstance(rule, Slide):
             return exist
         start = first * rule.stride - rule.before
         return exist & (start >= 0) & (start + count * (rule.stride + 1) + rule.extent <= self.inputs)
