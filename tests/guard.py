@@ -2,18 +2,25 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
-_libc = ctypes.CDLL(None)
-_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+def _protect(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 def guarded_bytes(nbytes, side="end"):
     inner = max(-(-nbytes // mmap.PAGESIZE), 1) * mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
     for offset in (0, mmap.PAGESIZE + inner):
-        assert _libc.mprotect(pages.ctypes.data + offset, mmap.PAGESIZE, 0) == 0
+        _protect(pages.ctypes.data + offset)
     start = mmap.PAGESIZE + (inner - nbytes if side == "end" else 0)
     return pages[start : start + nbytes]
 
