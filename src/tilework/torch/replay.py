@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class Replay:
         self._strides = [*map(strides_of, call.tensors)]
         self._batches = [known.value(cache.batch) for cache in self._program.caches]
         self._lengths = [known.value(cache.length) for cache in self._program.caches]
-        self._last: tuple[Hashable, Prepared] | None = None
+        self._last: tuple[object, Prepared] | None = None
 
     def bind(self, call: Call) -> Callable[[], Any]:
         """The call, ready to make."""

@@ -17,8 +17,8 @@ from tilework.runtime.steps import Frame
 
 class Sequences(NamedTuple):
     whole: Problem  # all tokens as one sequence, but with a mask for each
-    count: Int
-    offsets: View  # [count + 1]
+    size: Int  # their number
+    offsets: View  # [size + 1]
     longest: Int  # that the mask has room for
 
     def span(self, number: Int) -> tuple[Value, Value]:
@@ -43,8 +43,8 @@ def _cut(shape: Shape, p: Problem, threads: Int) -> Cut:
 
 def even_cycles(shape: Shape, s: Sequences) -> Int:
     """If the sequences were of one length."""
-    length = jit.ceil_div(s.whole.queries, s.count)
-    return s.count * cycles(shape, s.whole._replace(queries=length), length)
+    length = jit.ceil_div(s.whole.queries, s.size)
+    return s.size * cycles(shape, s.whole._replace(queries=length), length)
 
 
 class _Job(NamedTuple):
@@ -87,7 +87,7 @@ class RaggedAttention:
             s, frame = jit.fetch(self.template, parameters), Frame(place)
             job = self._prepare(_checked(s._replace(whole=with_scalars(s.whole)), frame), frame)
 
-            @frame.parallel(s.count * job.tasks, job.threads, template, job)
+            @frame.parallel(s.size * job.tasks, job.threads, template, job)
             def attend(job: _Job, number: Value, thread: Value) -> None:
                 sequence, task = number // job.tasks, number % job.tasks
                 p = job.sequences.problem(sequence)
@@ -99,7 +99,7 @@ class RaggedAttention:
 
     def _prepare(self, s: Sequences, frame: Frame) -> _Job:
         shape, work, panels, summary_bytes = self.shape, Var(0), Var(0), Var(0)
-        for number in loop(s.count):
+        for number in loop(s.size):
             p = s.problem(number)
             with when(p.queries > 0):
                 division = _cut(shape, p, 1)
@@ -110,26 +110,26 @@ class RaggedAttention:
                 summary_bytes.value = jit.maximum(summary_bytes.value, needed)
         threads = sharing.threads_for(work.value, frame.threads)
         sizes, before = scratch(shape, s.whole, Cut(threads, 0, 0, 1)), _offsets_bytes(s)
-        workspaces = frame.book(before + sum(sizes.values()) + s.count * summary_bytes.value) + before
+        workspaces = frame.book(before + sum(sizes.values()) + s.size * summary_bytes.value) + before
         sums = workspaces + sizes["workspaces"]
         summaries = sums + sizes["sums"]
-        for offset in loop(0, s.count * summary_bytes.value, jit.WORD):
+        for offset in loop(0, s.size * summary_bytes.value, jit.WORD):
             (summaries + offset).store(0)
         tasks = s.whole.kv_heads * panels.value
         return _Job(s, threads, tasks, summary_bytes.value, workspaces, sums, summaries, frame.kernels)
 
 
 def _offsets_bytes(s: Sequences) -> Int:
-    return jit.round_up((s.count + 1) * jit.WORD, jit.CACHE_LINE)
+    return jit.round_up((s.size + 1) * jit.WORD, jit.CACHE_LINE)
 
 
 def _checked(s: Sequences, frame: Frame) -> Sequences:
     """With a copy of the offsets, which no other thread can change, at the start of the scratch memory."""
     copy, tokens = View(frame.book(_offsets_bytes(s)), s64, (jit.WORD,)), s.whole.queries
     previous = Var(0)
-    for number in loop(s.count + 1):
+    for number in loop(s.size + 1):
         offset = s.offsets.at(number).load().cast(s64)
-        least = jit.select(number == s.count, tokens, previous.value)
+        least = jit.select(number == s.size, tokens, previous.value)
         most = jit.select(number == 0, 0, jit.minimum(previous.value + s.longest, tokens))
         frame.reject((offset < least) | (offset > most), offset)
         copy.at(number).store(offset)
