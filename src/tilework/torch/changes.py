@@ -51,6 +51,7 @@ class State:
 
     def __init__(self, module: Any) -> None:
         self._module, self._writes = module, _writes
+        self._config = getattr(vars(module).get("config"), "__dict__", {})  # whose attributes are slow to get
         self._own, self._registered = self._attributes(), self._entries()
         hooks = (
             hook
@@ -63,8 +64,7 @@ class State:
         )
 
     def _attributes(self) -> list[Any]:
-        own = vars(self._module)
-        return [*own.values(), *getattr(own.get("config"), "__dict__", {}).values()]
+        return [*vars(self._module).values(), *self._config.values()]
 
     def _entries(self) -> list[Any]:
         registries = (getattr(part, name) for part in python_modules(self._module) for name in _REGISTRIES)
