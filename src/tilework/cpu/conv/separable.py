@@ -22,7 +22,9 @@ from tilework.specs.window import Window
 
 _STAGES = first_of("first", *plan.IMPLEMENTATIONS), first_of("last", *plan.IMPLEMENTATIONS[:2])
 _FEWEST_ITEMS = 4  # with fewer, threads share each convolution instead
-_MOST_REPEATED = 4  # neighbouring bands may both compute one row in so many
+# Neighbouring bands both compute some rows. That may add so many products for each element of the image
+# between, which take as long as its way to the last cache and back.
+_MOST_REPEATED = 8
 
 
 class _Bands(NamedTuple):
@@ -33,7 +35,7 @@ class _Bands(NamedTuple):
     number: int = 1
 
 
-def _bands(last: ConvolutionSpec) -> list[_Bands]:
+def _bands(first: ConvolutionSpec, last: ConvolutionSpec) -> list[_Bands]:
     """Those that meet padding stand alone. There are none if the image between need not or cannot be cut."""
     between, slide, room = last["src"], last.window.axes[0], jit.cache_sizes().l2 // 2
     (images, _, inputs, *_), outputs = between.shape, last["dst"].shape[2]
@@ -46,7 +48,8 @@ def _bands(last: ConvolutionSpec) -> list[_Bands]:
     top = -(-slide.before // slide.stride)
     number = ((inputs + slide.before - slide.extent) // slide.stride + 1 - top) // max(rows, 1)
     is_modest = all(0 <= padding < slide.extent for padding in (slide.before, max(slide.after, 0)))
-    is_worth = rows >= 1 and rows * slide.stride >= _MOST_REPEATED * (slide.extent - slide.stride)
+    repeated = (slide.extent - slide.stride) * max(first.weights_shape[1], 4 * _MOST_REPEATED)
+    is_worth = rows >= 1 and repeated <= _MOST_REPEATED * rows * slide.stride
     if not (is_modest and is_worth and 1 <= number <= (outputs - top) // rows):
         return []
     bands = (
@@ -105,7 +108,7 @@ def _schedules(spec: SeparableSpec, tensors: Tensors, target: jit.Target) -> Ite
     arguments = [{name: tensors[outer] for name, outer in each.items()} for each in names]
     can_cut = all(desc.is_plain for name, desc in spec.descs.items() if name != "weights")
     can_cut &= "src_zero_points" not in spec.descs  # a nested step may not reject its data
-    if not (all_bands := _bands(last) if can_cut else []):
+    if not (all_bands := _bands(first, last) if can_cut else []):
         yield _both((first, last), arguments, start, target)
     for top, rows, number in all_bands:
         is_nested = number > 1 or batch >= _FEWEST_ITEMS

@@ -66,6 +66,13 @@ def _is_better_transposed(target: jit.Target, dot: Dot, p: Product) -> bool:
         return False
     if blocks.is_transposed(a) and routes.is_narrow(target, dot, p.n, p.k) and p.m > p.n:
         return True
+    if (
+        blocks.is_transposed(a)
+        and p.n <= target.lanes
+        and p.k >= 16 * target.lanes
+        and p.m > 4 * target.lanes
+    ):
+        return True  # transposing A would take as long as the product
     return c.transposed.is_contiguous and (bool(p.n == 1) or not c.is_contiguous)
 
 

@@ -163,7 +163,7 @@ class Depthwise(InPlace):
         fresh = self.taps - len(self.kept)
         loads = (fresh * (1 + (self.outputs > 1)) + 1) * (4 * self.vectors + 1) // 4
         rows = fresh if self.kept else math.isqrt(self.taps)  # whose lines come from L2
-        return (max(loads, self.taps * self.vectors, 8) + (rows + 1) * self.vectors) // 2 + 3
+        return (max(loads, self.taps * self.vectors, 8) + (rows + 1) * self.vectors) // 2 + 4
 
     def _input_of(self, output: Int) -> Int:
         """The first input channel of an output channel's group."""
