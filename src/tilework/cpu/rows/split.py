@@ -39,11 +39,41 @@ class Planner:
         self.steps: list[Step] = []
 
     def add(self, work: Work) -> None:
-        work = work.tidied()
+        work = self.widened(work.tidied())
         if (lengths := reach(work, self.target)) is None:
             self.steps.append(step_for(work, self.target))
         else:
             _Parts(self, work, lengths).plan()
+
+    def widened(self, work: Work) -> Work:
+        """Joins a short innermost axis to the next, if only small operands part them: a group's mean does.
+
+        Those are first copied out along both axes. The work must be tidy, and stays so.
+        """
+        if len(work.kept) < 2 or (work.reduced and work.flight is Along):
+            return work
+        *others, outer, inner = axes = [*work.reduced, *work.kept]
+        if is_symbolic(inner.size) or inner.size >= _SHORT_RUN * self.target.lanes:
+            return work
+        parting = [
+            p for p, stride in enumerate(inner.strides) if not same(outer.strides[p], stride * inner.size)
+        ]
+        repeats = [math.prod(example(a.size) for a in others if same(a.strides[p], 0)) for p in parting]
+        if any(place in work.results for place in parting) or min(repeats, default=0) < _STREAMS:
+            return work
+        places, strides = [*work.places], [[*axis.strides] for axis in axes]
+        for place in parting:
+            nbytes, copy = work.arithmetic.itemsize, []
+            for index, axis in reversed([*enumerate(axes)]):
+                if index >= len(others) or not same(axis.strides[place], 0):
+                    copy.append(Axis(axis.size, (axis.strides[place], nbytes)))
+                    strides[index][place], nbytes = nbytes, nbytes * axis.size
+            places[place] = Place(self.allocate(nbytes), work.arithmetic)
+            ends = [work.places[place], places[place]]
+            self.add(Work(copy[1:], copy[:1], ends, {1: expr.operand(0)}, work.arithmetic))
+        axes = [Axis(axis.size, tuple(each)) for axis, each in zip(axes, strides, strict=True)]
+        count = len(work.reduced)
+        return work._replace(kept=axes[count:], reduced=axes[:count], places=places).tidied()
 
     def allocate(self, nbytes: int) -> Address:
         start, self.arena = self.arena, self.arena + nbytes + -nbytes % jit.CACHE_LINE
@@ -160,7 +190,7 @@ class _Parts:
         copies = {node: self._new_array(results, node, len(self.grid) - 1) for node in needed}
         if results:
             for box in self._boxes(self.pending) if self.pending else ():
-                self.planner.steps.append(step_for(box.tidied(), self.planner.target))
+                self.planner.steps.append(step_for(self.planner.widened(box.tidied()), self.planner.target))
             self.pending = {}
             kept, grid = len(self.work.kept), self._grid()
             merged = {place: rewrite(formula, self.merged) for place, formula in results.items()}
@@ -201,5 +231,6 @@ class _Parts:
         """Nothing is left to reduce, so the contiguous axis may as well be the row."""
         for box in self._boxes(results):
             flat = box._replace(kept=[*box.kept, *box.reduced], reduced=[]).tidied()
+            flat = self.planner.widened(flat)
             lines = flat._replace(kept=flat.kept[:-1], reduced=flat.kept[-1:])
             self.planner.steps.append(step_for(lines, self.planner.target))

@@ -13,8 +13,9 @@ from tilework import expr, jit
 from tilework.cpu.implementation import Schedule, Tensors
 from tilework.cpu.mapping import padding_steps
 from tilework.cpu.window import plan
+from tilework.cpu.window.combining import pool
 from tilework.cpu.window.plan import Rules, Work
-from tilework.cpu.window.pooling import Sum, followed_by, pool
+from tilework.cpu.window.pooling import Sum, followed_by
 from tilework.cpu.window.taps import Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape
 from tilework.expr import Expr

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilework import expr, jit
@@ -20,186 +19,22 @@ from tilework.cpu.implementation import (
 from tilework.cpu.mapping import padding_steps
 from tilework.cpu.rows import row_schedule
 from tilework.cpu.window import plan, taps
-from tilework.cpu.window.axes import Axis, Bins, lane_numbers, narrow
+from tilework.cpu.window.axes import Axis, Bins
+from tilework.cpu.window.combining import pool, pooling_shape
+from tilework.cpu.window.maxima import Maximum
 from tilework.cpu.window.plan import Rules, Work
-from tilework.cpu.window.shapes import tile_shape, unrolled
-from tilework.cpu.window.taps import Read, Reading, Sums, Windows
+from tilework.cpu.window.taps import Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.expr import Expr, rows
 from tilework.expr.formulas import power
 from tilework.jit import Int, Value, Var
-from tilework.layout import DataType, f32, s32
+from tilework.layout import f32, s32
 from tilework.specs.pooling import PoolingSpec
 from tilework.specs.spec import Spec
-from tilework.specs.window import LIMIT, Slide
-
-Combine = Callable[[Value, Value], Value]
+from tilework.specs.window import Slide
 
 _VALUE = expr.operand(0)
-_SQUARE = _VALUE * _VALUE
-_TALLEST_ROLLED = 7
 _LARGEST_EVEN_BIN = 4  # equal bins of adaptive pooling up to this size are compiled in, as a sliding window
-
-
-def _widest(nest: Nest, target: jit.Target) -> int:
-    """Half of the registers hold totals. Wider tiles share few more loads, and take longer to compile."""
-    rule = unrolled(nest.axes[-2])
-    return target.registers // 2 - 2 if rule and rule.stride == 1 else target.registers // 4
-
-
-def _tree(values: Sequence[Value], combine: Combine) -> Value:
-    """Powers of two first, so that overlapping windows share their partial results."""
-    if len(values) == 1:
-        return values[0]
-    half = 1 << (len(values) - 1).bit_length() - 1
-    return combine(_tree(values[:half], combine), _tree(values[half:], combine))
-
-
-def pool(
-    windows: Windows, tile: Tile, reading: Reading, combine: Combine, term: Expr = _VALUE
-) -> Iterator[tuple[Tile, list[Value]]]:
-    """For each row, combines `term` of each input of each window. `reading.padding` must be neutral."""
-    rule = unrolled(tile.nest.axes[-2])
-    shared = rule.kernel if rule and rule.stride == rule.dilation == 1 and not windows.rolls else 1
-    neutral = jit.constant(reading.padding, reading.dtype, tile.lanes)
-
-    def add(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
-        """Overlapping windows share a total for each column of inputs, and combine those at the end."""
-        for read in reads:
-            value = _evaluate(term, read.value)
-            for slot in [read.offset] if shared > 1 else [column for column, _ in read.uses]:
-                total = sums[0].totals[slot]
-                if total.value.name == neutral.name:
-                    total.value = value
-                elif term is _SQUARE:
-                    total.value = jit.multiply_add(read.value, read.value, total.value)
-                else:
-                    total.value = combine(total.value, value)
-
-    def add_rolling(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
-        """Each column's part of the strip is combined once, for all the rows that it belongs to."""
-        terms: list[list[Value]] = [[] for _ in range(tile.width)]
-        for read in reads:
-            for column, _ in read.uses:
-                terms[column].append(_evaluate(term, read.value))
-                if rule and len(terms[column]) == rule.kernel:
-                    part = _tree(terms[column], combine)
-                    for totals, first_taps in sums:
-                        is_first = jit.is_constant(first_taps[-3], 0)
-                        totals[column].value = part if is_first else combine(totals[column].value, part)
-
-    for row, totals in windows.fold(
-        tile, reading, add_rolling if windows.rolls else add, neutral, tile.width + shared - 1
-    ):
-        yield row, [_tree(totals[column : column + shared], combine) for column in range(tile.width)]
-
-
-def _evaluate(formula: Expr, value: Value) -> Value:
-    return value if formula is _VALUE else jit.evaluate(formula, {_VALUE: value}, value.lanes)
-
-
-def _indices(tile: Tile, position: Sequence[Int]) -> Value:
-    """Those of a vector of inputs."""
-    rule, pitches = tile.nest.axes[-1].rule, tile.nest.pitches
-    ramp = lane_numbers(tile.lanes, rule.stride if isinstance(rule, Slide) else 1) * narrow(pitches[-1])
-    return ramp + narrow(sum(map(operator.mul, position, pitches)))
-
-
-def _prefetch_ahead(tile: Tile, position: Sequence[Int]) -> None:
-    """Asks for what a later tile reads there: hardware prefetchers lose track of so many short runs."""
-    src, across, along = tile.nest.src, *(axis.rule for axis in tile.nest.axes[-2:])
-    if isinstance(across, Slide) and isinstance(along, Slide):
-        later = src.at(*position).at(2 * tile.width * across.stride, 0)
-        for line in range(0, tile.lanes * along.stride * src.dtype.itemsize, jit.CACHE_LINE):
-            (later.base + line).prefetch()
-
-
-@dataclass(frozen=True)
-class _Maximum:
-    """With a view of its own, it stores there where each maximum lies."""
-
-    name = "max_pool"
-    is_in_order: bool = True  # whether indices grow row by row
-
-    def _reading(self, dtype: DataType) -> Reading:
-        if dtype.kind in ("int", "uint"):
-            return Reading(dtype, 0 if dtype.kind == "uint" else -(1 << dtype.bits - 1))
-        return Reading(f32, -math.inf)
-
-    def shape(self, template: Nest, target: jit.Target) -> Shape:
-        if template.own:
-            columns = target.registers // (4 if template.axes[-1].is_plain else 8)
-            return Shape(columns if unrolled(template.axes[-2]) else 1, target.lanes)
-        lanes = target.lanes * 32 // self._reading(template.src.dtype).dtype.bits
-        return tile_shape(template, target, lanes, _widest(template, target), _TALLEST_ROLLED)
-
-    def compute(self, band: Band) -> None:
-        windows, reading = Windows(band), self._reading(band.nest.src.dtype)
-        for tile in band.tiles():
-            if not (band.nest.own and self.is_in_order and taps.come_in_order(band.nest.axes[-1])):
-                self._carefully(windows, tile, reading)
-                continue
-            maxima, indices, is_doubtful = self._scan(windows, tile, reading)
-            with jit.when(jit.rarely(is_doubtful)):
-                self._carefully(windows, tile, reading)
-            with jit.otherwise():
-                self._record(tile, indices)
-                tile.finish(maxima)
-
-    def _record(self, tile: Tile, indices: Sequence[Value]) -> None:
-        (view,) = tile.nest.own
-        for column, index in enumerate(indices):
-            tile.at(view, column).store(index.cast(view.dtype), tile.left)
-
-    def _carefully(self, windows: Windows, tile: Tile, reading: Reading) -> None:
-        larger = jit.maximum_or_nan if reading.dtype is f32 else jit.maximum
-        for row, maxima in pool(windows, tile, reading, larger):
-            if tile.nest.own:
-                self._record(row, self._find(windows, row, reading, maxima))
-            row.finish(maxima)
-
-    def _scan(self, windows: Windows, tile: Tile, reading: Reading) -> tuple[list[Value], list[Value], Value]:
-        """The maxima and their indices in one pass. It is in doubt after a NaN, or where nothing has won."""
-        nest, lanes = tile.nest, tile.lanes
-        maxima = [Var(jit.constant(reading.padding, reading.dtype, lanes)) for _ in range(tile.width)]
-        found = [Var(jit.constant(0, s32, lanes)) for _ in maxima]
-        sums = [Var(jit.constant(0, f32, lanes)) for _ in range(2)]  # only to show a NaN
-        for _, reads in windows.strips(tile, reading):
-            first = None
-            for number, (value, _, position, offset, uses) in enumerate(reads):
-                tap = uses[0][1][1]
-                if first is None:
-                    first = _indices(tile, position)
-                index = first + narrow(offset * nest.pitches[-2] + tap * nest.pitches[-1])
-                if tap == 0:
-                    _prefetch_ahead(tile, position)
-                if reading.dtype is f32:
-                    sums[number % len(sums)].value += value
-                for column, _ in uses:
-                    found[column].value = jit.select(value > maxima[column].value, index, found[column].value)
-                    maxima[column].value = jit.maximum(maxima[column].value, value)
-        results, total = [each.value for each in maxima], sums[0].value + sums[1].value
-        is_doubtful = (_tree(results, jit.minimum) == reading.padding) | (total != total)
-        is_doubtful &= jit.first_lanes(lanes if tile.left is None else tile.left, lanes)
-        return results, [each.value for each in found], jit.any_lane(is_doubtful)
-
-    def _find(self, windows: Windows, tile: Tile, reading: Reading, maxima: Sequence[Value]) -> list[Value]:
-        """A second pass takes the least index that fits, so the order of the taps does not matter."""
-        along = tile.nest.axes[-1]
-        stride = along.rule.stride if isinstance(along.rule, Slide) else 1
-        found = [Var(jit.constant(LIMIT, s32, tile.lanes)) for _ in maxima]
-        for _, reads in windows.strips(tile, reading):
-            for value, exists, position, _, uses in reads:
-                index = _indices(tile, position)
-                index = index if exists is None else jit.select(exists, index, LIMIT)
-                if not along.is_plain:
-                    index = jit.select(
-                        taps.inside_lanes(along, position[-1], tile.lanes, stride), index, LIMIT
-                    )
-                for column, _ in uses:
-                    fits, least = (value == maxima[column]) | (value != value), found[column]
-                    least.value = jit.select(fits, jit.minimum(least.value, index), least.value)
-        return [jit.select(least.value == LIMIT, -1, least.value) for least in found]
 
 
 @dataclass(frozen=True)
@@ -210,7 +45,7 @@ class Sum:
     def shape(self, template: Nest, target: jit.Target) -> Shape:
         if jit.cost(self.term) > 4:
             return Shape(1, target.lanes)
-        return tile_shape(template, target, target.lanes, _widest(template, target), _TALLEST_ROLLED)
+        return pooling_shape(template, target, target.lanes)
 
     def compute(self, band: Band) -> None:
         windows = Windows(band)
@@ -281,7 +116,7 @@ def pooling_rules(spec: Spec) -> Rules:
 def _pooling_work(spec: PoolingSpec, tensors: Tensors) -> Work:
     epilogue, names = spec.epilogue()
     work = Work(
-        _Maximum(spec.numbering != "tensor_by_columns"),
+        Maximum(spec.numbering != "tensor_by_columns"),
         pooling_rules(spec),
         tensors["src"],
         tensors["dst"],

@@ -11,7 +11,7 @@ from tilework.specs.window import Slide
 _LONGEST_UNROLLED = 32  # taps along the columns: the code of more would take long to compile
 _LONE_VECTORS = 8  # side by side in a tile of one column: enough to hide the latency of a sum
 _MOST_VECTORS = 4  # side by side in a tile of several
-_BAND_ROWS = 32  # so that the rows which two bands both read are few
+BAND_ROWS = 32  # so that the rows which two bands both read are few
 _CROWDED = 1024  # pixels a multiple of this apart share four sets of a first-level cache, or fewer
 
 
@@ -25,7 +25,7 @@ def rows_under_way(down: Slide) -> int:
     return (down.kernel + down.stride - 1) // down.stride
 
 
-def _rolling(template: Nest, tallest: int) -> Slide | None:
+def rolling(template: Nest, tallest: int) -> Slide | None:
     """The window down the rows, if it is the only one besides the columns' and overlaps the next."""
     *outer, down, _, along = template.axes
     is_flat = all(axis.is_plain for axis in outer) and (along.is_plain or isinstance(along.rule, Repeat))
@@ -59,17 +59,17 @@ def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tall
         if across.stride > 1:
             vectors = max(whole_vectors(template, lanes), 2)
             return Shape(target.registers // 2 // vectors, vectors * lanes)
-        if (down := _rolling(template, tallest)) and down.stride == 1:
-            return Shape(2, 2 * lanes, _BAND_ROWS)
+        if (down := rolling(template, tallest)) and down.stride == 1:
+            return Shape(2, 2 * lanes, BAND_ROWS)
         return Shape(min(widest, target.registers * 3 // 8), 2 * lanes)
-    if down := _rolling(template, tallest):
+    if down := rolling(template, tallest):
         spare = target.registers // 4 + 1  # for inputs and weights on their way
         columns = min((target.registers - spare) // rows_under_way(down), widest)
         # Two vectors side by side use twice as many sets, and half as many strides for the same bytes.
         if columns >= 4 and (is_crowded or down.stride > 1) and whole_vectors(template, lanes, 2) == 2:
-            return Shape(4, 2 * lanes, _BAND_ROWS)
+            return Shape(4, 2 * lanes, BAND_ROWS)
         if columns >= 3:
-            return Shape(columns, lanes, _BAND_ROWS)
+            return Shape(columns, lanes, BAND_ROWS)
     # Columns that share no inputs gain nothing from a wide tile, and a deep one reads memory in order.
     deepest = _MOST_VECTORS if across.extent <= across.stride else 2 if is_crowded else 1
     vectors = whole_vectors(template, lanes, deepest)

@@ -1,0 +1,143 @@
+"""Max pooling, and where the maxima lie."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilework import jit
+from tilework.cpu.window import taps
+from tilework.cpu.window.axes import lane_numbers, narrow
+from tilework.cpu.window.combining import TALLEST_ROLLED, pool, pooling_shape, tree
+from tilework.cpu.window.shapes import BAND_ROWS, rolling, rows_under_way, unrolled
+from tilework.cpu.window.taps import Read, Reading, Windows
+from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
+from tilework.jit import Int, Value, Var
+from tilework.layout import DataType, f32, s32
+from tilework.specs.window import LIMIT, Slide
+
+_TILES_AHEAD = 2  # of the prefetches
+
+
+def _reading(dtype: DataType) -> Reading:
+    if dtype.kind in ("int", "uint"):
+        return Reading(dtype, 0 if dtype.kind == "uint" else -(1 << dtype.bits - 1))
+    return Reading(f32, -math.inf)
+
+
+@dataclass(frozen=True)
+class Maximum:
+    """With a view of its own, it stores there where each maximum lies."""
+
+    is_by_rows: bool  # whether indices grow row by row
+    name = "max_pool"
+
+    def _carries_indices(self, nest: Nest) -> bool:
+        """Whether one pass can do, in which the earlier of two equal inputs wins."""
+        is_ordered = self.is_by_rows and taps.come_in_order(nest.axes[-1])
+        return bool(nest.own) and is_ordered and nest.src.dtype.is_float
+
+    def shape(self, template: Nest, target: jit.Target) -> Shape:
+        if not template.own:
+            return pooling_shape(
+                template, target, target.lanes * 32 // _reading(template.src.dtype).dtype.bits
+            )
+        if not unrolled(template.axes[-2]):
+            return Shape(1, target.lanes)
+        if (
+            self._carries_indices(template)
+            and (down := rolling(template, TALLEST_ROLLED))
+            and rows_under_way(down) > 2
+        ):
+            columns = target.registers * 3 // 4 // (2 * rows_under_way(down))
+            return Shape(max(columns, 2), target.lanes, BAND_ROWS)
+        return Shape(target.registers // 4, target.lanes)
+
+    def compute(self, band: Band) -> None:
+        windows, reading = Windows(band), _reading(band.nest.src.dtype)
+        larger = jit.maximum_or_nan if reading.dtype is f32 else jit.maximum
+        for tile in band.tiles():
+            if self._carries_indices(band.nest):
+                _with_indices(band, windows, tile, reading)
+                continue
+            for row, maxima in pool(windows, tile, reading, larger):
+                if band.nest.own:
+                    _record(row, _find(windows, row, reading, maxima))
+                row.finish(maxima)
+
+
+def _record(tile: Tile, indices: Sequence[Value]) -> None:
+    (view,) = tile.nest.own
+    for column, index in enumerate(indices):
+        tile.at(view, column).store(index.cast(view.dtype), tile.left)
+
+
+def _indices(tile: Tile, read: Read) -> Value:
+    """Those of a vector of inputs, as a sum of parts that other vectors have too."""
+    (*outer, column, lane), (*_, across, along), pitches = read.position, tile.nest.axes, tile.nest.pitches
+    if slide := unrolled(across):
+        column = tile.column * slide.stride - slide.before
+    ramp = lane_numbers(tile.lanes, along.rule.stride if isinstance(along.rule, Slide) else 1)
+    first = sum(map(operator.mul, (*outer, column, lane), pitches))
+    return ramp * narrow(pitches[-1]) + narrow(first) + narrow(read.offset * pitches[-2])
+
+
+def _prefetch_ahead(tile: Tile, position: Sequence[Int]) -> None:
+    """Asks for what a later tile reads there: hardware prefetchers lose track of so many short runs."""
+    src, across, along = tile.nest.src, *(axis.rule for axis in tile.nest.axes[-2:])
+    if isinstance(across, Slide) and isinstance(along, Slide):
+        later = src.at(*position).at(_TILES_AHEAD * tile.width * across.stride, 0)
+        for line in range(0, tile.lanes * along.stride * src.dtype.itemsize, jit.CACHE_LINE):
+            (later.base + line).prefetch()
+
+
+def _with_indices(band: Band, windows: Windows, tile: Tile, reading: Reading) -> None:
+    """Each value carries its index along. A NaN, or a tie with the padding, calls for two more passes."""
+    sums = [Var(jit.constant(0, f32, tile.lanes)) for _ in range(2)]  # of all inputs: NaN if any is
+    turns = itertools.cycle(sums)
+
+    def index(read: Read) -> Value:
+        if read.uses[0][1][1] == 0:
+            _prefetch_ahead(tile, read.position)
+        next(turns).value += read.value
+        return _indices(tile, read).bitcast(f32)
+
+    def larger(earlier: Value, later: Value) -> Value:
+        (a, a_index), (b, b_index) = (jit.pieces(pair, tile.lanes) for pair in (earlier, later))
+        return jit.join([jit.maximum(a, b), jit.select(b > a, b_index, a_index)])
+
+    for row, pairs in pool(windows, tile, reading, larger, index):
+        found, indices = zip(*(jit.pieces(pair, tile.lanes) for pair in pairs), strict=True)
+        _record(row, [each.bitcast(s32) for each in indices])  # after the branch, they would be found there
+        maxima, total = [*map(Var, found)], sums[0].value + sums[1].value
+        is_doubtful = (tree(found, operator.add) == -math.inf) | (total != total)
+        if row.left is not None:
+            is_doubtful &= jit.first_lanes(row.left, row.lanes)
+        with jit.when(jit.rarely(jit.any_lane(is_doubtful))):
+            alone = Windows(band._replace(shape=band.shape._replace(rows=1), row=row.row))
+            for _, exact in pool(alone, row, reading, jit.maximum_or_nan):
+                _record(row, _find(alone, row, reading, exact))
+                for each, value in zip(maxima, exact, strict=True):
+                    each.value = value
+        row.finish([each.value for each in maxima])
+
+
+def _find(windows: Windows, tile: Tile, reading: Reading, maxima: Sequence[Value]) -> list[Value]:
+    """A second pass takes the least index that fits, so the order of the taps does not matter."""
+    along = tile.nest.axes[-1]
+    stride = along.rule.stride if isinstance(along.rule, Slide) else 1
+    found = [Var(jit.constant(LIMIT, s32, tile.lanes)) for _ in maxima]
+    for _, reads in windows.strips(tile, reading):
+        for read in reads:
+            value, exists, position, _, uses = read
+            index = _indices(tile, read)
+            index = index if exists is None else jit.select(exists, index, LIMIT)
+            if not along.is_plain:
+                index = jit.select(taps.inside_lanes(along, position[-1], tile.lanes, stride), index, LIMIT)
+            for column, _ in uses:
+                fits, least = (value == maxima[column]) | (value != value), found[column]
+                least.value = jit.select(fits, jit.minimum(least.value, index), least.value)
+    return [jit.select(least.value == LIMIT, -1, least.value) for least in found]
