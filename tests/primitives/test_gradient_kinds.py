@@ -201,7 +201,12 @@ def test_global_statistics_are_constants():
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape", "tag"), [("LayerNorm", (1, 1501, 200), "abx"), ("BatchNorm", (3, 18, 5003), "axb")]
+    ("kind", "shape", "tag"),
+    [
+        ("LayerNorm", (1, 1501, 200), "abx"),
+        ("BatchNorm", (3, 18, 5003), "axb"),
+        ("GroupNorm", (2, 18, 1001), "axb"),
+    ],
 )
 def test_long_sums_in_place_and_on_any_number_of_threads(kind, shape, tag, set_threads):
     forward, backward, inputs = norm_passes(kind, MemoryDesc(shape, "f32", tag))
@@ -308,6 +313,15 @@ def test_images_that_no_output_reads():
     src, dst = MemoryDesc((1, 2, 3), "f32"), MemoryDesc((1, 2, 0), "f32")
     pd = P.ResamplingBackward(src, dst, hint=P.Resampling(src, dst))
     assert not values(execute(pd, diff_dst=tw.Memory(dst))["diff_src"]).any()
+
+
+def test_empty_rows_along_several_axes():
+    desc = MemoryDesc((0, 5, 3, 2), "f32", "adbc")
+    _, backward, _ = norm_passes("BatchNorm", desc)
+    found = execute(backward, **dict.fromkeys(("src", "diff_dst", "diff_src"), tw.Memory(desc)))
+    assert not values(found["diff_shift"]).any()
+    x = np.zeros((0, 4, 9, 9), np.float32)[:, :, :5, :7]
+    assert tw.sum(x) == 0 and tw.layer_norm(x, axis=0).shape == x.shape
 
 
 def test_sizes_may_arrive_with_the_call():

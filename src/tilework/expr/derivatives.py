@@ -50,34 +50,33 @@ def _times(tangent: Expr, factor: Expr, addend: Expr = _ZERO) -> Expr:
     return tangent * factor if addend is _ZERO else apply("multiply_add", tangent, factor, addend)
 
 
+# The other operations' tangents, from their value, their arguments and those arguments' tangents. At a tie,
+# `max` and `min` follow their second argument: so ReLU has no slope at 0.
+_TANGENTS: dict[str, Callable[..., Expr]] = {
+    **dict.fromkeys(("lt", "le", "eq", "ne", "round"), lambda *_: _ZERO),
+    "neg": lambda y, x, dx: -dx,
+    "add": lambda y, a, b, da, db: _plus(da, db),
+    "sub": lambda y, a, b, da, db: da if db is _ZERO else da - db,
+    "mul": lambda y, a, b, da, db: _times(da, b, _times(db, a)),
+    "multiply_add": lambda y, a, b, c, da, db, dc: _times(da, b, _times(db, a, dc)),
+    "div": lambda y, a, b, da, db: _times(db, -y, da) / b,
+    "pow": lambda y, a, b, da, db: _times(db, y * apply("log", a), _times(da, b * _power_below(a, b))),
+    "max": lambda y, a, b, da, db: where(a <= b, db, da),
+    "min": lambda y, a, b, da, db: where(a >= b, db, da),
+    "where": lambda y, condition, a, b, _, da, db: where(condition, da, db),
+}
+
+
+def _power_below(x: Expr, exponent: Expr) -> Expr:
+    return power(x, exponent.value - 1) if exponent.op == "constant" else apply("pow", x, exponent - 1)
+
+
 def _tangent(node: Expr, tangents: list[Expr]) -> Expr:
-    """At a tie, `max` and `min` follow their second argument: so ReLU has no slope at 0."""
-    if all(tangent is _ZERO for tangent in tangents) or node.op in ("lt", "le", "eq", "ne", "round"):
+    if all(tangent is _ZERO for tangent in tangents):
         return _ZERO
-    match node.op, *node.args, *tangents:
-        case op, x, dx if op in _SLOPES:
-            return dx * _SLOPES[op](x, node)
-        case "neg", _, dx:
-            return -dx
-        case "add", _, _, da, db:
-            return _plus(da, db)
-        case "sub", _, _, da, db:
-            return da if db is _ZERO else da - db
-        case "mul", a, b, da, db:
-            return _times(da, b, _times(db, a))
-        case "multiply_add", a, b, _, da, db, dc:
-            return _times(da, b, _times(db, a, dc))
-        case "div", _, b, da, db:
-            return _times(db, -node, da) / b
-        case "max", a, b, da, db:
-            return where(a <= b, db, da)
-        case "min", a, b, da, db:
-            return where(a >= b, db, da)
-        case "where", condition, _, _, _, da, db:
-            return where(condition, da, db)
-        case "pow", x, exponent, dx, _ if exponent.op == "constant":
-            return dx * (power(x, exponent.value - 1) * exponent)
-    raise KeyError(f"{node.op} has no derivative")
+    if node.op in _SLOPES:
+        return tangents[0] * _SLOPES[node.op](node.args[0], node)
+    return _TANGENTS[node.op](node, *node.args, *tangents)
 
 
 def gradient(formula: Expr, x: Expr, diff: Expr) -> Expr:

@@ -11,6 +11,7 @@ from tilework.graph import placement
 from tilework.graph.layouts import dense
 from tilework.graph.nodes import Graph, Node, Order, Type, ancestry
 from tilework.graph.ops.host import Function
+from tilework.graph.ops.leaves import Pick
 from tilework.layout import MemoryDesc, s64, sizes, u8
 from tilework.primitives import dispatch
 from tilework.primitives.dispatch import Plan
@@ -121,7 +122,12 @@ class Lowering:
             inner = [axis for axis in order if not sizes.same(node.shape[axis], 1)][-1:]
             if node.op.writes_any_layout or all(sizes.same(home.desc.strides[axis], 1) for axis in inner):
                 return home
-        return self.temporary(type, order)
+        home = self._homes.get(Pick(index)(node)) if index else None
+        return (
+            home
+            if home and sizes.same(home.desc.strides, dense(type, order).strides)
+            else self.temporary(type, order)
+        )
 
     def plan(self, spec: Spec) -> Plan:
         """Plans with symbolic sizes hold under this lowering's guards only, so they are cached only here."""

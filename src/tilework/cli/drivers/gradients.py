@@ -50,7 +50,6 @@ class Differentiable(Streaming):
 class Gradient(Backward):
     forward: Differentiable
     onednn_arguments: tuple[str, ...] = "diff_src", "diff_dst"
-    rounding = 4e-6, 4e-6
 
     def __init__(
         self,
@@ -62,6 +61,11 @@ class Gradient(Backward):
         """`inputs` and `outputs` are those besides diff_dst and diff_src."""
         super().__init__(forward, ["diff_dst", *inputs], ["diff_src", *outputs], **parameters)
         forward.is_hint = True
+
+    @property
+    def rounding(self) -> tuple[float, float]:
+        """The gradient of a copy, or of a choice, is exact on whole numbers."""
+        return (0, 0) if self.forward.rounding == (0, 0) else (4e-6, 4e-6)
 
     @property
     def grain(self) -> dict[str, int]:

@@ -107,7 +107,6 @@ class Shuffle(Differentiable):
 
 class ShuffleBackward(Gradient):
     primitive = tw.primitives.ShuffleBackward
-    rounding = 0, 0
 
 
 def parse_shuffle(

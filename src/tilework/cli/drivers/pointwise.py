@@ -202,6 +202,7 @@ class Prelu(Differentiable):
 class PreluBackward(Gradient):
     primitive = tw.primitives.PreluBackward
     onednn_arguments = "src", "weights", "diff_src", "diff_weights", "diff_dst"
+    rounding = 4e-6, 4e-6
 
     def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
         if "diff_weights" not in self.outputs:

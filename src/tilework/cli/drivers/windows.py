@@ -122,10 +122,6 @@ class Pooling(_OnImages):
 class PoolingBackward(Gradient):
     primitive = tw.primitives.PoolingBackward
 
-    @property
-    def rounding(self) -> tuple[float, float]:
-        return (0, 0) if self.forward.parameters["algorithm"] == "max" else (1e-6, 1e-6)
-
 
 def parse_pool(
     descriptor: str,

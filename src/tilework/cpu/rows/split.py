@@ -39,6 +39,10 @@ class Planner:
         self.steps: list[Step] = []
 
     def add(self, work: Work) -> None:
+        if any(axis.size == 0 for axis in work.reduced):  # however many axes empty rows have, one will do
+            moves = [any(axis.strides[p] for axis in work.reduced) for p in range(len(work.places))]
+            strides = (place.dtype.itemsize * flag for place, flag in zip(work.places, moves, strict=True))
+            work = work._replace(reduced=[Axis(0, tuple(strides))])
         work = self.widened(work.tidied())
         if (lengths := reach(work, self.target)) is None:
             self.steps.append(step_for(work, self.target))
@@ -53,7 +57,8 @@ class Planner:
         if len(work.kept) < 2 or (work.reduced and work.flight is Along):
             return work
         *others, outer, inner = axes = [*work.reduced, *work.kept]
-        if is_symbolic(inner.size) or inner.size >= _SHORT_RUN * self.target.lanes:
+        is_short = not is_symbolic(inner.size) and inner.size < _SHORT_RUN * self.target.lanes
+        if not (is_short and all(example(axis.size) for axis in axes)):
             return work
         parting = [
             p for p, stride in enumerate(inner.strides) if not same(outer.strides[p], stride * inner.size)

@@ -188,5 +188,5 @@ def _finish(tile: Tile, results: Sequence[Sequence[Value]], period: int) -> None
             for number, vector in enumerate(vectors):
                 start = number * vector.lanes
                 left = None if tile.left is None else tile.left - start
-                place = {"column": tile.column + column, "lane": tile.lane + start, "left": left}
-                tile._replace(**place, width=1, lanes=vector.lanes).finish([vector])
+                place = tile._replace(column=tile.column + column, lane=tile.lane + start, left=left)
+                place._replace(width=1, lanes=vector.lanes).finish([vector])

@@ -98,7 +98,7 @@ def _softmax(gradient: Callable[[Expr, Expr], Expr], default_axis: int) -> Build
 
 def _norm(kind: str, dtype: DataType, *given: Node | None, **parameters: float) -> list[Node]:
     inputs = dict(zip(("src", "diff_dst", "mean", "variance", "scale"), given, strict=True))
-    affine = inputs["scale"] and f32
+    affine = f32 if inputs["scale"] else None
     results = {"diff_src": dtype, "diff_scale": affine, "diff_shift": affine}
     return [*filter(None, norm_backward(kind, inputs, results, **parameters))]
 

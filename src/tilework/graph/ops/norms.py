@@ -14,7 +14,7 @@ from tilework.graph.ops.primitive import Primitive
 from tilework.layout import DataType, MemoryDesc
 from tilework.specs.fused import FusedSpec
 from tilework.specs.norm_gradients import NormBackwardSpec
-from tilework.specs.norms import BatchNormSpec, GroupNormSpec, LayerNormSpec, NormSpec, RmsNormSpec
+from tilework.specs.norms import BatchNormSpec, GroupNormSpec, LayerNormSpec, NormSpec
 from tilework.specs.spec import Spec
 
 
@@ -52,7 +52,7 @@ class RowFormulas(Primitive):
 class NormBackward(Primitive):
     """`NormBackwardSpec`, with its inputs and results named. The first two inputs are src and diff_dst."""
 
-    kind: str  # "layer_norm", "rms_norm", "group_norm" or "batch_norm"
+    kind: str  # "layer_norm", "group_norm" or "batch_norm"
     inputs: tuple[str, ...]
     results: tuple[tuple[str, DataType], ...]
     eps: float = 0.0
@@ -66,7 +66,7 @@ class NormBackward(Primitive):
 
     def infer(self, *inputs: Node) -> Sequence[Type]:
         shape = inputs[0].shape
-        channels = shape[self.axis :] if self.kind in ("layer_norm", "rms_norm") else shape[1:2]
+        channels = shape[self.axis :] if self.kind == "layer_norm" else shape[1:2]
         return [Type(shape if name == "diff_src" else channels, dtype) for name, dtype in self.results]
 
     def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
@@ -76,14 +76,11 @@ class NormBackward(Primitive):
         return [*self.inputs, *(name for name, _ in self.results)]
 
     def _forward(self, src: MemoryDesc) -> NormSpec:
-        kind, parameter = {
-            "layer_norm": (LayerNormSpec, self.axis),
-            "rms_norm": (RmsNormSpec, self.axis),
-            "group_norm": (GroupNormSpec, self.groups),
-            "batch_norm": (BatchNormSpec, 0),
-        }[self.kind]
-        forward: NormSpec = kind(None, parameter, self.eps, self.global_stats, src=src, dst=src)
-        return forward
+        if self.kind == "batch_norm":
+            return BatchNormSpec(None, 0, self.eps, self.global_stats, src=src, dst=src)
+        if self.kind == "group_norm":
+            return GroupNormSpec(None, self.groups, self.eps, self.global_stats, src=src, dst=src)
+        return LayerNormSpec(None, self.axis, self.eps, self.global_stats, src=src, dst=src)
 
     def spec(self, **descs: Any) -> Spec:
         return NormBackwardSpec(None, self._forward(descs["src"]), **descs)

@@ -55,15 +55,16 @@ def _unpool(pooling: Pooling, rank: int, call: Call, diff: Node, x: Node, *more:
     return build.reshape(ImageBackward(pool, x.shape[-rank:])(_image(diff, rank), *indices), call.shape)
 
 
+_POOLINGS: dict[str, Pooling] = {
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "max_pool{}d_with_indices": _max_pool,
+    "avg_pool{}d": _avg_pool,
+    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
+}
 for _rank in (2, 3):
-    for _name, _pooling in {
-        f"adaptive_max_pool{_rank}d": _adaptive_max_pool,
-        f"max_pool{_rank}d_with_indices": _max_pool,
-        f"avg_pool{_rank}d": _avg_pool,
-        f"_adaptive_avg_pool{_rank}d": _adaptive_avg_pool,
-    }.items():
-        TRANSLATIONS[_name] = partial(_pool, _pooling, _rank)
-        TRANSLATIONS[f"{_name}_backward"] = partial(_unpool, _pooling, _rank)
+    for _name, _pooling in _POOLINGS.items():
+        TRANSLATIONS[_name.format(_rank)] = partial(_pool, _pooling, _rank)
+        TRANSLATIONS[f"{_name.format(_rank)}_backward"] = partial(_unpool, _pooling, _rank)
 
 
 def _resampling(old: Shape, new: Shape, scales: Sequence[float | None], *rules: str) -> Resample:
