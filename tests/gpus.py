@@ -8,7 +8,10 @@ import tilework as tw
 
 pytest.importorskip("triton")
 
-GPU = tw.Engine("gpu")
+try:
+    GPU = tw.Engine("gpu")
+except tw.Unimplemented as reason:
+    pytest.skip(f"{reason}; TRITON_INTERPRET=1 tests without a GPU", allow_module_level=True)
 BF16 = ml_dtypes.bfloat16
 D = tw.MemoryDesc
 ROUNDING = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3, "f8_e4m3": 0.07, "f8_e5m2": 0.13}

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -72,8 +74,8 @@ def _mend() -> None:
     binary_op, patch_and_call = builder.binary_op, interpreter.InterpretedFunction.__call__
 
     def call(function: Any, *args: Any, **keywords: Any) -> Any:
-        """The launch has patched all that our functions use. Doing so at each call takes most of the time."""
-        if function.fn.__module__.startswith(__package__):
+        """Our launches patch the language once. Doing so at each call would take most of their time."""
+        if _lock.locked():
             return function.rewrite()(*args, **keywords)
         return patch_and_call(function, *args, **keywords)
 
@@ -92,6 +94,7 @@ def _mend() -> None:
 
     interpreter.InterpretedFunction.__call__ = call
     builder.cast_impl = builder.create_fp_to_fp = cast
+    builder.options = replace(builder.options, sanitize_overflow=False)  # as when it compiles
     builder.binary_op, builder.create_dot = binary, dot
     builder.get_bf16 = lambda value: _handle(np.array([value]), tl.bfloat16)
     for name, function in _LIBDEVICE.items():
@@ -126,7 +129,8 @@ class InterpretedDevice(Device):
 
     def launch(self, steps: Sequence[Step], addresses: Mapping[str, int], owners: Sequence[Any]) -> None:
         launch.addresses.set(addresses)
-        with _lock, np.errstate(all="ignore"):
+        with _lock, np.errstate(all="ignore"), ExitStack() as stack:
+            stack.callback(interpreter._patch_lang(tl.sum.fn).restore)  # for Triton's own library
             for each in map(launch.launch_of, steps):
                 arguments = (a if name.isupper() else _argument(a) for name, a in each.arguments.items())
                 each.kernel.function[each.grid](*arguments)

@@ -70,6 +70,7 @@ class _Recipe:
         self.positions, self.hazards = positions, list(calls.hazards(call))
         self.descs = {name: operand.desc for name, operand in call.operands.items()}
         self.reaches = {name: desc.span[1] for name, desc in self.descs.items()}
+        self.arena = MemoryDesc((call.arena,), u8)
         self.new = {name: new.desc for name, new in call.new_arrays.items()}
         self.call = call._replace(operands={}, new=None, several=None if call.several is None else {})
         self.written = [name for name in call.outputs if name in call.operands]
@@ -114,7 +115,7 @@ class _Recipe:
             start = addresses[SCRATCHPAD] + self.descs[SCRATCHPAD].span[0]
             addresses[ARENA] = start + -start % jit.CACHE_LINE
         elif call.arena:  # PyTorch's allocator hands it out again only to later work on this stream
-            made[ARENA] = device.empty(MemoryDesc((call.arena,), u8))
+            made[ARENA] = device.empty(self.arena)
         addresses.setdefault(ARENA, 0)
         addresses |= {name: tensor.data_ptr() for name, tensor in made.items()}
         device.launch(call.steps, addresses, owners)
