@@ -69,6 +69,14 @@ def test_bits_depend_neither_on_the_threads_nor_on_the_other_sequences(steps, ba
     assert torch.equal(results[0][:, -1], tw.lstm(x[:, -1], packed)[0])
 
 
+def test_in_a_fused_function():
+    model, x, h = nn.GRU(5, 19, batch_first=True), torch.randn(3, 4, 5), torch.randn(1, 3, 19)
+    weights = model.all_weights
+    fused = tw.fuse(lambda x, h: tw.gru(x * 2, weights, h, batch_first=True))
+    assert_close(fused(x, h), model(x * 2, h))
+    assert_close(fused(x[0], h[:, 0]), model(x[0] * 2, h[:, 0]))
+
+
 def test_no_steps_leave_the_state_and_no_sequences_give_nothing():
     weights, state = nn.LSTM(5, 19).all_weights, tuple(torch.randn(2, 1, 3, 19))
     assert_close(tw.lstm(torch.empty(0, 3, 5), weights, state), (torch.empty(0, 3, 19), state))

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilework import jit
+from tilework.errors import Unimplemented
 from tilework.layout import DataTypeLike, MemoryDesc, data_type, f32, u8
 from tilework.ops.arguments import Arguments
 from tilework.ops.reorder import reorder
 from tilework.runtime import allocator
-from tilework.runtime.calls import Call
+from tilework.runtime.calls import Call, Interceptor
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
@@ -71,6 +72,8 @@ class RnnWeights(Buffer):
 
 def _flattened(operation: str, weights: Weights) -> tuple[Any, ...]:
     """The number of arrays in each group, and then all of them."""
+    if isinstance(weights, Interceptor):
+        raise Unimplemented(f"fuse: {operation} takes its weights as lists of arrays here, and not packed")
     lists = (list, tuple)
     counts = (
         {len(group) if isinstance(group, lists) else 0 for group in weights}

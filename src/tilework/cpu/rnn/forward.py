@@ -15,7 +15,6 @@ from tilework.layout import f32, s8, u8
 from tilework.specs.rnn import MATRICES, RESULTS, RnnSpec, has_gates
 from tilework.specs.spec import Spec
 
-
 _CODING = ("src_scales", "src_zero_points")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,10 +28,12 @@ from tilework.graph.ops.indexing import Embedding
 from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.products import Attention, Rotary
 from tilework.graph.ops.quantized import QuantizedOperandLinear
+from tilework.graph.ops.recurrent import recurrent, split_gates
 from tilework.layout import DataType, MemoryDesc, data_type, f32, sizes
 from tilework.ops.kv_cache import KVCache
 from tilework.runtime.calls import Call, Interceptor
 from tilework.runtime.memory import Buffer
+from tilework.specs.rnn import PARAMETERS, role_of
 from tilework.specs.sparse import SparseMatmulSpec
 
 _NUMBER_OPERANDS = ("a", "b", "x", "condition")  # the parameters where a number stands for an array
@@ -252,6 +255,23 @@ def _shuffle(call: _Planned) -> Node:
     return build.reshape(build.transpose(groups, 1, 2), x.shape)
 
 
+def _network(call: _Planned) -> list[Node]:
+    spec, x = call.spec, call["src"]
+    is_single, swaps = x.ndim == 2, call.given["batch_first"] and x.ndim == 3
+    inputs = {name: call[name] for name in spec.descs if spec.usage(name) == "input"}
+    inputs["src"] = x = build.unsqueeze(x, 1) if is_single else build.transpose(x, 0, 1) if swaps else x
+    for name, given in inputs.items():
+        if name.startswith("src_iter"):
+            inputs[name] = build.reshape(given, (*spec[name].shape[:2], x.shape[1], given.shape[-1]))
+        elif role_of(name) in PARAMETERS:
+            inputs[name] = split_gates(role_of(name), given, len(spec.cell.gates))
+    y, *finals = recurrent(spec.cell, spec.direction, inputs, spec.outputs, joins=True)
+    results = [y, *(build.reshape(each, (math.prod(each.shape[:2]), *each.shape[2:])) for each in finals)]
+    if is_single:
+        return [build.select(each, 1, 0) for each in results]
+    return [build.transpose(y, 0, 1), *results[1:]] if swaps else results
+
+
 def _converted(x: Node, dtype: DataType) -> Node:
     """As a store does: integers are rounded and saturate."""
     return build.apply(lambda x: x, x, dtype=dtype)
@@ -263,6 +283,7 @@ _BUILDERS: dict[str, Callable[[_Planned], Any]] = {  # by the descriptor's kind
     **dict.fromkeys(("layer_norm", "rms_norm"), _row_norm),
     "matmul": _product,
     "attention": _attention,
+    "rnn": _network,
     "softmax": _softmax,
     "reduction": _reduction,
     "group_norm": _group_norm,
@@ -305,6 +326,7 @@ def call(plan: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, A
     made = _BUILDERS[planned.spec.kind](planned)
     y, *others = [made] if isinstance(made, Node) else made
     result = Tracer(_converted(y, planned.dtype)) if given.get("out") is None else _stored(given["out"], y)
+    others = [Tracer(x) if isinstance(x, Node) else x for x in others]
     return (result, *others) if others else result
 
 

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilework.graph import build
 from tilework.graph.layouts import dense
 from tilework.graph.nodes import Node, Order, Type
 from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.primitive import Primitive
 from tilework.layout import u8
-from tilework.specs.rnn import MATRICES, Cell, RnnBackwardSpec, RnnSpec, role_of
+from tilework.specs.rnn import MATRICES, Cell, RnnBackwardSpec, RnnSpec, has_gates, role_of
 
 
 @dataclass(frozen=True)
@@ -66,3 +67,10 @@ def recurrent(
     given = {name: x for name, x in inputs.items() if x is not None}
     node = Recurrent(cell, direction, joins, tuple(given), tuple(outputs))(*given.values())
     return [Pick(index)(node) for index in range(len(outputs))]
+
+
+def split_gates(role: str, parameter: Node, gates: int) -> Node:
+    """PyTorch's [gates * hidden, in] or [gates * hidden], with the axes that the primitive gives it."""
+    rows, *columns = map(int, parameter.shape)
+    split = build.reshape(parameter, (gates, rows // gates, *columns)) if has_gates(role) else parameter
+    return build.permute(split, (-1, *range(split.ndim - 1))) if columns else split

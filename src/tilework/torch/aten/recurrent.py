@@ -10,7 +10,7 @@ import torch
 from tilework.graph import build
 from tilework.graph.function import Function
 from tilework.graph.nodes import Graph, Node
-from tilework.graph.ops.recurrent import recurrent
+from tilework.graph.ops.recurrent import recurrent, split_gates
 from tilework.layout import data_type
 from tilework.specs.rnn import MATRICES, PYTORCH_CELLS, PYTORCH_ROLES, RESULTS, has_gates, part_name, role_of
 from tilework.torch.aten.overrides import overriding
@@ -38,11 +38,7 @@ def _named(mode: str, layers: int, ways: int, inputs: Sequence[Node]) -> dict[st
         named[name] = build.reshape(state, (layers, ways, *state.shape[1:]))
     parts = itertools.product(range(layers), range(ways), PYTORCH_ROLES[len(parameters) // (layers * ways)])
     for (layer, way, role), given in zip(parts, parameters, strict=True):
-        rows, *columns = map(int, given.shape)
-        split = build.reshape(given, (gates, rows // gates, *columns)) if has_gates(role) else given
-        named[part_name(role, layer, way)] = (
-            build.permute(split, (-1, *range(split.ndim - 1))) if columns else split
-        )
+        named[part_name(role, layer, way)] = split_gates(role, given, gates)
     return named
 
 
