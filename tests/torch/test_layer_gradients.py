@@ -46,3 +46,14 @@ def test_a_step_follows_autograd_at_changing_sizes(name):
             )
         torch.testing.assert_close(*results, check_dtype=False, rtol=1e-4, atol=1e-4)
     assert not report(fast).fallbacks
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_global_pooling_of_a_channels_last_image(is_training):
+    pool = nn.AdaptiveAvgPool2d(1)
+    fast = torch.compile(pool, backend=compile_graph)
+    x = torch.randn(2, 6, 4, 5).to(memory_format=torch.channels_last).requires_grad_(is_training)
+    torch.testing.assert_close(y := fast(x), pool(x), check_stride=True)
+    if is_training:
+        torch.testing.assert_close(*(torch.autograd.grad(z, x, y) for z in (y, pool(x))))
+    assert not report(fast).fallbacks

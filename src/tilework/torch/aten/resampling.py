@@ -27,7 +27,15 @@ def _gradient_shape(diff: Tensor, size: Any, shape: Any, *more: Any, **named: An
     return torch.empty(shape, dtype=diff.dtype, device=diff.device, memory_format=suggest_memory_format(diff))
 
 
-_EXPANSIONS: dict[Any, Any] = {}
+def _adaptive_mean(x: Tensor, size: Any) -> Tensor:
+    """Pooling to one pixel would end in `as_strided`, whose gradient only PyTorch can run."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return torch.ops.aten._adaptive_avg_pool2d(x, size)
+    return _ADAPTIVE_MEAN._op_dk(torch.DispatchKey.CompositeImplicitAutograd, x, size)
+
+
+_ADAPTIVE_MEAN = torch.ops.aten.adaptive_avg_pool2d.default
+_EXPANSIONS: dict[Any, Any] = {_ADAPTIVE_MEAN: _adaptive_mean}
 for _packet in (getattr(torch.ops.aten, name) for name in _NAMES):
     _EXPANSIONS |= {_packet.default: None, _packet.vec: functools.partial(_with_sizes, _packet.default)}
 for _backward in (getattr(torch.ops.aten, f"{name}_backward").default for name in _NAMES):
