@@ -63,6 +63,7 @@ def test_the_environment_sets_the_count(tmp_path, environment, expected):
     assert run_python(tmp_path, "print(tw.get_num_threads())", **environment).stdout.strip() == expected
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
 def test_our_own_workers_start_once_and_wake_from_sleep(tmp_path):
     script = """
         import os, time

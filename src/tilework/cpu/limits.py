@@ -78,12 +78,12 @@ class _Arithmetic(_Probe):
         a = [load.source.word(i).load(dot.a, lanes * dot.depth) for i in range(rows)]
         b = [load.source.word(rows + j).load(dot.b, lanes * dot.depth) for j in range(columns)]
 
-        def row(k: jit.Int, i: int, count: jit.Int | None) -> Value:
+        def load_a(k: jit.Int, i: int, count: jit.Int | None) -> Value:
             """A step of several instructions needs fresh operands, or its products would leave the loop."""
             place = load.source + (k & jit.CACHE_LINE) + i * jit.CACHE_LINE
             return a[i] if dot.is_single else place.load(dot.a, lanes * dot.depth)
 
-        term = contraction.Term(row, lambda k, j, count: b[j], 0, _STEPS, 1)
+        term = contraction.Term(load_a, lambda k, j, count: b[j], 0, _STEPS, 1)
         for row in contraction.contract(dot, contraction.zeros(dot, rows, columns), [term]):
             for index, total in enumerate(row):
                 place = load.destination + (task * columns + index) * jit.CACHE_LINE

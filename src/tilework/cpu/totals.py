@@ -71,10 +71,9 @@ class Registers:
         return jit.target().lanes if self._rows < self._spare else 2
 
     def unroll(self, a: Loader) -> int:
-        """Steps in a turn of the loop. On the narrow cores that stop at AVX2, its own instructions show."""
-        return (
-            4 if isinstance(a, Broadcast) and self._dot.is_single and jit.target().lanes == 8 else self.run(a)
-        )
+        """Steps in a turn of the loop. The narrow cores that stop at AVX2 feel an increment for each row."""
+        is_tight = isinstance(a, Broadcast) and self._dot.is_single and jit.target().lanes == 8
+        return 2 if is_tight and self._rows > 3 else self.run(a)
 
     def add(self, a: Loader, b: Loader, ks: Sequence[Int]) -> None:
         """Takes the neighbouring whole steps that start at `ks`."""
