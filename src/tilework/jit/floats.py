@@ -45,6 +45,9 @@ def has_tables() -> bool:
 def maximum_or_nan(a: Value, b: Number) -> Value:
     """NaN if either is. With a constant `b` it costs no more than `maximum`."""
     a, b = unify(a, b)
+    if b.dtype is f32 and b.lanes > 1 and target().has("avx2") and not target().has("avx512f"):
+        # All ones are a NaN, and an `or` is cheaper than a blend.
+        return (maximum(a, b).bitcast(s32) | select(b != b, constant(-1, s32), 0)).bitcast(f32)
     return select(b == b, maximum(a, b), b)
 
 
