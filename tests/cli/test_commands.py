@@ -40,6 +40,8 @@ def test_cache_is_shown_and_cleared(tmp_path, monkeypatch):
         ("matmul --attr-scratchpad=user --attr-fpmath=strict,bf16 --wtag=ab 70x90:90x80", 2),
         ("matmul --attr-post-ops=sum:0.5+prelu:per_oc+select:bf16.1:2,gelu_erf+add:f32:3:ba 10x30:30x20", 2),
         ("ip --dir=FWD_B,FWD_I mb3ic13oc20 mb3ic5ih3oc7", 4),
+        ("ip --dir=BWD_D,BWD_W,BWD_WB mb3ic13oc20", 3),
+        ("deconv --dir=BWD_D,BWD_WB ic17oc19ih4kh3sh2", 2),
         ("reorder --ddt=f32,bf16 --stag=abx,aBx8b --dtag=axb,aBx16b 2x19x5x3", 8),
     ],
 )

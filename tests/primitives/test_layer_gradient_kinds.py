@@ -70,6 +70,7 @@ LAYERS = [  # the kind, the shapes of src and the weights, and the geometry
     ("Convolution", (2, 35, 9, 8), (35, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 35}),
     ("Convolution", (2, 18, 6, 6), (36, 2, 3, 3), {"groups": 9}),
     ("Convolution", (3, 20, 9, 11), (20, 1, 2, 7), {"padding": (0, 3), "groups": 20}),
+    ("Convolution", (3, 192, 7, 5), (64, 96, 1, 1), {"groups": 2}),
     ("Deconvolution", (2, 19, 4, 5), (19, 17, 3, 2), {"stride": 2, "padding": 1}),
     ("InnerProduct", (7, 5, 3, 2), (19, 5, 3, 2), {}),
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilework import jit
 from tilework.cpu import blocks
@@ -11,14 +11,16 @@ from tilework.cpu.conv.direct import table
 from tilework.cpu.conv.gradient import products
 from tilework.cpu.conv.gradient.block import Block, Extent, Size, Span, Stage
 from tilework.cpu.conv.problem import Problem
+from tilework.cpu.tensors import product
 from tilework.jit import Dot, Int, View, ceil_div, loop, select
-from tilework.layout import DataType, s32
+from tilework.layout import DataType, f32, s32
 from tilework.runtime.kernels import Kernel
 
 _STEPS = 96  # in a block: a panel of the right operand then takes half of L1
 _MOST_ROWS, _MOST_COLUMNS = 256, 768
 _CYCLES_TO_MOVE = 5  # a vector into an operand
 _CYCLES_PER_TAP = 3
+_CLASHING_PITCH = 4096  # bytes: pixels so far apart all fall into one set of L1
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,31 @@ class Direct:
     target: jit.Target
     dot: Dot
     tile: Size
+    in_place: tuple[bool, bool] = (False, False)  # whether diff_dst and src serve as operands where they lie
     name = "direct"
 
     @classmethod
     def of(cls, p: Problem, dot: Dot, target: jit.Target) -> Direct:
-        return cls(target, dot, products.tile_for(target, Size(p.outputs, p.taps * p.inputs)))
+        size, may_spare = Size(p.outputs, p.taps * p.inputs), dot.depth == 1 and jit.known(p.taps) == 1
+        return cls(target, dot, products.tile_for(target, size, prefers_whole=may_spare))
+
+    def sparing_copies(self, p: Problem) -> Direct:
+        """With single taps, an image in f32 is a matrix already, if its pixels lie evenly and tiles fit."""
+        is_pointwise = all((a.kernel, a.stride, a.before, a.inputs) == (1, 1, 0, a.outputs) for a in p.axes)
+
+        def serves(image: View, channels: Int, unit: Int) -> bool:
+            sizes, pitch = (p.batch, *(axis.outputs for axis in p.axes)), image.strides[3]
+            is_even = all(
+                n == 1 or image.strides[i] == pitch * product(sizes[i + 1 :]) for i, n in enumerate(sizes)
+            )
+            return bool(
+                image.dtype is f32 and is_even and channels % unit == 0 and pitch % _CLASHING_PITCH != 0
+            )
+
+        if not is_pointwise or self.depth > 1:
+            return self
+        in_place = serves(p.results[0], p.outputs, self.tile.rows), serves(p.src, p.inputs, self.tile.columns)
+        return replace(self, in_place=in_place)
 
     @property
     def depth(self) -> int:
@@ -60,7 +82,8 @@ class Direct:
         return p.groups * (p.pixels * step // self.depth + vectors * _CYCLES_TO_MOVE)
 
     def stages(self, template: Block) -> Sequence[Kernel]:
-        return Gather(template, self.dot), products.Multiply(template, self.dot, self.tile, 1)
+        gather = [] if all(self.in_place) else [Gather(template, self.dot, self.in_place)]
+        return [*gather, products.Multiply(template, self.dot, self.tile, 1, self.in_place)]
 
     def finish(self, template: Block, dtype: DataType) -> Kernel:
         return Store(template, dtype)
@@ -77,6 +100,7 @@ def inputs_read(block: Block, taps: Int) -> Span:
 @dataclass(frozen=True)
 class Gather(Stage):
     dot: Dot
+    spared: tuple[bool, bool]
 
     @property
     def name(self) -> str:
@@ -85,8 +109,9 @@ class Gather(Stage):
     def run(self, block: Block) -> None:
         p = block.problem
         table.fill(block.table, p, block.padding, *block.items)
-        self._gather(block, p.results[0], 0, block.rows, block.left)
-        for tap, channels, column in block.segments():
+        if not self.spared[0]:
+            self._gather(block, p.results[0], 0, block.rows, block.left)
+        for tap, channels, column in () if self.spared[1] else block.segments():
             self._gather(block, p.src, 1 + tap, channels, block.right.at(column))
 
     def _gather(self, block: Block, image: View, line: Int, channels: Span, operand: View) -> None:

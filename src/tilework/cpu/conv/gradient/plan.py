@@ -152,6 +152,7 @@ def _weights_steps(
     p = p._replace(
         src=staging.image_view(src), weights=view_of(result).base, results=(staging.image_view(gradient),)
     )
+    method = method.sparing_copies(p) if isinstance(method, Direct) else method
     parameters = Parameters(p, view_of(arena.take(MemoryDesc((), s64))).base)
     steps.append(_step(Driver(target, method, dense.dtype, p.template()), parameters))
     if isinstance(method, Winograd):

@@ -12,16 +12,20 @@ from tilework.cpu.conv.gradient.block import Block, Size, Stage
 from tilework.cpu.conv.gradient.streams import Walker
 from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
 from tilework.jit import Dot, Int, Value, View, ceil_div, loop
+from tilework.layout import s32
 
 _BUSY = 12  # dot steps under way at once
+_RAGGED = 8  # what copying an operand adds to a step, which whole tiles can spare
 
 
-def tile_for(target: jit.Target, size: Size) -> Size:
+def tile_for(target: jit.Target, size: Size, prefers_whole: bool = False) -> Size:
     """The one tile that covers a matrix in the least time, counting what it computes past the edges."""
 
     def cost(tile: tuple[int, int]) -> int:
         height, width = tile
         step = 8 * max(height * width, height + width + 3, _BUSY) + 2 * width + height + 4
+        if prefers_whole:
+            step += _RAGGED * ((size.rows % height != 0) + (size.columns % (width * target.lanes) != 0))
         return jit.known(ceil_div(size.rows, height) * ceil_div(size.columns, width * target.lanes)) * step
 
     widths = range(1, target.registers // 8 + 2)
@@ -39,6 +43,7 @@ class Multiply(Stage):
     dot: Dot
     tile: Size
     points: int
+    in_place: tuple[bool, bool] = (False, False)  # whether diff_dst and src are themselves the operands
 
     @property
     def name(self) -> str:
@@ -46,6 +51,7 @@ class Multiply(Stage):
 
     def run(self, block: Block) -> None:
         (height, width), steps = self.tile, ceil_div(block.items.length, self.dot.depth)
+        block = self._with_operands(block)
         tiles = ceil_div(block.rows.length, height) * ceil_div(block.columns.length, width)
         walkers = [Walker(stream, self.points * tiles, steps) for stream in block.upcoming]
         # A point's two operands lie side by side, so the next point's are one run of bytes.
@@ -60,9 +66,17 @@ class Multiply(Stage):
                     term = self._term(left, right, steps, prefetchers)
                     self._tile(term, block.totals.at(point, row, column), block.adds != 0)
 
+    def _with_operands(self, block: Block) -> Block:
+        def pixels(image: View, channel: Int) -> View:
+            return View(image.at(block.items.first, channel).base, s32, (0, *image.strides[-2:]))
+
+        p, (is_left, is_right) = block.problem, self.in_place
+        left = pixels(p.results[0], block.rows.first) if is_left else block.left
+        right = block.right._replace(strides=block.left.strides)  # they are equal, and this saves a register
+        return block._replace(left=left, right=pixels(p.src, block.columns.first) if is_right else right)
+
     def _term(self, left: View, right: View, steps: Int, prefetchers: list[Prefetcher]) -> Term:
         lanes = jit.target().lanes
-        right = right._replace(strides=left.strides)  # they are equal, and this saves a register
 
         def a(k: Int, row: int, count: Int | None) -> Value:
             return jit.splat(left.at(k, 0).at(row).load(), lanes).bitcast(self.dot.a)
