@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from ops.samples import assert_exact
@@ -47,3 +50,13 @@ def test_a_bad_capacity_changes_nothing(cache, capacity):
     with pytest.raises(tw.InvalidArguments, match="capacity"):
         cache.capacity = capacity
     assert cache.capacity == before
+
+
+def test_importing_the_package_leaves_out_what_inference_of_a_product_does_not_need():
+    late = ("cpu.rows", "cpu.conv", "cpu.window", "cpu.attention", "primitives.gradient_kinds", "gpu", "cli")
+    script = f"""
+import sys, tilework as tw
+assert not [name for name in {late} if f"tilework.{{name}}" in sys.modules]
+assert all(getattr(tw.primitives, name).__name__ == name for name in tw.primitives.__all__)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

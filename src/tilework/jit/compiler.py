@@ -75,8 +75,9 @@ class Library:
         _require_executable_memory()
         # An engine owns its target machine, so each needs its own. llvmlite's memory manager keeps the
         # sections together, within the reach of the code's relative addresses.
-        machine = _new_machine(GENERIC, _HOST)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        machine, empty = _new_machine(GENERIC, _HOST), llvm.parse_assembly("")
+        self._engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
+        self._engine.remove_module(empty)  # compiling it would take longer than all the rest
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import formulas, matmul, reorder
+from tilework.cpu import matmul, reorder
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
@@ -65,7 +65,7 @@ IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a nam
     InnerProductBackwardWeightsSpec: "tilework.cpu.inner_product_backward:WEIGHTS",
     PreparationSpec: "tilework.cpu.conv.plan:PREPARATIONS",
     MaskSpec: "tilework.cpu.draws:MASK",
-    FormulaSpec: formulas.IMPLEMENTATIONS,
+    FormulaSpec: "tilework.cpu.formulas:IMPLEMENTATIONS",
 }
 
 

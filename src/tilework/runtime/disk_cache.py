@@ -11,6 +11,7 @@ import os
 import stat
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,15 +33,24 @@ def directory() -> Path:
     return Path(os.environ.get("TILEWORK_CACHE_DIR") or platformdirs.user_cache_dir("tilework")).expanduser()
 
 
+def _sources(folder: Path | str) -> Iterator[str]:
+    """As `rglob`, which would take longer than reading the files."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)
+
+
 @functools.cache
 def _generator() -> str:
     """A digest of all that turns a kernel's description into code."""
     host = sys.version, jit.LLVM_VERSION, jit.HOST_TRIPLE, jit.cache_sizes()
     digest = hashlib.sha256(repr(host).encode())
-    package = Path(__file__).parents[1]
-    for source in sorted(str(path) for layer in GENERATORS for path in (package / layer).rglob("*.py")):
-        with open(source, "rb") as file:
-            digest.update(file.read())
+    for layer in GENERATORS:
+        for source in _sources(Path(__file__).parents[1] / layer):
+            with open(source, "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.hexdigest()
 
 
