@@ -6,6 +6,7 @@ import torch
 from tiny import assert_close
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import tilework as tw
 from tilework.torch import backend, report
@@ -95,6 +96,14 @@ def test_attention_with_dropout_matches_autograd(is_translated):
         torch.autograd.grad(expected, exact, upstream),
     )
     assert_close([x.double() for x in ours], theirs)
+
+
+def test_a_checkpoint_draws_the_same_dropout_again():
+    fast = compiled(lambda x: checkpoint(lambda x: functional.dropout(x.exp()), x, use_reentrant=False))
+    x = torch.randn(64, requires_grad=True)
+    (found := fast(x)).sum().backward()
+    assert_close(x.grad, found)
+    assert not any(graph.refusal for graph in sorted(backend.graphs, key=lambda graph: graph.number)[-2:])
 
 
 def test_attention_inside_pytorch_s_own_layer():

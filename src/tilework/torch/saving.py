@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tilework.torch import symbols
+from tilework.torch.aten import dropout
 from tilework.torch.tensors import Tensor
 from tilework.torch.translation import FxNode
 
@@ -59,7 +60,10 @@ def _results(module: Any) -> list[list[FxNode]]:
 def partition(joint: Any, examples: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
     """PyTorch's forward and backward graphs, with the marks."""
     from torch._functorch.partitioners import default_partition
+    from torch.utils.checkpoint import CheckpointPolicy
 
+    for seed in dropout.seeds_in(joint.graph):  # so that a checkpoint need not rewind PyTorch's generator
+        seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     forward, backward = default_partition(joint, examples, num_fwd_outputs=num_fwd_outputs, **options)
     returned = {chain[-1].name for chain in _results(backward) if chain}
     for index, chain in enumerate(_results(forward)):

@@ -61,13 +61,13 @@ class Step:
         import torch
 
         self._optimiser.zero_grad()
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             with self._autocast():
                 results = [x.float() for x in outputs(self._run(**self._feed)) if x.requires_grad]
             if not self._targets:
                 noise = torch.Generator().manual_seed(0)
                 self._targets = [torch.randn(x.shape, generator=noise) for x in results]
-            torch.stack([*map(torch.nn.functional.mse_loss, results, self._targets)]).sum().backward()  # type: ignore[no-untyped-call]
+            torch.stack([*map(torch.nn.functional.mse_loss, results, self._targets)]).sum().backward()
 
     def gradients(self) -> Array:
         """Some elements of each. Libraries draw different numbers, so a model with dropout is in `eval`."""

@@ -127,6 +127,12 @@ def _matrix(spec: Spec, tensors: Tensors, name: str, shape: tuple[int, ...]) -> 
     return Coded(codes, parameters.get("scales"), parameters.get("zero_points"))
 
 
+def _dropped(spec: Spec, tensors: Tensors) -> Dropped | None:
+    if (dropout := spec.attr.dropout) is None:
+        return None
+    return Dropped(Source.of(tensors, "dropout"), dropout.threshold, _bits(dropout.factor))
+
+
 def problem_of(spec: AttentionSpec, tensors: Tensors) -> Problem:
     batch, heads, queries, depth = spec["query"].shape
     _, kv_heads, keys, value_depth = spec["value"].shape
@@ -143,7 +149,6 @@ def problem_of(spec: AttentionSpec, tensors: Tensors) -> Problem:
         alone = (name for name in names if _has_one_scale(spec, name))
         return tuple(view_of(tensors[f"{name}_scales"])._replace(strides=(0,)) for name in alone)
 
-    dropout = spec.attr.dropout
     reach = UNBOUNDED if spec.window is None else min(spec.window - 1, UNBOUNDED)
     return Problem(
         batch=batch,
@@ -170,7 +175,7 @@ def problem_of(spec: AttentionSpec, tensors: Tensors) -> Problem:
         fill=optional("fill", 1, 1, 1, 1),
         score_factors=factors("query", "key"),
         result_factors=factors("value"),
-        dropout=dropout and Dropped(Source.of(tensors, "dropout"), dropout.threshold, _bits(dropout.factor)),
+        dropout=_dropped(spec, tensors),
     )
 
 

@@ -25,11 +25,14 @@ def new_seeds(count: int = 1) -> Tensor:
     return aten.randint.low(*_ANY_SEED, [count], device=torch.device("cpu"))
 
 
+def seeds_in(graph: Any) -> list[Any]:
+    found = graph.find_nodes(op="call_function", target=aten.randint.low)
+    return [node for node in found if node.args == (*_ANY_SEED, [1]) and node.meta["val"].is_cpu]
+
+
 def take_seeds_as_input(module: Any) -> int:
     """Gives an ATen graph one last argument in place of all its `new_seeds`, and returns its length."""
-    graph = module.graph
-    found = graph.find_nodes(op="call_function", target=aten.randint.low)
-    draws = [node for node in found if node.args == (*_ANY_SEED, [1]) and node.meta["val"].is_cpu]
+    graph, draws = module.graph, seeds_in(module.graph)
     if draws:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             seeds = graph.placeholder("seeds")

@@ -130,7 +130,7 @@ TRANSLATIONS["sub"] = lambda call, a, b, alpha=1: _scaled_sum(call, "sub", a, b,
 TRANSLATIONS["rsub"] = lambda call, a, b, alpha=1: _scaled_sum(call, "sub", b, a, alpha)
 
 
-@translates("div")
+@translates("div", "true_divide")
 def divide(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Node:
     if rounding_mode == "trunc":
         return formula(call, lambda a, b: expr.apply("trunc", a / b), a, b)

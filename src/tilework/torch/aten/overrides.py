@@ -17,7 +17,9 @@ def _install(kernels: Mapping[Any, Mapping[Any, Any]]) -> None:
         operator._dispatch_cache.clear()
 
 
-def overriding(expansions: Mapping[Any, Callable[..., Any] | None]) -> Callable[[], Any]:
+def overriding(
+    expansions: Mapping[Any, Callable[..., Any] | None],
+) -> Callable[[], contextlib._GeneratorContextManager[None]]:
     """Makes a context in which operators expand in these ways. None keeps one whole."""
     ours = {op: dict.fromkeys(_EXPANDED_AT, expand) if expand else {} for op, expand in expansions.items()}
     theirs = {op: {key: op.py_kernels[key] for key in _EXPANDED_AT if key in op.py_kernels} for op in ours}

@@ -60,8 +60,8 @@ class SdpaBackward(Backward):
         return operands
 
     def primitive_desc(self) -> PrimitiveDesc:
-        descs = {name: self.tensors[name].desc() for name in (*self.outputs, "diff_dst")}
-        return tw.primitives.AttentionBackward(**descs, hint=self.forward.primitive_desc())
+        query, key, value, dst = (self.tensors[name].desc() for name in (*self.outputs, "diff_dst"))
+        return tw.primitives.AttentionBackward(query, key, value, dst, hint=self.forward.primitive_desc())
 
     def references_at(self, arrays: Arrays, where: tuple[slice, ...]) -> Mapping[str, Array]:
         """One head and a few rows at a time, as in the forward pass."""

@@ -60,7 +60,7 @@ class _Panel(Wide):
         for column in self._columns:  # dQ is a plain sum
             self.space.decay.at(column).store(jit.constant(1, f32, self.lanes))
         for row in loop(self.padded_rows):
-            self.sums.largest.at(row).store(self.places.of("lse", row).load())
+            self.sums.largest.at(row).store(self.places.of("lse", row).load(1))
             self._room.deltas.at(row).store(self._delta(row))
         self._pack(self, self._room.queries)
         self._pack(self._upstream, self._room.diff_outs)
