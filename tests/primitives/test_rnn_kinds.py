@@ -62,8 +62,10 @@ def test_both_passes_match_the_reference(algorithm, direction, lengths, options)
         algorithm, direction, inputs | ({"lengths": np.int32(lengths)} if lengths else {}), shapes
     )
     arrays = {name: guarded(array) for name, array in arrays.items()}
+    padded = arrays["src"].copy()
+    padded[2:, 1:] = np.nan if lengths else padded[2:, 1:]
     for pd in pds:
-        pd.create().execute(**{name: arrays[name] for name in pd.arguments})
+        pd.create().execute(**{name: arrays[name] for name in pd.arguments} | {"src": guarded(padded)})
         for name, exact in pd.spec.references(arrays).items():
             np.testing.assert_allclose(arrays[name], exact, rtol=1e-5, atol=1e-5, err_msg=name)
 

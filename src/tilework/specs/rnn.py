@@ -199,7 +199,7 @@ class RnnSpec(Spec):
     def kept(self, layer: int) -> dict[str, tuple[int, ...]]:
         """What each direction of a layer leaves in the workspace."""
         (steps, batch, _), (_, hidden, state, initial) = self["src"].shape, self.channels()
-        cell, shapes = self.cell, {"h": (steps + 1, batch, max(state, initial))}
+        cell, shapes = self.cell, dict[str, tuple[int, ...]](h=(steps + 1, batch, max(state, initial)))
         shapes["gates"] = steps, batch, len(cell.gates) + cell.is_linear_before_reset, hidden
         if cell.is_lstm:
             shapes["c"] = steps + 1, batch, hidden

@@ -170,7 +170,7 @@ class RecurrentForward(Forward):
             return (
                 own(*args, **keywords)
                 if lengths is None
-                else sequences.with_lengths(self.module, *args, lengths=lengths)
+                else sequences.with_lengths(self.module, lengths, *args)
             )
 
         return forward

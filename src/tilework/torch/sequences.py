@@ -28,7 +28,7 @@ def padded(call: Callable[..., Any], module: Any, x: Any, hx: Any) -> tuple[Any,
     return x._replace(data=pack_padded_sequence(y, lengths).data), state
 
 
-def with_lengths(module: Any, x: Tensor, hx: Any, lengths: Tensor) -> tuple[Tensor, Any]:
+def with_lengths(module: Any, lengths: Tensor, x: Tensor, hx: Any) -> tuple[Tensor, Any]:
     """The outputs are [time, batch, channels], whatever the module's order."""
     is_lstm = module.mode == "LSTM"
     if hx is None:

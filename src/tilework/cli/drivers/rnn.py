@@ -130,7 +130,7 @@ class QuantizedRecurrent(Recurrent):
             max(self.tensors[n].shape[2] for n in MATRICES[:2]),
         )
         scales = (1 + np.arange(math.prod(shape)) % 3) / (256 * math.sqrt(depth))
-        return np.float32(self._STEP if name == "src" else scales).reshape(shape)
+        return np.array(self._STEP if name == "src" else scales, np.float32).reshape(shape)
 
     def operands(self) -> Operands:
         operands = super().operands()
@@ -182,7 +182,7 @@ class RecurrentBackward(Backward):
         return operands
 
     def primitive_desc(self) -> PrimitiveDesc:
-        descs = {name: tensor.desc() for name, tensor in self.arguments.items() if name not in RESULTS}
+        descs: dict[str, Any] = {n: tensor.desc() for n, tensor in self.arguments.items() if n not in RESULTS}
         return tw.primitives.RnnBackward(**descs, hint=self.forward.primitive_desc())
 
     @property

@@ -92,6 +92,11 @@ class _Planner(Planner):
         spec = self.spec
         with self.scope():
             ways = [self._uses(layer, way, gradient) for way, gradient in enumerate(arriving)]
+            if layer == 0 and spec.has("lengths") and spec.has("diff_weights"):
+                for uses, source in zip(ways, sources, strict=True):
+                    uses["src"] = Use(self.readable(source, in_runs), "tnc")
+                    uses["live_src"] = Use(self.temporary(source.desc.shape, self.dot.a), "tnc")
+                sources = [uses["live_src"].tensor for uses in ways]
             script, descends = Backward(ways[0]).of(spec.cell), [not each for each in spec.ways]
             self.sweep(f"{spec.cell.algorithm}_backward", script, ways, descends, self.sizes(layer))
             for way, uses in enumerate(ways):

@@ -68,20 +68,23 @@ class Blocker(NamedTuple):
         product = stage.product
         return getattr(self.sizes.channels, product.depth) * product.terms if product else 0
 
-    def _vectors(self, stage: Stage) -> Int:
-        return self.blocks(stage) * (stage.product.column_gates if stage.product else 1)
+    def _vectors(self, stage: Stage, threads: Int = 1) -> Int:
+        """Of the thread that has most."""
+        return ceil_div(self.blocks(stage), threads) * (stage.product.column_gates if stage.product else 1)
 
-    def _weight_bytes(self, stages: Sequence[Stage]) -> Int:
+    def _weight_bytes(self, stages: Sequence[Stage], threads: Int = 1) -> Int:
         lane_bytes = self.target.lanes * self.dtype.itemsize
-        return sum(self._vectors(stage) * self._depth(stage) * lane_bytes for stage in stages)
+        return sum(self._vectors(stage, threads) * self._depth(stage) * lane_bytes for stage in stages)
 
-    def _arithmetic(self, stages: Sequence[Stage], rows: Int) -> Int:
-        each = (self._vectors(s) * (self._depth(s) // (2 * self.dot.depth) + _FORMULA_CYCLES) for s in stages)
-        return rows * sum(each)
+    def _arithmetic(self, stages: Sequence[Stage], rows: Int, threads: Int = 1) -> Int:
+        return rows * sum(
+            self._vectors(stage, threads) * (self._depth(stage) // (2 * self.dot.depth) + _FORMULA_CYCLES)
+            for stage in stages
+        )
 
     def cycles(self, stages: Sequence[Stage], rows: Int, threads: Int = 1) -> Int:
         """Reading the weights is mostly hidden behind the arithmetic, or the other way round."""
-        nbytes, arithmetic = self._weight_bytes(stages) // threads, self._arithmetic(stages, rows) // threads
+        nbytes, arithmetic = self._weight_bytes(stages, threads), self._arithmetic(stages, rows, threads)
         fits = nbytes <= jit.cache_sizes().l2 * 3 // 4
         reading = select(fits, nbytes // _L2_BYTES_PER_CYCLE, nbytes // _L3_BYTES_PER_CYCLE)
         return maximum(arithmetic, reading) + minimum(arithmetic, reading) // 4
@@ -107,7 +110,7 @@ class Blocker(NamedTuple):
         states = batch * sum(map(self._depth, script.turn)) * self.dot.a.itemsize
         meetings = len(script.turn) * _MEETING_CYCLES + states // _SHARED_BYTES_PER_CYCLE
         turn = self.cycles(script.turn, batch, shared) + select(shared > 1, meetings, 0)
-        is_apart = apart <= self.ways * (turn + batch * ahead // threads)
+        is_apart = apart <= self.ways * (turn + self._arithmetic(script.ahead, batch, threads))
         groups = select(is_apart, groups, ceil_div(maximum(batch, 1), MOST_TASK_ROWS * threads))
         stage_threads, rows = select(is_apart, 1, threads), maximum(ceil_div(batch, groups), 1)
 

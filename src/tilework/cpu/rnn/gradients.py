@@ -37,7 +37,9 @@ class Backward(Writer):
             *self.stage("initial", self._carry, diff_src_iter=self._carried),
             *self.stage("hidden", None, diff_src_iter_c=self.read("dc")),
         ]
-        return self.script(opening, (), turn(), closing)
+        # Zero gradients alone would let a NaN in the padding into those of the weights.
+        cleaning = self.stage("input", None, live_src=self.if_live(self.read("src"), 0))
+        return self.script(opening, (), [*turn(), *cleaning], closing)
 
     def _gate(self, letter: str) -> Expr:
         return self.read("gates", self._cell.gates.index(letter))

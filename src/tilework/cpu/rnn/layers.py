@@ -235,7 +235,7 @@ class Planner:
             return
         channels, target = sizes.pinned(shape.channels), self.target
         template = Problem(tuple(templates), Sizes(RUNTIME, RUNTIME, Channels._make([RUNTIME] * 4)))
-        masked = any(width % target.lanes for width in channels[1:])
+        masked = any(getattr(channels, stage.width) % target.lanes for stage in script.stages)
         ragged = any(depth % self.dot.depth for depth in channels)
         kernel = Sweep(
             f"{name}_{self.dtype}", target, self.dot, self.dtype, script, names, template, masked, ragged

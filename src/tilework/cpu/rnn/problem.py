@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
     @staticmethod
     def template(stages: int) -> "Job":
-        cut, parts = (kind._make([RUNTIME] * len(kind._fields)) for kind in (Cut, Sharing))
+        cut, parts = Cut._make([RUNTIME] * len(Cut._fields)), Sharing._make([RUNTIME] * len(Sharing._fields))
         return Job(ADDRESS, ADDRESS, parts, (cut,) * stages)
 
 

@@ -81,8 +81,8 @@ class _Multiplication:
         for start in loop(0, size, each):  # for so few, cheaper than a division
             last.value = start
         for passed in loop(0, size, each):
-            start = select(self._goes_back, last.value - passed, passed)
-            yield start, minimum(size - start, each)
+            first = select(self._goes_back, last.value - passed, passed)
+            yield first, minimum(size - first, each)
 
     def run(self) -> None:
         at, cut, task, gates = self._at, self._cut, self._task, self._product.column_gates

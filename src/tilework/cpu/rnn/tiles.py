@@ -35,7 +35,7 @@ def packed_layout(
     target: jit.Target, weights: MemoryDesc, has_gates: bool, transposed: bool = False
 ) -> MemoryDesc:
     """For weights [..., in, gates, out] or [..., in, out]. A `transposed` product sums over `out`."""
-    *outer, out = string.ascii_lowercase[: weights.ndim]
+    *outer, out = list(string.ascii_lowercase[: weights.ndim])
     inputs = outer.pop(-2 if has_gates else -1)
     summed, columns = (out, inputs) if transposed else (inputs, out)
     blocks = f"{target.lanes}{columns}{packed_depth(target, weights.dtype)}{summed}"

@@ -112,8 +112,8 @@ def layer(
     else:
         halves = [{role: t and build.narrow(t, 1, way, 1) for role, t in stacks.items()} for way in (0, 1)]
         pairs = (
-            recurrent(*each, shared | half, results)
-            for *each, half in zip(cells, DIRECTIONS, halves, strict=False)
+            recurrent(cells[way], one_way, shared | halves[way], results)
+            for way, one_way in enumerate(("left2right", "right2left"))
         )
         y, *finals = (
             build.concat(pair, 1 if index else 2) for index, pair in enumerate(zip(*pairs, strict=True))
