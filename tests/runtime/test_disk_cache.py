@@ -106,11 +106,11 @@ def test_processes_share_the_cache_while_some_are_killed_mid_write(tmp_path):
         import builtins, os, signal
         from tilework.runtime import disk_cache
 
-        def open_and_die(file, mode):
+        def open_and_die(file, mode, **options):
             if mode == "wb":
                 os.write(file, b"half an entry")
                 os.kill(os.getpid(), signal.SIGKILL)
-            return builtins.open(file, mode)
+            return builtins.open(file, mode, **options)
 
         def start(dies):
             if not (child := os.fork()):
