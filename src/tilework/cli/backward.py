@@ -81,7 +81,7 @@ class Backward(Problem):
 
         names = [name.removeprefix("diff_") for name in self.outputs]
         leaves = {name: tensors[name].detach().requires_grad_() for name in names}
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             results = [run() for run in self.forward.pytorch({**tensors, **leaves})]
         for result in results:
             result = result[0] if isinstance(result, tuple) else result

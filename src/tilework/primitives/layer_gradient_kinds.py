@@ -3,7 +3,7 @@
 `hint` is the forward descriptor. It gives the geometry, and the layouts of images that are left open.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tilework.errors import InvalidArguments
 from tilework.layout import MemoryDesc
@@ -36,18 +36,16 @@ class _Backward(PrimitiveDesc):
         if has_depthwise(hint.attr):
             raise InvalidArguments(f"{kind}: there is no backward pass through the depthwise post-op")
         forward = hint.spec
-        geometry = (
-            (forward.window, forward.groups, forward.algorithm)
-            if isinstance(forward, ConvolutionSpec)
-            else ()
-        )
+        geometry: list[Any] = []
+        if isinstance(forward, ConvolutionSpec):
+            geometry = [forward.window, forward.groups, forward.algorithm]
         spec = self._spec(attr, *geometry, **descs)
         for name, desc in spec.descs.items():
             image = hint.arg_desc(name.removeprefix("diff_"))
             is_alike = desc.ndim == image.ndim and all(map(agree, desc.shape, image.shape))
             if name.endswith(("src", "dst")) and not is_alike:
                 spec.fail(f"{name} must have the shape of the forward's {image}, got {desc}")
-        may_differ = bool(geometry) and str(geometry[-1]).startswith("winograd")
+        may_differ = isinstance(forward, ConvolutionSpec) and forward.algorithm.startswith("winograd")
         PrimitiveDesc.__init__(self, spec, engine, allow_empty or may_differ, hint)
         if may_differ and not self:  # Winograd's method suits some layers in one direction only
             PrimitiveDesc.__init__(self, self._spec(attr, *geometry[:-1], **descs), engine, allow_empty, hint)

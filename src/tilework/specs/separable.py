@@ -78,7 +78,7 @@ class SeparableSpec(Spec):
         last = {"src": between, "weights": op.weights, "bias": op.bias, "dst": dst}
         return (
             ConvolutionSpec(part(False), self.window, self.groups, self.algorithm, **first),
-            ConvolutionSpec(part(True), window, max(dst.shape[1], 1), **last),
+            ConvolutionSpec(part(True), window, max(dst.shape[1], 1), "auto", **last),
         )
 
     def names(self, position: int, stage: Spec) -> dict[str, str]:

@@ -143,7 +143,7 @@ class OneDnn(Peer):
 
 def _indices(problem: Problem) -> dict[str, int]:
     indices = (
-        {"src": _SRC, "weights": _WEIGHTS, "bias": _BIAS, "dst": _DST} | _OTHERS | problem.onednn_indices
+        {"src": _SRC, "weights": _WEIGHTS, "bias": _BIAS, "dst": _DST} | _OTHERS | {**problem.onednn_indices}
     )
     indices |= {f"diff_{name}": _DIFF + index for name, index in indices.items()}
     indices |= {"diff_scale": 255, "diff_shift": 256}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from tilework import jit
-from tilework.cpu.conv.layer import Layer
+from tilework.cpu.conv.layer import Layer, Phase
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types
 from tilework.cpu.tensors import Tensor
 from tilework.cpu.window import plan
@@ -157,29 +157,28 @@ def _check_transposed(spec: ConvolutionSpec, target: jit.Target) -> None:
         require(is_plain and plan.lane_axis(src, dst) == CHANNELS, "strides need channels-last images")
 
 
+def _in_phase(tensor: Tensor, shape: tuple[int, ...], phase: Phase) -> Tensor:
+    """The phase's part of a tensor that broadcasts to dst."""
+    if max(phase.spacing) == 1:
+        return tensor
+    desc, rank = tensor.desc.broadcast_to(shape), len(shape) - 2
+    along = list(zip(desc.strides[2:], phase.first[-rank:], phase.spacing[-rank:], strict=True))
+    sizes = *shape[:2], *(jit.known(axis.outputs) for axis in phase.axes[-rank:])
+    strides = *desc.strides[:2], *(stride * step for stride, _, step in along)
+    offset = desc.offset + sum(stride * start for stride, start, _ in along)
+    return tensor._replace(desc=MemoryDesc(sizes, desc.dtype, strides, offset=offset))
+
+
 def _phases(spec: ConvolutionSpec, whole: Work, target: jit.Target) -> Iterator[Work]:
     rank, shape, (weights,) = spec.window.rank, spec["dst"].shape, whole.own
-    pitches = spec["weights"].byte_strides[2:]
     for phase in Layer.of(spec, target).phases:
-        first, spacing, taps, axes = (along[-rank:] for along in phase)
-
-        def in_phase(tensor: Tensor) -> Tensor:
-            if max(spacing) == 1:  # noqa: B023
-                return tensor
-            desc = tensor.desc.broadcast_to(shape)
-            along = list(zip(desc.strides[2:], first, spacing, strict=True))  # noqa: B023
-            sizes = *shape[:2], *(axis.outputs for axis in axes)  # noqa: B023
-            strides = *desc.strides[:2], *(stride * step for stride, _, step in along)
-            offset = desc.offset + sum(stride * start for stride, start, _ in along)
-            return tensor._replace(desc=MemoryDesc(sizes, desc.dtype, strides, offset=offset))
-
-        places = list(zip(taps, pitches, strict=True))
+        places = list(zip(phase.taps[-rank:], spec["weights"].byte_strides[2:], strict=True))
         yield whole._replace(
-            rules=dict(enumerate((axis.as_slide() for axis in axes), start=2)),
-            dst=in_phase(whole.dst),
-            operands=[*map(in_phase, whole.operands)],
-            own=[weights._replace(start=weights.start + sum(each.start * pitch for each, pitch in places))],
-            pitches=(0, 0, *(each.step * pitch for each, pitch in places)),
+            rules=dict(enumerate((axis.as_slide() for axis in phase.axes[-rank:]), start=2)),
+            dst=_in_phase(whole.dst, shape, phase),
+            operands=[_in_phase(operand, shape, phase) for operand in whole.operands],
+            own=[weights._replace(start=weights.start + sum(taps.start * pitch for taps, pitch in places))],
+            pitches=(0, 0, *(taps.step * pitch for taps, pitch in places)),
         )
 
 

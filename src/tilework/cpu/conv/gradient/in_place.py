@@ -108,7 +108,8 @@ def _shapes(target: jit.Target, p: Problem, rows: int) -> Iterator[tuple[int, in
         for width in range(1, min(totals // height, _MOST_VECTORS) + 1) if rows % height == 0 else ():
             steps = ceil_div(outputs, width * target.lanes) * (p.taps * p.inputs // height)  # for each pixel
             dst, src = (
-                min(int(ceil_div(4 * n, steps * jit.CACHE_LINE)), _MOST_REQUESTS) for n in (outputs, inputs)
+                min(jit.known(ceil_div(4 * n, steps * jit.CACHE_LINE)), _MOST_REQUESTS)
+                for n in (outputs, inputs)
             )
             yield height, width, outputs % (width * target.lanes) != 0, (dst, src)
 
@@ -150,8 +151,9 @@ class Depthwise(InPlace):
         require(groups > 1 and fits, "no vector holds several whole groups")
         row, methods = p.axes[-1], []
         kernel, stride = jit.known(row.kernel), jit.known(row.stride)
-        for height, width, *rest in _shapes(target, p, taps):
-            methods.append(plain := cls(target, height, 1, width, *rest, (), 0, inputs, outputs))
+        for height, width, is_masked, requests in _shapes(target, p, taps):
+            plain = cls(target, height, 1, width, is_masked, requests, (), 0, inputs, outputs)
+            methods.append(plain)
             kept = tuple(tap for tap in range(height) if tap % kernel + stride < kernel)
             registers = (height + len(kept) + 1) * width + 2 + (outputs > 1)
             if row.dilation == 1 and height % kernel == 0 and registers <= target.registers:

@@ -25,7 +25,7 @@ def tile_for(target: jit.Target, size: Size, prefers_whole: bool = False) -> Siz
         height, width = tile
         step = 8 * max(height * width, height + width + 3, _BUSY) + 2 * width + height + 4
         if prefers_whole:
-            step += _RAGGED * ((size.rows % height != 0) + (size.columns % (width * target.lanes) != 0))
+            step += _RAGGED * (bool(size.rows % height) + bool(size.columns % (width * target.lanes)))
         return jit.known(ceil_div(size.rows, height) * ceil_div(size.columns, width * target.lanes)) * step
 
     widths = range(1, target.registers // 8 + 2)
