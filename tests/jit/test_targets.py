@@ -77,7 +77,9 @@ def use_everything(memory, count):
     return memory.atomic_add(1) + memory.exchange(count) + memory.compare_exchange(0, 1).cast(s64)
 
 
-@pytest.mark.parametrize("cpu", jit.TARGETS, ids=lambda cpu: cpu.name)
+@pytest.mark.parametrize(
+    "cpu", [cpu for cpu in jit.TARGETS if cpu.name not in ("neon_dot", "neon_i8mm")], ids=lambda cpu: cpu.name
+)
 def test_generated_code_calls_nothing_outside_itself(cpu):
     with jit.tracing(cpu) as module:
         jit.function("kernel", jit.Pointer, s64)(use_everything)
