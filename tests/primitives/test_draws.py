@@ -83,6 +83,15 @@ def test_stochastic_rounding_keeps_what_is_not_finite_and_follows_a_sum():
     np.testing.assert_array_equal(run(src=x, dst=np.ones(4, "f2")), x + 1)
 
 
+def test_a_mask_of_open_size_must_match_dst():
+    rows, x = MemoryDesc((tw.RUNTIME, 4), "f32"), np.ones((4, 4), "f4")
+    pd = Matmul(rows, MemoryDesc((4, 4), "f32"), rows, attr=tw.Attr(dropout=tw.Dropout(0.5, mask=True)))
+    run = pd.create().bind(src=x, weights=x, dst=x.copy(), dropout_seed=SEED)
+    np.testing.assert_array_equal(run(dropout_mask=(mask := np.empty((4, 4), "u1"))), mask * 8)
+    with pytest.raises(tw.InvalidArguments, match="dropout_mask must have the shape"):
+        run(dropout_mask=mask[:1])
+
+
 def test_refusals():
     x = MemoryDesc((4, 4), "f32")
     for make, message in [

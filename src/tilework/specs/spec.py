@@ -158,6 +158,8 @@ class Spec:
         """Raises unless the arguments fit each other."""
         for name in self.post_op_arguments:
             self.check_broadcast(name)
+        if "dropout_mask" in self.descs:
+            self.check_shape("dropout_mask", self["dst"].shape)
         for name, how in self.attr.quantization:
             self.check_shape(f"{name}_{how.field}", how.desc(self[name]).shape)
         for name, desc in self.descs.items():

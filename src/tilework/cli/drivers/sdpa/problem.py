@@ -169,7 +169,7 @@ class Sdpa(Problem):
         return Inputs(self.masking, self.softcap, **arrays)
 
     def _require_one_type(self) -> None:
-        if len({tensor.dtype for name, tensor in self.arguments.items() if name != "mask"}) > 1:
+        if len({tensor.dtype for name, tensor in self.arguments.items() if name not in ("mask", "lse")}) > 1:
             raise Unimplemented("no attention on mixed types")
         if self.is_quantized or self.tensors["query"].bits <= 8:
             raise Unimplemented("quantised attention is not asked of it")
