@@ -208,6 +208,8 @@ class NormBackward(Gradient):
         return type(self.forward).backward(**descs, hint=self.forward.primitive_desc())
 
     def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
+        if isinstance(self.forward, BatchNorm) and "scale" in self.arguments and len(self.outputs) == 1:
+            raise Unimplemented("with a scale, its primitive wants diff_scale")
         return [BACKWARD if len(self.outputs) > 1 else BACKWARD_DATA], super().onednn_parameters(dnnl)[1]
 
 

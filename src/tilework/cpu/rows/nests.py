@@ -26,10 +26,6 @@ _FIRST_LEVEL = 48 << 10  # bytes of cache
 # a division. That matters less the longer they are, and they must stay in the first-level cache.
 _ROWS_IN_FLIGHT = ((6, 8), (12, 4), (128, 2))
 _ROWS_MAPPED = ((6, 4),)  # with nothing to fold, one stream of addresses is best unless the loop would show
-_ROWS_SHARING = (
-    (32, 4),
-    (128, 2),
-)  # or unless they have several operands in common, which are then loaded once
 
 
 class Place(NamedTuple):
@@ -110,8 +106,7 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     if work.flight is Across:
         slots = next((n for n in range(_CHAINS, 1, -1) if rows > (n - 1) * target.lanes), 1)
         return slots, max(_CHAINS // slots, 1)
-    shared = sum(same(stride, 0) for stride in work.kept[-1].strides) if work.kept else 0
-    table = _ROWS_IN_FLIGHT if work.reduces else _ROWS_SHARING if shared > 2 else _ROWS_MAPPED
+    table = _ROWS_IN_FLIGHT if work.reduces else _ROWS_MAPPED
     wanted = next((slots for longest, slots in table if steps <= longest), 1)
     slots = min(wanted, target.registers // 4, target.lanes)
     while slots > rows:
@@ -147,14 +142,7 @@ def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> St
     is_short = runs is unit and steps <= _SHORT_ROW
     prefetches = _is_worth_prefetching(work, slots, target.lanes)
 
-    row = Row(
-        runs.size,
-        columns.size,
-        chains,
-        is_short,
-        prefetches,
-        work.outgrows_the_cache,
-    )
+    row = Row(runs.size, columns.size, chains, is_short, prefetches, work.outgrows_the_cache)
     nest = RowNest(tuple(axis.size for axis in outer), stack.size, row, views)
 
     def classify(view: View) -> View:
