@@ -12,7 +12,7 @@ from tilework import jit
 from tilework.cpu.window import taps
 from tilework.cpu.window.axes import lane_numbers, narrow
 from tilework.cpu.window.combining import TALLEST_ROLLED, pool, pooling_shape, tree
-from tilework.cpu.window.shapes import BAND_ROWS, rolling, rows_under_way, unrolled
+from tilework.cpu.window.shapes import BAND_ROWS, rolling, rows_under_way, unrolled, whole_vectors
 from tilework.cpu.window.taps import Read, Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.jit import Int, Value, Var
@@ -45,7 +45,7 @@ class Maximum:
             return pooling_shape(
                 template, target, target.lanes * 32 // _reading(template.src.dtype).dtype.bits
             )
-        if not unrolled(template.axes[-2]):
+        if not (across := unrolled(template.axes[-2])):
             return Shape(1, target.lanes)
         if (
             self._carries_indices(template)
@@ -54,7 +54,8 @@ class Maximum:
         ):
             columns = target.registers * 3 // 4 // (2 * rows_under_way(down))
             return Shape(max(columns, 2), target.lanes, BAND_ROWS)
-        return Shape(target.registers // 4, target.lanes)
+        vectors = whole_vectors(template, target.lanes, 4 if across.extent <= across.stride else 2)
+        return Shape(target.registers // 4 // vectors, target.lanes * vectors)
 
     def compute(self, band: Band) -> None:
         windows, reading = Windows(band), _reading(band.nest.src.dtype)
