@@ -153,6 +153,18 @@ def test_an_empty_batch_gives_zeros(rng, kind):
     assert not any(result.any() for result in results.values())
 
 
+def test_an_image_that_is_all_padding(rng):
+    layer = Layer(rng, "Convolution", (2, 4, 0), (3, 4, 1), padding=1)
+    assert layer.data()["diff_src"].shape == (2, 4, 0)
+    layer.assert_exact(layer.weights())
+
+
+def test_winograd_gives_way_where_it_suits_only_the_forward_pass():
+    src, weights, dst = (tw.MemoryDesc(shape, "f32") for shape in ((1, 4, 5), (4, 4, 6), (1, 4, 18)))
+    hint = primitives.Deconvolution(src, weights, dst, stride=3, algorithm="winograd")
+    assert not primitives.DeconvolutionBackwardData(src, weights, dst, hint=hint).impl_name.startswith("wino")
+
+
 def test_open_layouts_and_sizes(rng):
     image, weights = (
         tw.MemoryDesc((tw.RUNTIME, 17, 8, 7), "f32", "axb"),

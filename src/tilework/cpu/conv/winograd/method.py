@@ -143,6 +143,7 @@ def expected_patches(grid: Grid, batch: jit.Int, axes: tuple[Sweep, ...]) -> jit
 
 
 def methods(layer: Layer, target: jit.Target) -> list[Winograd]:
+    require(layer.phases, "there are no outputs")
     filter, (_, height, width) = layer.filter, layer.phases[0].axes
     require(layer.dot.total is f32, "sums of integers must be exact")
     require(filter.inputs and filter.outputs, "there are no channels")
