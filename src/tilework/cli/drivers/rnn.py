@@ -52,7 +52,6 @@ Flags = Annotated[str, syntax.one_of("O", "undef")]
 
 
 class Recurrent(Problem):
-    primitive = tw.primitives.Rnn
     streamed = "weights_iter"
     onednn_indices: ClassVar[Mapping[str, int]] = {
         "src_iter": 2,
@@ -83,6 +82,16 @@ class Recurrent(Problem):
     @property
     def grain(self) -> dict[str, int]:
         return self.tensors["dst"].whole(0, 1, 2)
+
+    def _attr(self) -> tw.Attr:
+        return tw.Attr()
+
+    def primitive_desc(self) -> PrimitiveDesc:
+        """benchdnn's lists serve all cells, and it skips what one cannot mean."""
+        descs: dict[str, Any] = {name: tensor.desc() for name, tensor in self.arguments.items()}
+        if "gru" in self.parameters["algorithm"] and descs["src_iter"].shape != descs["dst_iter"].shape:
+            raise Unimplemented("a GRU's state cannot change its size")
+        return tw.primitives.Rnn(**descs, **self.parameters, attr=self._attr())
 
     def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
         return _onednn_desc(self, dnnl, descs, None, attr)
@@ -139,11 +148,9 @@ class QuantizedRecurrent(Recurrent):
             operands[f"{name}_scales"].array[...] = self._scales(name)
         return operands
 
-    def primitive_desc(self) -> PrimitiveDesc:
+    def _attr(self) -> tw.Attr:
         scales = {name: tw.Scales(mask) for name, mask in self._masks.items()}
-        descs: dict[str, Any] = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        attr = tw.Attr(scales=scales, zero_points={"src": tw.ZeroPoints()})
-        return tw.primitives.Rnn(**descs, **self.parameters, attr=attr)
+        return tw.Attr(scales=scales, zero_points={"src": tw.ZeroPoints()})
 
     def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
         """Its scales are the reciprocals."""
