@@ -162,7 +162,7 @@ def test_an_image_that_is_all_padding(rng):
 def test_winograd_gives_way_where_it_suits_only_the_forward_pass():
     src, weights, dst = (tw.MemoryDesc(shape, "f32") for shape in ((1, 4, 5), (4, 4, 6), (1, 4, 18)))
     hint = primitives.Deconvolution(src, weights, dst, stride=3, algorithm="winograd")
-    assert not primitives.DeconvolutionBackwardData(src, weights, dst, hint=hint).impl_name.startswith("wino")
+    assert "winograd" not in primitives.DeconvolutionBackwardWeights(src, weights, dst, hint=hint).impl_name
 
 
 def test_open_layouts_and_sizes(rng):

@@ -82,6 +82,8 @@ class BackwardDataSpec(_Backward):
         return spec
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
+        if 0 in self["diff_src"].shape[2:]:  # which no deconvolution gives
+            return {"diff_src": np.zeros((len(arrays["diff_dst"]), *self["diff_src"].shape[1:]))}
         return {"diff_src": self.twin.reference({"src": arrays["diff_dst"], "weights": arrays["weights"]})}
 
 
