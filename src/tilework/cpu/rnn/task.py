@@ -75,7 +75,7 @@ class _Multiplication:
             return depth
         return select(counts.word(row + height).load() > counts.word(row).load(), depth, 0)
 
-    def _pieces(self, size: Int, each: Int) -> Iterator[tuple[Value, Value]]:
+    def _pieces(self, size: Int, each: Int) -> Iterator[tuple[Int, Int]]:
         """As `jit.blocks`, in this turn's order."""
         last = Var(0)
         for start in loop(0, size, each):  # for so few, cheaper than a division
