@@ -73,6 +73,10 @@ def test_bytes_sum_exactly(types, k):
     check(pd, -0.5)
 
 
+def test_pairs_of_columns_that_lie_side_by_side_are_all_read():
+    check(product(1, 6, 1, "s8 u4 s32"), -0.5)
+
+
 def test_sums_of_bytes_pass_what_f32_holds():
     a, b = np.full((1, 1027), 255, np.uint8), np.full((1027, 1), 127, np.int8)
     assert down(tw.matmul(up(a), up(b))).item() == 1027 * 255 * 127

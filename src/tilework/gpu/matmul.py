@@ -278,7 +278,7 @@ def _pairs(weights: Indexed) -> Indexed | None:
     if desc.dtype.bits != 4 or not axes[_N] or desc.offset % 2:
         return None
     *upper, (place, radix, stride, _) = axes[_N]
-    axes[_N] = tuple(digit._replace(place=digit.place // 2) for digit in upper)
+    axes[_N] = tuple(digit._replace(place=digit.place // 2, grain=1) for digit in upper)
     if (place, radix % 2, stride) != (1, 0, 1) or any(
         digit.stride % 2 for digits in axes for digit in digits
     ):
