@@ -76,7 +76,7 @@ CASES = {
     "int8": product(64, 4096, 256, "s8", "s8", "s32"),
     "int4": product(1, 4096, 4096, "bf16", "s4", "bf16", scales={"weights": tw.Scales(3, (128, 1), "bf16")}),
     "prefill": attention(4096, 4096, causal=True),
-    "decode": attention(1, 4096, mask=D((4096,), "bf16")),
+    "decode": attention(1, 4096, mask=D((4096,), "bf16"), causal="bottom_right", window=2048),
     "norm": (LayerNorm, (ROWS, ROWS), {"scale": D((4096,), "bf16")}),
     "transpose": (Reorder, (ROWS, D(ROWS.shape, "f32", "ba")), {}),
     "nibbles": (Reorder, (ROWS, D(ROWS.shape, "s4")), {}),

@@ -45,5 +45,6 @@ def test_kernels_compile_for_sm_90(tmp_path):
 
     assert not count(compiled["f32"][0], ("mma", "wgmma")), "strict f32 is rounded to tf32"
     assert not count(compiled["int4"][0], ("cvt.rn.f32.s", "cvt.rn.bf16.s")), "codes are converted one by one"
+    assert not count(compiled["prefill"][0], "fma"), "the highest score less the peak is not exactly 0"
     assert not any(count(kernel, ("atom", "red.")) for kernels in compiled.values() for kernel in kernels)
     assert count(compiled["norm"][0], "ld.global") == 4, "a row or its weights are read more than once"

@@ -66,7 +66,7 @@ class Launch:
                 grid=self.grid,
                 num_warps=self.kernel.warps,
                 num_stages=stages,
-                enable_fp_fusion=True,
+                enable_fp_fusion=False,  # fused, `a * b - max(a * b)` is not 0 at the maximum
                 enable_reflect_ftz=self.kernel.flushes,
             )
             if compiled.metadata.shared <= self.target.shared_bytes:

@@ -124,6 +124,8 @@ def _apply(OP: tl.constexpr, a, b, c):
         y = a - b
     elif OP == "mul":
         y = a * b
+    elif OP == "multiply_add" and a.dtype.is_floating():
+        y = tl.fma(a, b, c)
     elif OP == "multiply_add":
         y = a * b + c
     elif OP == "neg":

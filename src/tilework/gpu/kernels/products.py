@@ -135,7 +135,7 @@ def _add_block(sums, w, x, x_sums, count, of_w, of_x, GROUPED: tl.constexpr):
     if GROUPED and total.dtype == tl.int32:
         total += block
     elif GROUPED:
-        total += block.to(tl.float32) * of_x[0].to(tl.float32) * of_w[0].to(tl.float32)
+        total = tl.fma(block.to(tl.float32) * of_x[0].to(tl.float32), of_w[0].to(tl.float32), total)
     return total, w_sums
 
 
