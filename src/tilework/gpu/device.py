@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.gpu import launch, recipes
 from tilework.gpu.implementations import implementations
+from tilework.gpu.launch import VECTOR_BYTES
 from tilework.gpu.matmul import weights_layout
 from tilework.gpu.memory import DeviceMemory
 from tilework.gpu.target import OLDEST, Target
@@ -32,7 +34,12 @@ def cuda_target(index: int) -> Target:
     if index >= count:
         raise InvalidArguments(f"there is no GPU {index}: PyTorch finds {count}")
     found = torch.cuda.get_device_properties(index)
-    shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+    try:  # Triton builds its launcher when it is first asked
+        shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+    except (AssertionError, OSError, RuntimeError, subprocess.CalledProcessError) as reason:
+        raise Unimplemented(
+            f"the GPU engine needs a C compiler, Python's headers and libcuda for Triton's launcher: {reason}"
+        ) from reason
     target = Target(10 * found.major + found.minor, found.multi_processor_count, shared)
     if target.capability < OLDEST:
         raise Unimplemented(f"the GPU engine needs sm_{OLDEST} or later, but {found.name} is {target.name}")
@@ -90,7 +97,11 @@ class Device:
         if _is_aside.get():  # the caller may free a tensor at once, and its own stream would reuse it
             for tensor in owners:
                 tensor.record_stream(stream)
-        alignments = self.index, *[address % launch.VECTOR_BYTES for address in addresses.values()]
+        # By name, since calls that share a plan may give their arguments in any order.
+        alignments = (
+            self.index,
+            *[(name, at % VECTOR_BYTES) for name, at in addresses.items() if at % VECTOR_BYTES],
+        )
         launch.addresses.set(addresses)
         with torch.cuda.device(self.index):
             for step in steps:

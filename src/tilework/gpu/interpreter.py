@@ -26,6 +26,7 @@ from triton.runtime.jit import mangle_type
 from tilework.errors import InvalidArguments
 from tilework.gpu import launch
 from tilework.gpu.device import Device
+from tilework.gpu.memory import DeviceMemory
 from tilework.gpu.target import H100
 from tilework.runtime.engine import Event, Stream
 from tilework.runtime.steps import Step
@@ -126,6 +127,11 @@ class InterpretedDevice(Device):
 
     def own(self, tensor: Any) -> Any:
         return tensor.as_subclass(self._tensor_type)
+
+    def share(self, source: Any) -> DeviceMemory:
+        if isinstance(source, torch.Tensor) and source.is_cuda:  # whose address the host cannot follow
+            raise InvalidArguments("Triton's interpreter cannot read a CUDA tensor: unset TRITON_INTERPRET")
+        return super().share(source)
 
     def launch(self, steps: Sequence[Step], addresses: Mapping[str, int], owners: Sequence[Any]) -> None:
         launch.addresses.set(addresses)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from tilework.cpu.implementation import require
 from tilework.errors import Unimplemented
 from tilework.gpu.target import Target
 from tilework.layout import DataType, boolean, e8m0
@@ -17,6 +18,7 @@ from tilework.runtime.steps import Program, Step
 
 # Triton compiles a kernel for whether each pointer is a multiple of this.
 VECTOR_BYTES = 16
+_MOST_PROGRAMS = 2**31 - 1  # along a grid's first axis
 
 addresses: ContextVar[Mapping[str, int]] = ContextVar("addresses")  # of the running call's buffers
 
@@ -33,7 +35,8 @@ class Pointer:
         )
 
     def data_ptr(self) -> int:
-        return addresses.get()[self.buffer] + self.offset
+        start = addresses.get()[self.buffer]
+        return start and start + self.offset  # an empty tensor's is null, and Triton refuses other strays
 
 
 class Kernel(NamedTuple):
@@ -90,6 +93,7 @@ class Launch:
 
 
 def step(kernel: Kernel, target: Target, grid: Sequence[int], note: str, /, **arguments: Any) -> Step:
+    require(grid[0] <= _MOST_PROGRAMS, f"{kernel.name} would need more than {_MOST_PROGRAMS:,} programs")
     launch = Launch(kernel, target, grid, arguments)
     text = f"{note}; {'x'.join(map(str, grid))} programs of {kernel.warps} warps"
     return Step(cast(Program, launch), None, 0, explain=lambda threads: text)

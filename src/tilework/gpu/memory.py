@@ -170,3 +170,6 @@ def write_back(twin: DeviceMemory, memory: Memory) -> None:
             t.as_strided(sizes, strides, t.storage_offset() + first * width - low) for t in (target, source)
         )
         into.copy_(out_of)
+    if target.is_cuda:  # those copies ran on the other GPU's stream, which the call's event must cover
+        cuda = interop.loaded_torch().cuda
+        cuda.current_stream(twin.engine.index).wait_stream(cuda.current_stream(target.device))
