@@ -4,7 +4,7 @@ Matrix products, convolutions and attention are loops and packing around `contra
 instruction set, layout or fusion: those arrive as the dot step, the loaders and the epilogue.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol, Self
 
@@ -114,17 +114,29 @@ def packed_columns(dot: Dot, panel: View, depth: int) -> Loader:
     return load if depth == dot.depth else load_half
 
 
-def plain_columns(dot: Dot, b: Readable, width: Callable[[int], Int | None] = lambda vector: None) -> Loader:
-    """Vectors of a plain matrix, interleaved on the way. `width` gives the columns in a short vector."""
-    lanes = jit.target().lanes
+def plain_columns(
+    dot: Dot, b: Readable, width: Callable[[int], Int | None] = lambda vector: None, vectors: int = 0
+) -> Loader:
+    """Vectors of a plain matrix, interleaved on the way. `width` gives the columns in a short vector.
 
-    def load(k: Int, vector: int, count: Int | None) -> Value:
-        rows = []
+    A caller that asks for `vectors` of them in order gets bytes from loads of whole registers.
+    """
+    lanes, woven = jit.target().lanes, list[Value]()
+
+    def rows(k: Int, first: int, spanned: int, count: Int | None) -> Iterator[Value]:
+        last = width(first + spanned - 1)
+        columns = None if last is None else last + (spanned - 1) * lanes
         for offset in range(dot.depth):
             row = k + (offset if count is None else jit.minimum(count - 1, offset))
-            values = jit.convert(b.at(row, vector * lanes).load(lanes, width(vector)), dot.b)
-            rows.append(values if count is None else jit.select(jit.as_value(count) > offset, values, 0))
-        return jit.interleave(rows)
+            values = jit.convert(b.at(row, first * lanes).load(spanned * lanes, columns), dot.b)
+            yield values if count is None else jit.select(jit.as_value(count) > offset, values, 0)
+
+    def load(k: Int, vector: int, count: Int | None) -> Value:
+        if dot.depth < 4 or vector >= vectors // 4 * 4:
+            return jit.interleave([*rows(k, vector, 1, count)])
+        if vector % 4 == 0:
+            woven[:] = jit.weave_bytes([*rows(k, vector, 4, count)])
+        return woven[vector % 4]
 
     return load
 

@@ -4,10 +4,13 @@ Requests go out a few at a time between short runs of arithmetic. A long burst w
 miss queue, and stall it as surely as the misses themselves.
 """
 
+from typing import Literal
+
 from tilework import jit
 from tilework.jit import CACHE_LINE, Int, IntField, Pointer, PointerField, Var
 
 STREAM_AHEAD = 3072  # bytes: what one core has to have under way to read memory at full speed
+_TOGETHER = 4  # lines in a turn of the loop
 
 
 def streams(nbytes: int) -> bool:
@@ -38,24 +41,36 @@ class Cursor(jit.Record):
 
     def aim(self, start: Pointer, runs: Int, run_bytes: Int, run_stride: Int, turns: Int) -> None:
         """Spreads the runs over `turns` calls of `advance`. Misaligned ones reach into one more line."""
+        is_dense = (run_stride >= 0) & (run_stride < run_bytes + CACHE_LINE)
+        run_bytes += jit.select(is_dense, (runs - 1) * run_stride, 0)
+        runs, run_stride = jit.select(is_dense, 1, runs), jit.select(is_dense, 0, run_stride)
         misaligned = (start.address | run_stride) & CACHE_LINE - 1 != 0
         run_lines = jit.ceil_div(run_bytes, CACHE_LINE) + jit.select(misaligned, 1, 0)
         self.run, self.line, self.run_lines, self.run_stride = start, 0, run_lines, run_stride
-        self.left, self.pace = runs * run_lines, jit.ceil_div(runs * run_lines, turns)
+        pace = jit.ceil_div(runs * run_lines, turns)
+        self.left, self.pace = runs * run_lines, jit.select(is_dense, jit.round_up(pace, _TOGETHER), pace)
 
     def advance(self) -> None:
         """Asks for the next few lines, into the second-level cache."""
         count = jit.minimum(self.left, self.pace)
         with jit.when(count > 0):
-            run, line, run_lines, run_stride = Var(self.run), Var(self.line), self.run_lines, self.run_stride
-            is_passing = self.is_passing != 0
+            with jit.when(self.is_passing != 0):
+                self._ask(count, "passing")
+            with jit.otherwise():
+                self._ask(count, 2)
+            self.left -= count
+
+    def _ask(self, count: Int, level: Literal[2, "passing"]) -> None:
+        run, line, run_lines, run_stride = Var(self.run), Var(self.line), self.run_lines, self.run_stride
+        with jit.when(run_stride == 0):  # the only run, whose lines cost one instruction each
+            for first in jit.loop(line.value, line.value + count, _TOGETHER):
+                for offset in range(_TOGETHER):
+                    (run.value + first * CACHE_LINE + offset * CACHE_LINE).prefetch(level)
+            line.value += count
+        with jit.otherwise():
             for _ in jit.loop(count):
-                place = run.value + line.value * CACHE_LINE
-                with jit.when(is_passing):
-                    place.prefetch("passing")
-                with jit.otherwise():
-                    place.prefetch(level=2)
+                (run.value + line.value * CACHE_LINE).prefetch(level)
                 at_end = line.value + 1 == run_lines
                 line.value = jit.select(at_end, 0, line.value + 1)
                 run.value += jit.select(at_end, run_stride, 0)
-            self.run, self.line, self.left = run.value, line.value, self.left - count
+        self.run, self.line = run.value, line.value

@@ -56,6 +56,7 @@ from tilework.jit.vectors import (
     transpose,
     unweave,
     weave,
+    weave_bytes,
 )
 from tilework.jit.views import View, is_constant
 
@@ -155,5 +156,6 @@ __all__ = [
     "transpose",
     "unweave",
     "weave",
+    "weave_bytes",
     "when",
 ]

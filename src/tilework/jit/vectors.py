@@ -133,6 +133,16 @@ def weave(rows: Sequence[Value]) -> list[Value]:
     return [pick(rows, order[first : first + lanes]) for first in range(0, len(order), lanes)]
 
 
+def weave_bytes(rows: Sequence[Value]) -> list[Value]:
+    """`weave` of four registers of bytes. Their words first move to the 128 bits in which they are needed."""
+    lanes = rows[0].lanes // 4
+    if lanes > 4:
+        order = constants([at % 4 * (lanes // 4) + at // 4 for at in range(lanes)])
+        rows = [permute(row.bitcast(f32), order).bitcast(row.dtype) for row in rows]
+    halves = zip(_riffle(rows[0], rows[1], 1, 16), _riffle(rows[2], rows[3], 1, 16), strict=True)
+    return [vector for upper, lower in halves for vector in _riffle(upper, lower, 2, 16)]
+
+
 def unweave(vectors: Sequence[Value]) -> list[Value]:
     """The inverse of `weave`."""
     lanes, count = vectors[0].lanes, len(vectors)

@@ -20,6 +20,7 @@ from tilework.runtime.steps import Frame
 from tilework.ukernel.buffers import Block, Room
 
 _UNROLL = 2
+_STRETCH = 128  # values of k: a tile's rows of them take a small part of L1
 _FLIPPED_ZERO = -0x7F7F_7F80  # four bytes of 0x80
 
 
@@ -93,7 +94,7 @@ class Product:
             return columns - vector * lanes
 
         def multiply(a: View | None, start: Totals) -> Totals:
-            return contraction.contract(dot, start, self._terms(a, b, offsets, columns))
+            return contraction.contract(dot, start, self._terms(a, b, offsets, len(start), columns))
 
         (initial,) = contraction.zeros(dot, 1, width)
         if self._flips_a:  # what the flip adds to each sum is the product of a flipped row of zeros
@@ -111,12 +112,37 @@ class Product:
                 formula = COPY if self.output is None else self.output.formula
                 finish(dot, formula, results.at(row, column), multiply(views.a.at(row, 0), start), count)
 
-    def _terms(self, a: View | None, b: View, offsets: Pointer, columns: int) -> Iterator[Term]:
+    def _terms(self, a: View | None, b: View, offsets: Pointer, height: int, columns: int) -> Iterator[Term]:
         dot, k = self._dot, self.a.columns
         for pair in loop(0, 2 * self.batch_size, 2):
-            rows = self._rows(a and a._replace(base=a.base + offsets.word(pair).load()))
-            vectors = self._vectors(b._replace(base=b.base + offsets.word(pair + 1).load()), columns)
-            yield Term(rows, vectors, 0, k, dot.depth, ragged=k % dot.depth != 0, unroll=_UNROLL)
+            rows = a and a._replace(base=a.base + offsets.word(pair).load())
+            matrix = b._replace(base=b.base + offsets.word(pair + 1).load())
+            if rows and rows.dtype.is_float and rows.dtype is not dot.a:
+                yield from self._widened_terms(rows, matrix, height, columns)
+            else:
+                vectors = self._vectors(matrix, columns)
+                yield Term(self._rows(rows), vectors, 0, k, dot.depth, k % dot.depth != 0, _UNROLL)
+
+    def _widened_terms(self, a: View, b: View, height: int, columns: int) -> Iterator[Term]:
+        """A is converted by vectors, a stretch at a time: each broadcast would convert a single element."""
+        dot, lanes, k = self._dot, jit.target().lanes, self.a.columns
+        room = View(jit.stack(height * _STRETCH * 4), dot.a, (_STRETCH * 4, 4))
+        for first, length in jit.blocks(0, k, _STRETCH):
+            for at in loop(0, length, lanes):
+                for i in range(height):
+                    values = a.at(i, first + at).load(lanes, length - at if k % lanes else None)
+                    room.at(i, at).store(jit.convert(values, dot.a))
+
+            def word(at: Int, steps: int) -> Term:
+                """Within a word of B, each step's place is known."""
+                vectors = self._vectors(b.at((first + at) // self.depth, 0), columns)  # noqa: B023
+                return Term(contraction.broadcast_rows(dot, room.at(at)), vectors, 0, steps, 1, unroll=steps)
+
+            for at in loop(0, length & -self.depth, self.depth):
+                yield word(at, self.depth)
+            if k % self.depth:
+                with jit.when(length % self.depth != 0):
+                    yield word(length & -self.depth, k % self.depth)
 
     def _rows(self, a: View | None) -> Loader:
         if a is None:

@@ -52,7 +52,7 @@ def cycles(target: jit.Target, dot: jit.Dot, p: Product) -> Int:
     return product(p.batch) * (steps // 2 + item_bytes(p) // _BYTES_PER_CYCLE + 40)
 
 
-def _is_wide(p: Product) -> Truth:
+def is_wide(p: Product) -> Truth:
     """Whether the rows of a plain B lie so far apart that it streams well only a few rows at a time."""
     stride = jit.magnitude(p.views.b.strides[-2])
     return (stride > _ONE_STREAM) & (stride * p.k > jit.cache_sizes().l2 // 2)
@@ -65,9 +65,9 @@ def _kc(method: Method, p: Product) -> Int:
     itemsize = (method.dot.b if method.packs_b else p.views.b.dtype).itemsize
     most: Int = jit.cache_sizes().l2 // 4 // (method.nr * itemsize)
     if method.route is Route.DIRECT:
-        most = select(_is_wide(p), STREAMED_STEPS * method.stride, most)
+        most = select(is_wide(p), STREAMED_STEPS * method.stride, most)
     elif method.packs_b and method.template.views.b.is_contiguous:
-        most = select(_is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS, most)
+        most = select(is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS, most)
     elif not (method.packs_b or method.packs_a):  # one tile reads each panel only once
         most = select(p.m <= method.mr, maximum(p.k, 1), most)
     return maximum(round_up(ceil_div(p.k, maximum(ceil_div(p.k, most), 1)), _ANY_DEPTH), _ANY_DEPTH)
@@ -100,7 +100,7 @@ def block(method: Method, p: Product, available: Int) -> Blocking:
     batch_parts = minimum(wanted, product(p.batch))
     wanted, needed = ceil_div(wanted, batch_parts), ceil_div(threads, batch_parts)
     if method.template.views.b.is_contiguous:  # few and long stretches of each row
-        wanted = select(_is_wide(p) & (kc <= _WIDE_ROWS), needed, wanted)
+        wanted = select(is_wide(p) & (kc <= _WIDE_ROWS), needed, wanted)
     most_rows = maximum(p.m // least_rows, 1)
     # A small B costs nothing to share, and threads that own whole rows of C never write to one line.
     small_b = (p.k * p.n * p.views.b.dtype.itemsize <= l2 // 2) & (p.m >= p.n // 2)

@@ -13,7 +13,7 @@ from tilework.cpu.gemm.blocking import Blocking, Scratch
 from tilework.cpu.gemm.kernels import PACK_A, PACK_B, TILE_KINDS, TILES, UNPACK_C, Kernels
 from tilework.cpu.gemm.packing import Copy
 from tilework.cpu.gemm.product import Matrices, Product
-from tilework.cpu.gemm.routes import Method
+from tilework.cpu.gemm.routes import Method, Route
 from tilework.cpu.gemm.tiles import Block, within_panel
 from tilework.cpu.tensors import product, runs
 from tilework.jit import ADDRESS, Int, Pointer, Truth, Value, View, ceil_div, select, when
@@ -108,6 +108,8 @@ class Driver:
         height = method.height(width, p.m)
         masked, ragged = (select(size != 0, 1, 0) for size in (columns % method.unit, p.k % method.stride))
         streams = select(p.m <= method.mr, frame.streams, 0) if method.panels else 0
+        if method.route is Route.DIRECT:
+            streams = select(blocking.is_wide(p), 1, 0)
 
         def tiles(rows: Int, needed: Truth) -> Pointer:
             index: Int = 0

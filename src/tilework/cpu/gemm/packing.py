@@ -80,7 +80,7 @@ def _interleave(dot: Dot, depth: Int, columns: Int, source: View, panel: View) -
     widest = jit.known(panel.strides[0]) // panel.dtype.itemsize
 
     def whole_rows(k: Int, count: Int | None) -> None:
-        load = contraction.plain_columns(dot, source)
+        load = contraction.plain_columns(dot, source, vectors=widest // lanes)
         for vector in range(widest // lanes):
             panel.at(k, vector * lanes * dot.depth).store(load(k, vector, count))
 

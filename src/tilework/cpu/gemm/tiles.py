@@ -134,7 +134,7 @@ class OuterTiles(_Tiles):
     """Each register holds neighbouring columns of C: an element of A meets a vector of B."""
 
     panel_depth: int | None  # None if B is read where it lies
-    streams: bool  # whether its panels come from memory, and are read once
+    streams: bool  # whether B comes from memory: as panels that are read once, or as wide rows
 
     @property
     def name(self) -> str:
@@ -146,6 +146,8 @@ class OuterTiles(_Tiles):
         return self.width * jit.target().lanes
 
     def _cover(self, block: Block, first: Int = 0) -> None:
+        if self.masked:  # made here, the mask serves every step
+            jit.first_lanes(block.columns - (self.width - 1) * jit.target().lanes, jit.target().lanes)
         is_whole = not self.masked and jit.is_constant(block.partial.strides[-2], 4 * self._columns)
         if is_whole and (panels := jit.known(side_by_side(jit.target(), self.height))) > 1:
             first = block.columns // (panels * self._columns) * (panels * self._columns)
@@ -174,7 +176,8 @@ class OuterTiles(_Tiles):
         def b(k: Int, vector: int, left: Int | None) -> jit.Value:
             return loaders[vector // width](k, vector % width, left)
 
-        a, unroll = contraction.broadcast_rows(dot, block.views.a), 1 if self.panel_depth else STREAMED_STEPS
+        a = contraction.broadcast_rows(dot, block.views.a)
+        unroll = STREAMED_STEPS if self.streams and not self.panel_depth else 1
         turns = self._turns(block, a, b, dot.depth, unroll)
         totals = contraction.contract(dot, [[total.value for total in row] for row in start], turns)
 
@@ -192,7 +195,7 @@ class OuterTiles(_Tiles):
 
     def _vectors(self, b: View, count: Callable[[int], Int | None]) -> Loader:
         if not self.panel_depth:
-            return contraction.plain_columns(self.dot, b, count)
+            return contraction.plain_columns(self.dot, b, count, self.width)
         load = contraction.packed_columns(self.dot, within_panel(b), self.panel_depth)
         return _streamed(load, within_panel(b), self.panel_depth) if self.streams else load
 

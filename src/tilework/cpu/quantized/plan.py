@@ -69,9 +69,16 @@ def _width(spec: Spec, target: jit.Target) -> int:
     return codes.panel_width(target, weights.shape[-1], any(spans_of(spec)), _is_integer(spec))
 
 
+def _is_transposed(src: MemoryDesc, target: jit.Target) -> bool:
+    """Whether packing would gather rows that a reorder can move by whole vectors."""
+    is_turned = src.is_plain and src.strides[-1] not in (0, 1) and src.strides[-2] == 1
+    return is_turned and src.shape[-2] > target.lanes // 4 and src.shape[-1] > target.lanes // 4
+
+
 def accept(spec: Spec, target: jit.Target) -> Spec:
     """For src [..., M, K] and weights [..., K, N]."""
     _check_types(spec)
+    require(spec.is_runtime or not _is_transposed(spec["src"], target), "src is faster to transpose first")
     weights, spans = spec["weights"], dict(zip(PARAMETERS, spans_of(spec), strict=True))
 
     def in_panels(name: str) -> MemoryDesc:

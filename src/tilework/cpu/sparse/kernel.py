@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,6 +38,15 @@ def _below(index: Value, size: Int) -> Value:
 def _line(p: Product, pointers: View, index: Int) -> tuple[Value, Value]:
     start, stop = (_below(pointers.at(index + end).load(), p.stored + 1) for end in (0, 1))
     return start, stop
+
+
+def _turns(start: Value, stop: Value, unroll: int) -> Iterator[tuple[Value, int]]:
+    """Each place of a line, and its turn in a loop unrolled by a power of two."""
+    rest = start + (jit.maximum(stop - start, 0) & -unroll)
+    for place in jit.loop(start, rest, unroll):
+        yield from ((place + turn, turn) for turn in range(unroll))
+    for place in jit.loop(rest, stop) if unroll > 1 else ():
+        yield place, 0
 
 
 @dataclass(frozen=True)
@@ -111,20 +121,16 @@ class Multiply(PlainKernel):
 
     def _by_rows(self, p: Product, first: Int, last: Int) -> None:
         for row in jit.loop(first, last):
-            (start, stop), chains = _line(p, p.rows, row), [self._zeros() for _ in range(self.chains)]
-            rest = start + (jit.maximum(stop - start, 0) & -self.chains)
-            for place in jit.loop(start, rest, self.chains):
-                for turn, totals in enumerate(chains):
-                    self._add(p, totals, place + turn)
-            for place in jit.loop(rest, stop) if self.chains > 1 else ():
-                self._add(p, chains[0], place)
+            chains = [self._zeros() for _ in range(self.chains)]
+            for place, turn in _turns(*_line(p, p.rows, row), self.chains):
+                self._add(p, chains[turn], place)
             sums = [functools.reduce(operator.add, (t.value for t in ts)) for ts in zip(*chains, strict=True)]
             self._store(p, row, sums)
 
     def _by_columns(self, p: Product) -> None:
         for column in jit.loop(p.k):
-            b = self._load(p, p.b, column)
-            for place in jit.loop(*_line(p, p.columns, column)):
+            (start, stop), b = _line(p, p.columns, column), self._load(p, p.b, column)
+            for place, _ in _turns(start, stop, 4 if self.vectors == 1 else 1):
                 row = _below(p.rows.at(place).load(), p.m)
                 self._store(p, row, self._plus(p, self._load(p, p.c, row), place, b))
 
