@@ -34,7 +34,7 @@ def test_a_cap_gives_the_best_host_target_up_to_it():
 
 
 def test_an_unknown_cap_lists_the_choices():
-    with pytest.raises(InvalidArguments, match=r"'sse9'.*generic, neon, .*avx2"):
+    with pytest.raises(InvalidArguments, match=r"^set_max_isa: .*'sse9'.*generic, neon, .*avx2"):
         jit.cap_target("sse9")
 
 
@@ -42,6 +42,12 @@ def test_the_environment_sets_the_cap():
     program = "from tilework import jit; print(jit.current_target().name)"
     environment = {**os.environ, "TILEWORK_MAX_ISA": "generic"}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment).strip() == b"generic"
+
+
+def test_an_unknown_cap_in_the_environment_names_its_variable():
+    environment = {**os.environ, "TILEWORK_MAX_ISA": "sse9"}
+    child = subprocess.run([sys.executable, "-c", "import tilework"], env=environment, capture_output=True)
+    assert re.search(rb"InvalidArguments: TILEWORK_MAX_ISA: .*'sse9'", child.stderr)
 
 
 def test_caches_grow_with_their_level():

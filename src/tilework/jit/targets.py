@@ -59,15 +59,15 @@ def host_targets() -> tuple[Target, ...]:
     )
 
 
-def _best_up_to(name: str) -> Target:
+def _best_up_to(name: str, setting: str) -> Target:
     names = [target.name for target in TARGETS]
     cap = name.strip().lower() or names[-1]
     if cap not in names:
-        raise InvalidArguments(f"unknown instruction set {name!r}: choose from {', '.join(names)}")
+        raise InvalidArguments(f"{setting}: unknown instruction set {name!r}: choose from {', '.join(names)}")
     return [target for target in host_targets() if target in TARGETS[: names.index(cap) + 1]][-1]
 
 
-_current = _best_up_to(os.environ.get("TILEWORK_MAX_ISA", ""))
+_current = _best_up_to(os.environ.get("TILEWORK_MAX_ISA", ""), "TILEWORK_MAX_ISA")
 
 
 def current_target() -> Target:
@@ -77,4 +77,4 @@ def current_target() -> Target:
 
 def cap_target(name: str) -> None:
     global _current
-    _current = _best_up_to(name)
+    _current = _best_up_to(name, "set_max_isa")
