@@ -21,32 +21,46 @@ WIDE = os.environ.get("TILEWORK_SEEDS")
 SEEDS, SHAPES = (range(*map(int, WIDE.split(":"))), 60) if WIDE else ([0], 3)
 
 
+def conditions(seed):
+    """The target, the guarded side and the threads. Half of the seeds go to the best target."""
+    targets = jit.host_targets()[::-1]
+    lap, place = divmod(seed, 2 * len(targets))
+    return targets[max(place - len(targets), 0)], SIDES[(lap + place) % 2], 1 + (lap + place) % 3
+
+
+def test_seeds_bring_every_target_to_every_side_and_thread_count():
+    count = len(jit.host_targets()) * len(SIDES) * 3
+    assert len({conditions(seed) for seed in range(2 * count)}) == count
+
+
 @pytest.fixture
-def guards(monkeypatch, seed):
+def guards(monkeypatch, seed, set_threads):
+    target, side, threads = conditions(seed)
+
     def storage(shape, tensor):
-        data = guarded_bytes(math.prod(shape) * tensor.numpy_type.itemsize, SIDES[seed % 2])
+        data = guarded_bytes(math.prod(shape) * tensor.numpy_type.itemsize, side)
         return data.view(tensor.numpy_type).reshape(shape)
 
     def memory(*arguments, unguarded=ours._memory):
         made = unguarded(*arguments)
         if made.address == arguments[-1].bytes.ctypes.data:
             return made
-        data = guarded_bytes(made.desc.nbytes, SIDES[seed % 2])  # of a layout that the primitive chose
+        data = guarded_bytes(made.desc.nbytes, side)  # of a layout that the primitive chose
         data[:] = made.data
         return tw.Memory(made.desc, data)
 
     monkeypatch.setattr(operand, "_aligned", storage)
     monkeypatch.setattr(ours, "_memory", memory)
-    before, targets = jit.current_target(), jit.host_targets()[::-1]
-    tw.set_max_isa(targets[max(seed % (2 * len(targets)) - len(targets), 0)].name)
+    before = jit.current_target()
+    tw.set_max_isa(target.name)
+    set_threads(threads)
     yield
     tw.set_max_isa(before.name)
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 @pytest.mark.parametrize("seed", SEEDS)
-def test_problems_match_their_references(family, seed, guards, set_threads, record_property):
-    set_threads(1 + seed % 3)
+def test_problems_match_their_references(family, seed, guards, record_property):
     cases = read_cases(draw(family, seed, SHAPES))
     for case in cases:
         print("tilework check", case.driver, case)
