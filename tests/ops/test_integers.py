@@ -122,6 +122,6 @@ def test_the_largest_nibbles_do_not_overflow(integer_target, group_size):
 
 @pytest.mark.parametrize(("a_type", "b_type"), [(np.int8, np.uint8), (np.uint8, np.int8)])
 def test_packed_bytes_of_any_sign_are_exact(rng, integer_target, a_type, b_type):
-    a, b = rng.integers(0, 256, (2, 24, 70), np.uint8)
-    a, b = a.view(a_type), b.view(b_type)
-    np.testing.assert_array_equal(tw.linear(a, tw.pack(b)), a.astype(int) @ b.astype(int).T)
+    a, b = full_range(rng, a_type, 48, 70), full_range(rng, b_type, 24, 70)
+    for rows in a[:12], a:  # for many, weights may be widened beforehand
+        np.testing.assert_array_equal(tw.linear(rows, tw.pack(b)), rows.astype(int) @ b.astype(int).T)

@@ -141,7 +141,7 @@ class Squares(Registers):
         dot, row, b = self._dot, functools.cache(row), functools.cache(b)
         assert dot.square
         places = itertools.product(range(self._columns), range(0, self._rows, 2))
-        rows_wait = self._rows // 2 + 3 <= self._spare  # beside two vectors of B, and one zip of them
+        rows_wait = self._rows // 2 + 5 <= self._spare  # beside two vectors of B, their zips, and a load
         for j, i in places if rows_wait else sorted(places, key=lambda at: at[1]):
             if i + 1 == self._rows:
                 total = self._totals[i][j]

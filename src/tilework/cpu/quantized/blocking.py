@@ -43,8 +43,8 @@ def cycles(form: Form, p: Problem) -> Int:
 
 
 def expands(form: Form, m: Int) -> Truth:
-    """Whether codes are decoded once for all tiles. The integer dot step hardly needs them decoded."""
-    return not form.is_integer and m > _TILES_WORTH_EXPANDING * form.mr
+    """Whether codes are decoded once for all tiles. A dot step on bytes hardly needs them decoded."""
+    return form.dot.b.bits > 8 and m > _TILES_WORTH_EXPANDING * form.mr
 
 
 def _kc(form: Form, p: Problem) -> Int:

@@ -99,17 +99,18 @@ class PanelKernel:
         phases = range(codes.phases(form.dot, form.codes))
 
         def steps_of_word(k: Int) -> list[Callable[[int], Value]]:
-            words = [codes.load_words(form, panel, k, j) for j in range(self.width)]
-            return [functools.partial(lambda p, j: decode(words[j], j, p), phase) for phase in phases]
+            words = functools.cache(lambda j: codes.load_words(form, panel, k, j))  # late, or they spill
+            return [functools.partial(lambda p, j: decode(words(j), j, p), phase) for phase in phases]
 
         return self._turns(first, stop, steps_of_word)
 
     def _turns(
         self, first: Int, stop: Int, steps_of_word: Callable[[Int], list[Callable[[int], Value]]]
     ) -> Steps:
-        """A turn takes one word, or two where a dot step gains from seeing its neighbour."""
+        """A turn takes one word, or two where they share a row's load or a short tile's increments."""
         form, word = self.form, codes.per_word(self.form.codes)
-        if form.target.multiplies_by_lane and form.dot.is_single and codes.phases(form.dot, form.codes) == 1:
+        pairs_pay = form.target.multiplies_by_lane or (form.target.lanes == 8 and form.is_integer)
+        if pairs_pay and form.dot.is_single and codes.phases(form.dot, form.codes) == 1:
             start, first = first, first + (stop - first) // (2 * word) * (2 * word)
             for k in loop(start, first, 2 * word):
                 yield k, steps_of_word(k) + steps_of_word(k + word)
