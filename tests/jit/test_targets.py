@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,12 @@ def test_an_unknown_cap_in_the_environment_names_its_variable():
     environment = {**os.environ, "TILEWORK_MAX_ISA": "sse9"}
     child = subprocess.run([sys.executable, "-c", "import tilework"], env=environment, capture_output=True)
     assert re.search(rb"InvalidArguments: TILEWORK_MAX_ISA: .*'sse9'", child.stderr)
+
+
+def test_kernel_bodies_ask_for_no_feature_by_name():
+    features = {f'.has("{feature}"' for target in jit.TARGETS for feature in target.features}
+    bodies = {path: path.read_text("utf-8") for path in Path(jit.__file__).parents[1].glob("cpu/**/*.py")}
+    assert bodies and [path for path, text in bodies.items() if any(each in text for each in features)] == []
 
 
 def test_caches_grow_with_their_level():

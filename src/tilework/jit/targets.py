@@ -28,6 +28,11 @@ class Target(NamedTuple):
         """Whether a dot step can take one lane of a register as if it were in all of them."""
         return self.has("neon")
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether loads and stores of any type can leave lanes out at no cost."""
+        return self.has("avx512bw")
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

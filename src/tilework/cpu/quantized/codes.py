@@ -95,7 +95,7 @@ def _bytes(form: Form, words: Value, vector: int, phase: int) -> Value:
 def _real(codes: DataType, words: Value, index: int, zero_point: Value | None) -> Value:
     """Code `index` of each word, less its zero point, as an f32."""
     first, bits = index * codes.bits, codes.bits
-    if codes is f4_e2m1 and jit.target().has("avx2") and words.lanes == len(_F4_MAGNITUDES):
+    if codes is f4_e2m1 and words.lanes == len(_F4_MAGNITUDES):
         # The whole code goes on top, to set the sign. The table undoes its other three bits.
         table = jit.constants(_F4_MAGNITUDES, f32).bitcast(s32) ^ jit.constants([*range(8)]) << 28
         code = words.logical_shift(first)

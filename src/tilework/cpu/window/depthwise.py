@@ -125,7 +125,8 @@ def _choose_dot(spec: ConvolutionSpec, target: jit.Target) -> Dot:
     dot, across = jit.choose_dot(target, spec["src"].dtype, spec["weights"].dtype), spec.window.axes[-1]
     by_channels = plan.lane_axis(spec["src"], spec["dst"]) == CHANNELS and CHANNELS not in _rules(spec)
     has_offsets = any(name in spec.descs for name in _ZERO_POINTS)
-    if target.has("avx512vnni") and dot.depth > 1 and by_channels and not has_offsets and across.kernel > 1:
+    is_one_instruction = dot.depth > 1 and dot.is_single
+    if is_one_instruction and target.has_masks and by_channels and not has_offsets and across.kernel > 1:
         return dot
     return jit.FLOAT_DOT if spec["src"].dtype.is_float or spec.window.taps <= _EXACT_IN_F32 else _INTEGER_DOT
 

@@ -208,7 +208,7 @@ def _step(
     while by_channels and type(outputs) is int and lanes > 4 and 2 * outputs <= lanes:
         lanes //= 2
     whole = by_channels and outputs % lanes == 0
-    if by_channels and axes[-1].is_plain and type(outputs) is int and not target.has("avx512bw"):
+    if by_channels and axes[-1].is_plain and type(outputs) is int and not target.has_masks:
         # Without masks, a short vector is far quicker to move if its length is compiled in.
         template = template._replace(axes=(*template.axes[:-1], template.axes[-1]._replace(outputs=outputs)))
     streams = rows > 1 and example(jit.known(footprint(nest))) > jit.cache_sizes().l3 * 3 // 4

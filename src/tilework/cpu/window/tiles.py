@@ -58,7 +58,7 @@ class Band(NamedTuple):
         for lane in jit.loop(*self.lanes, lanes):
             tile = Tile(self.nest, self.formula, self.row, self.column, width, lane, lanes)
             edge = tile if self.is_whole else tile._replace(left=axis.outputs - lane)
-            if jit.target().has("avx512bw") or (self.is_whole and axis.is_plain):  # masks cost nothing
+            if jit.target().has_masks or (self.is_whole and axis.is_plain):
                 yield edge
                 continue
             with jit.when(axis.is_interior(lane, lanes)):
