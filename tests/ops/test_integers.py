@@ -43,6 +43,12 @@ def test_a_transposed_output_keeps_the_signs_apart(rng, columns):
     np.testing.assert_array_equal(tw.matmul(a, b, out=np.empty((columns, 4), np.int32).T), a.astype(int) @ b)
 
 
+@pytest.mark.parametrize("rows", [1, 21])
+def test_plain_bytes_are_interleaved_by_whole_registers(integer_target, rng, rows):
+    a, b = full_range(rng, np.uint8, 23, rows), full_range(rng, np.int8, 23, 127)
+    np.testing.assert_array_equal(tw.matmul(guarded(a).T, guarded(b)), a.T.astype(int) @ b)
+
+
 def test_packed_integer_weights(rng):
     x, w, bias = (
         full_range(rng, np.int8, 1, 32),

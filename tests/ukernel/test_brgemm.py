@@ -74,6 +74,13 @@ def test_sizes_around_the_tiles(rng, sizes, types):
     np.testing.assert_array_equal(Brgemm(*arguments).execute(*buffers, c), expected)
 
 
+@pytest.mark.parametrize("k", [1, 128, 259])
+def test_a_that_is_widened_in_stretches(rng, k):
+    arguments, buffers, expected = problem(rng, 7, 20, k, 2, "f16", "f16")
+    c, _ = padded(np.full(expected.shape, 99), F32)
+    np.testing.assert_array_equal(Brgemm(*arguments).execute(*buffers, c), expected)
+
+
 def test_sums_do_not_saturate_at_16_bits(target):
     a, b, c = np.full(2, 255, np.uint8), np.array([127, 127, 0, 0], np.int8), np.zeros(1, np.int32)
     assert Brgemm(1, 1, 2, 1, 2, 1, 1, "u8", "s8").execute(a, b, [(0, 0)], c)[0] == 64770

@@ -56,9 +56,11 @@ class _Check(PlainKernel):
         """Leaves the culprit a mark, and one of the indices that are wrong."""
         (view,), culprit, lanes = part.views, part.extras[1], jit.target().lanes // 2
         least, size = Bounds(*part.extras[0])
+        span = jit.as_value(size - least).cast(u64)
+        jit.splat(span, lanes)  # made here, it serves every vector
 
         def is_wrong(index: Value) -> Value:
-            return (index.cast(s64) - least).cast(u64) >= jit.as_value(size - least).cast(u64)
+            return (index.cast(s64) - least).cast(u64) >= span
 
         def look(line: View, first: Int, width: Int | None) -> None:
             seen.value |= is_wrong(line.at(first).load(lanes, width))
@@ -114,9 +116,12 @@ class _Walk(PlainKernel):
             if self._by_rows:
                 self._move_row(walked, _moved(table, _offset(indices, part.extras)), part.columns)
             else:  # one at a time: neighbours may name the same element, and gather instructions are slow
-                for column in jit.loop(part.columns):
-                    offset = _offset([view.at(column) for view in indices], part.extras)
-                    self._move(walked.at(column), _moved(table.at(column), offset), 1, None)
+
+                def move(column: Int, _: Int | None) -> None:
+                    offset = _offset([view.at(column) for view in indices], part.extras)  # noqa: B023
+                    self._move(walked.at(column), _moved(table.at(column), offset), 1, None)  # noqa: B023
+
+                blocks.spans(part.columns, 1, move, unroll=4)
 
     def _move_row(self, walked: View, found: View, columns: Int) -> None:
         lanes = jit.target().lanes * 32 // max(walked.dtype.bits, found.dtype.bits)

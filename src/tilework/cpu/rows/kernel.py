@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilework import forking, jit
 from tilework.cpu import sharing
-from tilework.cpu.rows.flights import Flight
+from tilework.cpu.rows.flights import Across, Flight
 from tilework.cpu.rows.method import Method, is_per_row
 from tilework.cpu.rows.sweeps import Row, Sweeps
 from tilework.cpu.tensors import product
@@ -20,6 +20,7 @@ from tilework.layout import RUNTIME, DataType
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 
 _CYCLES_PER_PASS = 8  # for each slot, to enter a sweep and fold its accumulator
+_IN_STEP, _FLIGHTS_APART = 512, 2  # steps of a sweep, and the flights that each thread then has at least
 ROWS_IN_A_SUM = 32  # their partial sums then add a few percent to the traffic
 
 _method_for = functools.lru_cache(512)(Method)  # each new shape asks again
@@ -81,10 +82,13 @@ class RowKernel(PlainKernel):
         return flights * self.slots * (steps * per_step + _CYCLES_PER_PASS * len(self._method.passes))
 
     def _threads(self, nest: RowNest, lanes: int, available: Int) -> Int:
-        flights, _ = self._counts(nest, lanes)
-        return jit.minimum(
-            sharing.threads_for(self._cycles(nest, lanes), available), jit.ceil_div(flights, self._together)
-        )
+        flights, steps = self._counts(nest, lanes)
+        most = jit.ceil_div(flights, self._together)
+        if self.flight is Across and not is_per_row(self.template.views[0]):
+            # Neighbouring flights write to the same lines, and short ones do so at the same moment.
+            stacks = product(nest.outer)
+            most = jit.select(steps <= _IN_STEP, jit.maximum(most // _FLIGHTS_APART, stacks), most)
+        return jit.minimum(sharing.threads_for(self._cycles(nest, lanes), available), most)
 
     def _kept_bytes(self, nest: RowNest, lanes: int, threads: Int) -> Int:
         """The room that one thread has for what it keeps from one pass for another."""

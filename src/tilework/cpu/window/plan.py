@@ -208,8 +208,9 @@ def _step(
     while by_channels and type(outputs) is int and lanes > 4 and 2 * outputs <= lanes:
         lanes //= 2
     whole = by_channels and outputs % lanes == 0
-    if by_channels and axes[-1].is_plain and type(outputs) is int and not target.has_masks:
-        # Without masks, a short vector is far quicker to move if its length is compiled in.
+    is_fixed = by_channels and axes[-1].is_plain and type(outputs) is int
+    if is_fixed and (outputs <= lanes or not target.has_masks):
+        # A lone tile needs no loop. Without masks, a short vector is far quicker if its length is known.
         template = template._replace(axes=(*template.axes[:-1], template.axes[-1]._replace(outputs=outputs)))
     streams = rows > 1 and example(jit.known(footprint(nest))) > jit.cache_sizes().l3 * 3 // 4
     shape = Shape(widest, lanes, rows // 2 if streams else rows, streams, period)

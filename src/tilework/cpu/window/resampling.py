@@ -51,8 +51,10 @@ class _Interpolation:
         if not template.axes[-1].is_plain:
             return Shape(4, target.lanes)  # the columns share the positions of the lanes
         lanes = target.lanes * (4 // template.src.dtype.itemsize if self.algorithm == "nearest" else 1)
-        if 0 <= jit.known(template.src.strides[-2]) <= 2 * lanes * template.src.dtype.itemsize:
-            return Shape(4, 2 * lanes)  # few channels leave too little work for a loop
+        pixel = jit.known(template.src.strides[-2])
+        for vectors in (2, 4) if target.has_masks else (2,):
+            if 0 <= pixel <= vectors * lanes * template.src.dtype.itemsize:
+                return Shape(8 // vectors, vectors * lanes)  # few channels leave too little work for a loop
         return Shape(2, lanes * whole_vectors(template, lanes))
 
     def _samples(self, nest: Nest, axis: int, output: Int, lanes: int = 1) -> list[Sample]:

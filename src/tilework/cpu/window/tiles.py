@@ -55,6 +55,9 @@ class Band(NamedTuple):
     def tiles(self) -> Iterator[Tile]:
         """Loops over the vectors of the first row."""
         axis, (width, lanes, *_) = self.nest.axes[-1], self.shape
+        if isinstance(axis.outputs, int) and axis.outputs <= lanes and jit.target().has_masks:
+            yield Tile(self.nest, self.formula, self.row, self.column, width, 0, lanes, axis.outputs)
+            return
         for lane in jit.loop(*self.lanes, lanes):
             tile = Tile(self.nest, self.formula, self.row, self.column, width, lane, lanes)
             edge = tile if self.is_whole else tile._replace(left=axis.outputs - lane)
