@@ -92,6 +92,16 @@ def test_masks_lengths_and_a_soft_cap():
     assert not found["diff_key"][0, :, 201:].any()
 
 
+def test_rows_whose_every_key_has_a_large_finite_mask():
+    """Scores are quarters, which f32 and the reference's f64 both keep beside -1e6 and lose beside -1e30."""
+    arrays, mask = drawn(2, 2, 2, 15, 250), np.zeros((2, 1, 15, 250), "f4")
+    for name in ("query", "key"):
+        arrays[name] = arrays[name].round()
+    mask[0, ..., :100] = lowest = np.finfo("f4").min
+    mask[0, 0, :4], mask[1, 0, 9] = np.array([[lowest], [-1e30], [-np.inf], [-1e6]]), -1e4
+    check(arrays | {"mask": mask}, scale=0.25)
+
+
 def test_a_boolean_mask():
     check(drawn(2, 2, 1, 5, 30) | {"mask": np.random.default_rng(1).random((2, 1, 1, 30)) < 0.7})
 

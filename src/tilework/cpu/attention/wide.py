@@ -77,7 +77,7 @@ class Wide(Form):
                     place = self.space.scores.at(key, column)
                     place.store(softmax.capped(self.problem, place.load(self.lanes)))
         self.mask(bias, count)
-        self._weigh(count)
+        self.weigh(count)
         self.gather(values, count)
 
     def mask(self, bias: Bias, count: Int) -> None:
@@ -185,7 +185,7 @@ class Wide(Form):
                 )
                 place.store(jit.select(is_seen, place.load(self.lanes), softmax.MASKED))
 
-    def _weigh(self, count: Int) -> None:
+    def weigh(self, count: Int) -> None:
         """Turns scores into weights, relative to the largest score so far."""
         dot, lanes, space, sums = self.dot, self.lanes, self.space, self.sums
         before = {column: sums.largest.at(column).load(lanes) for column in self._columns}

@@ -6,6 +6,9 @@ With P for the weights, and D for the dropout:
 
 The scores and dQ are the two products of a forward pass whose values are K, and dO @ V^T is the first of
 another. Only the two that sum over rows need a tile of their own.
+
+P is exp(scores - lse). But a large lse has lost the logarithm of the sum to rounding, as where all of a row's
+keys have a mask of -1e9. A panel with such a row first finds its largest scores and its sums again.
 """
 
 from __future__ import annotations
@@ -26,9 +29,10 @@ from tilework.cpu.attention.task import add_keys
 from tilework.cpu.attention.wide import Wide
 from tilework.cpu.contraction import Term
 from tilework.jit import Int, Pointer, Value, Var, View, loop
-from tilework.layout import f32
+from tilework.layout import boolean, f32
 
 _MOST_HEIGHT = 8  # which divides the usual lengths
+_COARSE_LSE = 64.0  # below it, rounding changes a weight by at most 2^-19 of itself
 
 
 class Task(NamedTuple):
@@ -57,13 +61,27 @@ class _Panel(Wide):
     def begin(self) -> None:
         super().begin()
         self._upstream.begin()
-        for column in self._columns:  # dQ is a plain sum
-            self.space.decay.at(column).store(jit.constant(1, f32, self.lanes))
         for row in loop(self.padded_rows):
-            self.sums.largest.at(row).store(self.places.of("lse", row).load(1))
             self._room.deltas.at(row).store(self._delta(row))
         self._pack(self, self._room.queries)
         self._pack(self._upstream, self._room.diff_outs)
+
+    def add_all_keys(self, summaries: Pointer) -> None:
+        """Both passes are one loop, so that the scores and the masks are compiled once."""
+        lanes, sums, is_coarse = self.lanes, self.sums, Var(jit.constant(False, boolean))
+        for row in loop(self.padded_rows):
+            lse = self.places.of("lse", row).load()
+            sums.largest.at(row).store(lse)
+            is_coarse.value |= (abs(lse) >= _COARSE_LSE) & (lse != softmax.MASKED)
+        for column in self._columns:
+            largest = sums.largest.at(column)
+            largest.store(jit.select(is_coarse.value, softmax.MASKED, largest.load(lanes)))
+            sums.weight.at(column).store(jit.splat((~is_coarse.value).cast(f32), lanes))
+        for turn in loop(jit.select(is_coarse.value, 0, 1), 2):
+            self._only_sums = turn == 0
+            for column in self._columns:  # dQ is a plain sum
+                self.space.decay.at(column).store(jit.constant(1, f32, lanes))
+            add_keys(self, 0, 1, summaries)
 
     def end(self, is_result: Value) -> None:
         """Rows that met no block have no totals, and a weight of zero makes them empty."""
@@ -96,6 +114,12 @@ class _Panel(Wide):
         if self.problem.softcap is not None:
             self._cap(count)
         self.mask(bias, count)
+        with jit.when(self._only_sums):
+            self.weigh(count)
+        with jit.otherwise():
+            self._add_gradients(keys, values, count, bias)
+
+    def _add_gradients(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
         self._upstream.score(values, None, count)
         self._differentiate(count)
         self._add_over_rows(
@@ -121,10 +145,13 @@ class _Panel(Wide):
         origins = {
             column: softmax.origin(self.sums.largest.at(column).load(lanes)) for column in self._columns
         }
+        sums = {column: self.sums.weight.at(column).load(lanes) for column in self._columns}
+        shares = {column: jit.select(total == 0, 0.0, 1.0 / total) for column, total in sums.items()}
         deltas = {column: room.deltas.at(column).load(lanes) for column in self._columns}
 
         def differentiate(key: Int, column: int) -> tuple[Value, Value]:
-            weights = kept = softmax.weight(self.space.scores.at(key, column).load(lanes), origins[column])
+            scores = self.space.scores.at(key, column).load(lanes)
+            weights = kept = softmax.weight(scores, origins[column]) * shares[column]
             of_weights = self._upstream.space.scores.at(key, column).load(lanes)
             if self.dropping:
                 kept, of_weights = self.dropping(weights, key, column), self.dropping(of_weights, key, column)
@@ -197,5 +224,5 @@ class PanelKernel:
             task = jit.fetch(self.template, arguments)
             panel = _Panel(self.shape, self.size, task)
             panel.begin()
-            add_keys(panel, 0, 1, task.summaries)
+            panel.add_all_keys(task.summaries)
             panel.end(jit.as_value(1) == 1)
