@@ -83,6 +83,14 @@ def test_stochastic_rounding_keeps_what_is_not_finite_and_follows_a_sum():
     np.testing.assert_array_equal(run(src=x, dst=np.ones(4, "f2")), x + 1)
 
 
+def test_stochastic_rounding_makes_no_overflow_and_nothing_of_almost_nothing():
+    x = np.repeat(np.array([[450], [-450], [1e-30], [-1e-30]], "f4"), 2**19, axis=1)
+    descs = MemoryDesc(x.shape, "f32"), MemoryDesc(x.shape, "f8_e4m3")
+    run = Reorder(*descs, tw.Attr(rounding={"dst": "stochastic"})).create().bind(rounding_seed=SEED)
+    found = run(src=x, dst=np.empty(x.shape, ml_dtypes.float8_e4m3fn)).astype("f4")
+    assert (found == [[448], [-448], [0], [0]]).all()
+
+
 def test_a_mask_of_open_size_must_match_dst():
     rows, x = MemoryDesc((tw.RUNTIME, 4), "f32"), np.ones((4, 4), "f4")
     pd = Matmul(rows, MemoryDesc((4, 4), "f32"), rows, attr=tw.Attr(dropout=tw.Dropout(0.5, mask=True)))

@@ -43,6 +43,7 @@ from tilework.specs.spec import Spec
 
 # The least normal number of each type, and the distance from 1 to the next.
 _SPACINGS = {bf16: (2**-126, 2**-7), f16: (2**-14, 2**-10), f8_e4m3: (2**-6, 2**-3), f8_e5m2: (2**-14, 2**-2)}
+_LARGEST = {bf16: 255 * 2**120, f16: 65504, f8_e4m3: 448, f8_e5m2: 57344}
 
 
 class _Job(NamedTuple):
@@ -101,14 +102,14 @@ def _draw_step(source: Source, threshold: int | None, output: Tensor, target: ji
 
 def _rounded(dtype: DataType) -> Expr:
     """Operand 0 as one of its two neighbours in `dtype`, chosen by operand 1, a draw read as s16."""
-    x, chance = expr.operand(0), expr.operand(1) * (1 / OUTCOMES) + 0.5
-    spacing = expr.constant(1)
+    x, chance = expr.operand(0), expr.operand(1) * (1 / OUTCOMES) + (0.5 + 0.5 / OUTCOMES)
+    spacing, largest = expr.constant(1), float(_LARGEST.get(dtype, 2**31))
     if dtype.is_float:
         least, step = _SPACINGS[dtype]
         spacing = expr.apply("max", expr.apply("binade", x), least) * step
     below = expr.apply("floor", x / spacing)
     nearby = expr.where(x / spacing - below > chance, below + 1, below) * spacing
-    return expr.where(expr.apply("isinf", x), x, nearby)
+    return expr.where(expr.apply("abs", x) > largest, x, nearby)  # there one neighbour is an overflow
 
 
 class _Plain(NamedTuple):
