@@ -17,10 +17,19 @@ D = tw.MemoryDesc
 ROUNDING = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3, "f8_e4m3": 0.07, "f8_e5m2": 0.13}
 
 
+def place(values, desc, engine=GPU):
+    """Memory that holds the values. NumPy lays out what it can, which is faster than interpreting."""
+    if not (desc.is_plain and desc.size) or desc.dtype.bits < 8:
+        return tw.reorder(values, tw.Memory(desc, engine=engine))
+    staged = tw.Memory(desc)
+    staged.numpy()[...] = values
+    return tw.Memory(desc, engine.device.upload(staged.data))
+
+
 def up(array, engine=GPU):
     """A tensor on the GPU, with the array's strides if they are dense."""
     desc = tw.Memory.from_array(array).desc
-    return tw.reorder(array, tw.Memory(desc.with_layout(desc.tag), engine=engine)).tensor()
+    return place(array, desc.with_layout(desc.tag), engine).tensor()
 
 
 def down(item):
@@ -54,7 +63,7 @@ def check(pd, tolerance=0.0, **given):
     """Runs a primitive on sample values, compares dst with the float64 reference, and gives its arguments."""
     primitive, spec = pd.create(), pd.spec
     values = {name: sample(name, desc) for name, desc in spec.descs.items()} | given
-    arguments = primitive.make_arguments(**values)
+    arguments = primitive.make_arguments() | {name: place(values[name], spec[name]) for name in values}
     primitive.execute(**arguments).wait()
     dtype, got = spec["dst"].dtype, down(arguments["dst"])
     expected = np.broadcast_to(spec.reference(values), got.shape)

@@ -11,10 +11,11 @@ import tilework as tw
 import tilework.gpu
 from tilework.cli import app
 from tilework.gpu.device import cuda_target
-from tilework.primitives import Convolution, Eltwise, Matmul, Reorder
+from tilework.primitives import Convolution, Eltwise, EltwiseBackward, Matmul, Reorder
 
 CPU = tw.Engine()
 X = normal(4, 6)
+SQUARE = D((4, 4), "f32")
 
 
 def test_asking_without_the_extra_names_what_is_missing(monkeypatch):
@@ -90,13 +91,18 @@ def test_mixing_devices_names_the_arguments():
         lambda x: tw.sum(x),
         lambda x: tw.concat([x, x]),
         lambda x: tw.pack(x),
+        lambda x: tw.attention(x, x, x, offsets=[0, 1, 4]),
+        lambda x: tw.lstm(x[None], [[x, x[:, :1]]]),
+        lambda x: Matmul(tw.SparseDesc((4, 4), "f32", "csr", 4), SQUARE, SQUARE, engine=GPU),
+        lambda x: Reorder(SQUARE, SQUARE, tw.Attr(rounding={"dst": "stochastic"}), engine=GPU),
+        lambda x: EltwiseBackward(SQUARE, SQUARE, SQUARE, hint=Eltwise(SQUARE, SQUARE, "relu"), engine=GPU),
         lambda x: tw.KVCache().append(x[None, None], x[None, None]),
         lambda x: tw.fuse(lambda y: tw.relu(y) + 1)(x),
         lambda x: tw.fuse(lambda y: tw.linear(X, y))(tw.Memory.from_array(x)),
     ],
 )
 def test_all_else_is_refused(call):
-    with pytest.raises(tw.Unimplemented, match="GPU"):
+    with pytest.raises(tw.Unimplemented, match=r"GPU|draws no random numbers"):
         call(up(X))
 
 
