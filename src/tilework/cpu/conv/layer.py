@@ -54,6 +54,7 @@ class Layer(NamedTuple):
     dot: Dot
     offsets_by_channel: bool  # whether the zero points of src differ
     sums_src: bool  # whether the weights have zero points, which multiply the sum of each window
+    copies_src: bool  # whether src is in a layout that no method reads in place
 
     @classmethod
     def of(cls, spec: ConvolutionSpec, target: jit.Target) -> Layer:
@@ -77,6 +78,7 @@ class Layer(NamedTuple):
             _dot(spec, target),
             offsets_by_channel="src_zero_points" in spec.descs and spec["src_zero_points"].size > 1,
             sums_src="weights_zero_points" in spec.descs or (dtype is u8 and not src.dtype.is_float),
+            copies_src=not (src.is_any or (src.is_plain and (src.shape[1] == 1 or src.strides[1] == 1))),
         )
 
     def pixels(self, phase: Phase) -> int:

@@ -56,7 +56,7 @@ class Rows(NamedTuple):
 def most_per_block(count: Int, panels: Int, threads: Int) -> Int:
     """Threads that cannot share the panels evenly share the rows too, even if blocks get short."""
     is_uneven = (panels % threads != 0) & (panels < 4 * threads)
-    return select(is_uneven, ceil_div(count, jit.maximum(ceil_div(threads, panels), 2)), count)
+    return select(is_uneven, ceil_div(count, jit.maximum(threads // panels, 2)), count)
 
 
 def odd_lines(nbytes: Int) -> Int:

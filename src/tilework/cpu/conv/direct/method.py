@@ -24,6 +24,8 @@ from tilework.layout import DataType, MemoryDesc, s8, u8
 from tilework.runtime.steps import Step, program
 
 _TALLEST = 10  # each row takes a general register for its address
+_COPIED_BYTES_PER_CYCLE = 12  # of src, to write out its padding
+_HANDOVER_CYCLES = 40_000  # for the further steps, whose lines then pass from one core to another
 _FEW_CHANNELS = 16  # with more, a tap is long enough to hide the start of the next
 
 
@@ -102,6 +104,10 @@ class Direct:
             arithmetic = layer.pixels(phase) * (vectors * steps * step) // (4 * height * width)
             weight_bytes = self.elements(filter, phase.kernel) * self.dot.b.itemsize
             total += cycles_with_weights(arithmetic, weight_bytes)
+        if any(map(any, self.margins(layer))) and not layer.copies_src:
+            image = math.prod(jit.known(axis.inputs) for axis in layer.phases[0].axes)
+            nbytes = layer.batch * image * filter.inputs * self.dot.a.itemsize
+            total += nbytes // _COPIED_BYTES_PER_CYCLE + jit.known(jit.minimum(total // 4, _HANDOVER_CYCLES))
         return total
 
     def _tallest(self, sums_src: bool) -> int:

@@ -133,21 +133,21 @@ class Driver:
     def _live_point_bytes(self) -> Int:
         return odd_lines(self._live_channels * self.panels.columns * 4) if self.is_live else 0
 
-    def _units(self, p: Problem) -> Int:
+    def units(self, p: Problem) -> Int:
         return p.groups * self.panels.number(p.outputs)
 
     def cycles(self, p: Problem) -> Int:
-        steps = self.grid.points * self._units(p) * self._panel_bytes(p) // (4 * self.target.lanes)
+        steps = self.grid.points * self.units(p) * self._panel_bytes(p) // (4 * self.target.lanes)
         return self.grid.patches(p.batch, p.axes) * (steps // 2)
 
     def cut(self, p: Problem, available: Int) -> tuple[Rows, Int]:
         """The farther away the weights are, the more tiles must share each pass over them."""
         caches, patches = jit.cache_sizes(), self.grid.patches(p.batch, p.axes)
         threads = sharing.threads_for(self.cycles(p), available)
-        weights = self.grid.weights * self._units(p) * self._panel_bytes(p)
+        weights = self.grid.weights * self.units(p) * self._panel_bytes(p)
         tiles = jit.select(weights <= caches.l2 * 2 // 3, 2, jit.select(weights <= caches.l3 // 2, 4, 8))
         tiles = LIVE_TILES if self.is_live else tiles
-        most = most_per_block(patches, self._units(p), threads)
+        most = most_per_block(patches, self.units(p), threads)
         return Rows.cut(patches, self._tallest, jit.minimum(tiles * self._tallest, most), threads), threads
 
     def _workspace(self, p: Problem, rows: Rows) -> _Workspace:
@@ -190,7 +190,7 @@ class Driver:
             for thread in jit.loop(threads):
                 self._own(job, thread).store(-1)
 
-            @frame.parallel(rows.blocks * self._units(p), threads, template, job)
+            @frame.parallel(rows.blocks * self.units(p), threads, template, job)
             def convolve(job: _Job, task: Value, thread: Value) -> None:
                 self._run_task(job, task, thread)
 
@@ -200,7 +200,7 @@ class Driver:
 
     def _run_task(self, job: _Job, task: Value, thread: Value) -> None:
         p, form, own = job.problem, self._block(self.template), self._own(job, thread)
-        panels, units, space = self.panels.number(p.outputs), self._units(p), self._workspace(p, job.rows)
+        panels, units, space = self.panels.number(p.outputs), self.units(p), self._workspace(p, job.rows)
         unit, panel, panel_bytes = task % units, task % panels, self._panel_bytes(p)
         first, group = panel * self.panels.columns, unit // panels
         taps, weights = p.weights, form.weights.filled(own + space.weights, self._live_point_bytes)

@@ -124,7 +124,8 @@ class Winograd:
             return (
                 f"F({height.outputs}x{width.outputs}, {height.kernel}x{width.kernel}) "
                 f"at {grid.points} points, tiles of {rows.height} patches by {self.panels.columns} channels; "
-                f"{rows.count} patches in {rows.blocks} blocks on {threads} of {available} threads"
+                f"{rows.count} patches and their channels in {rows.blocks}x{driver.units(p)} tasks "
+                f"on {threads} of {available} threads"
                 f"{', transforming the weights' * self.is_live}"
             )
 
