@@ -3,6 +3,7 @@ import gc
 import inspect
 import io
 import pickle
+import time
 import warnings
 import weakref
 from collections import UserDict
@@ -15,6 +16,7 @@ from tiny import assert_close
 from torch import nn
 
 import tilework as tw
+from tilework.runtime import threads
 from tilework.torch import compare, optimize, report
 
 
@@ -229,6 +231,15 @@ def test_pytorch_s_own_transformer_and_lstm():
     assert not report(fast).fallbacks
     model = nn.LSTM(8, 4, batch_first=True)
     assert_close(optimize(model)(x), model(x))
+
+
+def test_only_generated_code_counts_as_native(monkeypatch):
+    fast, x, ticks = optimize(mlp()), torch.randn(3, 64), [0]
+    fast(x)
+    monkeypatch.setattr(time, "perf_counter", lambda: ticks[0])
+    monkeypatch.setattr(threads, "get_num_threads", lambda: ticks.insert(0, ticks[0] + 1) or 1)
+    fast(x)
+    assert ticks[0] and report(fast).native_share == 0
 
 
 def test_concurrent_callers():

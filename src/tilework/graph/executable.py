@@ -161,18 +161,22 @@ class Run(NamedTuple):
         addresses: Sequence[int],
         allocate: Allocate = allocator.Block,
         timings: list[Timing] | None = None,
-    ) -> None:
-        """Runs on the inputs' and outputs' `addresses`. With `timings` it notes each step's time."""
-        executable, tail = self.executable, self.tail
+    ) -> float:
+        """Runs on the inputs' and outputs' `addresses`, and gives the seconds spent in generated code.
+
+        With `timings` it notes each step's time there instead.
+        """
+        executable, tail, seconds = self.executable, self.tail, 0.0
         block = allocate(tail[0])
         slots = array("q", addresses)
         slots.extend((block.address, tail.buffer_info()[0] + tail.itemsize))
         slots += tail
         for segment in executable.segments:
             if timings is None:
-                self._run(segment, slots, allocate)
+                seconds += self._run(segment, slots, allocate)
             else:
                 timings += self._timed(segment, slots, allocate)
+        return seconds
 
     def _timed(self, segment: Segment | Callback, slots: array[int], allocate: Allocate) -> list[Timing]:
         if isinstance(segment, Callback):
@@ -211,7 +215,7 @@ class Run(NamedTuple):
             found.append(steps.Step(program, leaves, value(item.step.cycles), complaint=complaint))
         return found
 
-    def _run(self, segment: Segment | Callback, slots: array[int], allocate: Allocate) -> None:
+    def _run(self, segment: Segment | Callback, slots: array[int], allocate: Allocate) -> float:
         if isinstance(segment, Callback):
             value = sizes.Assumptions(self.symbols).value
             inputs, outputs = (
@@ -219,7 +223,7 @@ class Run(NamedTuple):
                 for tensors in (segment.inputs, segment.outputs)
             )
             segment.function(inputs, outputs, value)
-            return
+            return 0
         entry, for_each, clock = gate.table_runner()
         start, frame = slots.buffer_info()[0], len(slots) - _FRAME_WORDS
         slots[frame + _STEP], slots[frame + _FOR_EACH], slots[frame + _CLOCK] = 0, for_each, clock
@@ -229,7 +233,13 @@ class Run(NamedTuple):
         )
         slots[frame + _IS_SUPPLIED], slots[frame + _SCRATCH_SIZE] = allocate is not allocator.Block, 0
         run, table = _run_table(entry, segment.holds_team), segment.table.buffer_info()[0]
-        while status := run(table, start, start + frame * slots.itemsize):
+        frame_address, seconds = start + frame * slots.itemsize, 0.0
+        while True:
+            started = time.perf_counter()
+            status = run(table, start, frame_address)
+            seconds += time.perf_counter() - started
+            if not status:
+                return seconds
             if status == steps.NEEDS_SCRATCH and slots[frame + _IS_SUPPLIED]:
                 scratch = allocate(nbytes := slots[frame + _REQUEST])
                 slots[frame + _SCRATCH], slots[frame + _SCRATCH_SIZE] = scratch.address, nbytes

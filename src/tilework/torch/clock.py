@@ -6,13 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Clock:
-    segments: float = 0  # seconds in graphs, their fallbacks included
-    fallbacks: float = 0
+    native: float = 0  # seconds in generated code
     depth: int = 0  # of calls of optimised modules within each other
-
-    @property
-    def native(self) -> float:
-        return self.segments - self.fallbacks
 
 
 class _Thread(threading.local):

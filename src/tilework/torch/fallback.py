@@ -1,7 +1,6 @@
 """An operator that has no translation, run by PyTorch between two native segments."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from tilework.graph.nodes import Node, Type, Values
 from tilework.graph.ops.host import Host
 from tilework.graph.ops.leaves import Pick
 from tilework.layout import boolean, sizes
-from tilework.torch import clock, symbols
+from tilework.torch import symbols
 from tilework.torch.tensors import Tensor, as_tensor
 
 
@@ -35,7 +34,7 @@ def in_pytorch(
     are_contiguous = [_is_contiguous(x.meta["val"]) for leaf, x in traced if isinstance(leaf, Node)]
 
     def run(arrays: Sequence[Values], outputs: Sequence[Values], value: Callable[[int], int]) -> None:
-        started, given = time.perf_counter(), zip(map(as_tensor, arrays), are_contiguous, strict=False)
+        given = zip(map(as_tensor, arrays), are_contiguous, strict=False)
         tensors = (x.contiguous() if is_contiguous else x for x, is_contiguous in given)
         filled = [next(tensors) if x is Node else value(x) if sizes.is_symbolic(x) else x for x in others]
         args, keywords = pytree.tree_unflatten(filled, structure)
@@ -48,7 +47,6 @@ def in_pytorch(
             for output, result in zip(outputs, results, strict=False):
                 if result is not None:  # as is a workspace that only training needs
                     as_tensor(output).copy_(result)
-        clock.thread.clock.fallbacks += time.perf_counter() - started
 
     results = [type for type in types if type]
     node = Host(str(operator), reason, run, results or [Type((0,), boolean)])(*inputs, *after)

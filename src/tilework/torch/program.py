@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -143,9 +142,7 @@ class Program:
         outputs = [allocate() for allocate in prepared.allocations]
         addresses += [output.data_ptr() for output in outputs]
         addresses += [0] * (len(prepared.plan.outputs) - len(outputs))  # effects are empty
-        started = time.perf_counter()
-        prepared.plan.run(addresses)
-        clock.thread.clock.segments += time.perf_counter() - started
+        clock.thread.clock.native += prepared.plan.run(addresses)
         return self.results.assemble(arguments, outputs, prepared.numbers)
 
     def tensors(self, arguments: Sequence[Any]) -> list[Tensor]:
