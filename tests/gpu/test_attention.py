@@ -85,3 +85,9 @@ def test_quantised_keys_and_values():
     scales = {name: tw.Scales(15, (16,)) for name in ("key", "value")}
     attr = tw.Attr(scales=scales | {"dst": 0}, zero_points={"key": tw.ZeroPoints(3, dtype="u8")})
     check(attention((4, 2), 1, 40, "f32", (32, 32), kv="u4", attr=attr), 1e-4)
+
+
+def test_packed_sequences_are_refused():
+    x = up(normal(1, 1, 4, 8))
+    with pytest.raises(tw.Unimplemented, match="no offsets on a GPU"):
+        tw.attention(x, x, x, offsets=[0, 1, 4])

@@ -8,6 +8,7 @@ from ops.samples import BF16, F32, assert_same_bits, nans
 import tilework as tw
 from tilework import MemoryDesc
 from tilework.specs.attention import AttentionSpec
+from tilework.specs.attention_backward import AttentionBackwardSpec
 
 
 def packed(rng, tokens, dtype=F32):
@@ -52,3 +53,16 @@ def test_each_sequence_gives_what_it_does_alone(dtype, is_masked, options):
 def test_wrong_offsets_are_refused(options, message):
     with pytest.raises(tw.InvalidArguments, match=message):
         tw.attention(*packed(np.random.default_rng(0), 16), **options)
+
+
+def test_more_offsets_than_memory_holds_are_refused():
+    with pytest.raises(tw.OutOfMemory):
+        tw.attention(*packed(np.random.default_rng(0), 16), offsets=np.broadcast_to(np.int32(0), 1 << 60))
+
+
+def test_there_is_no_backward_pass():
+    x, lse = MemoryDesc((1, 2, 4, 8), "f32"), MemoryDesc((1, 2, 4), "f32")
+    descs = dict.fromkeys(("query", "key", "value", "dst"), x)
+    forward = AttentionSpec(None, False, None, None, None, **descs, lse=lse, offsets=MemoryDesc((3,), "s32"))
+    with pytest.raises(tw.InvalidArguments, match="offsets"):
+        AttentionBackwardSpec.after(forward, None, **{f"diff_{name}": x for name in descs}).validate()

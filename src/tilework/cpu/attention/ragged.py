@@ -14,6 +14,8 @@ from tilework.jit import ADDRESS, Int, Pointer, Value, Var, View, loop, when
 from tilework.layout import RUNTIME, s64
 from tilework.runtime.steps import Frame
 
+_BEYOND_MEMORY = 1 << 56  # broadcast offsets may be so many that their bytes would overflow
+
 
 class Sequences(NamedTuple):
     whole: Problem  # all tokens as one sequence, but with a mask for each
@@ -120,7 +122,7 @@ class RaggedAttention:
 
 
 def _offsets_bytes(s: Sequences) -> Int:
-    return jit.round_up((s.size + 1) * jit.WORD, jit.CACHE_LINE)
+    return jit.round_up((jit.minimum(s.size, _BEYOND_MEMORY) + 1) * jit.WORD, jit.CACHE_LINE)
 
 
 def _checked(s: Sequences, frame: Frame) -> Sequences:
