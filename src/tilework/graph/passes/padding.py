@@ -151,7 +151,8 @@ class _Packer:
         started = self._started(old)
         if packed := started or (source and self._continued(old, source)):
             self.packed[old] = packed
-            if not started and self._may_mask(old, packed.axis):
+            # Padded places get their own embeddings too, for a model that mixes those of neighbours.
+            if isinstance(old.op, Gather) if started else self._may_mask(old, packed.axis):
                 self.masked.add(old)
             else:
                 node = self.unpack(packed, old.shape)
