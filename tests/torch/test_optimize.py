@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import gc
 import inspect
 import io
@@ -167,6 +168,88 @@ def test_changes_after_the_first_call_are_followed():
     assert_close(fast(x), x.softmax(1))
 
 
+def test_one_change_after_another_is_followed():
+    def model():
+        return nn.Sequential(nn.Sequential(nn.Tanh(), nn.Sigmoid(), nn.Softplus(), nn.Tanh()))
+
+    changes = [
+        lambda each: each[0].pop(0),
+        lambda each: each[0].pop(0),
+        lambda each: each[0].append(nn.Sequential(nn.Tanh())),
+        lambda each: each[0][-1].append(nn.Sigmoid()),
+        lambda each: each[0][-1]._modules.clear(),
+    ]
+    fast, eager, x = optimize(model()), model(), torch.randn(3)
+    for change in changes:
+        change(fast), change(eager)
+        assert_close(fast(x), eager(x))
+
+
+def test_data_that_is_assigned_is_a_new_snapshot():
+    model, x = mlp(), torch.randn(3, 64)
+    fast = optimize(model)
+    fast(x)
+    fast[3].weight.data = model[3].weight.data = torch.randn(8, 96)
+    assert_close([fast(x), fast[3].weight + 0], [model(x), model[3].weight])
+    assert_close(fast.bfloat16().state_dict(), model.bfloat16().state_dict(), 0)
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def test_a_setting_of_a_pipeline_s_stage_is_followed():
+    fast, x = optimize(nn.Sequential(Calls(torch.sin))), torch.randn(3)
+    fast(x)
+    fast[0].function = torch.cos
+    assert_close(fast(x), x.cos())
+
+
+def test_results_that_are_views_follow_an_argument_of_any_strides():
+    model, x = Calls(lambda x: (x.flatten(), x.contiguous())), torch.randn(4, 4)
+    fast = optimize(model)
+    for each in (x.T, x, x[1:, ::2]):
+        assert_close(found := fast(each), model(each))
+        assert found[1].is_contiguous()
+    assert fast(x)[0].data_ptr() == x.data_ptr() and not report(fast).fallbacks
+
+
+def test_the_sign_of_a_zero_tells_calls_apart():
+    fast, x = optimize(Calls(torch.div)), torch.ones(3)
+    assert_close([fast(x, 0.0), fast(x, -0.0)], [x / 0.0, x / -0.0])
+
+
+@dataclasses.dataclass(slots=True)
+class Doubled:
+    value: torch.Tensor
+
+    def __post_init__(self):
+        self.value = self.value * 2
+
+
+def test_a_dataclass_is_constructed_once():
+    fast, x = optimize(Calls(lambda given: Doubled(given.value + 1))), torch.randn(3)
+    assert_close(fast(Doubled(x)).value, (x * 2 + 1) * 2)
+    assert not report(fast).fallbacks
+
+
+def test_changes_inside_arguments_reach_the_caller():
+    x = torch.randn(3)
+    optimize(Calls(Doubled.__post_init__))(given := Doubled(x))
+    assert_close(given.value, x * 4)
+    optimize(Calls(lambda pair: pair[0].append(pair[1] + 1)))((log := [], x))
+    assert_close(log, [x + 1])
+    fast = optimize(Calls(lambda features: features.update(y=features.pop("x") + 1) or features))
+    features = {"x": x}
+    assert fast(features) is features and not report(fast).fallbacks
+    assert_close(features, {"y": x + 1})
+
+
 class Keeps(nn.Module):
     def __init__(self, what):
         super().__init__()
@@ -288,6 +371,18 @@ def test_masked_pooling_follows_skipped_padding():
             return (x * mask * 2).sum(1) / mask.sum(1), x.masked_fill(mask == 0, -9).amax(1)
 
     model, inputs = Pooled(), tiny.batch(9, 1, 6)
+    fast = optimize(model, skip_padding=True)
+    for each in (inputs, {name: tensor[:0] for name, tensor in inputs.items()}):
+        assert_close(fast(**each), model(**each))
+
+
+def test_embeddings_of_padding_reach_their_neighbours():
+    class Bigrams(nn.Embedding):
+        def forward(self, input_ids, attention_mask):
+            x = super().forward(input_ids)
+            return (x + nn.functional.pad(x[:, 1:], (0, 0, 0, 1))) * attention_mask[..., None]
+
+    model, inputs = Bigrams(97, 8), tiny.batch(9, 1, 6)
     assert_close(optimize(model, skip_padding=True)(**inputs), model(**inputs))
 
 

@@ -29,6 +29,7 @@ class Call:
     windows: Sequence[tuple[int | None, ...]] = ()
 
     def __init__(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        self.args, self.keywords = args, keywords
         self.parts = parts = Parts()
         self.template = parts.flatten_arguments(args, keywords)
         self.tensors, self.caches = parts.leaves, parts.caches

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from tilework.errors import Unimplemented
 from tilework.graph.nodes import Graph, Node
@@ -15,7 +14,7 @@ from tilework.graph.passes import appends, padding, weights
 from tilework.torch.calls import Call, caches_module
 from tilework.torch.program import Program
 from tilework.torch.stores import EMPTY, Head
-from tilework.torch.structure import Filling, Parts
+from tilework.torch.structure import Filling, Parts, nested
 from tilework.torch.symbols import Symbols, expression
 from tilework.torch.tensors import Tensor
 from tilework.torch.translation import Translation
@@ -101,7 +100,7 @@ class Capture:
             )
             args, keywords = filling(call.template)
             found.pairs, found.statics = filling.pairs, [*filling.statics]
-            result = _without_effects(forward, args, keywords)
+            result, self.returned = _without_effects(forward, args, keywords)
             # The result, between the arguments that a call brings up to date.
             self.templates = [*map(found.flatten, (*filling.holders, result))]
             self.templates += map(found.flatten, [*found.pairs])
@@ -116,9 +115,8 @@ class Capture:
         self._guard = trace.guard()
         self.program = _Program(traced, fixed, results[: len(found.leaves)])
         self.program.schemes = {weight.node.op: weight.scheme for weight in trace.weights if weight.scheme}
-        self.program.mask = (
-            padded.mask if padded and not found.caches and call.tensors[padded.mask].shape[1] > 1 else None
-        )
+        if padded and not found.caches and (mask := call.tensors[padded.mask]).numel() > len(mask):
+            self.program.mask = padded.mask
         past, present = (
             iter(placeholders[len(fixed) + len(call.tensors) :]),
             iter(results[len(found.leaves) :]),
@@ -134,14 +132,21 @@ class Capture:
         return self._guard([size for size in call.sizes if size > 1])
 
 
-def _without_effects(forward: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """A list or dictionary that it changes would stay as it was for the caller, unless it is the result."""
-    given = [(x, pytree.tree_leaves(x)) for x in (*args, *keywords.values()) if isinstance(x, list | dict)]
-    result = forward(*args, **keywords)
-    for container, leaves in given:
-        if container is not result and [*map(id, pytree.tree_leaves(container))] != [*map(id, leaves)]:
-            raise Unimplemented(f"it changes a {type(container).__name__} that it is given")
-    return result
+def _without_effects(
+    forward: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Any, int | None]:
+    """The result, and the number of the argument that it is if that is a dictionary, which a replay updates.
+
+    Any other container that forward changes would stay as it was for the caller.
+    """
+    given = [(x, [*nested(x)]) for x in (*args, *keywords.values())]
+    result, returned = forward(*args, **keywords), None
+    for number, (argument, before) in enumerate(given):
+        if argument is result and type(argument) is dict:
+            returned = number
+        elif [*map(id, nested(argument))] != [*map(id, before)]:
+            raise Unimplemented(f"it changes a {type(argument).__name__} that it is given")
+    return result, returned
 
 
 def _stand_in_caches(call: Call, tensors: Sequence[Tensor]) -> list[Any]:

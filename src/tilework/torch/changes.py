@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-_REGISTRIES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_REGISTRIES = ("_modules", "_parameters", "_buffers", *_HOOKS)
 _OWN_HOOKS = ("torch.", "transformers.")  # such as weight norm, which only compute
 
 _writes = 0
 
 
-class _Registry(OrderedDict[Any, Any]):
-    def __setitem__(self, key: Any, value: Any) -> None:
-        global _writes
-        super().__setitem__(key, value)
-        _writes += 1
+def counted(write: Callable[..., Any]) -> Any:
+    """After such a write, every `State` looks through its module once."""
 
-    def __delitem__(self, key: Any) -> None:
+    def counting(*args: Any, **keywords: Any) -> Any:
         global _writes
-        super().__delitem__(key)
+        result = write(*args, **keywords)
         _writes += 1
+        return result
+
+    return counting
+
+
+class _Registry(OrderedDict[Any, Any]):
+    __setitem__, __delitem__ = counted(OrderedDict.__setitem__), counted(OrderedDict.__delitem__)
+    clear, pop, popitem = counted(OrderedDict.clear), counted(OrderedDict.pop), counted(OrderedDict.popitem)
 
 
 def python_modules(module: Any) -> Iterator[Any]:
@@ -34,6 +40,20 @@ def python_modules(module: Any) -> Iterator[Any]:
 
 def count_writes(module: Any) -> None:
     vars(module).update({name: _Registry(getattr(module, name)) for name in _REGISTRIES})
+
+
+def _keep_counting(module: Any) -> None:
+    """It may be new to the model, or have made a new registry, as a `ModuleList` does to delete a layer."""
+    for name in _REGISTRIES:
+        registry = getattr(module, name)
+        if type(registry) is not _Registry and not (name in _HOOKS and registry):  # handles refer to those
+            vars(module)[name] = _Registry(registry)
+
+
+def _stages(module: Any) -> list[Any]:
+    """Those of a pipeline, such as a sentence transformer's pooling, hold settings that users assign."""
+    children = module.children() if isinstance(module, torch.nn.Sequential) else ()
+    return [child for child in children if not type(child).__module__.startswith("torch.")]
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
@@ -50,8 +70,11 @@ class State:
     """A module's attributes and configuration, and the children, weights and hooks of all its descendants."""
 
     def __init__(self, module: Any) -> None:
+        for part in python_modules(module):
+            _keep_counting(part)
         self._module, self._writes = module, _writes
-        self._config = getattr(vars(module).get("config"), "__dict__", {})  # whose attributes are slow to get
+        config = getattr(vars(module).get("config"), "__dict__", {})  # whose attributes are slow to get
+        self._watched = [vars(module), config, *map(vars, _stages(module))]
         self._own, self._registered = self._attributes(), self._entries()
         hooks = (
             hook
@@ -64,11 +87,15 @@ class State:
         )
 
     def _attributes(self) -> list[Any]:
-        return [*vars(self._module).values(), *self._config.values()]
+        values: list[Any] = []
+        for attributes in self._watched:
+            values += attributes.values()
+        return values
 
     def _entries(self) -> list[Any]:
         registries = (getattr(part, name) for part in python_modules(self._module) for name in _REGISTRIES)
-        return [entry for registry in registries for entry in [*registry.values()]]
+        entries = [entry for registry in registries for entry in [*registry.values()]]
+        return entries + [getattr(entry, "origin", None) for entry in entries if torch.is_tensor(entry)]
 
     def holds(self) -> bool:
         if (writes := _writes) != self._writes:

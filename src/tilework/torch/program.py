@@ -35,6 +35,7 @@ class Results:
 
     def __init__(self, results: Sequence[Any], arguments: Sequence[FxNode]) -> None:
         self.computed: list[FxNode] = []
+        self.viewed: set[int] = set()  # the numbers of the arguments that results are views of
         self._sizes: list[Any] = []
         views = FxGraph()
         given, computed, numbers = map(views.placeholder, ("given", "computed", "numbers"))
@@ -47,6 +48,7 @@ class Results:
         def copy(node: FxNode) -> FxNode:
             if node not in copies:
                 if node in arguments:
+                    self.viewed.add(arguments.index(node))
                     copies[node] = views.call_function(operator.getitem, (given, arguments.index(node)))
                 elif not isinstance(example := node.meta["val"], torch.Tensor | list | tuple):
                     copies[node] = item(numbers, self._sizes, example)

@@ -28,6 +28,11 @@ class Replay:
         self._capture, self._program = capture, capture.program
         self._values = {name: known.value(size) for name, size in self._program.names.items()}
         self._strides = [*map(strides_of, call.tensors)]
+        self._unlike_traced = [
+            number
+            for number, strides in enumerate(self._strides)
+            if strides and number in self._program.results.viewed
+        ]
         self._batches = [known.value(cache.batch) for cache in self._program.caches]
         self._lengths = [known.value(cache.length) for cache in self._program.caches]
         self._last: tuple[object, Prepared] | None = None
@@ -66,10 +71,19 @@ class Replay:
     def _run(
         self, call: Call, prepared: Prepared, addresses: list[int], stores: Sequence[Store], *kept: Any
     ) -> Any:
-        leaves = self._program.run(prepared, call.tensors, addresses)
+        viewed = [*call.tensors]
+        for number in self._unlike_traced:
+            viewed[number] = viewed[number].contiguous()
+        leaves = self._program.run(prepared, viewed, addresses)
         caches = _advanced(call, self._program.caches, stores, self._lengths) if stores else ()
         filling = Filling(leaves, caches, call.parts.pairs, call.parts.statics, call.parts.holders)
-        return [*map(filling, self._capture.templates)][len(call.parts.holders)]
+        result = [*map(filling, self._capture.templates)][len(call.parts.holders)]
+        if (returned := self._capture.returned) is None:
+            return result
+        given = [*call.args, *call.keywords.values()][returned]
+        given.clear()
+        given.update(result)
+        return given
 
 
 def _tokens(mask: Tensor) -> list[Values]:

@@ -17,7 +17,7 @@ from tilework.graph.passes.weights import Scheme
 from tilework.layout import data_type
 from tilework.ops.quantized import quantize
 from tilework.runtime import slabs
-from tilework.torch.changes import python_modules
+from tilework.torch.changes import counted, python_modules
 from tilework.torch.tensors import Tensor, as_array, as_tensor
 
 Choice = str | Mapping[str, Any] | None
@@ -43,6 +43,13 @@ class Frozen(torch.Tensor):  # type: ignore[misc]
         self.scheme = scheme
         self.origin = getattr(values, "origin", object())  # small constants share a node if they are equal
         return self
+
+    def _assign(self, values: Tensor) -> None:
+        twin = Frozen(values, self.scheme)
+        torch.Tensor.data.__set__(self, twin)
+        self.node, self.origin = twin.node, twin.origin
+
+    data = property(torch.Tensor.data.__get__, counted(_assign))  # which is how `Module.to` converts
 
     def thawed(self) -> Tensor:
         return as_tensor(np.array(constants.value(self.node)))

@@ -36,6 +36,8 @@ class Parts:
 
     def flatten(self, item: Any) -> Template:
         kind = type(item)
+        if kind is float:  # as numbers, 0.0 equals -0.0, and NaN never equals itself
+            return Filling.real, item.hex()
         if kind in _PLAIN:  # before `isinstance`, which is slow to deny that something is a tensor
             return Filling.plain, item, kind
         if isinstance(item, _LEAVES):
@@ -63,9 +65,8 @@ class Parts:
             if kind is caches.EncoderDecoderCache:
                 halves = map(self.flatten, (item.self_attention_cache, item.cross_attention_cache))
                 return Filling.pair, _number(self.pairs, item), kind, tuple(item.is_updated.items()), *halves
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            fields = [field.name for field in dataclasses.fields(item) if field.init]
-            return Filling.mapping, kind, *[(name, self.flatten(getattr(item, name))) for name in fields]
+        if dataclasses.is_dataclass(kind):
+            return Filling.instance, kind, *[(name, self.flatten(x)) for name, x in _attributes(item).items()]
         raise Unimplemented(f"a {kind.__name__} cannot pass into or out of a graph")
 
     def flatten_arguments(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Template:
@@ -81,6 +82,23 @@ class Parts:
         self.written += range(len(self.leaves), len(self.leaves) + len(tensors))
         self.leaves += tensors
         return Filling.static, number, len(cache.layers)
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    """Those of a dataclass, which may have slots."""
+    names = (field.name for field in dataclasses.fields(item) if hasattr(item, field.name))
+    return {name: getattr(item, name) for name in names} | getattr(item, "__dict__", {})
+
+
+def nested(item: Any) -> Iterator[Any]:
+    """An item, and all that is in its sequences, dictionaries and dataclasses."""
+    yield item
+    if dataclasses.is_dataclass(type(item)):
+        item = _attributes(item)
+    if isinstance(item, dict):
+        item = [*item, *item.values()]
+    for part in item if isinstance(item, tuple | list) else ():
+        yield from nested(part)
 
 
 def _is_record(item: Any) -> bool:
@@ -129,12 +147,22 @@ class Filling:
     def plain(self, item: Any, kind: type) -> Any:
         return item
 
+    def real(self, digits: str) -> float:
+        return float.fromhex(digits)
+
     def sequence(self, kind: Any, *items: Template) -> Any:
         return kind(*map(self, items)) if hasattr(kind, "_fields") else kind([*map(self, items)])
 
     def mapping(self, kind: Any, *items: tuple[Any, Template]) -> Any:
         filled = {key: self(value) for key, value in items}
         return filled if kind is dict else kind(**filled)
+
+    def instance(self, kind: Any, *items: tuple[str, Template]) -> Any:
+        """Without its constructor, whose work is in the attributes already."""
+        instance = object.__new__(kind)
+        for name, template in items:
+            object.__setattr__(instance, name, self(template))
+        return instance
 
     def record(self, kind: Any, attributes: tuple[str, ...], *items: tuple[str, Template]) -> Any:
         """Without its constructor, whose checks take longer than a small model's layer."""
