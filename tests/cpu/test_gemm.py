@@ -159,6 +159,15 @@ def test_with_packed_weights_a_rows_bits_do_not_depend_on_the_other_rows(target,
             assert_same_bits(copy_of_row_0, alone)
 
 
+@pytest.mark.parametrize("outputs", [2, 24])
+def test_packed_weights_may_lie_at_an_offset(rng, outputs):
+    target, packed = jit.current_target(), tw.pack(integers(rng, (outputs, 64))).desc.permute((1, 0))
+    x, y = Tensor("x", MemoryDesc((3, 64), f32)), Tensor("y", MemoryDesc((3, outputs), f32))
+    w = Tensor("w", packed.with_offset(16))
+    step = gemm_step(target, jit.choose_dot(target, f32, f32), x, w, y, expr.operand(0), [])
+    assert step.parameters.views.b.base.offset == 64
+
+
 def test_two_chained_products_are_one_call_for_every_m(rng):
     """The steps are planned once. Each M only changes a parameter; their shared matrix is in the arena."""
     most, inputs, hidden, outputs = 512, 40, 130, 24

@@ -41,4 +41,5 @@ def unblocked(weights: MemoryDesc) -> tuple[MemoryDesc, Panels | None]:
     blocks = dict(weights.blocks)
     width, depth = blocks.get(weights.ndim - 1), blocks.get(weights.ndim - 2, 1)
     strides = (*weights.strides[:-2], width or 1, weights.padded_shape[-2])
-    return MemoryDesc(weights.shape, weights.dtype, strides), Panels(width, depth) if width else None
+    plain = MemoryDesc(weights.shape, weights.dtype, strides, offset=weights.offset)
+    return plain, Panels(width, depth) if width else None

@@ -213,7 +213,7 @@ class _Planner(Planner):
         if desc.is_plain or desc.with_offset(0) != _in_panels(self.target, desc, (1, 2), 0):
             return _transposed(_merged(self.readable(weights, lambda desc: _merges(desc, 1)), 1))
         matrix = _in_panels(self.target, MemoryDesc((gates * hidden, inputs), desc.dtype), (0,), 1)
-        return Tensor(weights.buffer, matrix, weights.start + desc.offset * desc.dtype.itemsize)
+        return weights._replace(desc=matrix.with_offset(desc.offset))
 
 
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
