@@ -37,7 +37,14 @@ class Reverse:
     rule: Rule
 
 
-Rule = Slide | Bins | Repeat | Sampling | Reverse
+@dataclass(frozen=True)
+class Blocks:
+    """Each position holds one vector, and a window slides along the lanes, from one into the next."""
+
+    slide: Slide
+
+
+Rule = Slide | Bins | Repeat | Sampling | Reverse | Blocks
 
 
 class Span(NamedTuple):
@@ -74,6 +81,8 @@ class Axis(NamedTuple):
             return jit.ceil_div(self.forward.taps * self.inputs, self.outputs)
         if isinstance(self.rule, Bins):
             return jit.ceil_div(self.inputs, self.outputs)
+        if isinstance(self.rule, Blocks):
+            return self.rule.slide.kernel
         return jit.minimum(self.inputs, self.rule.kernel) if isinstance(self.rule, Slide) else 1
 
     @property

@@ -6,27 +6,31 @@ give both powers that the backward pass needs.
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilework import expr, jit
+from tilework.cpu.blocks import leaves
 from tilework.cpu.implementation import Schedule, Tensors
 from tilework.cpu.mapping import padding_steps
 from tilework.cpu.window import plan
-from tilework.cpu.window.combining import pool
+from tilework.cpu.window.axes import Blocks
+from tilework.cpu.window.combining import pool, tree
 from tilework.cpu.window.plan import Rules, Work
 from tilework.cpu.window.pooling import Sum, followed_by
 from tilework.cpu.window.taps import Reading, Windows
-from tilework.cpu.window.tiles import Band, Nest, Shape
+from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.expr import Expr
 from tilework.expr.formulas import power
 from tilework.jit import Value, Var, floats
 from tilework.specs.pooling import LrnSpec
 from tilework.specs.spec import Spec
+from tilework.specs.window import Slide
 from tilework.specs.window_gradients import LrnBackwardSpec
 
 _VALUE = expr.operand(0)
 _USUAL_BETA = 0.75  # AlexNet's, and everybody's since
+_BLOCKED_COLUMNS = 4  # pixels in a tile, each of which reads three blocks
 
 
 def _exact_power(base: Value) -> Value:
@@ -55,47 +59,70 @@ def _usual_powers(bases: Sequence[Value]) -> list[Value]:
     return [each.value for each in powers]
 
 
+def _terms(tile: Tile, term: Expr, ahead: int) -> list[Value]:
+    """For each column, the terms of the block so far ahead, or zeros beyond the channels."""
+    (*outer, block), nest = tile.row, tile.nest
+    nearest = jit.clamp(block + ahead, 0, nest.axes[-3].inputs - 1) if ahead else block
+    beside = tile._replace(row=(*outer, nearest))
+    columns = zip(*map(beside.load, (nest.src, *nest.sources)), strict=True)
+    terms = [jit.evaluate(term, leaves(column), tile.lanes) for column in columns]
+    return [jit.select(nearest == block + ahead, value, 0.0) for value in terms] if ahead else terms
+
+
+def _sums_through_blocks(tile: Tile, term: Expr, slide: Slide) -> list[Value]:
+    starts = range(tile.lanes - slide.before, tile.lanes + slide.after + 1)
+    return [
+        tree([jit.pick(blocks, range(start, start + tile.lanes)) for start in starts], operator.add)
+        for blocks in zip(*(_terms(tile, term, ahead) for ahead in (-1, 0, 1)), strict=True)
+    ]
+
+
 @dataclass(frozen=True)
-class _Factor(Sum):
+class _SumOfSources(Sum):
+    """Its term is a formula of src and any further sources."""
+
+    def shape(self, template: Nest, target: jit.Target) -> Shape:
+        if isinstance(template.axes[-3].rule, Blocks):
+            return Shape(_BLOCKED_COLUMNS, target.lanes)
+        return Sum(self.name).shape(template, target)._replace(lanes=target.lanes)
+
+    def sums(self, band: Band) -> Iterator[tuple[Tile, list[Value]]]:
+        if isinstance(rule := band.nest.axes[-3].rule, Blocks):
+            yield from ((tile, _sums_through_blocks(tile, self.term, rule.slide)) for tile in band.tiles())
+            return
+        # A square is fused into its sum, while a longer term is found once for all the taps that share it.
+        reading, term = (Reading(formula=self.term), _VALUE) if band.nest.sources else (Reading(), self.term)
+        windows = Windows(band)
+        for tile in band.tiles():
+            yield from pool(windows, tile, reading, operator.add, term)
+
+    def compute(self, band: Band) -> None:
+        for row, totals in self.sums(band):
+            row.finish(totals)
+
+
+@dataclass(frozen=True)
+class _Factor(_SumOfSources):
     """(offset + weight * the sum)^-beta. A view of its own is the workspace."""
 
     offset: float = 1
     weight: float = 1
     beta: float = _USUAL_BETA
 
-    def shape(self, template: Nest, target: jit.Target) -> Shape:
-        return super().shape(template, target)._replace(lanes=target.lanes)
-
     def compute(self, band: Band) -> None:
-        windows = Windows(band)
-        for tile in band.tiles():
-            for row, totals in pool(windows, tile, Reading(), operator.add, self.term):
-                bases = [jit.multiply_add(total, self.weight, self.offset) for total in totals]
-                powers = self._powers(bases)
-                for view in band.nest.own:
-                    for column, (base, factor) in enumerate(zip(bases, powers, strict=True)):
-                        kept = 1 / (base * factor) if self.beta == _USUAL_BETA else base
-                        row.at(view, column).store(kept, row.left)
-                row.finish(powers)
+        for row, totals in self.sums(band):
+            bases = [jit.multiply_add(total, self.weight, self.offset) for total in totals]
+            powers = self._powers(bases)
+            for view in band.nest.own:
+                for column, (base, factor) in enumerate(zip(bases, powers, strict=True)):
+                    kept = 1 / (base * factor) if self.beta == _USUAL_BETA else base
+                    row.at(view, column).store(kept, row.left)
+            row.finish(powers)
 
     def _powers(self, bases: Sequence[Value]) -> list[Value]:
         if self.beta == _USUAL_BETA:
             return _usual_powers(bases)
         return [jit.evaluate(power(_VALUE, -self.beta), {_VALUE: base}, base.lanes) for base in bases]
-
-
-@dataclass(frozen=True)
-class _SumOfSources(Sum):
-    """Its term is a formula of src and the further sources."""
-
-    def shape(self, template: Nest, target: jit.Target) -> Shape:
-        return Sum(self.name).shape(template, target)._replace(lanes=target.lanes)
-
-    def compute(self, band: Band) -> None:
-        windows = Windows(band)
-        for tile in band.tiles():
-            for row, totals in pool(windows, tile, Reading(formula=self.term), operator.add):
-                row.finish(totals)
 
 
 def _weight(spec: LrnSpec) -> float:

@@ -10,7 +10,7 @@ from tilework.cpu.blocks import ZERO
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types, staged
 from tilework.cpu.mapping import map_steps, padding_steps
 from tilework.cpu.tensors import Tensor
-from tilework.cpu.window.axes import SAME, Axis, Bins, Repeat, Reverse, Rule
+from tilework.cpu.window.axes import SAME, Axis, Bins, Blocks, Repeat, Reverse, Rule
 from tilework.cpu.window.kernel import WindowKernel, cycles, footprint
 from tilework.cpu.window.tiles import Nest, Operator, Shape
 from tilework.expr import Expr
@@ -66,6 +66,12 @@ def _slides_along_lanes(rule: Rule) -> bool:
     return not isinstance(rule, Bins) and not (isinstance(rule, Slide) and rule.stride > _WIDEST_STRIDE)
 
 
+def _slides_through(rule: Rule, channels: int, block: int, target: jit.Target) -> bool:
+    """Whether blocks are full, fit in a vector, and have their windows within the two beside them."""
+    is_near = isinstance(rule, Slide) and max(rule.before, rule.after) <= block
+    return is_near and block <= target.lanes and channels % block == 0
+
+
 def _ends(spec: Spec) -> tuple[MemoryDesc, MemoryDesc]:
     """The image that windows read, and the one that they write."""
     return (spec["src"], spec["dst"]) if "dst" in spec.descs else (spec["diff_dst"], spec["diff_src"])
@@ -111,7 +117,10 @@ def accept_layouts(spec: Spec, rules: Callable[[], Rules], target: jit.Target) -
         require(is_fast and (desc.is_plain or desc.ndim == dst.ndim), f"{name} is strided along axis {axis}")
     if blocks := src.blocks or dst.blocks:
         is_simple = len(blocks) == 1 and blocks[0][0] == CHANNELS and blocks[0][1] in (4, 8, 16, 32, 64)
-        require(is_simple and CHANNELS not in rule, "windows cross the blocks of the layout")
+        fits = CHANNELS not in rule or _slides_through(
+            rule[CHANNELS], dst.shape[CHANNELS], blocks[0][1], target
+        )
+        require(is_simple and fits, "windows cross the blocks of the layout")
         require(src.blocks or is_contiguous(src, CHANNELS), "src is strided along its channels")
     along = rule.get(axis, SAME)
     is_flat = all(rule.get(spatial, SAME) == SAME for spatial in range(2, dst.ndim))
@@ -163,7 +172,9 @@ def _arranged(loops: list[_Loop], lanes: int) -> list[_Loop]:
         lanes = len(loops) - 1
     along, (batch, *others) = loops[lanes], loops[:lanes] + loops[lanes + 1 :]
     others = _merged(others)
-    windowed = [loop for loop in others if not (loop.axis.is_plain or isinstance(loop.axis.rule, Repeat))]
+    windowed = [
+        loop for loop in others if not (loop.axis.is_plain or isinstance(loop.axis.rule, Repeat | Blocks))
+    ]
     unit = _Loop(Axis(1, 1), (0,) * len(batch.strides), 0)
     if not others:
         return [unit, batch, along]
@@ -257,13 +268,17 @@ def _blocked_steps(
         (s, 1) if t.desc.blocks else (s * block, s) for t, s in zip(tensors, channels.strides, strict=True)
     ]
     (outer, inner), (whole, rest) = zip(*pairs, strict=True), divmod(jit.known(channels.axis.outputs), block)
-    steps = []
+    slide, steps = work.rules.get(CHANNELS), []
+    rule = Blocks(slide) if isinstance(slide, Slide) else SAME
     for first, count, size in ((0, whole, block), (whole, 1, rest)):
         if count and size:
             moved = [
                 tensor._replace(start=tensor.start + first * stride * tensor.desc.dtype.itemsize)
                 for tensor, stride in zip(tensors, outer, strict=True)
             ]
-            nest = [batch, _Loop(Axis(size, size), inner, 0), _Loop(Axis(count, count), outer, 0), *image]
+            blocks = _Loop(Axis(count, count, rule), outer, 0)
+            # Blocks that read their neighbours take turns row by row, while those are in the cache.
+            rows = [blocks, *image] if rule == SAME else [*image[:-1], blocks, image[-1]]
+            nest = [batch, _Loop(Axis(size, size), inner, 0), *rows]
             steps.append(_step(work, moved, _arranged(nest, CHANNELS), True, target))
     return steps + padding_steps(work.dst, target)
