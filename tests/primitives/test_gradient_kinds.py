@@ -103,7 +103,12 @@ def test_eltwise(algorithm, data):
 
 @pytest.mark.parametrize(
     ("algorithm", "alpha", "beta", "expected"),
-    [("relu", 0, 0, [0, 0, 1, 1]), ("clip", 0, 1, [0, 0, 1, 0]), ("clip_v2", 0, 1, [0, 0, 0, 0])],
+    [
+        ("relu", 0, 0, [0, 0, 1, 1]),
+        ("clip", 0, 1, [0, 0, 1, 0]),
+        ("clip_v2", 0, 1, [0, 0, 0, 0]),
+        ("hardswish", 1, 0, [0, 0, 1, 1]),
+    ],
 )
 def test_bounds_and_infinite_gradients(algorithm, alpha, beta, expected):
     desc, x = MemoryDesc((4,), "f32"), np.array([-1, 0, 1, np.inf])
@@ -309,6 +314,19 @@ def test_lrn(size, beta, tag):
     check(*passes, function, src=normal(2, 19, 3, 7))
 
 
+@pytest.mark.parametrize(("size", "beta", "channels"), [(5, 0.75, 12), (8, 0.6, 4)])
+def test_lrn_slides_through_blocks_without_a_reorder(size, beta, channels):
+    def function(src):
+        return F.local_response_norm(src, size, 0.5, beta, 2)
+
+    shape = 2, channels, 2, 4
+    passes = image_passes(
+        "Lrn", function, shape, "aBcd4b", size=size, alpha=0.5, beta=beta, k=2, training=True
+    )
+    assert all(pd.impl_name.startswith("window") for pd in passes)
+    check(*passes, function, src=normal(*shape))
+
+
 def test_images_that_no_output_reads():
     src, dst = MemoryDesc((1, 2, 3), "f32"), MemoryDesc((1, 2, 0), "f32")
     pd = P.ResamplingBackward(src, dst, hint=P.Resampling(src, dst))
@@ -340,14 +358,17 @@ def test_sizes_may_arrive_with_the_call():
 def test_refusals():
     x, y, other = (MemoryDesc((2, 4, n), "f32") for n in (8, 4, 7))
     pool, gelu = P.Pooling(x, y, "max", 2, training=True), P.Eltwise(x, x, "gelu_erf")
+    rms = P.RmsNorm(x, x, training=True)
     for make, message in {
         lambda: P.PoolingBackward(x, y, hint=P.Pooling(x, y, "max", 2)): "training=True",
         lambda: P.PoolingBackward(x, y, y.with_dtype("s32"), hint=pool): "must be the forward pass's",
+        lambda: P.PoolingBackward(x, y, np.zeros(9), hint=pool): "workspace must be a memory descriptor",
+        lambda: P.RmsNormBackward(x, x, x, variance=np.zeros(9), hint=rms): "variance must be a memory desc",
         lambda: P.PoolingBackward(other, y, hint=pool): "diff_src must have the shape",
         lambda: P.PoolingBackward(x, y, hint=gelu): "the hint must be",
         lambda: P.LrnBackward(x, x, x, hint=P.Lrn(x, x)): "training=True",
         lambda: P.LayerNormBackward(x, x, x, hint=P.LayerNorm(x, x)): "training=True",
-        lambda: P.LayerNormBackward(x, x, x, hint=P.RmsNorm(x, x, training=True)): "the hint must be",
+        lambda: P.LayerNormBackward(x, x, x, hint=rms): "the hint must be",
         lambda: P.EltwiseBackward(x, x, dst=x, hint=gelu): "gelu_erf needs src",
         lambda: P.EltwiseBackward(x, x, hint=gelu): "either src or dst",
         lambda: P.EltwiseBackward(x.with_dtype("s8"), x, x, hint=gelu): "floating type",

@@ -87,6 +87,9 @@ def gradient(formula: Expr, x: Expr, diff: Expr) -> Expr:
 def _differentiable(algorithm: str, alpha: float, beta: float) -> Expr:
     if algorithm == "clip":  # unlike clip_v2, it passes the gradient at its upper bound
         return where(beta < _X, beta, apply("max", _X, alpha))
+    if algorithm == "hardswish":  # beyond its bounds, an infinite x would meet the gate's slope of zero
+        gate = ELTWISE["linear"](_X, alpha, beta)
+        return where(gate <= 0, 0, where(gate >= 1, _X, _X * gate))
     return ELTWISE[algorithm](_X, alpha, beta)
 
 

@@ -38,7 +38,8 @@ def _forward(kind: type[Forward], hint: PrimitiveDesc) -> Forward:
 
 def _workspace(forward: Spec, name: str, given: MemoryDesc | None) -> MemoryDesc | None:
     left = forward.descs.get(name)
-    return left if given is None or (left and given == left.with_layout("any")) else given
+    is_open = left and isinstance(given, MemoryDesc) and given == left.with_layout("any")
+    return left if given is None or is_open else given
 
 
 class EltwiseBackward(PrimitiveDesc):
@@ -144,6 +145,8 @@ class _NormBackward(PrimitiveDesc):
         forward = _forward(self._forward, hint)
         given = {"scale": scale, "shift": shift, "mean": mean, "variance": variance}
         for name, desc in given.items():
+            if not isinstance(desc, MemoryDesc | None):
+                forward.fail(f"{name} must be a memory descriptor, got {desc!r:.200}")
             if desc and name not in forward.descs:
                 forward.fail(f"the forward pass has no {name}, got {desc}")
             if name != "shift" or forward.attr.post_ops:
