@@ -87,8 +87,12 @@ def test_mistakes_are_named():
     weights, x = nn.GRU(5, 6).all_weights, torch.randn(4, 3, 5)
     for message, call in {
         "weights must come from pack_rnn": lambda: tw.gru(x, weights[0]),
-        r"weights_l0 must have the shape \(5, 4, 6\)": lambda: tw.lstm(x, weights),
-        r"weights_l0 must have the shape \(4, 3, 6\)": lambda: tw.gru(x[..., :4], weights),
+        r"lstm: weight_ih of weights\[0\] must have the shape \(24, 5\), .* got \(18, 5\)": lambda: tw.lstm(
+            x, weights
+        ),
+        r"shape \(18, 4\), for 3 gates of 6 units over 4 channels": lambda: tw.gru(x[..., :4], weights),
+        r"weights\[1\] must have the shape \(18, 6\)": lambda: tw.gru(x, weights * 2),
+        "pack_rnn: the type must be f32, bf16 or f16, got s8": lambda: tw.pack_rnn(weights, "s8"),
         r"h must have the shape \(1, 3, 6\), got \(3, 6\)": lambda: tw.gru(x, weights, torch.zeros(3, 6)),
         "two directions need an even number": lambda: tw.gru(x, weights, bidirectional=True),
         "lengths must be integers": lambda: tw.gru(x, weights, lengths=[1.5] * 3),

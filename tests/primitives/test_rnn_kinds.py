@@ -132,6 +132,9 @@ def test_mistakes_are_named():
         "only an LSTM takes src_iter_c": lambda: Rnn("gru", **descs, src_iter_c=descs["src_iter"]),
         "a forward descriptor for training": lambda: RnnBackward(hint=Rnn("gru", **descs)),
         "workspace is 5:u8:a, but in the forward pass": lambda: RnnBackward(hint=forward, workspace=other),
+        "src must be a memory descriptor": lambda: Rnn("gru", **descs | {"src": inputs["src"]}),
+        "the backward pass has no argument 'dst'": lambda: RnnBackward(hint=forward, dst=descs["dst"]),
+        "the backward pass has no output": lambda: RnnBackward(hint=forward, diff_dst=descs["dst"]),
         "no argument 'diff_scale'": lambda: RnnBackward(hint=forward, diff_scale=other),
     }.items():
         with pytest.raises(tw.InvalidArguments, match=message):

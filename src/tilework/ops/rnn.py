@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from tilework import jit
 from tilework.errors import Unimplemented
-from tilework.layout import DataTypeLike, MemoryDesc, data_type, f32, u8
+from tilework.layout import DataTypeLike, MemoryDesc, bf16, data_type, f16, f32, u8
 from tilework.ops.arguments import Arguments
 from tilework.ops.reorder import reorder
 from tilework.runtime import allocator
@@ -56,10 +57,7 @@ class RnnWeights(Buffer):
         """New arrays, as `pack_rnn` takes them."""
 
         def unpacked(role: str, array: NDArray[Any]) -> NDArray[Any]:
-            matrix = (
-                array.reshape(len(array), np.prod(array.shape[1:])).T if role in MATRICES else array.ravel()
-            )
-            return np.ascontiguousarray(matrix)
+            return np.ascontiguousarray(array.reshape(_pytorch_shape(role, array.shape)[::-1]).T)
 
         return [[unpacked(role, reorder(memory)) for role, memory in group.items()] for group in self.groups]
 
@@ -68,6 +66,10 @@ class RnnWeights(Buffer):
 
     def __repr__(self) -> str:
         return f"<RnnWeights of {len(self._groups)} x {self._groups[0]['weights_iter']}>"
+
+
+def _pytorch_shape(role: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (math.prod(shape[1:]), shape[0]) if role in MATRICES else (math.prod(shape),)
 
 
 def _flattened(operation: str, weights: Weights) -> tuple[Any, ...]:
@@ -122,6 +124,8 @@ def pack_rnn(weights: Weights, dtype: DataTypeLike | None = None) -> RnnWeights:
             packed = MemoryDesc(desc.shape, f32)
             if role in MATRICES:
                 packed = packed.with_dtype(desc.dtype if dtype is None else data_type(dtype))
+                if packed.dtype not in (f32, bf16, f16):
+                    arguments.fail(f"the type must be f32, bf16 or f16, got {packed.dtype}")
                 packed = packed_layout(jit.current_target(), packed, has_gates(role))
             groups[-1][role] = packed.with_offset(size // packed.dtype.itemsize)
             size += packed.nbytes + -packed.nbytes % jit.CACHE_LINE
@@ -148,6 +152,7 @@ def _plan(
     if given.ndim not in (2, 3) or not given.is_plain:
         arguments.fail(f"x must be [time, batch, in], or [time, in] for one sequence, got {given}")
     groups = _read_weights(arguments, ways, weights, arrays)
+    _check_shapes(arguments, groups, len(PYTORCH_CELLS[mode].gates), given.shape[-1], ways)
 
     def time_first(desc: MemoryDesc) -> MemoryDesc:
         if desc.ndim == 2:
@@ -196,6 +201,24 @@ def _read_weights(
     if len(groups) % ways:
         arguments.fail(f"two directions need an even number of lists of weights, got {len(groups)}")
     return groups
+
+
+def _check_shapes(arguments: Arguments, groups: Sequence[Group], gates: int, inputs: int, ways: int) -> None:
+    """The primitive would refuse the same, but with names and axes that the caller has not seen."""
+    state, _, hidden = groups[0]["weights_iter"].shape
+    for number, group in enumerate(groups):
+        rows, columns = gates * hidden, inputs if number < ways else ways * state
+        shapes = {
+            "weights": (rows, columns),
+            "weights_iter": (rows, state),
+            "weights_projection": (state, hidden),
+        }
+        for role, desc in group.items():
+            if (found := _pytorch_shape(role, desc.shape)) != (wanted := shapes.get(role, (rows,))):
+                arguments.fail(
+                    f"{_LABELS[role]} of weights[{number}] must have the shape {wanted}, "
+                    f"for {gates} gates of {hidden} units over {columns} channels, got {found}"
+                )
 
 
 _gated_plan = gated(_plan)

@@ -91,6 +91,10 @@ def role_of(name: str) -> str:
     return name.partition("_l")[0]
 
 
+def _is_absent(desc: object) -> bool:
+    return desc is None or (isinstance(desc, MemoryDesc) and desc == MemoryDesc())
+
+
 def has_gates(role: str) -> bool:
     return not role.endswith("projection")
 
@@ -122,7 +126,7 @@ class RnnSpec(Spec):
         self.choice("activation", cell.activation, ACTIVATIONS)
         self.cell = cell._replace(alpha=self.real("alpha", cell.alpha))
         self.direction, self.joins = self.choice("direction", direction, DIRECTIONS), bool(joins)
-        given = {name: desc for name, desc in descs.items() if desc is not None and desc != MemoryDesc()}
+        given = {name: desc for name, desc in descs.items() if not _is_absent(desc)}
         super().__init__(attr, **(dict.fromkeys(self.required) | given))
 
     def usage(self, name: str) -> Usage:
@@ -290,6 +294,9 @@ class RnnBackwardSpec(RnnSpec):
     def after(cls, forward: RnnSpec, attr: Attr | None, **descs: MemoryDesc | None) -> RnnBackwardSpec:
         """What `descs` leave out of the forward's inputs is as it was there."""
         taken = {name: desc for name, desc in forward.descs.items() if name not in RESULTS}
+        for name in descs:
+            if name not in cls.table:
+                forward.fail(f"the backward pass has no argument {name!r}")
         spec = cls(attr, forward.cell, forward.direction, forward.joins, **(taken | descs))
         for name in {*taken, *(name for name in spec.descs if not name.startswith("diff_"))}:
             now, before = (each.get(name, MemoryDesc()) for each in (spec.descs, taken))
@@ -301,6 +308,8 @@ class RnnBackwardSpec(RnnSpec):
         super().validate()
         if self.cell.functions or self.cell.couples_gates or self.cell.alpha < 0:
             self.fail("there is no backward pass for a negative alpha, or for ONNX's variations of a cell")
+        if not self.outputs:
+            self.fail("the backward pass has no output: describe the gradients that are wanted")
         for role in ("attention", *PARAMETERS):
             if self.has(f"diff_{role}") and not self.has(role):
                 self.fail(f"diff_{role} is asked for, but the forward pass has no {role}")
