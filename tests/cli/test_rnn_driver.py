@@ -5,7 +5,10 @@ from tilework.cli.cases import read_cases
 from tilework.cli.contenders.ours import Tilework
 
 
-@pytest.mark.parametrize("options", ["--prop=FWD_D", "--dir=BWD_DW", "--cfg=u8u8u8f32 --scaling=per_oc"])
+@pytest.mark.parametrize(
+    "options",
+    ["--prop=FWD_D", "--dir=BWD_DW", "--dir=BWD_D", "--dir=BWD_WB", "--cfg=u8u8u8f32 --scaling=per_oc"],
+)
 def test_every_result_is_checked(options):
     (case,) = read_cases(f"rnn {options} l1t1mb3_sic5_slc4_dhc19".split())
     problem, operands = case.problem, case.problem.operands()

@@ -271,6 +271,31 @@ def sdpa(d):
     return options, shape
 
 
+def rnn(d):
+    algorithm = d.of(
+        "vanilla_rnn", *["vanilla_lstm"] * 2, "vanilla_gru", "lbr_gru", "vanilla_augru", "lbr_augru"
+    )
+    direction, is_lstm = d.direction("BWD_D", "BWD_W", "BWD_WB", "BWD_DW"), algorithm == "vanilla_lstm"
+    integers = ("u8u8u8u8", "f32u8f32f32") if direction == "FWD_I" else ()
+    options = {
+        "alg": algorithm,
+        "activation": d.of("tanh", "logistic"),  # ReLU's kink would magnify a rounding
+        "direction": d.of("left2right", "right2left", "concat", "sum"),
+        "dir": direction,
+        "cfg": d.of(*FLOATS, "bf16f32", *integers),
+        "tag": f"{d.tag(3, False)}:{d.of('any', 'abx', 'abdec')}:{d.tag(3, False)}",
+        **{f"with-{part}": d.of("true", "") if is_lstm else "" for part in ("peephole", "projection")},
+    }
+
+    def shape():
+        layers, hidden = d.size(3), d.size()
+        state = d.size() if options["with-projection"] else hidden
+        inputs = state if layers > 1 else d.size(90)
+        return f"l{layers}t{d.size(6)}mb{d.size(40)}sic{state}slc{inputs}dhc{hidden}dic{state}"
+
+    return options, shape
+
+
 def brgemm(d):
     shape = f"{d.size(30)}x{(k := d.size(90))}:{k}x{d.size(90)}"  # all its sizes are compiled in
     return {"dt": d.of("f32", "bf16:bf16:f32", "u8:s8:s32"), "bs": d.size(3)}, lambda: shape

@@ -1,7 +1,7 @@
 """Recurrent networks, written `l2t50mb32_sic256_slc128`."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_float, c_int64
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import Uniform, WholeRange, epsilon
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.primitives import PrimitiveDesc
-from tilework.specs.rnn import DIRECTIONS, GATES, MATRICES, RESULTS
+from tilework.specs.rnn import DIFFERENTIABLE, DIRECTIONS, GATES, MATRICES, RESULTS
 
 if TYPE_CHECKING:
     from tilework.cli.contenders.contender import Call
@@ -41,11 +41,15 @@ _CONFIGURATIONS = {
     },
 }
 
+# The inputs whose gradients each backward direction asks for.
+_DATA, _WEIGHTS = ("src", "src_iter", "src_iter_c", "attention"), (*MATRICES, "weights_peephole")
+_GRADIENTS = {"BWD_D": _DATA, "BWD_W": _WEIGHTS, "BWD_WB": (*_WEIGHTS, "bias"), "BWD_DW": DIFFERENTIABLE}
+
 Algorithm = Annotated[str, syntax.one_of_any_case(*_ALGORITHMS)]
 Activation = Annotated[str, syntax.one_of_any_case(*_ACTIVATIONS)]
 Configuration = Annotated[str, syntax.one_of(*_CONFIGURATIONS)]
 Direction = Annotated[str, syntax.one_of(*DIRECTIONS)]
-Propagation = Annotated[str, syntax.one_of("FWD_I", "FWD_D", "BWD_DW")]
+Propagation = Annotated[str, syntax.one_of("FWD_I", "FWD_D", "FWD_B", *_GRADIENTS)]
 Switch = Annotated[str, syntax.one_of("true", "false")]
 Scaling = Annotated[str, syntax.one_of("common", "per_oc")]
 Flags = Annotated[str, syntax.one_of("O", "undef")]
@@ -172,9 +176,9 @@ class RecurrentBackward(Backward):
     onednn_indices = Recurrent.onednn_indices
     forward: Recurrent
 
-    def __init__(self, forward: Recurrent) -> None:
+    def __init__(self, forward: Recurrent, wanted: Sequence[str]) -> None:
         """As in benchdnn, gradients are f32. Only oneDNN takes the forward's results."""
-        results = [f"diff_{name}" for name in forward.arguments if name not in RESULTS]
+        results = [f"diff_{name}" for name in forward.arguments if name in wanted]
         super().__init__(
             forward, [*forward.arguments, *(f"diff_{name}" for name in forward.outputs)], results
         )
@@ -194,7 +198,12 @@ class RecurrentBackward(Backward):
 
     @property
     def operations(self) -> int:
-        return 2 * self.forward.operations
+        """Going back through time takes the products with the states' weights, whatever is wanted."""
+        products = [name for name in MATRICES[1:] if name in self.tensors]
+        products += ["weights"] * ("diff_src" in self.outputs)
+        products += [name for name in MATRICES if f"diff_{name}" in self.outputs]
+        weights = sum(math.prod(self.tensors[name].shape) for name in products)
+        return 2 * weights * math.prod(self.tensors["src"].shape[:2])
 
     @property
     def rounding(self) -> tuple[float, float]:
@@ -209,6 +218,8 @@ class RecurrentBackward(Backward):
     def onednn_backward(
         self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], hint: "Handle", attr: "Handle"
     ) -> "Handle":
+        if not {"diff_src", "diff_weights"} <= {*self.outputs}:
+            raise Unimplemented("it computes all the gradients at once")
         return _onednn_desc(self.forward, dnnl, descs, hint, attr)
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
@@ -270,44 +281,42 @@ def parse(
     given = syntax.sizes(descriptor, ("l", "t", "mb", "sic", "slc", "dhc", "dic"))
     if "sic" not in given or len(tag) != 3:
         raise InvalidArguments("expected sic, as in l2t50mb32_sic256, and tags for src:weights:dst")
-    layers, steps, batch = l or given.get("l", 1), t or given.get("t", 1), mb or given.get("mb", 2)
-    initial, algorithm, prop = given["sic"], _ALGORITHMS[alg], dir or prop
-    inputs, hidden = given.get("slc", initial), given.get("dhc", initial)
-    state, gates, stack = (
-        given.get("dic", hidden),
-        len(GATES[algorithm]),
-        (layers, len(DIRECTIONS[direction])),
-    )
+    algorithm, prop, hidden = _ALGORITHMS[alg], dir or prop, given.get("dhc", given["sic"])
+    state, gates = given.get("dic", hidden), len(GATES[algorithm])
+    sizes = {"t": t or given.get("t", 1), "n": mb or given.get("mb", 2), "c": given.get("slc", given["sic"])}
+    sizes |= {"L": l or given.get("l", 1), "D": len(DIRECTIONS[direction]), "S": given["sic"], "H": hidden}
+    sizes |= {"P": state, "G": gates, "B": gates + ("lbr" in algorithm), "E": 3, "A": 1}
+    sizes |= {"N": sizes["n"], "C": sizes["c"]}  # dst shares no label with dst_iter, so a check is one piece
     of_src, of_states, of_dst, of_bias, of_weights = _CONFIGURATIONS[cfg]
     plain = ["abx" if each == "any" else each for each in tag]
 
-    def tensor(shape: tuple[int, ...], dtype: str, layout: str = "abx", bound: float = 1) -> Tensor:
+    def tensor(axes: str, dtype: str, layout: str = "abx", bound: float = 1) -> Tensor:
         values = WholeRange() if dtype in ("u8", "s8") else Uniform(-bound, bound)
-        return Tensor(shape, dtype, layout, "ABCDE"[: len(shape)], values)
+        return Tensor(tuple(sizes[axis] for axis in axes), dtype, layout, axes, values)
 
-    def matrix(depth: int, *columns: int) -> Tensor:
-        layout = tag[1] if len(columns) == 2 or tag[1] == "any" else "abx"
-        return tensor((*stack, depth, *columns), of_weights, layout, 1 / math.sqrt(max(depth, 1)))
+    def matrix(axes: str) -> Tensor:
+        layout = tag[1] if "G" in axes or tag[1] == "any" else "abx"
+        return tensor(axes, of_weights, layout, 1 / math.sqrt(max(sizes[axes[2]], 1)))
 
+    outputs = sizes["t"], sizes["n"], state * (2 if direction == "concat" else 1)
     arguments = {
-        "src": replace(tensor((steps, batch, inputs), of_src, plain[0]), axes="tnc"),
-        "src_iter": tensor((*stack, batch, initial), of_states),
-        "weights": matrix(inputs, gates, hidden),
-        "weights_iter": matrix(initial, gates, hidden),
-        "bias": tensor((*stack, gates + ("lbr" in algorithm), hidden), of_bias, bound=0.5),
-        "dst": Tensor((steps, batch, state * (2 if direction == "concat" else 1)), of_dst, plain[2], "tnc"),
-        "dst_iter": tensor((*stack, batch, state), of_states),
+        "src": tensor("tnc", of_src, plain[0]),
+        "src_iter": tensor("LDNS", of_states),
+        "weights": matrix("LDCGH"),
+        "weights_iter": matrix("LDSGH"),
+        "bias": tensor("LDBH", of_bias, bound=0.5),
+        "dst": Tensor(outputs, of_dst, plain[2], "tnc"),
+        "dst_iter": tensor("LDNP", of_states),
     }
     if algorithm == "lstm":
-        arguments |= dict.fromkeys(("src_iter_c", "dst_iter_c"), tensor((*stack, batch, hidden), of_bias))
+        arguments |= dict.fromkeys(("src_iter_c", "dst_iter_c"), tensor("LDNH", of_bias))
     if algorithm.endswith("augru"):
-        arguments["attention"] = Tensor(
-            (steps, batch, 1), "f32" if of_src == "u8" else of_src, "abx", "tnc", Uniform(0, 1)
-        )
+        attention = tensor("tnA", "f32" if of_src == "u8" else of_src)
+        arguments["attention"] = replace(attention, values=Uniform(0, 1))
     if with_peephole == "true":
-        arguments["weights_peephole"] = tensor((*stack, 3, hidden), "f32", bound=0.5)
+        arguments["weights_peephole"] = tensor("LDEH", "f32", bound=0.5)
     if with_projection == "true":
-        arguments["weights_projection"] = matrix(hidden, state)
+        arguments["weights_projection"] = matrix("LDHP")
     activation = "tanh" if activation == "undef" else activation
     parameters = {
         "algorithm": algorithm,
@@ -318,4 +327,4 @@ def parse(
     if of_src == "u8" and prop == "FWD_I":
         return QuantizedRecurrent(arguments, scaling == "per_oc", scaling_proj == "per_oc", **parameters)
     forward = Recurrent(arguments, **parameters)
-    return RecurrentBackward(forward) if prop == "BWD_DW" else forward
+    return RecurrentBackward(forward, _GRADIENTS[prop]) if prop in _GRADIENTS else forward
