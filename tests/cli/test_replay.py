@@ -94,6 +94,32 @@ def test_a_file_that_is_no_log_is_named(tmp_path, content, cause):
             "axis:0,2x3:4x3",
             "concat --axis=0 --sdt=f32 --stag=ab:ba --ddt=f32 --dtag=ab 2x3:4x3",
         ),
+        (
+            "rnn,x,forward_inference,src_layer:u8::blocked:abc::f0 src_iter:u8::blocked:abcd::f0 "
+            "wei_layer:s8:ap:blocked:abdEC32e4c::f4 bias:f32::blocked:abcd::f0 "
+            "dst_layer:f32::blocked:abc::f0,rnn_data_qparams:128:120;,"
+            "alg:vanilla_lstm direction:unidirectional_left2right flags:,l2t3mb2sic8",
+            "rnn --prop=FWD_I --cfg=u8u8u8f32 --tag=abc:any:abc --alg=VANILLA_LSTM --direction=left2right "
+            "l2t3mb2sic8",
+        ),
+        (
+            "rnn,x,backward,src_layer:bf16::blocked:bac::f0 "
+            "wei_layer:bf16:a:blocked:abdec:768x384x1x128x16:f0 "
+            "bias:f32::blocked:abcd::f0 dst_layer:bf16::blocked:abc::f0 diff_src_layer:f32::blocked:abc::f0,,"
+            "alg:vanilla_rnn direction:bidirectional_sum activation:eltwise_tanh flags:O,l1t3mb2sic8",
+            "rnn --activation=TANH --flags=O --prop=BWD_DW --cfg=bf16f32 --tag=bac:any:abc --alg=VANILLA_RNN "
+            "--direction=sum l1t3mb2sic8",
+        ),
+        (
+            "prelu,x,backward,data:bf16::blocked:acb::f0 wei:f32::blocked:abc::f0 diff:bf16::blocked:acb::f0 "
+            "diff_wei:f32::blocked:abc::f0,,,2x16x3:1x16x1",
+            "prelu --dir=BWD_DW --sdt=bf16:f32 --stag=acb:abc 2x16x3:1x16x1",
+        ),
+        (
+            "layer_normalization,x,forward_inference,src:f32::blocked:ab::f0 dst:s8::blocked:ab::f0,,"
+            "flags:C,4x8",
+            "lnorm --flags=C --dir=FWD_I --dt=f32:s8 --tag=ab 4x8",
+        ),
     ],
 )
 def test_lines_become_benchdnns_arguments(tmp_path, fields, expected):

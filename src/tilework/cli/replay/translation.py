@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilework.cli.cases import Case, options_of, read_cases
-from tilework.cli.drivers import DRIVERS
 from tilework.cli.replay.log import Execution
 from tilework.cli.words import BadInput
 
 # Version 0 joins the name and the type with `_`, and version 1 with `:`.
 _TENSOR = re.compile(r"(\w+?)[_:]((?:bf|[fsu])\d+(?:_e\dm\d)?|e8m0):(\w*):(\w+):(\w*)(?:\S*_mask(\d+))?\S*")
 _ATTRIBUTES = {"attr-post-ops", "attr-scales", "attr-zero-points", "attr-fpmath"}
-_HARMLESS = {"attr-scratchpad", "attr-deterministic", "attr-acc-mode"}  # Tilework is always strict
+# Tilework is always strict, and an integer network's scales do not change its time.
+_HARMLESS = {"attr-scratchpad", "attr-deterministic", "attr-acc-mode", "rnn_data_qparams"}
 
 Options = dict[str, str]
 
@@ -59,7 +59,7 @@ class _Line:
 
     @property
     def dst(self) -> _Tensor:
-        return (self.all("dst") or [self.src])[0]
+        return (self.all("dst", "dst_layer") or [self.src])[0]
 
     def algorithm(self, prefix: str) -> str:
         return self.auxiliary.get("alg", "").removeprefix(prefix)
@@ -106,9 +106,29 @@ def _softmax(line: _Line) -> Options:
     return _sources(line, 1) | {"alg": "logsoftmax" if "log" in line.algorithm("") else "softmax"}
 
 
+def _prelu(line: _Line) -> Options:
+    src, weights = line.src, line.one("wei")
+    return {"dir": line.direction, "sdt": f"{src.dtype}:{weights.dtype}", "stag": f"{src.tag}:{weights.tag}"}
+
+
+def _two_types(line: _Line) -> Options:
+    return _one_layout(line) | {"dt": ":".join(dict.fromkeys((line.src.dtype, line.dst.dtype)))}
+
+
 def _pooling(line: _Line) -> Options:
     short = {"avg_include_padding": "avg_p", "avg_exclude_padding": "avg_np"}
-    return _one_layout(line) | {"alg": short.get(name := line.algorithm("pooling_"), name)}
+    return _two_types(line) | {"alg": short.get(name := line.algorithm("pooling_"), name)}
+
+
+def _configuration(line: _Line) -> str:
+    """benchdnn's name for the types of a recurrent network."""
+    src = line.src.dtype
+    state, bias = (
+        (line.all(*names) or [line.src])[0].dtype for names in (("src_iter", "dst_iter"), ("bias",))
+    )
+    if src in ("u8", "s8"):
+        return f"{state}{src}{state}{line.dst.dtype}"
+    return src if bias == src else src + bias
 
 
 def _recurrent(line: _Line) -> Options:
@@ -116,7 +136,8 @@ def _recurrent(line: _Line) -> Options:
     direction, activation = (line.auxiliary.get(name, "") for name in ("direction", "activation"))
     return {
         "prop": line.direction,
-        "cfg": line.src.dtype,
+        "cfg": _configuration(line),
+        "tag": ":".join(tensor.tag for tensor in (line.src, line.one("wei_layer"), line.dst)),
         "alg": line.algorithm("").upper(),
         "direction": directions.get(direction, direction.removeprefix("unidirectional_")),
         "activation": activation.removeprefix("eltwise_").upper(),
@@ -136,11 +157,11 @@ _KINDS: dict[str, tuple[str, Callable[[_Line], Options]]] = {
     "binary": ("binary", lambda line: _sources(line, 2) | {"alg": line.algorithm("binary_")}),
     "sum": ("sum", _sources),
     "concat": ("concat", lambda line: _sources(line) | {"sdt": line.src.dtype}),
-    "prelu": ("prelu", _sources),
+    "prelu": ("prelu", _prelu),
     "softmax": ("softmax", _softmax),
     "reduction": ("reduction", lambda line: _sources(line) | {"alg": line.algorithm("reduction_")}),
-    "layer_normalization": ("lnorm", _one_layout),
-    "group_normalization": ("gnorm", _one_layout),
+    "layer_normalization": ("lnorm", _two_types),
+    "group_normalization": ("gnorm", _two_types),
     "batch_normalization": ("bnorm", _one_layout),
     "pooling": ("pool", _pooling),
     "resampling": (
@@ -165,7 +186,7 @@ def _attributes(text: str) -> Options:
 
 def case_of(execution: Execution) -> Case:
     """Raises BadInput, with the reason, if there is none."""
-    if execution.kind not in _KINDS or _KINDS[execution.kind][0] not in DRIVERS:
+    if execution.kind not in _KINDS:
         raise BadInput("there is no such primitive")
     if not re.fullmatch(r"\w[\w:.+-]*", execution.problem):
         raise BadInput("the line has no problem")
