@@ -59,6 +59,13 @@ def test_autocast_with_dropout_is_native_and_follows_the_seed():
     assert not report(fast).fallbacks and report(fast).graphs[-1].fused["attentionbackward"] == 1
 
 
+def test_an_empty_batch_is_resampled():
+    x = torch.empty(0, 3, 4, 4, requires_grad=True)
+    y = compiled(lambda x: functional.interpolate(x, (3, 2)))(x)
+    y.sum().backward()
+    assert (y.shape, x.grad.shape) == ((0, 3, 3, 2), x.shape)
+
+
 def test_dropout_has_its_gradient_and_keeps_strides():
     fast = compiled(lambda x: (functional.dropout(x, 0.25), functional.dropout(x, 0.25)), dynamic=True)
     for rows in (300, 301):

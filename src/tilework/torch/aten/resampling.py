@@ -19,7 +19,10 @@ _NAMES = (
 def _with_sizes(operator: Any, x: Tensor, size: Any, *more: Any) -> Tensor:
     """The overload "vec", which takes a size or scales, by way of the one that takes both."""
     *options, scales = more
-    return operator(x, upsample_compute_output_size(x.shape, size, scales), *options, *(scales or ()))
+    size = upsample_compute_output_size(x.shape, size, scales)
+    if x.shape[0] == 0:  # PyTorch's rule for the shape fails on an empty batch
+        return x.reshape(*x.shape[:2], *size).clone()
+    return operator(x, size, *options, *(scales or ()))
 
 
 def _gradient_shape(diff: Tensor, size: Any, shape: Any, *more: Any, **named: Any) -> Tensor:
