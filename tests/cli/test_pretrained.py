@@ -67,13 +67,15 @@ def encoder_operations(length):
     return 2 * length * WIDTH * (4 * WIDTH + 2 * INNER + 2 * length) + 2 * WIDTH * WIDTH
 
 
-def test_a_training_step_is_checked_by_its_gradients(bert):
-    (case,) = lineup(f"{bert} 2x9", train=True).cases
+@pytest.mark.parametrize(("dtype", "factor"), [("f32", 1.001), ("bf16", 1.1)])
+def test_a_training_step_is_checked_by_each_gradient(bert, dtype, factor):
+    (case,) = lineup(f"{bert} 2x9", train=True, dtype=dtype).cases
     assert case.problem.operations == 3 * 2 * encoder_operations(9)
-    assert entered(Eager(), case.problem).implementation.startswith("f32, error")
-    case.problem.expected[0] *= 1.1
-    with pytest.raises(Mismatch):
-        entered(Eager(), case.problem)
+    assert entered(Eager(), case.problem).implementation.startswith(f"{dtype}, error")
+    *others, last = case.problem.expected
+    for wrong in (last * factor, last * np.nan):
+        with pytest.raises(Mismatch, match=r"gradient of pooler\.dense\.bias"):
+            case.problem.verify([*others, wrong])
 
 
 def test_a_language_model_gives_a_row_for_each_phase(llama):

@@ -59,7 +59,7 @@ class Eager(ModelPeer):
 
     def _train(self, problem: Training, step: Step) -> Entry:
         is_checked = not (step.is_random and self.compiles_slowly)  # that would take a second compilation
-        error = problem.verify([step.gradients()]) if is_checked else "unchecked"
+        error = problem.verify(step.gradients()) if is_checked else "unchecked"
         step()
         return Entry(Stopwatch([partial(step)]), f"{problem.precision}, {error}")
 
