@@ -105,6 +105,14 @@ def test_attention_with_dropout_matches_autograd(is_translated):
     assert_close([x.double() for x in ours], theirs)
 
 
+def test_attention_with_dropout_gives_per_sample_gradients():
+    def total(v):
+        return functional.scaled_dot_product_attention(v * 0, v * 0, v, dropout_p=0.5).sum()
+
+    found = compiled(torch.vmap(torch.func.grad(total), randomness="different"))(torch.ones(2, 1, 1, 64, 2))
+    assert found.mean() == pytest.approx(1, abs=0.05) and not found[0].equal(found[1])
+
+
 def test_a_checkpoint_draws_the_same_dropout_again():
     fast = compiled(lambda x: checkpoint(lambda x: functional.dropout(x.exp()), x, use_reentrant=False))
     x = torch.randn(64, requires_grad=True)

@@ -127,6 +127,8 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
     """Whether the tiled passes take these arguments. PyTorch broadcasts others, or refuses them."""
     if not all(x.is_cpu and x.ndim == 4 and x.dtype == q.dtype and x.dtype in _FLOATS for x in (q, k, v)):
         return False
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return False  # the operator has only autograd's backward rule
     if mask is not None and (is_causal or mask.requires_grad or mask.dtype not in (torch.bool, *_FLOATS)):
         return False
     heads_fit = q.shape[1] == k.shape[1] or (is_grouped and q.shape[1] % k.shape[1] == 0)
