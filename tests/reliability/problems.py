@@ -57,7 +57,7 @@ class Draw(random.Random):
             kernel, stride, gap = self.of(1, 2, 3, 3, 5), self.of(1, 1, 2, 3), self.of(0, 0, 0, 1)
             extent, padding = (kernel - 1) * (gap + 1) + 1, self.randint(0, kernel // 2)
             size = self.size(40 // rank**2 + 3) + (2 * padding if transposed else extent - 1 - 2 * padding)
-            text += f"_i{axis}{size}k{axis}{kernel}s{axis}{stride}p{axis}{padding}d{axis}{gap}"
+            text += f"_i{axis}{max(size, 1)}k{axis}{kernel}s{axis}{stride}p{axis}{padding}d{axis}{gap}"
         return text
 
     def image(self, rank, field="i"):
