@@ -87,8 +87,8 @@ def test_functions_of_the_model_are_inlined_with_their_attributes():
 def test_recurrent_layers_heed_each_sequences_length(kind):
     rows, extra = {"LSTM": (4 * 6, ""), "GRU": (3 * 6, ", linear_before_reset=1")}[kind]
     proto = model(
-        f"""g (float[t, n, 5] x, int32[n] lengths) => (float[t, 2, n, 6] y, float[2, n, 6] h) {{
-            y, h = {kind}<hidden_size=6, direction="bidirectional"{extra}>(x, w, r, b, lengths)
+        f"""g (float[t, n, 5] x, int32[n] lengths, float[2, n, 6] h0) => (y, h) {{
+            y, h = {kind}<hidden_size=6, direction="bidirectional"{extra}>(x, w, r, b, lengths, h0)
         }}""",
         w=matrix(2, rows, 5),
         r=matrix(2, rows, 6),
@@ -96,8 +96,8 @@ def test_recurrent_layers_heed_each_sequences_length(kind):
     )
     check(
         proto,
-        {"x": random(7, 3, 5), "lengths": np.int32([7, 2, 5])},
-        {"x": random(2, 1, 5), "lengths": np.int32([2])},
+        {"x": random(7, 3, 5), "lengths": np.int32([7, 2, 0]), "h0": random(2, 3, 6)},
+        {"x": random(2, 1, 5), "lengths": np.int32([2]), "h0": random(2, 1, 6)},
     )
 
 

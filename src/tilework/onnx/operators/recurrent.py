@@ -46,6 +46,14 @@ def _functions(
     return functions
 
 
+def _cleared_where_empty(state: Node | None, lengths: Node | None) -> Node | None:
+    """The standard leaves open how a sequence of no steps ends. In ONNX Runtime it ends in zeros."""
+    if not (state and lengths and lengths.shape == state.shape[2:3]):
+        return state
+    column = build.reshape(lengths, (*lengths.shape, 1))
+    return build.apply(lambda x, length: expr.where(length > 0, x, 0), state, column, dtype=state.dtype)
+
+
 @operator(*ONNX_ORDERS)
 def layer(
     at: Site,
@@ -94,7 +102,7 @@ def layer(
     stacks |= zip(("bias", "bias_iter"), build.split(biases, 2, [gates] * 2) if biases else (), strict=False)
     stacks["weights_peephole"] = stacked("P", peepholes, (3 * width,), 3, width)
     for role, state in (("src_iter", initial_h), ("src_iter_c", initial_c)):
-        stacks[role] = stacked("a state", state, (batch, width))
+        stacks[role] = _cleared_where_empty(stacked("a state", state, (batch, width)), lengths)
 
     names = activations or _USUAL[name] * ways
     if len(names) < count * ways:
