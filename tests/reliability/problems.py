@@ -311,15 +311,6 @@ def sparse(d):
     return options, lambda: f"{d.size(100)}x{(k := d.size(200))}:{k}x{d.size(200)}"
 
 
-def rnn(d):
-    algorithm = d.of("vanilla_rnn", "vanilla_lstm", "vanilla_gru", "lbr_gru", "vanilla_augru", "lbr_augru")
-    options = {"alg": algorithm, "activation": "tanh", "dir": d.direction("BWD_DW", "BWD_DW")}
-    options |= {"cfg": d.of(*FLOATS), "direction": d.of("left2right", "right2left", "sum")}
-    options |= {"with_peephole": d.of("true", "false") if algorithm == "vanilla_lstm" else ""}
-    hidden, inputs = d.size(), d.size()
-    return options, lambda: f"t{d.size(4)}mb{d.size(20)}_sic{hidden}_slc{inputs}"
-
-
 FAMILIES = (
     *(matmul, quantized, ip, conv, deconv, pool, resampling, lrn, reorder, eltwise, binary, prelu, reduction),
     *(summed, softmax, lnorm, bnorm, gnorm, concat, shuffle, rope, embedding, sdpa, brgemm, grouped, sparse),

@@ -66,7 +66,8 @@ def _terms(tile: Tile, term: Expr, ahead: int) -> list[Value]:
     beside = tile._replace(row=(*outer, nearest))
     columns = zip(*map(beside.load, (nest.src, *nest.sources)), strict=True)
     terms = [jit.evaluate(term, leaves(column), tile.lanes) for column in columns]
-    return [jit.select(nearest == block + ahead, value, 0.0) for value in terms] if ahead else terms
+    exists = jit.as_value(nearest) == block + ahead
+    return [jit.select(exists, value, 0.0) for value in terms] if ahead else terms
 
 
 def _sums_through_blocks(tile: Tile, term: Expr, slide: Slide) -> list[Value]:
