@@ -70,7 +70,7 @@ class _Panel(Wide):
         """Both passes are one loop, so that the scores and the masks are compiled once."""
         lanes, sums, is_coarse = self.lanes, self.sums, Var(jit.constant(False, boolean))
         for row in loop(self.padded_rows):
-            lse = self.places.of("lse", row).load()
+            lse = self.places.of("lse", row).load(1)
             sums.largest.at(row).store(lse)
             is_coarse.value |= (abs(lse) >= _COARSE_LSE) & (lse != softmax.MASKED)
         for column in self._columns:
