@@ -14,6 +14,15 @@ from tilework.torch.backend import compile_graph
 from tilework.torch.program import Program
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """PyTorch's threads spin after each tiny operator, which costs seconds on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def compiled(function, **options):
     return torch.compile(function, backend=compile_graph, **options)
 
