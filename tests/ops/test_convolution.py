@@ -287,6 +287,14 @@ def test_a_transposed_depthwise_convolution_with_a_residual(rng, stride, dilatio
     assert_exact(tw.conv_transpose(x, w, bias, **geometry, residual=residual), expected + residual)
 
 
+@pytest.mark.parametrize("image", [(40,), (3, 21)])
+def test_a_transposed_depthwise_convolution_along_rows(rng, image):
+    """With one axis, the columns of a tile are channels. The stride leaves some outputs without taps."""
+    x, w = integers(rng, (2, 3, *image)), integers(rng, (3, 1, *[2] * len(image)))
+    geometry = {"stride": 3, "padding": 1, "groups": 3}
+    assert_exact(tw.conv_transpose(x, w, **geometry), pytorch(x, w, transposed=True, **geometry))
+
+
 def test_winograd_spreads_no_nan_infinity_or_overflow(target, rng):
     x, w = channels_last(integers(rng, (1, 20, 14, 14))), integers(rng, (20, 20, 3, 3)) / 8
     x[0, 3, 0, 0], x[0, 19, 6, 5], x[0, 0, 13, 9], x[0, 1, 3, 12] = np.nan, np.inf, -np.inf, 2.0**127

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.jit import ADDRESS, Int, Pointer, View
 from tilework.layout import RUNTIME, u64
-from tilework.specs.window import Slide
 
 
 class Sweep(NamedTuple):
@@ -26,11 +25,6 @@ class Sweep(NamedTuple):
     def only_if(self, condition: jit.Truth) -> Sweep:
         """The same, except that all is padding unless `condition` holds."""
         return self._replace(inputs=jit.select(condition, self.inputs, 0))
-
-    def as_slide(self) -> Slide:
-        inputs, outputs, *numbers = map(jit.known, self)
-        slide = Slide(*map(int, numbers))
-        return slide._replace(after=int(slide.transposed_size(outputs) - inputs))
 
     def holds(self, position: Int) -> jit.Value:
         """Whether `position` lies in the image, and not in the padding."""

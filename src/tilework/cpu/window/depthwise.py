@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import cast
 
 from tilework import jit
-from tilework.cpu.conv.layer import Layer, Phase
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types
 from tilework.cpu.tensors import Tensor
 from tilework.cpu.window import plan
-from tilework.cpu.window.axes import SAME, Repeat
+from tilework.cpu.window.axes import SAME, Repeat, Reverse
 from tilework.cpu.window.plan import CHANNELS, Rules, Work
+from tilework.cpu.window.readers import Gather, Reader
 from tilework.cpu.window.shapes import tile_shape, unrolled
 from tilework.cpu.window.taps import Read, Reading, Sums, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
@@ -120,6 +120,29 @@ class _Filter:
             row.finish(totals, jit.convert_flushing if dot.a is bf16 else jit.convert)  # as that step does
 
 
+@dataclass(frozen=True)
+class _Transposed(Gather):
+    """Its view is the weights at the first tap."""
+
+    def factor(self, tile: Tile, readers: Sequence[Reader], column: int, taps: Sequence[Int]) -> Value:
+        origin = tile.at(tile.nest.own[0], column)
+        place = origin._replace(strides=tile.nest.pitches).at(*taps).base
+        return jit.convert(origin._replace(base=place).load(tile.lanes, tile.left), f32)
+
+
+def _is_gathered(spec: ConvolutionSpec) -> bool:
+    """Without a stride, a deconvolution is a convolution with its kernel turned round."""
+    return isinstance(spec, DeconvolutionSpec) and any(axis.stride > 1 for axis in spec.window.axes)
+
+
+def _turned(slide: Slide) -> Slide:
+    return slide._replace(before=slide.extent - 1 - slide.before, after=slide.extent - 1 - slide.after)
+
+
+def _sums_in_f32(spec: ConvolutionSpec) -> bool:
+    return spec["src"].dtype.is_float or spec.window.taps <= _EXACT_IN_F32
+
+
 def _choose_dot(spec: ConvolutionSpec, target: jit.Target) -> Dot:
     """Packing taps into lanes pays where one instruction then multiplies them, and columns are pixels."""
     dot, across = jit.choose_dot(target, spec["src"].dtype, spec["weights"].dtype), spec.window.axes[-1]
@@ -128,14 +151,19 @@ def _choose_dot(spec: ConvolutionSpec, target: jit.Target) -> Dot:
     is_one_instruction = dot.depth > 1 and dot.is_single
     if is_one_instruction and target.has_masks and by_channels and not has_offsets and across.kernel > 1:
         return dot
-    return jit.FLOAT_DOT if spec["src"].dtype.is_float or spec.window.taps <= _EXACT_IN_F32 else _INTEGER_DOT
+    return jit.FLOAT_DOT if _sums_in_f32(spec) else _INTEGER_DOT
 
 
 def _rules(spec: ConvolutionSpec) -> Rules:
-    multiplier = spec["dst"].shape[CHANNELS] // spec.groups
-    return dict(enumerate(spec.window.axes, start=2)) | (
-        {CHANNELS: Repeat(multiplier)} if multiplier > 1 else {}
+    multiplier, slides = (
+        spec["dst"].shape[CHANNELS] // spec.groups,
+        dict(enumerate(spec.window.axes, start=2)),
     )
+    if _is_gathered(spec):
+        return {axis: Reverse(slide) for axis, slide in slides.items() if slide != SAME}
+    if isinstance(spec, DeconvolutionSpec):
+        return {axis: _turned(slide) for axis, slide in slides.items()}
+    return slides | ({CHANNELS: Repeat(multiplier)} if multiplier > 1 else {})
 
 
 def _check_quantization(spec: ConvolutionSpec) -> None:
@@ -147,40 +175,12 @@ def _check_quantization(spec: ConvolutionSpec) -> None:
         require(is_simple, f"the {how.field} of {name} vary within an output channel")
 
 
-def _check_transposed(spec: ConvolutionSpec, target: jit.Target) -> None:
-    """Each phase of a deconvolution is a depthwise convolution, whose outputs lie a stride apart."""
-    src, dst = spec["src"], spec["dst"]
-    require(dst.shape[CHANNELS] == spec.groups > 1, "a group has several output channels, or there is one")
+def _check_transposed(spec: ConvolutionSpec) -> None:
+    require(
+        spec["dst"].shape[CHANNELS] == spec.groups > 1, "a group has several output channels, or there is one"
+    )
     require(not spec.attr.quantization, "it is transposed, and has scales or zero points")
-    require(not Layer.of(spec, target).filter.has_gaps, "some outputs have no taps")
-    if any(axis.stride > 1 for axis in spec.window.axes):
-        is_plain = all(desc.is_plain for desc in spec.descs.values()) and not spec.is_runtime
-        require(is_plain and plan.lane_axis(src, dst) == CHANNELS, "strides need channels-last images")
-
-
-def _in_phase(tensor: Tensor, shape: tuple[int, ...], phase: Phase) -> Tensor:
-    """The phase's part of a tensor that broadcasts to dst."""
-    if max(phase.spacing) == 1:
-        return tensor
-    desc, rank = tensor.desc.broadcast_to(shape), len(shape) - 2
-    along = list(zip(desc.strides[2:], phase.first[-rank:], phase.spacing[-rank:], strict=True))
-    sizes = *shape[:2], *(jit.known(axis.outputs) for axis in phase.axes[-rank:])
-    strides = *desc.strides[:2], *(stride * step for stride, _, step in along)
-    offset = desc.offset + sum(stride * start for stride, start, _ in along)
-    return tensor._replace(desc=MemoryDesc(sizes, desc.dtype, strides, offset=offset))
-
-
-def _phases(spec: ConvolutionSpec, whole: Work, target: jit.Target) -> Iterator[Work]:
-    rank, shape, (weights,) = spec.window.rank, spec["dst"].shape, whole.own
-    for phase in Layer.of(spec, target).phases:
-        places = list(zip(phase.taps[-rank:], spec["weights"].byte_strides[2:], strict=True))
-        yield whole._replace(
-            rules=dict(enumerate((axis.as_slide() for axis in phase.axes[-rank:]), start=2)),
-            dst=_in_phase(whole.dst, shape, phase),
-            operands=[_in_phase(operand, shape, phase) for operand in whole.operands],
-            own=[weights._replace(start=weights.start + sum(taps.start * pitch for taps, pitch in places))],
-            pitches=(0, 0, *(taps.step * pitch for taps, pitch in places)),
-        )
+    require(_sums_in_f32(spec) or not _is_gathered(spec), "integers have too many taps to be summed in f32")
 
 
 def _accept(spec: Spec, target: jit.Target) -> Spec:
@@ -192,11 +192,11 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
     require(spec.algorithm in ("auto", "direct"), "another algorithm was asked for")
     require(0 not in src.shape[2:], "the image is all padding")
     require_types(spec, ("src", "weights"), (f32, bf16, f16, s8, u8) if src.dtype.is_float else (s8, u8))
+    if isinstance(spec, DeconvolutionSpec):
+        _check_transposed(spec)
     _check_quantization(spec)
     by_taps = weights.with_layout("b" + "cde"[: spec.window.rank] + "a")
     accepted = plan.accept_layouts(spec.replace(weights=by_taps), lambda: _rules(spec), target)
-    if isinstance(spec, DeconvolutionSpec):
-        _check_transposed(cast(ConvolutionSpec, accepted), target)
     if weights.is_any or weights == by_taps:
         return accepted
     by_channels = not accepted.is_runtime and plan.lane_axis(accepted["src"], accepted["dst"]) == CHANNELS
@@ -218,18 +218,23 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     first_tap = MemoryDesc((weights.shape[0], *[1] * rank), weights.dtype, strides, offset=weights.offset)
     zero_points = tuple(name for name in _ZERO_POINTS if name in spec.descs)
     epilogue, names = spec.epilogue([name for name in ("src_scales", "weights_scales") if name in spec.descs])
+    start, pitches = tensors["weights"].start, weights.byte_strides[2:]
+    if isinstance(spec, DeconvolutionSpec) and not _is_gathered(spec):
+        start += sum((taps - 1) * pitch for taps, pitch in zip(spec.window.kernel, pitches, strict=True))
+        pitches = tuple(-pitch for pitch in pitches)
     work = Work(
-        _Filter(_choose_dot(spec, target), zero_points),
+        _Transposed("depthwise_transposed")
+        if _is_gathered(spec)
+        else _Filter(_choose_dot(spec, target), zero_points),
         _rules(spec),
         tensors["src"],
         tensors["dst"],
         epilogue,
         operands=[against_dst(name) for name in names],
-        own=[tensors["weights"]._replace(desc=first_tap), *map(against_dst, zero_points)],
-        pitches=(0, 0, *weights.byte_strides[2:]),
+        own=[tensors["weights"]._replace(desc=first_tap, start=start), *map(against_dst, zero_points)],
+        pitches=(0, 0, *pitches),
     )
-    works = _phases(spec, work, target) if isinstance(spec, DeconvolutionSpec) else [work]
-    return Schedule([step for each in works for step in plan.window_steps(each, target)])
+    return Schedule(plan.window_steps(work, target))
 
 
 IMPLEMENTATION = Implementation("depthwise", _accept, _schedule)

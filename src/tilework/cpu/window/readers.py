@@ -33,6 +33,7 @@ class Reader(NamedTuple):
     weight: Value | None = None
     users: Sequence[int] = (0,)  # the columns of the tile, or the phases of its lanes, that it has read
     exists: Value | None = None  # unless that is certain
+    taps: Sequence[Int] = (0,)  # by which it has read each of them, if it is a sliding window
 
 
 def _slide(axis: Axis) -> Slide | None:
@@ -40,14 +41,14 @@ def _slide(axis: Axis) -> Slide | None:
     return rule if isinstance(rule, Slide) else None
 
 
-def _phases(slide: Slide, periods: int) -> dict[int, list[int]]:
-    """For so many strides of inputs from 0 on: each output that reads any, and those that it reads."""
-    users: dict[int, list[int]] = {}
+def _phases(slide: Slide, periods: int) -> dict[int, dict[int, int]]:
+    """For so many strides of inputs from 0 on: each output that reads any, and its tap for each of those."""
+    users: dict[int, dict[int, int]] = {}
     for phase in range(periods * slide.stride):
         for tap in range(slide.kernel):
             output, rest = divmod(phase + slide.before - tap * slide.dilation, slide.stride)
             if not rest:
-                users.setdefault(output, []).append(phase)
+                users.setdefault(output, {})[phase] = tap
     return dict(sorted(users.items()))
 
 
@@ -81,9 +82,15 @@ class Gather:
 
     def readers(self, nest: Nest, axis: int, position: Int) -> Iterator[Reader]:
         """Loops over those of one input."""
-        forward = nest.axes[axis].forward
+        forward, slide = nest.axes[axis].forward, _slide(nest.axes[axis])
         for output in [position] if forward.is_plain else _outputs_over(forward, position):
-            yield Reader(output, self.weight(forward, output))
+            tap = (position + slide.before - output * slide.stride) // slide.dilation if slide else 0
+            yield Reader(output, self.weight(forward, output), taps=[tap])
+
+    def factor(self, tile: Tile, readers: Sequence[Reader], column: int, taps: Sequence[Int]) -> Value | None:
+        """What multiplies the readers' vector, for a column of the tile that they have read by these taps."""
+        weights = [reader.weight for reader in readers if reader.weight is not None]
+        return math.prod(weights[1:], start=weights[0]) if weights else None
 
     def choices(self, tile: Tile, readers: Sequence[Reader]) -> Value | None:
         """If each reader adds to one input only: its index, less that of its lane's first in the tile."""
@@ -138,7 +145,7 @@ class Gather:
                 nearest = jit.as_value(jit.clamp(output, 0, forward.outputs - 1))
                 distance = narrow(jit.minimum(abs(nearest - output), 1))
                 output, exists = nearest, jit.splat(distance, lanes) == 0
-            found.append(Reader(output, self.weight(forward, output), users, exists))
+            found.append(Reader(output, self.weight(forward, output), [*users], exists, [*users.values()]))
         return found
 
     def _lanes(self, tile: Tile, slide: Slide) -> list[Reader]:
@@ -149,20 +156,19 @@ class Gather:
             first = tile.lane // slide.stride + offset
             weight = self.weight(axis.forward, jit.constants([*range(tile.lanes)], s64) + first)
             exists = None if tile.is_interior else inside_lanes(axis, first, tile.lanes)
-            found.append(Reader(first, weight, users, exists))
+            found.append(Reader(first, weight, [*users], exists, [*users.values()]))
         return found
 
     def _add(self, tile: Tile, readers: Sequence[Reader], totals: Sequence[Sequence[Var[Value]]]) -> None:
-        *_, column, lane = readers
+        *rows, column, lane = readers
         value = jit.convert(load(tile.nest.src, tile, readers), f32)
         if column.exists is not None:
             value = jit.select(column.exists, value, 0.0)
-        weights = [reader.weight for reader in readers if reader.weight is not None]
-        weight = math.prod(weights[1:], start=weights[0]) if weights else None
         choices, pitches = self.choices(tile, readers), tile.nest.pitches
-        for user in column.users:
-            for phase in lane.users:
+        for user, across in zip(column.users, column.taps, strict=True):
+            for phase, along in zip(lane.users, lane.taps, strict=True):
                 total = totals[user][phase]
+                weight = self.factor(tile, readers, user, [*(row.taps[0] for row in rows), across, along])
                 grown = (
                     total.value + value if weight is None else jit.multiply_add(value, weight, total.value)
                 )
