@@ -191,6 +191,19 @@ def test_open_layouts_and_sizes(rng):
     assert_exact(tw.reorder(out), wanted["diff_weights"])
 
 
+@pytest.mark.parametrize("kind", ["Convolution", "Deconvolution"])
+def test_weights_prepared_for_the_forward_pass_are_refused(kind):
+    image, weights = (tw.MemoryDesc(shape, "f32", "any") for shape in ((1, 64, 8, 8), (64, 32, 1, 1)))
+    hint = getattr(primitives, kind)(image, weights, image, groups=2)
+    backward = getattr(primitives, kind + "BackwardData")
+    pd = backward(image, weights, image, hint=hint)
+    assert pd.weights_desc.nbytes == hint.weights_desc.nbytes
+    with pytest.raises(tw.InvalidArguments, match="weights must be"):
+        pd.create().bind(weights=tw.Memory(hint.weights_desc))
+    with pytest.raises(tw.InvalidArguments, match=r"only the forward pass takes.*\(64, 32, 1, 1\)"):
+        backward(image, hint.weights_desc, image, hint=hint)
+
+
 def test_arguments_must_fit_the_hint():
     src, weights, dst = (tw.MemoryDesc(shape, "f32") for shape in ((2, 4, 8), (6, 4, 3), (2, 6, 6)))
     hint, backward = primitives.Convolution(src, weights, dst), primitives.ConvolutionBackwardWeights

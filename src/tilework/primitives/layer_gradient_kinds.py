@@ -17,6 +17,15 @@ from tilework.specs.separable import has_depthwise
 from tilework.specs.spec import agree
 
 
+def _refuse_prepared(forward: ConvolutionSpec, descs: dict[str, MemoryDesc | None]) -> None:
+    for name in ("weights", "diff_weights") if forward.form else ():
+        if isinstance(given := descs.get(name), MemoryDesc) and given == forward["weights"]:
+            forward.fail(
+                f"{name} is {given}, a form that only the forward pass takes: "
+                f"give the shape {forward.weights_shape} with a layout, or with 'any'"
+            )
+
+
 class _Backward(PrimitiveDesc):
     _spec: ClassVar[type[layer_gradients.GradientSpec]]
 
@@ -39,6 +48,7 @@ class _Backward(PrimitiveDesc):
         geometry: list[Any] = []
         if isinstance(forward, ConvolutionSpec):
             geometry = [forward.window, forward.groups, forward.algorithm]
+            _refuse_prepared(forward, descs)
         spec = self._spec(attr, *geometry, **descs)
         for name, desc in spec.descs.items():
             image = hint.arg_desc(name.removeprefix("diff_"))

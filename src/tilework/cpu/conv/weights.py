@@ -40,8 +40,10 @@ class Form(NamedTuple):
 
     @property
     def desc(self) -> MemoryDesc:
+        """A layer's two directions often need equally many bytes, and one must not pass for the other."""
         dtype = self.method.weights_type
-        return MemoryDesc((self.starts()[1] // dtype.itemsize,), dtype)
+        size = self.starts()[1] // dtype.itemsize
+        return MemoryDesc((1, size) if self.filter.transposed else (size,), dtype)
 
     def lossless_part(self, weights: MemoryDesc) -> MemoryDesc | None:
         if not isinstance(self.method, Winograd) or len(self.filter.parts) != 1:
