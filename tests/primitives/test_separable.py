@@ -47,6 +47,18 @@ def test_it_is_two_convolutions(rng, batch, height, stride, first_stride, tag, i
     assert_exact(pd.spec.reference(values), expected)
 
 
+@pytest.mark.parametrize(("batch", "channels", "size"), [(2, 1, 9), (0, 64, 1)])
+def test_one_channel_or_no_image(rng, batch, channels, size):
+    shapes = (batch, 3, size, size), (channels, 3, 1, 1), (channels, 1, 3, 3)
+    src, weights, taps = (integers(rng, shape) for shape in shapes)
+    dst = desc(batch, channels, size + 2, size + 2, tag="axb")
+    attr = tw.Attr([Depthwise(desc(*taps.shape, tag="abx"), padding=2)])
+    primitive = Convolution(desc(*src.shape, tag="axb"), desc(*weights.shape), dst, attr=attr).create()
+    arguments = primitive.make_arguments(src=src, weights=weights, post_op_0=taps)
+    primitive.execute(**arguments)
+    assert_exact(tw.reorder(arguments["dst"]), tw.conv(tw.conv(src, weights), taps, None, 1, 2, 1, channels))
+
+
 def test_where_it_is_refused():
     image, weights, op = desc(1, 8, 5, 5), desc(8, 8, 1, 1), Depthwise(desc(8, 1, 3, 3), padding=1)
     for kind, kernel, chain, message in [

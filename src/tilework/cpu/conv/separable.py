@@ -132,7 +132,7 @@ def _schedules(spec: SeparableSpec, tensors: Tensors, target: jit.Target) -> Ite
 
 def _accept(given: Spec, target: jit.Target) -> Spec:
     spec = cast(SeparableSpec, given)
-    require(spec["dst"].shape[1] > 1, "there are fewer than two channels")
+    require(spec["dst"].shape[1] > 0, "there are no channels")
     return spec.from_stages(
         *(each.accept(stage, target) for each, stage in zip(_STAGES, spec.stages, strict=True))
     )

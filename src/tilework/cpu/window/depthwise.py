@@ -199,7 +199,8 @@ def _accept(spec: Spec, target: jit.Target) -> Spec:
     accepted = plan.accept_layouts(spec.replace(weights=by_taps), lambda: _rules(spec), target)
     if weights.is_any or weights == by_taps:
         return accepted
-    by_channels = not accepted.is_runtime and plan.lane_axis(accepted["src"], accepted["dst"]) == CHANNELS
+    has_lanes = not accepted.is_runtime and accepted["dst"].size != 0
+    by_channels = has_lanes and plan.lane_axis(accepted["src"], accepted["dst"]) == CHANNELS
     require(weights.is_plain, "the weights are blocked")
     require(not by_channels or plan.is_contiguous(weights, 0), "the weights' channels are not contiguous")
     return accepted.replace(weights=weights)
