@@ -18,3 +18,12 @@ def test_convolutions_train_as_in_eager_at_several_sizes():
         found, wanted = (torch.autograd.grad(run(x), leaves, gradient) for run in (compiled, model))
         torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
     assert not report(compiled).fallbacks
+
+
+def test_an_image_without_channels_is_left_to_pytorch():
+    leaves = [torch.ones(shape, requires_grad=True) for shape in ((2, 0, 6), (7, 0, 3), (7,))]
+    found, wanted = (
+        torch.autograd.grad(run(*leaves).sum(), leaves)
+        for run in (torch.compile(lambda *given: torch.conv1d(*given), backend="tilework"), torch.conv1d)
+    )
+    torch.testing.assert_close(found, wanted)

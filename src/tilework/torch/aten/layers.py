@@ -6,7 +6,7 @@ from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.graph.ops.products import GroupedMatMul
 from tilework.specs.window import Window
-from tilework.torch.aten.table import Call, require_floats, translates
+from tilework.torch.aten.table import Call, require, require_floats, translates
 
 
 @translates("mm.default", "bmm.default", "mv", "dot")
@@ -34,6 +34,7 @@ def grouped_matmul(call: Call, x: Node, weights: Node, ends: Node) -> Node:
 
 def convolution_window(x: Node, weights: Node, *geometry: Any) -> Window:
     stride, padding, dilation, transposed, output_padding = geometry
+    require(x.shape[1] != 0, "PyTorch gives an image without channels a result without any")
     window = Window.of("convolution", x.shape[2:], [*map(int, weights.shape[2:])], stride, padding, dilation)
     if not transposed:
         return window
