@@ -201,3 +201,29 @@ def test_two_chained_products_are_one_call_for_every_m(rng):
             assert (y == expected[:m]).all(), m
     assert tw.primitive_cache.statistics() == planned
     assert kernels.sources.total() - loaded < 64  # one for each height of tile, not for each M
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "order"), [(5, 8192, 3, "C"), (1, 9001, 17, "F"), (1030, 3, 1, "C"), (1, 19, 1030, "F")]
+)
+def test_very_long_and_very_short_sums_end_in_a_row_reduction(rng, m, k, n, order):
+    a, b, bias = integers(rng, (m, k)), integers(rng, (k, n)), integers(rng, (n,))
+    b = guarded(b) if order == "C" else guarded(b.T).T
+    if k > 1000 or k < 2 * jit.current_target().lanes:
+        assert "rows_" in Matmul(describe(a), describe(b), MemoryDesc((m, n), F32)).explain()
+    result = tw.linear(guarded(a), b.T, bias, activation="relu", out=guarded(nans((m, n))))
+    assert_exact(result, np.maximum(wide(a) @ wide(b) + bias, 0))
+
+
+def test_the_parts_of_a_long_sum_do_not_depend_on_the_threads(rng, set_threads):
+    a, results = reals(rng, (20000, 6)), []
+    for threads in (1, 3):
+        set_threads(threads)
+        results.append(tw.matmul(a.T, a))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_a_transposed_narrow_type_is_packed_by_whole_lanes(rng, side):
+    a, b = integers(rng, (75, 37), BF16), integers(rng, (75, 20), BF16)
+    assert_exact(tw.matmul(guarded(a, side).T, b, out=nans((37, 20))), wide(a).T @ wide(b))

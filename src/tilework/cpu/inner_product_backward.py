@@ -47,11 +47,11 @@ def _through_matmul(inner: Implementation, factor: str, result: str) -> Implemen
     def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         product, names = as_matmul(spec), {"src": "diff_dst", "weights": factor, "dst": result}
         matrices = {role: tensors[name]._replace(desc=product[role]) for role, name in names.items()}
-        steps, _ = inner.schedule(product, matrices, target)
+        steps, arena = inner.schedule(product, matrices, target)
         if "diff_bias" not in tensors:
-            return Schedule(steps)
+            return Schedule(steps, arena)
         bias = bias_schedule(tensors["diff_dst"], tensors["diff_bias"], arena_end(tensors), target)
-        return Schedule([*steps, *bias.steps], bias.arena)
+        return Schedule([*steps, *bias.steps], max(arena, bias.arena))
 
     return Implementation(inner.name, accept, schedule)
 

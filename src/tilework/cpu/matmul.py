@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilework import jit
+from tilework.cpu.gemm import extremes
 from tilework.cpu.gemm.plan import gemm_step
 from tilework.cpu.gemm.routes import is_narrow
 from tilework.cpu.gemm.weights import packed_layout
@@ -12,6 +13,7 @@ from tilework.cpu.implementation import (
     Implementation,
     Schedule,
     Tensors,
+    arena_end,
     dense_where_open,
     first_of,
     require,
@@ -30,7 +32,7 @@ ChooseDot = Callable[[Spec, jit.Target], Dot]
 
 _FLOATS = (f32, bf16, f16, f8_e4m3, f8_e5m2)
 _LONGEST_SUM = 1 << 40  # only a broadcast is longer, and the size of its scratch memory would overflow
-_ROWS_IN_PLACE = (4, 10)  # against bytes that each tile must interleave, and against those that run along K
+_ROWS_IN_PLACE = (6, 10)  # against bytes that each tile must interleave, and against those that run along K
 _ROWS_WORTH_ROUNDING = 32  # with fewer, converting the weights takes longer than the narrow products save
 
 
@@ -42,14 +44,16 @@ def _exact(spec: Spec, target: jit.Target) -> Dot:
 
 
 def _in_place(spec: Spec, target: jit.Target) -> Dot:
-    """Bytes where they lie, for products that would not repay packing them."""
+    """Plain bytes, for products that would not repay packing both sides."""
     require_types(spec, ["src", "weights"], (s8, u8))
     require(spec["weights"].is_plain and not spec.is_runtime, "the weights are packed, or sizes are open")
     (*batch, rows, depth), (*items, _, columns) = spec["src"].shape, spec["weights"].shape
     dot = jit.byte_dot(target, spec["src"].dtype, spec["weights"].dtype)
     rows *= math.prod(batch) if math.prod(items) == 1 else 1
     most = _ROWS_IN_PLACE[spec["weights"].strides[-2] == 1]
-    require(rows <= most or is_narrow(target, dot, columns, depth), "packing is faster")
+    # The target's own signs need no correction, so that src is read where it lies however many rows it has.
+    is_native = dot.is_single and dot.a is u8 and dot.b is s8
+    require(is_native or rows <= most or is_narrow(target, dot, columns, depth), "packing is faster")
     return dot
 
 
@@ -88,15 +92,20 @@ def _is_empty(spec: Spec) -> bool:
     return is_empty
 
 
-def _schedule(dot: Dot, spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+def _schedule(dot: Dot, spec: Spec, tensors: Tensors, target: jit.Target, one_step: bool = False) -> Schedule:
     if _is_empty(spec):
         return Schedule([])
     formula, names = spec.epilogue([name for name in ("src_scales", "weights_scales") if name in tensors])
     a, b, c = tensors["src"], tensors["weights"], tensors["dst"]
-    return Schedule([gemm_step(target, dot, a, b, c, formula, [tensors[name] for name in names])])
+    operands = [tensors[name] for name in names]
+    if not one_step and (
+        found := extremes.schedule(target, dot, (a, b), c, formula, operands, arena_end(tensors))
+    ):
+        return found
+    return Schedule([gemm_step(target, dot, a, b, c, formula, operands)])
 
 
-def _matmul(name: str, choose_dot: ChooseDot) -> Implementation:
+def _matmul(name: str, choose_dot: ChooseDot, one_step: bool = False) -> Implementation:
     def accept(spec: Spec, target: jit.Target) -> Spec:
         weights, dots = spec["weights"], _packings(spec, target, choose_dot(spec, target))
         axes = (weights.ndim - 2,), weights.ndim - 1
@@ -107,9 +116,10 @@ def _matmul(name: str, choose_dot: ChooseDot) -> Implementation:
             spec, [packed_layout(target, dot, weights, *axes) for dot in dots if not weights.is_plain]
         )
 
-    return Implementation(
-        name, accept, lambda spec, tensors, target: _schedule(choose_dot(spec, target), spec, tensors, target)
-    )
+    def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
+        return _schedule(choose_dot(spec, target), spec, tensors, target, one_step)
+
+    return Implementation(name, accept, schedule)
 
 
 def summed_axes(*descs: MemoryDesc) -> tuple[int, ...]:
@@ -225,6 +235,7 @@ _REORDERED = first_of(
 )
 _SCALED = _matmul("scaled_gemm", _exact), _QUANTIZED, _REORDERED
 
+REPEATABLE = _matmul("gemm", _exact, one_step=True), _QUANTIZED  # their one step serves any M
 MATMUL = (*_for_floats(_matmul), _matmul("integer_gemm", _in_place), _QUANTIZED, _REORDERED)
 INNER_PRODUCT = (
     *_for_floats(_inner_product),

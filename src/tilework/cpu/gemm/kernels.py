@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilework.cpu.blocks import COPY
-from tilework.cpu.gemm.packing import Copy, MapBlock, PackPanel
+from tilework.cpu.blocks import COPY, is_transposed
+from tilework.cpu.gemm.packing import Copy, MapBlock, PackPanel, PackTransposedRows
 from tilework.cpu.gemm.routes import Method, Route
 from tilework.cpu.gemm.tiles import Block, InnerTiles, OuterTiles, within_panel
 from tilework.expr import Expr
@@ -53,8 +53,12 @@ class Kernels:
         return OuterTiles(method.dot, fused, self.block, height, width, masked, ragged, depth, streams)
 
     @property
-    def pack_a(self) -> MapBlock:
-        return MapBlock(COPY, Copy.template(self.block.views.a, self.method.template.views.a))
+    def pack_a(self) -> MapBlock | PackTransposedRows:
+        dot, source = self.method.dot, self.method.template.views.a
+        copy = Copy.template(self.block.views.a, source)
+        return (
+            PackTransposedRows(dot, copy) if dot.depth > 1 and is_transposed(source) else MapBlock(COPY, copy)
+        )
 
     @property
     def pack_b(self) -> MapBlock | PackPanel:

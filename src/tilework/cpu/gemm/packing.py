@@ -67,6 +67,33 @@ class PackPanel:
             pack_panel(self.dot, depth, columns, source, panel)
 
 
+@dataclass(frozen=True)
+class PackTransposedRows:
+    """Makes rows of a transposed A. Neighbours along K first fill a lane, so that fewer are transposed."""
+
+    dot: Dot
+    template: Copy
+
+    @property
+    def name(self) -> str:
+        return f"pack_transposed_{self.template.inputs[0].dtype}"
+
+    def define(self, symbol: str) -> None:
+        dot, lanes = self.dot._replace(b=self.dot.a), jit.target().lanes
+
+        @jit.function(symbol, Pointer)
+        def entry(arguments: Pointer) -> None:
+            rows, depth, packed, (source,) = jit.fetch(self.template, arguments)
+            whole = depth // (lanes * dot.depth) * (lanes * dot.depth)
+            for k in loop(0, whole, lanes * dot.depth):
+                for row, height in jit.blocks(0, rows, lanes):
+                    load = contraction.plain_columns(dot, source.at(row, k).transposed, lambda _: height)  # noqa: B023
+                    steps = [load(step * dot.depth, 0, None).bitcast(s32) for step in range(lanes)]
+                    block = [vector.bitcast(dot.a) for vector in jit.transpose(steps)]
+                    blocks.store_block(packed.at(row, k), block, height, None)
+            blocks.map_matrix(blocks.COPY, packed.at(whole), [source.at(whole)], rows, depth - whole)
+
+
 def rows_written(target: jit.Target, dot: Dot, rows: Int) -> Int:
     return jit.round_up(rows, target.lanes * dot.depth)
 

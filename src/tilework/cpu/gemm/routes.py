@@ -104,7 +104,8 @@ def _for_plain_b(target: jit.Target, dot: Dot, p: Product) -> Int:
     b, mr = p.views.b, tile_height(target, panel_vectors(target))
     in_place = p.m <= 2 * mr
     if b.dtype is dot.b and dot.depth == 1:
-        in_place |= jit.magnitude(b.strides[-2]) * p.k <= jit.cache_sizes().l2 // 4
+        room = jit.cache_sizes().l2 // select(p.m <= 6 * mr, 2, 4)
+        in_place |= jit.magnitude(b.strides[-2]) * p.k <= room
     return select(in_place, int(Route.DIRECT), int(Route.PANELS))
 
 

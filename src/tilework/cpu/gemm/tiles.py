@@ -67,12 +67,6 @@ class _Tiles:
     def _tile(self, block: Block) -> None:
         raise NotImplementedError
 
-    def _turns(self, block: Block, a: Loader, b: Loader, stride: int, unroll: int = 1) -> Iterator[Term]:
-        """The product as a batch of short ones, with some prefetching before each."""
-        for first, length in jit.blocks(0, block.depth, block.turn):
-            prefetch.Cursor(block.cursor).advance()
-            yield Term(a, b, first, first + length, stride, self.ragged, unroll)
-
 
 def finish(
     dot: Dot, epilogue: Expr, views: Matrices, totals: Totals, count: Callable[[int], Int | None]
@@ -177,9 +171,8 @@ class OuterTiles(_Tiles):
             return loaders[vector // width](k, vector % width, left)
 
         a = contraction.broadcast_rows(dot, block.views.a)
-        unroll = STREAMED_STEPS if self.streams and not self.panel_depth else 1
-        turns = self._turns(block, a, b, dot.depth, unroll)
-        totals = contraction.contract(dot, [[total.value for total in row] for row in start], turns)
+        initial = [[total.value for total in row] for row in start]
+        totals = contraction.contract(dot, initial, self._terms(block, a, b))
 
         def keep() -> None:
             for index, partial in enumerate(partials):
@@ -192,6 +185,17 @@ class OuterTiles(_Tiles):
             finish(dot, self.epilogue, block.views, totals, count)
         with jit.otherwise():
             keep()
+
+    def _terms(self, block: Block, a: Loader, b: Loader) -> Iterator[Term]:
+        """Panels are taken in short turns, with some prefetching before each."""
+        if not self.panel_depth:
+            yield Term(
+                a, b, 0, block.depth, self.dot.depth, self.ragged, STREAMED_STEPS if self.streams else 1
+            )
+            return
+        for first, length in jit.blocks(0, block.depth, block.turn):
+            prefetch.Cursor(block.cursor).advance()
+            yield Term(a, b, first, first + length, self.dot.depth, self.ragged)
 
     def _vectors(self, b: View, count: Callable[[int], Int | None]) -> Loader:
         if not self.panel_depth:
@@ -222,8 +226,8 @@ class InnerTiles(_Tiles):
         b = contraction.runs_along_k(dot, views.b.transposed, dot.b)
         if self.is_woven:
             b = contraction.woven_columns(dot, views.b, self.width)
-        turns = self._turns(block, a, b, jit.target().lanes * dot.depth)
-        parts = contraction.contract(dot, contraction.zeros(dot, self.height, self.width), turns)
+        term = Term(a, b, 0, block.depth, jit.target().lanes * dot.depth, self.ragged)
+        parts = contraction.contract(dot, contraction.zeros(dot, self.height, self.width), [term])
 
         lanes = 1 << (self.width - 1).bit_length()
         totals = [[jit.extract(jit.sum_each(row), 0, lanes)] for row in parts]

@@ -129,5 +129,5 @@ def _repeated(step: Step, spec: Spec, tensors: Tensors, target: jit.Target) -> S
     )
 
 
-_DIRECT = [_grouped(each) for each in matmul.MATMUL if each.name in ("gemm", "quantized_gemm")]
+_DIRECT = [_grouped(each) for each in matmul.REPEATABLE]
 IMPLEMENTATIONS = (*_DIRECT, *map(staged, _DIRECT))
