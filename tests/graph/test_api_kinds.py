@@ -84,6 +84,12 @@ CASES = [  # the kind, its inputs, its attributes, and its meaning
         on_images(lambda dy, w: F.conv2d(dy, w, None, (2, 1), (1, 0), 1, 2)),
     ),
     (
+        "ConvTransposeBackwardData",
+        [IMAGE, random(6, 4, 2, 2)],
+        {"dilations": [3, 1], "output_padding": [2, 0], "weights_format": "IOX"},
+        on_images(lambda dy, w: F.conv2d(dy[:, :, :-2], w, dilation=(3, 1))),
+    ),
+    (
         "ConvTransposeBackwardWeights",
         [random(2, 4, 4, 6), random(2, 8, 5, 4)],
         {**WINDOW, "groups": 2, "weights_format": "IOX", "weights_shape": [6, 2, 3, 2]},
@@ -200,6 +206,20 @@ def test_kind(case):
         Graph([op]).get_partitions()[0].compile().execute(case[1]), expected, strict=True
     ):
         np.testing.assert_allclose(found, wanted, 1e-5, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "attributes", "message"),
+    [
+        ("Data", [(1, 8, 3), (3, 3, 2)], {"dst_shape": [1, 5, 2]}, r"dst_shape must be \(1, 6, 2\)"),
+        ("Weights", [(1, 6, 2), (1, 5, 3)], {"weights_shape": [3, 3, 2]}, "is too small for the image"),
+    ],
+)
+def test_a_transposed_gradient_must_fit(kind, shapes, attributes, message):
+    inputs = [LogicalTensor(index, "f32", shape) for index, shape in enumerate(shapes)]
+    op = Op(f"ConvTransposeBackward{kind}", inputs, [LogicalTensor(2, "f32")], **attributes)
+    with pytest.raises(tw.InvalidArguments, match=message):
+        Graph([op]).get_partitions()[0].compile()
 
 
 @pytest.mark.parametrize("is_constant", [False, True])

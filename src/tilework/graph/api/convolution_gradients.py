@@ -32,11 +32,15 @@ def _window(transposed: bool, x: Node, y: Node, kernel: Ints, geometry: images.G
     if not transposed:
         return images.window_over(x, kernel, *geometry)
     window = images.transposed_window(x, kernel, geometry, (0,))
-    extra = (
-        size - axis.transposed_size(n)
+    extra = tuple(
+        int(size - axis.transposed_size(n))
         for axis, n, size in zip(window.axes, x.shape[2:], y.shape[2:], strict=False)
     )
-    return images.transposed_window(x, kernel, geometry, tuple(map(int, extra)))
+    if min(extra, default=0) < 0:
+        raise InvalidArguments(
+            f"the gradient {describe(y.shape)} is too small for the image {describe(x.shape)}"
+        )
+    return images.transposed_window(x, kernel, geometry, extra)
 
 
 def _backward_data(transposed: bool) -> Builder:
@@ -62,16 +66,15 @@ def _backward_data(transposed: bool) -> Builder:
             images.spatial_last(weights, weights_format),
         )
         geometry, kernel = (strides, pads_begin, pads_end, dilations, auto_pad), weights.shape[2:]
-        if transposed:
-            window = images.window_over(y, kernel, *geometry)
-            return images.restored(
-                images.convolved(dtype, y, weights, None, window, groups, False), data_format
-            )
-        if not dst_shape:
+        if transposed or not dst_shape:
             window = images.transposed_window(y, kernel, geometry, output_padding)
-            return images.restored(
-                images.convolved(dtype, y, weights, None, window, groups, True), data_format
-            )
+            result = images.convolved(dtype, y, weights, None, window, groups, not transposed)
+            result = images.restored(result, data_format)
+            if dst_shape and result.shape != tuple(dst_shape):
+                raise InvalidArguments(
+                    f"dst_shape must be {describe(result.shape)}, got {describe(dst_shape)}"
+                )
+            return result
         x = images.channels_first(stand_in("dst_shape", dst_shape, y), data_format)
         window = images.window_over(x, kernel, *geometry)
         return images.restored(
