@@ -59,6 +59,7 @@ class Driver:
     tallest: int
     ragged: bool
     skips_padding: bool
+    prefetches: bool
     epilogue: Expr
     template: Problem
 
@@ -73,7 +74,9 @@ class Driver:
     def variant(self, index: int) -> Tiles:
         is_last, height = divmod(index, self.tallest)
         width = self.panels.last if is_last else self.panels.whole
-        return Tiles(self.dot, self.lanes, self.epilogue, self._block, height + 1, width, self.ragged)
+        return Tiles(
+            self.dot, self.lanes, self.epilogue, self._block, height + 1, width, self.ragged, self.prefetches
+        )
 
     @property
     def _stride(self) -> int:

@@ -21,6 +21,7 @@ from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.jit import Dot
 from tilework.layout import DataType, MemoryDesc, s8, u8
+from tilework.layout.sizes import example
 from tilework.runtime.steps import Step, program
 
 _TALLEST = 10  # each row takes a general register for its address
@@ -126,8 +127,21 @@ class Direct:
         is_long = jit.known(p.inputs) >= _FEW_CHANNELS * self.dot.depth * joined
         skips = is_long and any(jit.known(axis.before) > 0 for axis in p.axes)
         tallest = self._tallest(p.weights_zero_points is not None)
+        # Each request takes a turn from the loads, which narrow tiles have none to spare of.
+        caches, weights = jit.cache_sizes(), p.groups * p.outputs * p.inputs * p.taps * self.dot.b.itemsize
+        src = example(jit.known(p.pixels * p.axes[-1].stride * p.src.strides[3]))
+        prefetches = jit.known(weights) > caches.l1 // 2 or src > 2 * caches.l2
         driver = Driver(
-            self.target, self.dot, self.lanes, self.panels, tallest, ragged, skips, epilogue, p.template()
+            self.target,
+            self.dot,
+            self.lanes,
+            self.panels,
+            tallest,
+            ragged,
+            skips,
+            prefetches,
+            epilogue,
+            p.template(),
         )
 
         def scratch(threads: int) -> dict[str, int]:

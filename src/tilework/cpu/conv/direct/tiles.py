@@ -58,6 +58,7 @@ class Tiles:
     height: int
     width: Width
     ragged: bool  # whether a tap's channels end in a short step
+    prefetches: bool
 
     @property
     def name(self) -> str:
@@ -123,7 +124,8 @@ class Tiles:
     def _tap(self, block: Block, line: View, panel: View, prefetcher: Prefetcher) -> list[Term]:
         dot, src = self.dot, block.src
         pixels = [src._replace(base=src.base + line.at(i).load()) for i in range(self.height)]
-        weights = prefetcher.attached(contraction.packed_columns(dot, panel, dot.depth))
+        weights = contraction.packed_columns(dot, panel, dot.depth)
+        weights = prefetcher.attached(weights) if self.prefetches else weights
 
         def b(k: Int, vector: int, count: Int | None) -> Value:
             if vector == self.width.vectors:
