@@ -161,7 +161,7 @@ def test_weight_files(tmp_path, part):
 
     def mutate(rng):
         if part == "bytes":
-            place = rng.randrange(end)
+            place = rng.randrange(len(content))
             return content[:place] + rng.choice((b"", b"0", b"9", rng.randbytes(1))) + content[place + 1 :]
         header = json.loads(content[8:end])
         metadata = header["__metadata__"]

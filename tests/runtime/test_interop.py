@@ -106,7 +106,7 @@ def test_tensors_whose_memory_is_not_their_values_are_refused(torch, tensors):
     for tensor, message in [
         (torch._neg_view(a), "negated"),
         (a.to("meta"), "on the CPU"),
-        (a.to_sparse(), "dense"),
+        (a.to_mkldnn(), "dense"),
         (freed, "no storage"),
         (freed_view, "no storage"),
         (shrunk, "no storage"),

@@ -40,7 +40,7 @@ def test_the_core_runs_without_what_only_linux_or_posix_has(tmp_path):
         disk_cache.write("key", b"code")
         assert disk_cache.read("key") == b"code"
     """
-    run_python(tmp_path, script, prelude=WITHOUT_POSIX + PRELUDE)
+    run_python(tmp_path, script, prelude=WITHOUT_POSIX + PRELUDE, TILEWORK_CACHE_DIR=str(tmp_path))
 
 
 @pytest.mark.parametrize("system", ["darwin", "win32"])
