@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -271,3 +272,17 @@ def test_a_last_vector_of_one_narrow_column_stays_inside_d(target, d_dtype):
     kernel = Brgemm(2, 17, 2, 1, 17, 17, 17, "f32", "f32", ldd=20, d_dtype=d_dtype)
     kernel.execute_postops(ones, ones, [(0, 0)], None, d[:, :17])
     assert d.astype(F32).tolist() == [[2] * 17 + [7] * 3] * 2
+
+
+def test_kernels_survive_a_pickle(rng):
+    a, b, offsets = draw(rng, (5, 8), "u8"), draw(rng, (8, 20), "s8"), [(0, 0)]
+    transform = Transform(8, 20, PackType.NO_TRANS, 20, 20, "s8")
+    options = {"post_ops": [lambda x: x * 2 + 1], "d_dtype": "f32", "a_scales": 0}
+    kernel = Brgemm(5, 20, 8, 1, 8, 20, 20, "u8", "s8", **options).generate()
+    empty = Brgemm(1, 1, 1, 1, 1, 1, 1, "f32", "s8", allow_empty=True)
+    originals = transform, kernel, AttrParams(a_scales=np.float32([0.5])), empty
+    transform, kernel, params, empty = pickle.loads(pickle.dumps(originals))
+    packed = transform.execute(b, np.empty(transform.packed_size, np.int8))
+    d = kernel.execute_postops(a, packed, offsets, None, np.empty((5, 20), np.float32), params)
+    np.testing.assert_array_equal(d, a.astype(int) @ b + 1)
+    assert not empty

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -201,6 +202,13 @@ class Brgemm:
         except InvalidArguments as reason:
             check.fail(str(reason).removeprefix(f"{MatmulSpec.kind}: "))
 
+        self._arguments = m, n, k, batch_size, lda, ldb, ldc, a_type, b_type, c.dtype
+        self._options: dict[str, Any] = masks | {
+            "add_c": add_c,
+            "post_ops": attr.post_ops,
+            "ldd": ldd,
+            "d_dtype": d_type,
+        }
         self._planners: list[_Planner] = []  # of C, and of D
         try:
             require(
@@ -229,6 +237,10 @@ class Brgemm:
 
     def __bool__(self) -> bool:
         return bool(self._planners)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no code, so it loads on any CPU."""
+        return functools.partial(Brgemm, **self._options, allow_empty=not self), self._arguments
 
     def _planner(self, post_ops: bool = False) -> _Planner:
         if not self._planners:

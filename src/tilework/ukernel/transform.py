@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tilework import jit
 from tilework.cpu import blocks, contraction
@@ -153,19 +154,24 @@ class Transform:
         rows, columns = (n, k) if in_pack_type is PackType.TRANS else (k, n)
         source = Block(dtype, rows, columns, check.size("in_ld", in_ld, least=columns))
         pack = _Pack(k, n, source, in_pack_type is PackType.TRANS, check.size("out_ld", out_ld))
+        packed_type = dtype if out_dtype is None else check.dtype("out_dtype", out_dtype)
+        self._arguments = k, n, in_pack_type, in_ld, out_ld, dtype, packed_type
         self._planner: _Planner | None = None
-        if dtype in _TYPES and (out_dtype is None or check.dtype("out_dtype", out_dtype) is dtype):
+        if dtype in _TYPES and packed_type is dtype:
             size = pack.panels * pack.packed_rows * pack.out_ld * pack_depth(dtype)
             self._planner = _Planner(pack, size, program(_PackStep(pack), jit.current_target()))
             self._run = gated(self._planner.transform)
         elif not allow_empty:
             known = ", ".join(map(str, _TYPES))
             raise Unimplemented(
-                f"Transform: it packs {known} without converting, got {dtype} to {out_dtype or dtype}"
+                f"Transform: it packs {known} without converting, got {dtype} to {packed_type}"
             )
 
     def __bool__(self) -> bool:
         return self._planner is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Transform, allow_empty=not self), self._arguments
 
     def _require_planner(self) -> _Planner:
         if self._planner is None:
