@@ -224,3 +224,24 @@ def test_one_scale_and_zero_point_may_be_any_kind_of_number():
         tw.QuantizedWeight(codes, 1, 2**31)
     with pytest.raises(tw.InvalidArguments, match="dequantize: dtype must be a floating type, got s4"):
         tw.dequantize(tw.QuantizedWeight(codes, 1), "int4")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "error"),
+    [
+        ("int8", {}, 0.01),
+        ("int8", {"group_size": 32, "symmetric": False}, 0.02),
+        ("int4", {"group_size": 32}, 0.2),
+        ("int4", {"symmetric": False}, 0.2),
+        ("f8_e4m3", {"group_size": 32}, 0.07),
+        ("mxfp4", {}, 0.26),
+        ("mxfp8", {}, 0.13),
+        ("mxfp8_e5m2", {}, 0.13),
+    ],
+)
+def test_the_largest_finite_weights_stay_finite(rng, dtype, options, error):
+    most = float(np.finfo(np.float32).max)
+    weight = rng.uniform(-1, 1, (60, 64)) * rng.uniform(0.7, 1, (60, 1)) * most
+    weight[:20, 0], weight[10:30, 1], weight[::7] = most, -most, abs(weight[::7])
+    restored = tw.dequantize(tw.quantize(weight.astype(np.float32), dtype, **options))
+    assert abs(restored - weight).max() < error * most

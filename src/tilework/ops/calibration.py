@@ -1,5 +1,6 @@
 """Choosing each group's scale and zero point, by formulas over rows."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,23 @@ _LONG_GROUP = 128
 # An error counts by its weight's size in steps, plus this. Plain least squares clips the largest weights,
 # which leaves a language model no better off than no search at all.
 _LEAST_IMPORTANCE = 2
+
+
+def ceiling(codes: DataType, scale_type: DataType) -> float:
+    """The most that a code may stand for, so that finite weights stay finite. Larger ones are clipped."""
+    most = float(np.finfo(np.float32).max)
+    if scale_type is e8m0:
+        return math.ldexp(LARGEST[codes], math.floor(math.log2(most / LARGEST[codes])))
+    return most * (1 - 2.0**-8)  # a bf16 scale may be rounded up by so much
+
+
+def _capped(step: Expr, zero_point: Expr, codes: DataType, most: float) -> Expr:
+    """So that no code stands for more than `most`. A step that is not finite stays so."""
+    furthest: expr.ExprLike = LARGEST.get(codes) or (8 if codes is s4 else codes.limits[1])
+    if codes.kind == "uint":
+        furthest = expr.apply("max", zero_point, furthest - zero_point)
+    cap = expr.constant(most) / furthest
+    return expr.where(abs(step) < math.inf, expr.apply("min", expr.apply("max", step, -cap), cap), step)
 
 
 def _grid(w: Expr, codes: DataType, stretch: expr.ExprLike) -> tuple[Expr, Expr]:
@@ -55,14 +73,17 @@ def _improved(w: Expr, codes: DataType, stretch: Expr, best: list[Expr]) -> list
 
 
 @gated
-def _try_grid(codes: DataType, w: NDArray[Any], stretch: NDArray[Any], *arrays: NDArray[Any]) -> Call:
+def _try_grid(
+    codes: DataType, scale_type: DataType, w: NDArray[Any], stretch: NDArray[Any], *arrays: NDArray[Any]
+) -> Call:
     """`arrays` are the best so far, and then room for the new best."""
     best, better = arrays[:3], arrays[3:]
     arguments = Arguments("quantize")
     inputs = [arguments.read(f"in{i}", "weight", array) for i, array in enumerate((w, stretch, *best))]
     outputs = [arguments.read(f"out{i}", "scales", array) for i, array in enumerate(better)]
     weight, factor, *old = map(expr.operand, range(len(inputs)))
-    formulas = _improved(weight, codes, factor, old) if codes in (s4, u4) else _grid(weight, codes, factor)
+    found = _improved(weight, codes, factor, old) if codes in (s4, u4) else _grid(weight, codes, factor)
+    formulas = [_capped(found[0], found[1], codes, ceiling(codes, scale_type)), *found[1:]]
     return arguments.call(FusedSpec(formulas, inputs, outputs[: len(formulas)], row_axes=[2]))
 
 
@@ -78,7 +99,7 @@ def calibrate(weight: NDArray[Any], codes: DataType, group: int, scale_type: Dat
     for part in parts[: 1 + bool(tail)]:
         best, better = np.full((2, 3, *part.shape[:2], 1), np.inf, np.float32)
         for stretch in stretches:
-            _try_grid(codes, part, np.full((1, 1, 1), stretch, np.float32), *best, *better)
+            _try_grid(codes, scale_type, part, np.full((1, 1, 1), stretch, np.float32), *best, *better)
             best, better = better, best
         found.append(best[:2, :, :, 0])
     return np.concatenate(found, axis=2)

@@ -42,7 +42,7 @@ from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
-from tilework.specs.post_ops import PostOp
+from tilework.specs.post_ops import Eltwise, PostOp
 from tilework.specs.quantization import Granularity, Scales, ZeroPoints
 
 Activations = Literal["int8"] | None
@@ -292,7 +292,14 @@ def _parameters(kind: type[Granularity], given: Array, full: tuple[int, int], co
     return Memory.from_array(reorder(memory, out_dtype=BYTES.get(desc.dtype)).reshape(shape))
 
 
-def _convert(src: Array, dst: Array, side: str, group_size: int | None, *values: NDArray[Any] | None) -> None:
+def _convert(
+    src: Array,
+    dst: Array,
+    side: str,
+    group_size: int | None,
+    *values: NDArray[Any] | None,
+    post_ops: Iterable[PostOp] = (),
+) -> None:
     """A reorder of weights [out, in] whose `side` has these scales and zero points."""
     hows: dict[str, Any] = {}
     arrays = {"src": src, "dst": dst}
@@ -303,7 +310,7 @@ def _convert(src: Array, dst: Array, side: str, group_size: int | None, *values:
             hows[kind.field] = {side: kind(by_output | by_group << 1, groups, array.dtype)}
             arrays[f"{side}_{kind.field}"] = array
     descs = (Operand.of("reorder", "weight", array).desc for array in (src, dst))
-    Reorder(next(descs), next(descs), Attr(**hows)).create().execute(**arrays)
+    Reorder(next(descs), next(descs), Attr(post_ops, **hows)).create().execute(**arrays)
 
 
 def quantize(
@@ -322,7 +329,7 @@ def quantize(
     `symmetric`, it has a zero point too. With `activations="int8"`, `linear` quantises each row of its
     input in the same groups and multiplies integers. By default rows keep their precision.
     """
-    from tilework.ops.calibration import calibrate
+    from tilework.ops.calibration import calibrate, ceiling
 
     if (engine := engine_of(weight)).device:  # the scales are found on the CPU
         floats = reorder(
@@ -353,7 +360,8 @@ def quantize(
     zero_points = None if symmetric else reorder(found[1], out_dtype=u8)
     desc = MemoryDesc(floats.shape, stored)
     codes = Memory(desc, slabs.allocate(desc.nbytes, briefly=True))
-    _convert(floats, codes, "dst", group, scales, zero_points)
+    most = ceiling(stored, scale_type)
+    _convert(floats, codes, "dst", group, scales, zero_points, post_ops=[Eltwise("clip", -most, most)])
     return QuantizedWeight(codes, scales, zero_points, group_size=group_size, activations=activations)
 
 
