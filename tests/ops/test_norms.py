@@ -43,6 +43,14 @@ def test_variance_does_not_cancel(target):
     )
 
 
+@pytest.mark.parametrize("shape", [(3, 777), (2, 400_000)])
+def test_the_rounding_of_a_large_mean_does_not_show(shape):
+    x = normal(*shape) + np.float32(10_000)
+    expected = F.layer_norm(exact(x), shape[1:])
+    np.testing.assert_allclose(tw.layer_norm(x), expected, atol=2e-6)
+    np.testing.assert_allclose(tw.batch_norm(x.T.copy(), None, None, training=True).T, expected, atol=2e-6)
+
+
 @pytest.mark.parametrize("shape", [(13, 40), (3, 999), (1, 200_003)])
 def test_a_residual_stream_updated_in_place(shape):
     x, stream, (weight, _) = normal(*shape), normal(*shape, seed=3), affine(shape[1])

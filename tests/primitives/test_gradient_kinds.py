@@ -118,6 +118,24 @@ def test_bounds_and_infinite_gradients(algorithm, alpha, beta, expected):
 
 
 @pytest.mark.parametrize(
+    ("algorithm", "alpha", "beta"),
+    [*((name, *row[:2]) for name, row in ELTWISE.items()), ("pow", 1, -2), ("soft_relu", 100, 0)],
+)
+def test_eltwise_at_huge_tiny_and_infinite_inputs(algorithm, alpha, beta):
+    sizes = np.append(10 ** np.arange(-45, 38.6, 0.25), [0, np.inf, np.nan])
+    x, desc = np.float32([*sizes, *-sizes]), MemoryDesc((2 * sizes.size,), "f32")
+    pd = P.EltwiseBackward(desc, desc, desc, hint=P.Eltwise(desc, desc, algorithm, alpha, beta))
+    for size in (1, 1e37):
+        given = {"src": x, "diff_dst": np.full_like(x, size)}
+        found = values(execute(pd, **given)["diff_src"])
+        with np.errstate(all="ignore"):
+            expected = np.float32(pd.spec.references(given)["diff_src"])
+        np.testing.assert_allclose(found, expected, 1e-5, 4e-6 * size)
+    if algorithm in ("gelu_erf", "gelu_tanh", "mish", "swish"):
+        np.testing.assert_allclose(found[abs(x) > 200], size * (x[abs(x) > 200] > 0), 1e-7)
+
+
+@pytest.mark.parametrize(
     ("tag", "shape"), [("abx", (1, 19, 1)), ("axb", (19, 1)), ("abx", (1,)), ("abx", (3, 19, 21))]
 )
 def test_prelu(tag, shape):

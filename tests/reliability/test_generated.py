@@ -58,13 +58,32 @@ def guards(monkeypatch, seed, set_threads):
     tw.set_max_isa(before.name)
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
-@pytest.mark.parametrize("seed", SEEDS)
-def test_problems_match_their_references(family, seed, guards, record_property):
-    cases = read_cases(draw(family, seed, SHAPES))
+def check(arguments):
+    cases = read_cases(arguments)
     for case in cases:
         print("tilework check", case.driver, case)
         operands = case.problem.operands()
         call = ours.primitive_call(case.problem, operands)
         verify(case.problem, operands, call.once, Tolerance.strict(case.problem))
-    record_property("cases", len(cases))
+    return len(cases)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_problems_match_their_references(family, seed, guards, record_property):
+    record_property("cases", check(draw(family, seed, SHAPES)))
+
+
+@pytest.mark.parametrize(
+    "problems",
+    [
+        "lnorm --flags=CH 23x4x4x2 5000x3",
+        "lnorm --dir=BWD_DW --flags=CM 10x1",
+        "lnorm --dir=BWD_D --flags=CH --dt=f16 5000x2",
+        "gnorm --dir=BWD_DW --flags=CH g500mb5ic1000",
+        "bnorm --flags=CH mb2ic5000",
+        "bnorm --dir=BWD_DW --flags=CH mb3ic5000",
+    ],
+)
+def test_norms_of_very_short_rows(problems):
+    check(problems.split())

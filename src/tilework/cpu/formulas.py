@@ -14,8 +14,8 @@ from tilework.cpu.mapping import map_steps
 from tilework.cpu.rows import holds_whole_rows, row_schedule, schedule_with_column_sums
 from tilework.cpu.tensors import Tensor
 from tilework.errors import InvalidArguments, Unimplemented
-from tilework.expr import Expr, rows
-from tilework.layout import WHOLE_BYTES, DataType, f32
+from tilework.expr import Expr
+from tilework.layout import WHOLE_BYTES, DataType, f32, f64
 from tilework.runtime.steps import Step
 from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.spec import Spec
@@ -32,18 +32,28 @@ def like_the_others(spec: Spec) -> Spec:
     return spec.replace(**chosen)
 
 
+def _can_evaluate(node: Expr, arithmetic: DataType) -> bool:
+    if node.op in expr.MOMENTS:
+        return arithmetic.is_float
+    return node.op in expr.REDUCTIONS or not node.args or jit.can_evaluate(node.op, arithmetic)
+
+
+def _arithmetic(form: Formulation, is_integer: bool) -> DataType:
+    if form.cancels and all(_can_evaluate(node, f64) for node in form.nodes):
+        return f64
+    return form.arithmetic(is_integer)
+
+
 def _formulate(spec: Spec) -> list[tuple[Formulation, DataType]]:
     """Each part, with the type of its arithmetic."""
     assert isinstance(spec, FormulaSpec)
-    return [(form, form.arithmetic(spec.is_integer)) for form in spec.formulate()]
+    return [(form, _arithmetic(form, spec.is_integer)) for form in spec.formulate()]
 
 
 def _check(spec: Spec, form: Formulation, arithmetic: DataType) -> None:
     require_types(spec, [term.name for term in form.terms], WHOLE_BYTES)
     for node in form.nodes:
-        is_known = node.op in expr.REDUCTIONS or not node.args or jit.can_evaluate(node.op, arithmetic)
-        is_fractional = node.op in rows.MOMENTS and not arithmetic.is_float
-        require(is_known and not is_fractional, f"there is no {node.op} of {arithmetic}")
+        require(_can_evaluate(node, arithmetic), f"there is no {node.op} of {arithmetic}")
     if form.row_axes is not None:
         descs = [term.desc.broadcast_to(form.shape) for term in form.terms]
         require(holds_whole_rows(descs, form.row_axes), "the blocks of a layout cut the rows unevenly")

@@ -3,6 +3,7 @@
 from tilework.expr.capture import Traced, capture, lift
 from tilework.expr.formulas import ACTIVATIONS, BINARY, ELTWISE, prelu
 from tilework.expr.graph import (
+    MOMENTS,
     REDUCTIONS,
     Expr,
     ExprLike,
@@ -22,6 +23,7 @@ __all__ = [
     "ACTIVATIONS",
     "BINARY",
     "ELTWISE",
+    "MOMENTS",
     "REDUCTIONS",
     "Expr",
     "ExprLike",

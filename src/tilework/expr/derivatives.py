@@ -11,11 +11,14 @@ from collections.abc import Callable
 from tilework.expr.formulas import ELTWISE, power
 from tilework.expr.graph import Expr, apply, constant, fold, operand, rewrite, substitute, where
 
-_ZERO = constant(0)
+_ZERO, _ONE = constant(0), constant(1)
 _X, _DIFF, _Y = operand(0), operand(1), operand(2)
 
 # oneDNN's algorithms whose gradient can be found from dst. Those with a slope need it to be 0 or more.
 FROM_RESULT = ("relu", "elu", "tanh", "sqrt", "logistic", "exp", "clip_v2")
+
+# These are x times a gate. Beyond the bound its slope is exactly zero, which must not meet an infinity.
+_GATED, _GATE_BOUND = ("gelu_erf", "gelu_tanh", "mish", "swish"), 128
 
 
 def _bell(x: Expr, width: float, height: float) -> Expr:
@@ -32,7 +35,7 @@ _SLOPES: dict[str, Callable[[Expr, Expr], Expr]] = {
     "log": lambda x, y: 1 / x,
     "logistic": lambda x, y: apply("multiply_add", -y, y, y),
     "normal_cdf": lambda x, y: _bell(x, 2, 1 / math.sqrt(2 * math.pi)),
-    "rsqrt": lambda x, y: y * y * y * -0.5,
+    "rsqrt": lambda x, y: y * -0.5 * y * y,
     "sin": lambda x, y: apply("cos", x),
     "softplus": lambda x, y: apply("logistic", x),
     "sqrt": lambda x, y: 0.5 / y,
@@ -47,6 +50,8 @@ def _plus(a: Expr, b: Expr) -> Expr:
 def _times(tangent: Expr, factor: Expr, addend: Expr = _ZERO) -> Expr:
     if tangent is _ZERO:
         return addend
+    if tangent is _ONE:
+        return _plus(factor, addend)
     return tangent * factor if addend is _ZERO else apply("multiply_add", tangent, factor, addend)
 
 
@@ -75,7 +80,7 @@ def _tangent(node: Expr, tangents: list[Expr]) -> Expr:
     if all(tangent is _ZERO for tangent in tangents):
         return _ZERO
     if node.op in _SLOPES:
-        return tangents[0] * _SLOPES[node.op](node.args[0], node)
+        return _times(tangents[0], _SLOPES[node.op](node.args[0], node))
     return _TANGENTS[node.op](node, *node.args, *tangents)
 
 
@@ -93,7 +98,20 @@ def _differentiable(algorithm: str, alpha: float, beta: float) -> Expr:
     return ELTWISE[algorithm](_X, alpha, beta)
 
 
+def _whole_slope(algorithm: str, alpha: float, beta: float, src: Expr) -> Expr | None:
+    """For the functions in which a tangent could overflow on its way to a finite gradient."""
+    if algorithm in _GATED:
+        x = ELTWISE["linear"](src, alpha, 0) if algorithm == "swish" else src
+        slope = gradient(ELTWISE[algorithm](_X, 1, 0), _X, _ONE)
+        return substitute(slope, [ELTWISE["clip"](x, -_GATE_BOUND, _GATE_BOUND)])
+    if algorithm == "pow" and beta:
+        return ELTWISE["pow"](src, alpha * beta, beta - 1)
+    return apply("logistic", ELTWISE["linear"](src, alpha, 0)) if algorithm == "soft_relu" else None
+
+
 def eltwise_gradient(algorithm: str, alpha: float, beta: float, src: Expr, diff: Expr) -> Expr:
+    if (slope := _whole_slope(algorithm, alpha, beta, src)) is not None:
+        return diff * slope
     return substitute(gradient(_differentiable(algorithm, alpha, beta), _X, _DIFF), [src, diff])
 
 

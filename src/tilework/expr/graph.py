@@ -19,9 +19,8 @@ from tilework.layout import DataType
 
 T = TypeVar("T")
 
-REDUCTIONS = frozenset(
-    {"row_sum", "row_product", "row_max", "row_fmax", "row_min", "row_centre", "row_variance"}
-)
+MOMENTS = ("row_centre", "row_excess", "row_variance")
+REDUCTIONS = frozenset({"row_sum", "row_product", "row_max", "row_fmax", "row_min", *MOMENTS})
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 _interning = forking.renewed(threading.RLock())

@@ -10,7 +10,6 @@ from tilework.expr.formulas import power
 from tilework.expr.graph import Expr, apply
 
 LENGTH = Expr("row_length")
-MOMENTS = ("row_centre", "row_variance")
 
 
 def total(x: Expr) -> Expr:
@@ -26,6 +25,11 @@ def centre(x: Expr) -> Expr:
     return apply("row_centre", x)
 
 
+def excess(x: Expr) -> Expr:
+    """What the true mean has over `centre`, which a float cannot hold. It may be 0 if it would not show."""
+    return apply("row_excess", x)
+
+
 def variance(x: Expr) -> Expr:
     """A node of its own, because the variances of a row's parts can be merged without another pass."""
     return apply("row_variance", x)
@@ -33,6 +37,11 @@ def variance(x: Expr) -> Expr:
 
 def mean_square(x: Expr) -> Expr:
     return mean(x * x)
+
+
+def standardised(x: Expr, inverse_deviation: Expr) -> Expr:
+    """The excess rides on the product, so it costs an element nothing."""
+    return apply("multiply_add", x - centre(x), inverse_deviation, -excess(x) * inverse_deviation)
 
 
 def _below_peak(x: Expr) -> Expr:

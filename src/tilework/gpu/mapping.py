@@ -38,7 +38,7 @@ _STREAMED_TILE = 8192
 
 
 def check_formula(formula: Expr, arithmetic: DataType = f32) -> None:
-    known = {*formulas.REAL, *_REDUCTIONS, *rows.MOMENTS} if arithmetic is f32 else formulas.EXACT
+    known = {*formulas.REAL, *_REDUCTIONS, *expr.MOMENTS} if arithmetic is f32 else formulas.EXACT
     for node in expr.walk(formula):
         require(not node.args or node.op in known, f"there is no {node.op} of {arithmetic} on a GPU")
 
@@ -113,10 +113,13 @@ def padding_steps(output: Tensor, target: Target) -> list[Step]:
 
 def _as_sums(node: Expr, args: list[Expr]) -> Expr:
     """The distances from the mean show how it was rounded, so that a constant row is centred exactly."""
-    if node.op not in rows.MOMENTS:
+    if node.op not in expr.MOMENTS:
         return Expr(node.op, tuple(args), node.value)
     (x,) = args
-    centre = rows.mean(x) + rows.mean(x - rows.mean(x))
+    error = rows.mean(x - rows.mean(x))
+    centre = rows.mean(x) + error
+    if node.op == "row_excess":
+        return rows.mean(x) - centre + error
     return centre if node.op == "row_centre" else rows.mean_square(x - centre)
 
 

@@ -117,6 +117,16 @@ def _mish_slope(x: Array) -> Array:
     return result
 
 
+def _swish_slope(x: Array) -> Array:
+    result: Array = _logistic(x) * (1 + x * _logistic(-x))
+    return result
+
+
+def _finite(x: Array) -> Array:
+    """A slope at an infinity is its limit, which is reached long before."""
+    return np.clip(x, -1e50, 1e50)
+
+
 def _is_between(x: Array, low: float, high: float) -> Array:
     """As in PyTorch, a gradient passes at NaN."""
     result: Array = ~((x <= low) | (x >= high))
@@ -136,14 +146,16 @@ _SLOPES: dict[str, Callable[[Array, float, float], Any]] = {
     "elu": lambda x, alpha, beta: np.where(x > 0, 1, alpha * np.exp(x)),
     "erf": lambda x, alpha, beta: np.exp(-x * x) * 2 / math.sqrt(math.pi),
     "exp": lambda x, alpha, beta: np.exp(x),
-    "gelu_erf": lambda x, alpha, beta: _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
-    "gelu_tanh": lambda x, alpha, beta: _gelu_tanh_slope(x),
+    "gelu_erf": lambda x, alpha, beta: (
+        _normal_cdf(x) + _finite(x) * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    ),
+    "gelu_tanh": lambda x, alpha, beta: _gelu_tanh_slope(_finite(x)),
     "hardsigmoid": lambda x, alpha, beta: alpha * _is_between(alpha * x + beta, 0, 1),
     "hardswish": _hardswish_slope,
     "linear": lambda x, alpha, beta: np.full_like(x, alpha),
     "log": lambda x, alpha, beta: 1 / x,
     "logistic": lambda x, alpha, beta: _logistic(x) * _logistic(-x),
-    "mish": lambda x, alpha, beta: _mish_slope(x),
+    "mish": lambda x, alpha, beta: _mish_slope(_finite(x)),
     "pow": lambda x, alpha, beta: alpha * beta * _power(x, beta - 1) if beta else np.zeros_like(x),
     "relu": lambda x, alpha, beta: np.where(x > 0, 1, alpha) if alpha else ~(x <= 0),
     "round": lambda x, alpha, beta: np.zeros_like(x),
@@ -152,7 +164,7 @@ _SLOPES: dict[str, Callable[[Array, float, float], Any]] = {
     "soft_relu": lambda x, alpha, beta: _logistic(alpha * x),
     "sqrt": lambda x, alpha, beta: 0.5 / np.sqrt(x),
     "square": lambda x, alpha, beta: 2 * x,
-    "swish": lambda x, alpha, beta: _logistic(alpha * x) * (1 + alpha * x * _logistic(-alpha * x)),
+    "swish": lambda x, alpha, beta: _swish_slope(_finite(alpha * x)),
     "tanh": lambda x, alpha, beta: 1 / np.cosh(x) ** 2,
 }
 
@@ -235,7 +247,11 @@ _INTEGER_NODES: dict[str, Callable[..., Any]] = {
     "shift_right": np.right_shift,
 }
 
-_MOMENTS: dict[str, Callable[..., Any]] = {"row_centre": np.mean, "row_variance": np.var}
+_MOMENTS: dict[str, Callable[..., Any]] = {
+    "row_centre": np.mean,
+    "row_excess": lambda *args, **options: np.zeros_like(np.mean(*args, **options)),
+    "row_variance": np.var,
+}
 _REDUCTIONS: dict[str, tuple[np.ufunc, float]] = {
     "row_sum": (np.add, 0),
     "row_product": (np.multiply, 1),

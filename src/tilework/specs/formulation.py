@@ -32,6 +32,7 @@ class Formulation:
 
     def __init__(self, shape: tuple[int, ...], row_axes: Collection[int] | None = None) -> None:
         self.shape, self.row_axes = shape, row_axes
+        self.cancels = False  # whether results may be so far below their terms that f64 is worth its time
         self.inputs: list[Term] = []
         self.results: list[tuple[Term, Expr]] = []
 

@@ -1,5 +1,6 @@
 """The backward pass of the norms."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
@@ -17,6 +18,10 @@ from tilework.specs.spec import Arrays, Usage
 
 _STATISTICS = ("mean", "variance", "inverse_deviation")
 _PARAMETERS = ("scale", "shift", "diff_scale", "diff_shift")
+
+# diff_src is what is left of diff_dst without its parts along one or two directions, over the deviation. In
+# a shorter row than this, often next to nothing is left, and the deviation can be tiny by chance.
+_AMPLE_ROW = 8
 
 
 class NormBackwardSpec(BackwardSpec[NormSpec], FormulaSpec):
@@ -88,6 +93,8 @@ class NormBackwardSpec(BackwardSpec[NormSpec], FormulaSpec):
         forward, shape = self.forward, self["src"].shape
         descs = {name: desc.reshape(self._indexed(name, shape)) for name, desc in self.descs.items()}
         form = Formulation(descs["src"].shape, axes)
+        if "diff_src" in outputs and not forward.global_stats:
+            form.cancels = math.prod(form.shape[axis] for axis in axes) < _AMPLE_ROW
         given = {name: form.read(name, desc) for name, desc in descs.items() if self.usage(name) == "input"}
         centred = given["src"] - given["mean"] if forward.is_centred else given["src"]
         inverse = given.get("inverse_deviation")

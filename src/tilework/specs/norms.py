@@ -19,12 +19,17 @@ _STATISTICS = ("mean", "variance")
 _RUNNING = ("running_mean", "running_variance")
 
 
-def normalised(centred: Expr, inverse_deviation: Expr, given: Mapping[str, Expr]) -> Expr:
+def affine(x: Expr, given: Mapping[str, Expr]) -> Expr:
     """With the scale and the shift, if they are among `given`."""
+    if "scale" in given and "shift" in given:
+        return expr.apply("multiply_add", x, given["scale"], given["shift"])
+    return x * given["scale"] if "scale" in given else x + given["shift"] if "shift" in given else x
+
+
+def normalised(centred: Expr, inverse_deviation: Expr, given: Mapping[str, Expr]) -> Expr:
+    """The deviation joins the scale, with which it may stay the same for many elements."""
     factor = inverse_deviation * given["scale"] if "scale" in given else inverse_deviation
-    return (
-        expr.apply("multiply_add", centred, factor, given["shift"]) if "shift" in given else centred * factor
-    )
+    return affine(centred, {**given, "scale": factor})
 
 
 class NormSpec(FormulaSpec):
@@ -122,9 +127,15 @@ class NormSpec(FormulaSpec):
             if name != "dst":
                 form.write(name, self.indexed(name), values[name])
 
-        centred = x - values["mean"] if self.is_centred else x
-        result = normalised(centred, expr.apply("rsqrt", values["variance"] + self.eps), given)
+        inverse = expr.apply("rsqrt", values["variance"] + self.eps)
+        if self.is_centred and not self.global_stats:
+            result = self._about_own_mean(x, inverse, given)
+        else:
+            result = normalised(x - given["mean"] if self.is_centred else x, inverse, given)
         yield self.finish(form, result, lambda desc: desc.reshape(form.shape))
+
+    def _about_own_mean(self, x: Expr, inverse_deviation: Expr, given: Mapping[str, Expr]) -> Expr:
+        return affine(rows.standardised(x, inverse_deviation), given)
 
     def _updates(self, values: Mapping[str, Expr]) -> dict[str, Expr]:
         return {}
@@ -226,6 +237,11 @@ class BatchNormSpec(_ImageNormSpec):
     @property
     def row_axes(self) -> Shape:
         return 0, *range(2, self["src"].ndim)
+
+    def _about_own_mean(self, x: Expr, inverse_deviation: Expr, given: Mapping[str, Expr]) -> Expr:
+        """The scale and the shift are the row's too, so an element takes one multiply-add."""
+        at_centre = normalised(-rows.excess(x), inverse_deviation, given)
+        return normalised(x - rows.centre(x), inverse_deviation, {**given, "shift": at_centre})
 
     def _updates(self, values: Mapping[str, Expr]) -> dict[str, Expr]:
         """As in PyTorch, the running variance is the unbiased one."""

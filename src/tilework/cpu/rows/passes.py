@@ -31,14 +31,16 @@ def _moments(x: Expr) -> dict[str, Expr]:
     variance = expr.where(
         is_sound, expr.apply("multiply_add", -mean, mean, square), abs(spread - error * error)
     )
-    return {"row_centre": expr.where(is_sound, mean, mean + error), "row_variance": variance}
+    centre = expr.where(is_sound, mean, mean + error)
+    excess = expr.where(is_sound, 0, mean - centre + error)
+    return {"row_centre": centre, "row_excess": excess, "row_variance": variance}
 
 
 def as_sums(formula: Expr) -> Expr:
     """The formula without the nodes of `MOMENTS`, which no accumulator gathers."""
 
     def expand(node: Expr, args: list[Expr]) -> Expr:
-        return _moments(*args)[node.op] if node.op in rows.MOMENTS else Expr(node.op, tuple(args), node.value)
+        return _moments(*args)[node.op] if node.op in expr.MOMENTS else Expr(node.op, tuple(args), node.value)
 
     return expr.fold(formula, expand, {})
 

@@ -136,14 +136,22 @@ def _even_length(size: int, most: int) -> int:
 
 def _merged(node: Expr, partial: Callable[[Expr], Expr]) -> Expr:
     """A reduction over the row, as a formula over its parts. `partial` gives a formula's value in each."""
-    if node.op not in rows.MOMENTS:
+    if node.op not in expr.MOMENTS:
         return expr.apply(node.op, partial(node))
-    count, mean = partial(rows.LENGTH), partial(rows.centre(node.args[0]))
-    rough = rows.total(mean * count) / rows.total(count)
-    centre = rough + rows.total((mean - rough) * count) / rows.total(count)
-    if node.op == "row_centre":
-        return centre
-    return rows.total((partial(node) + (mean - centre) * (mean - centre)) * count) / rows.total(count)
+    (x,), count = node.args, partial(rows.LENGTH)
+
+    def average(term: Expr) -> Expr:
+        return rows.total(term * count) / rows.total(count)
+
+    def distance(origin: Expr) -> Expr:
+        return partial(rows.centre(x)) - origin + partial(rows.excess(x))
+
+    rough = average(partial(rows.centre(x)))
+    centre = rough + average(distance(rough))
+    excess = average(distance(centre))
+    if node.op == "row_variance":
+        return abs(average(partial(node) + distance(centre) * distance(centre)) - excess * excess)
+    return centre if node.op == "row_centre" else excess
 
 
 class _Parts:

@@ -92,7 +92,7 @@ def _wide(x: Node) -> DataType:
 
 def _standardised(x: Node, axes: Iterable[int], eps: float) -> Node:
     def formula(x: Expr) -> Expr:
-        return (x - rows.mean(x)) * expr.apply("rsqrt", rows.variance(x) + eps)
+        return rows.standardised(x, expr.apply("rsqrt", rows.variance(x) + eps))
 
     return apply(formula, x, dtype=_wide(x), axes=axes)
 

@@ -10,7 +10,7 @@ from tilework.graph import build
 from tilework.graph.build.training import apply_several, norm_backward
 from tilework.graph.nodes import Node
 from tilework.layout import f32
-from tilework.specs.norms import normalised
+from tilework.specs.norms import affine, normalised
 from tilework.torch.aten.table import Call, require_floats, translates
 
 
@@ -37,14 +37,15 @@ def layer_norm(
     axes = range(x.ndim - len(shape), x.ndim)
     if call.used <= {0}:
         return [build.layer_norm(x, axes, scale, shift, eps), None, None]
-    affine = {name: values for name, values in (("scale", scale), ("shift", shift)) if values}
+    given = {name: values for name, values in (("scale", scale), ("shift", shift)) if values}
 
-    def formulas(x: Expr, *given: Expr) -> list[Expr]:
-        mean, inverse = rows.centre(x), _inverse_deviation(rows.variance(x), eps)
-        return [normalised(x - mean, inverse, dict(zip(affine, given, strict=True))), mean, inverse]
+    def formulas(x: Expr, *values: Expr) -> list[Expr]:
+        inverse = _inverse_deviation(rows.variance(x), eps)
+        y = affine(rows.standardised(x, inverse), dict(zip(given, values, strict=True)))
+        return [y, rows.centre(x), inverse]
 
     return _as_inferred(
-        call, apply_several(formulas, x, *affine.values(), dtypes=(x.dtype, f32, f32), axes=axes)
+        call, apply_several(formulas, x, *given.values(), dtypes=(x.dtype, f32, f32), axes=axes)
     )
 
 
@@ -64,8 +65,8 @@ def group_norm(call: Call, x: Node, scale: Node | None, shift: Node | None, *mor
         if values
     }
     y = build.apply(
-        lambda x, mean, inverse, *affine: normalised(
-            x - mean, inverse, dict(zip(given, affine, strict=True))
+        lambda x, mean, inverse, *values: normalised(
+            x - mean, inverse, dict(zip(given, values, strict=True))
         ),
         grouped,
         *(build.reshape(values, (batch, groups, 1, *ones)) for values in (mean, inverse)),
