@@ -114,6 +114,19 @@ def test_attention_with_dropout_matches_autograd(is_translated):
     assert_close([x.double() for x in ours], theirs)
 
 
+@pytest.mark.parametrize("is_translated", [True, False])
+def test_attention_learns_its_bias(is_translated):
+    def attend(q, k, v, bias):
+        q = q if is_translated else q.as_strided(q.shape, (*q.stride()[:2], 1, 9))
+        return functional.scaled_dot_product_attention(q, k, v, bias).square().sum()
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in (*[(2, 4, 9, 8)] * 3, (4, 9, 9))]
+    exact, fast = [x.detach().double().requires_grad_() for x in inputs], compiled(attend)
+    found = torch.autograd.grad(fast(*inputs), inputs)
+    assert_close(found, [x.float() for x in torch.autograd.grad(attend(*exact), exact)])
+    assert not is_translated or report(fast).graphs[-1].fused["attentionbackward"] == 1
+
+
 def test_attention_with_dropout_gives_per_sample_gradients():
     def total(v):
         return functional.scaled_dot_product_attention(v * 0, v * 0, v, dropout_p=0.5).sum()

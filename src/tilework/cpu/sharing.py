@@ -30,6 +30,11 @@ def tasks_for(cycles: Int, threads: Int) -> Int:
     return jit.select(threads > 1, each * threads, 1)
 
 
+def is_even(tasks: Int, threads: Int) -> jit.Truth:
+    """Whether that many equal tasks leave the threads idle for an eighth of the time at most."""
+    return 8 * tasks >= 7 * jit.round_up(tasks, threads)
+
+
 def share(size: Int, unit: Int, part: Int, parts: Int) -> tuple[Int, Int]:
     """Where one of `parts` nearly equal shares of `size` starts and stops. Cuts fall on whole units."""
     units = jit.ceil_div(size, unit)

@@ -11,10 +11,9 @@ from tilework.specs.attr import Attr
 
 
 class AttentionBackward(PrimitiveDesc):
-    """The gradients of query, key and value. `hint` is a forward descriptor that has `lse`.
+    """The gradients of query, key, value and perhaps the mask. `hint` is a forward descriptor that has `lse`.
 
-    An execution also takes every argument of the forward one as that left it: `dst`, `lse`, and the mask, the
-    lengths and the dropout's seed if there are any.
+    An execution also takes every input of the forward one, and the `lse` that it left.
     """
 
     def __init__(
@@ -24,6 +23,8 @@ class AttentionBackward(PrimitiveDesc):
         diff_value: MemoryDesc,
         diff_dst: MemoryDesc,
         attr: Attr | None = None,
+        *,
+        diff_mask: MemoryDesc | None = None,
         **options: Unpack[Options],
     ) -> None:
         if not (isinstance(hint := options.get("hint"), Attention) and hint):
@@ -33,5 +34,6 @@ class AttentionBackward(PrimitiveDesc):
             "diff_query": diff_query,
             "diff_key": diff_key,
             "diff_value": diff_value,
+            "diff_mask": diff_mask,
         }
         super().__init__(AttentionBackwardSpec.after(hint.spec, attr, **descs), **options)

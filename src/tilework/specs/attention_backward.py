@@ -16,20 +16,20 @@ DIFFERENTIATED = ("query", "key", "value")
 
 
 class AttentionBackwardSpec(AttentionSpec):
-    """The gradients of query, key and value, given the arguments of a forward pass, its dst and lse included.
+    """The gradients of query, key, value and perhaps the mask, from a forward pass's inputs and lse.
 
     The weights are computed again from lse, and the dropout from its seed.
     """
 
     table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys((*DIFFERENTIATED, "mask", "lengths", "dst", "lse", "diff_dst"), "input"),
-        **{f"diff_{name}": "output" for name in DIFFERENTIATED},
+        **dict.fromkeys((*DIFFERENTIATED, "mask", "lengths", "lse", "diff_dst"), "input"),
+        **{f"diff_{name}": "output" for name in (*DIFFERENTIATED, "mask")},
     }
-    optional = frozenset({"mask", "lengths"})
+    optional = frozenset({"mask", "lengths", "diff_mask"})
     takes_scales = takes_zero_points = frozenset()
 
     @classmethod
-    def after(cls, forward: Spec, attr: Attr | None, **descs: MemoryDesc) -> "AttentionBackwardSpec":
+    def after(cls, forward: Spec, attr: Attr | None, **descs: MemoryDesc | None) -> "AttentionBackwardSpec":
         """With the parameters and the dropout of `forward`, and those of its arguments that `descs` lacks."""
         assert isinstance(forward, AttentionSpec)
         if "lse" not in forward.descs or forward.attr.quantization:
@@ -39,7 +39,9 @@ class AttentionBackwardSpec(AttentionSpec):
             forward.fail(f"attr must be an Attr with no dropout other than the forward's, got {attr!r}")
         vars(attr).update(dropout=forward.attr.dropout)
         shared = {
-            name: desc for name, desc in forward.descs.items() if not name.endswith(("_seed", "_offset"))
+            name: desc
+            for name, desc in forward.descs.items()
+            if name != "dst" and not name.endswith(("_seed", "_offset"))
         }
         return cls(attr, forward.causal, forward.scale, forward.window, forward.softcap, **shared | descs)
 
@@ -52,13 +54,18 @@ class AttentionBackwardSpec(AttentionSpec):
             if not name.startswith(("dropout_", "rounding_")):
                 self.fail(f"the backward pass does not take {name}")
         super().validate()
-        for name in (*DIFFERENTIATED, "dst"):
+        for name in DIFFERENTIATED:
             self.check_shape(f"diff_{name}", self[name].shape)
+        self.check_shape("diff_dst", (*self["query"].shape[:3], self["value"].shape[3]))
+        if "diff_mask" in self.descs:
+            if not ("mask" in self.descs and self["mask"].dtype.is_float):
+                self.fail(f"diff_mask needs a mask that is added, got {self.descs.get('mask')}")
+            self.check_shape("diff_mask", self["mask"].shape)
         for name in ("key", "value"):
             self.check_shape(name, (self["query"].shape[0], *self[name].shape[1:]))
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
-        """By the chain rule on whole matrices. It reads neither dst nor lse."""
+        """By the chain rule on whole matrices. It does not read lse."""
         exact = {
             name: x if name.startswith("dropout_") else np.asarray(x, np.float64)
             for name, x in arrays.items()
@@ -77,11 +84,17 @@ class AttentionBackwardSpec(AttentionSpec):
             weights = np.exp(scores - largest)
             weights = np.where(largest == -np.inf, 0, weights / weights.sum(-1, keepdims=True))
             of_weights = self.dropped(upstream @ value.swapaxes(-1, -2), exact)
-            of_products = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)) * scale
+            of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True))
+            of_products = of_scores * scale
             if self.softcap is not None:
                 of_products /= np.cosh(query @ key.swapaxes(-1, -2) * scale / self.softcap) ** 2
-            return {
+            gradients = {
                 "diff_query": of_products @ key,
                 "diff_key": of_group(of_products.swapaxes(-1, -2) @ query),
                 "diff_value": of_group(self.dropped(weights, exact).swapaxes(-1, -2) @ upstream),
             }
+            if "diff_mask" in self.descs:
+                shape = exact["mask"].shape
+                shared = tuple(axis for axis, size in enumerate((1, 1, 1, 1, *shape)[-4:]) if size == 1)
+                gradients["diff_mask"] = of_scores.sum(shared).reshape(shape)
+            return gradients

@@ -89,7 +89,7 @@ class Spec:
         if dropout := self.attr.dropout:
             if self.drops is None or (dropout.mask and self.drops != "dst"):
                 self.fail("it writes no mask of its dropout" if self.drops else "it takes no dropout")
-            self.descs |= dropout.descs(self["dst"].shape)
+            self.descs |= dropout.descs(self["dst"].shape if dropout.mask else ())
         for name in self.attr.stochastic:
             if self.usage(name) != "output" or name == "dropout_mask":
                 self.fail(f"{name} is not a result, and cannot be rounded")

@@ -19,6 +19,7 @@ class Dropping:
         p, self._dropped, self._padded, self._lanes = rows.problem, dropped, padded, jit.target().lanes
         self._counters = View(jit.stack(padded * s64.itemsize), s64, (s64.itemsize,))  # each row's first
         self._room = View(jit.stack((MOST_KEYS + 2 * PER_COUNTER) * padded), boolean, (padded, 1))
+        self.factor = as_float(dropped.factor)
         for row, head, query in rows.each(padded):
             number = (rows.batch * p.kv_heads * p.group + head) * p.queries + query
             self._counters.at(row).store(number * jit.ceil_div(p.keys, PER_COUNTER))
@@ -35,8 +36,11 @@ class Dropping:
                 draws = [half for word in words for half in (word & 0xFFFF, word.logical_shift(16))]
                 for index, draw in enumerate(draws):
                     self._room.at(key + index, row).store(draw >= threshold)
-        self._kept, self._factor = self._room.at(skipped, 0), as_float(self._dropped.factor)
+        self._kept = self._room.at(skipped, 0)
+
+    def keeps(self, key: Int, row: Int) -> Value:
+        return self._kept.at(key, row).load(self._lanes)
 
     def __call__(self, values: Value, key: Int, row: Int) -> Value:
         """One key's values for a vector of rows, after dropout."""
-        return jit.select(self._kept.at(key, row).load(self._lanes), values * self._factor, 0.0)
+        return jit.select(self.keeps(key, row), values * self.factor, 0.0)

@@ -56,7 +56,7 @@ class Few(Form):
             self._weigh(row, count, bias)
         # Equal stretches of the depth, each as wide as the registers allow.
         vectors = -(-self.shape.value_depth // self.lanes)
-        parts = -(-vectors // min(contraction.tile_height(self.shape.target, self.size), 8))
+        parts = -(-vectors // self.shape.tile_height(self.size))
         for part in range(parts):
             stretch = range(part * vectors // parts, (part + 1) * vectors // parts)
             self._add_values(values, count, stretch, next_keys=None if part else keys.at(count, 0))

@@ -1,6 +1,7 @@
 """The implementations of attention: from descriptors to a step."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -167,7 +168,7 @@ def problem_of(spec: AttentionSpec, tensors: Tensors) -> Problem:
         q=_matrix(spec, tensors, "query", spec["query"].shape),
         k=_matrix(spec, tensors, "key", (batch, kv_heads, keys, depth)),
         v=_matrix(spec, tensors, "value", (batch, kv_heads, keys, value_depth)),
-        out=_matrix(spec, tensors, "dst", spec["dst"].shape),
+        out=_matrix(spec, tensors, "dst", (batch, heads, queries, value_depth)),
         mask=optional("mask", *spec.mask_extent),
         lse=optional("lse", batch, heads, queries, 1),
         lengths=optional("lengths", batch),
@@ -207,16 +208,20 @@ def _dot(spec: Spec, p: Problem, target: jit.Target) -> Dot:
     return jit.choose_dot(target, bf16, bf16) if suits else jit.FLOAT_DOT
 
 
+def complaint(p: Problem, length: int) -> str:
+    return f"lengths holds {length}, but there are {p.keys} keys"
+
+
 def _ragged_step(spec: AttentionSpec, shape: Shape, p: Problem, offsets: View) -> Step:
     count, _, *room = spec.mask_extent
     s = Sequences(p, count, offsets, jit.minimum(*room))
     kernel = RaggedAttention(shape, Sequences(class_of(p), RUNTIME, offsets.template(), RUNTIME))
 
-    def complaint(offset: int) -> str:
+    def misplaced(offset: int) -> str:
         steps = f" in steps of at most the mask's {s.longest}" if s.longest != p.queries else ""
         return f"offsets must rise from 0 to the {p.queries} tokens{steps}, but holds {offset}"
 
-    return Step(program(kernel, shape.target), s, jit.known(even_cycles(shape, s)), complaint=complaint)
+    return Step(program(kernel, shape.target), s, jit.known(even_cycles(shape, s)), complaint=misplaced)
 
 
 def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
@@ -246,11 +251,7 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
 
     kernel = program(attention.Attention(shape, class_of(p)), target)
     cycles = jit.known(attention.cycles(shape, p, p.keys))
-
-    def complaint(length: int) -> str:
-        return f"lengths holds {length}, but there are {p.keys} keys"
-
-    return Schedule([Step(kernel, p, cycles, scratch, explain, complaint)])
+    return Schedule([Step(kernel, p, cycles, scratch, explain, partial(complaint, p))])
 
 
 _TILED = Implementation("tiled", accept, _schedule)

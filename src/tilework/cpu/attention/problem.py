@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilework import jit
+from tilework.cpu import contraction
 from tilework.cpu.attention.coded import Matrix, stored
 from tilework.cpu.philox import Source
 from tilework.jit import Dot, Int, Value, View
@@ -94,3 +95,10 @@ class Shape(NamedTuple):
     def few(self) -> int:
         """With no more rows than this, a vector across them would be half empty."""
         return self.target.lanes // 2
+
+    def whole_vectors(self, size: int) -> int:
+        return size + -size % self.target.lanes
+
+    def tile_height(self, vectors: int) -> int:
+        """No more than 8, which divides the usual depths and short lengths."""
+        return min(contraction.tile_height(self.target, vectors), 8)

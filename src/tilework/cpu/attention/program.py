@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,6 +69,11 @@ def summaries_per_panel(p: Problem) -> Int:
     return select(is_shared, jit.round_up(ceil_div(p.keys, KEYS), jit.CACHE_LINE // jit.WORD), 0)
 
 
+def summaries_of(p: Problem, summaries: Pointer, panel: Int) -> Pointer:
+    words = summaries_per_panel(p)
+    return summaries.word(panel * words).if_else(words > 0, jit.NULL)
+
+
 def scratch(shape: Shape, p: Problem, cut: Cut) -> dict[str, Int]:
     sums = select(cut.parts > 1, p.batch * p.kv_heads * cut.panels * cut.parts, cut.threads)
     return {
@@ -77,13 +83,23 @@ def scratch(shape: Shape, p: Problem, cut: Cut) -> dict[str, Int]:
     }
 
 
+def book(frame: Frame, sizes: Mapping[str, Int], kept: Int = 0) -> list[Pointer]:
+    """Where each part of the scratch memory starts, after `kept` bytes. The mask's summaries are cleared."""
+    *offsets, end = itertools.accumulate(sizes.values(), initial=kept)
+    base = frame.book(end)
+    starts = {name: base + offset for name, offset in zip(sizes, offsets, strict=True)}
+    for offset in loop(0, sizes["mask_summaries"], jit.WORD):
+        (starts["mask_summaries"] + offset).store(0)
+    return [*starts.values()]
+
+
 class Job(NamedTuple):
     problem: Problem
     cut: Cut
+    kernels: Pointer
     workspaces: Pointer
     sums: Pointer
     summaries: Pointer
-    kernels: Pointer
 
 
 @dataclass(frozen=True)
@@ -154,21 +170,15 @@ class Attention:
     def _prepare(self, p: Problem, frame: Frame) -> Job:
         division = cut(self.shape, p, longest(p, frame), frame.threads)
         self.ask_for_kernels(p, division, frame)
-        sizes = scratch(self.shape, p, division)
-        workspaces = frame.book(sum(sizes.values()))
-        sums = workspaces + sizes["workspaces"]
-        summaries = sums + sizes["sums"]
-        for offset in loop(0, sizes["mask_summaries"], jit.WORD):
-            (summaries + offset).store(0)
-        return Job(p, division, workspaces, sums, summaries, frame.kernels)
+        return Job(p, division, frame.kernels, *book(frame, scratch(self.shape, p, division)))
 
     def attend(self, job: Job, number: Value, thread: Value) -> None:
-        (_, panels, _, parts), per_panel = job.cut, summaries_per_panel(job.problem)
+        _, panels, _, parts = job.cut
         rows = self._rows(job, number // parts)
         workspace = job.workspaces + thread * job.cut.workspace_bytes(self.shape)
         sums = job.sums + select(parts > 1, number, thread) * job.cut.sums_bytes(self.shape)
-        summaries = job.summaries.word((rows.batch * panels + number // parts % panels) * per_panel)
-        task = Task(rows, number % parts, parts, workspace, sums, summaries.if_else(per_panel > 0, jit.NULL))
+        summaries = summaries_of(job.problem, job.summaries, rows.batch * panels + number // parts % panels)
+        task = Task(rows, number % parts, parts, workspace, sums, summaries)
         is_few = rows.top == job.problem.rows - job.cut.few_rows
         kernel = job.kernels.word(self._variant_for(rows.size, is_few)).load_pointer()
         jit.call(kernel, jit.stash(self._task, task))

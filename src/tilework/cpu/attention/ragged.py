@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.attention.problem import Problem, Shape
-from tilework.cpu.attention.program import Attention, Cut, Job, cut, cycles, scratch, with_scalars
+from tilework.cpu.attention.program import Attention, Cut, Job, book, cut, cycles, scratch, with_scalars
 from tilework.cpu.attention.task import TaskKernel
 from tilework.jit import ADDRESS, Int, Pointer, Value, Var, View, loop, when
 from tilework.layout import RUNTIME, s64
@@ -54,10 +54,10 @@ class _Job(NamedTuple):
     threads: Int
     tasks: Int  # for each sequence: as many as the longest needs
     summary_bytes: Int  # likewise
+    kernels: Pointer
     workspaces: Pointer
     sums: Pointer
     summaries: Pointer
-    kernels: Pointer
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class RaggedAttention:
                 division = _cut(self.shape, p, job.threads)
                 with when(task < p.kv_heads * division.panels):
                     summaries = job.summaries + sequence * job.summary_bytes
-                    own = Job(p, division, job.workspaces, job.sums, summaries, job.kernels)
+                    own = Job(p, division, job.kernels, job.workspaces, job.sums, summaries)
                     self._each.attend(own, task, thread)
 
     def _prepare(self, s: Sequences, frame: Frame) -> _Job:
@@ -111,14 +111,11 @@ class RaggedAttention:
                 needed = scratch(shape, p, division)["mask_summaries"]
                 summary_bytes.value = jit.maximum(summary_bytes.value, needed)
         threads = sharing.threads_for(work.value, frame.threads)
-        sizes, before = scratch(shape, s.whole, Cut(threads, 0, 0, 1)), _offsets_bytes(s)
-        workspaces = frame.book(before + sum(sizes.values()) + s.size * summary_bytes.value) + before
-        sums = workspaces + sizes["workspaces"]
-        summaries = sums + sizes["sums"]
-        for offset in loop(0, s.size * summary_bytes.value, jit.WORD):
-            (summaries + offset).store(0)
-        tasks = s.whole.kv_heads * panels.value
-        return _Job(s, threads, tasks, summary_bytes.value, workspaces, sums, summaries, frame.kernels)
+        sizes = scratch(shape, s.whole, Cut(threads, 0, 0, 1)) | {
+            "mask_summaries": s.size * summary_bytes.value
+        }
+        memory = book(frame, sizes, kept=_offsets_bytes(s))
+        return _Job(s, threads, s.whole.kv_heads * panels.value, summary_bytes.value, frame.kernels, *memory)
 
 
 def _offsets_bytes(s: Sequences) -> Int:

@@ -40,8 +40,7 @@ class Wide(Form):
 
     @property
     def _height(self) -> int:
-        """No more than 8, which divides the usual depths and short lengths."""
-        return min(contraction.tile_height(self.shape.target, self.size), 8)
+        return self.shape.tile_height(self.size)
 
     @property
     def dot(self) -> Dot:
@@ -70,32 +69,33 @@ class Wide(Form):
         return largest_magnitude(steps, jit.ceil_div(self.shape.depth, depth), self.padded_rows * depth)
 
     def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
-        self.score(keys, values, count)
+        scores = self.space.scores
+        self.score(keys, values, count, scores)
         if self.problem.softcap is not None:
             for key in loop(count):
                 for column in self._columns:
-                    place = self.space.scores.at(key, column)
+                    place = scores.at(key, column)
                     place.store(softmax.capped(self.problem, place.load(self.lanes)))
-        self.mask(bias, count)
-        self.weigh(count)
-        self.gather(values, count)
+        self.mask(scores, bias, count)
+        self._weigh(count)
+        self.gather(values, self.space.weights, count)
 
-    def mask(self, bias: Bias, count: Int) -> None:
+    def mask(self, scores: View, bias: Bias, count: Int) -> None:
         """Applies the masks to the scores, and draws the dropout."""
         if self.problem.mask is not None:
-            self._add_mask(bias, count)
-        self._hide_unseen(bias, count)
+            self._add_mask(scores, bias, count)
+        self._hide_unseen(scores, bias, count)
         if self.dropping:
             self.dropping.draw(bias.start, count)
 
-    def gather(self, values: Matrix, count: Int) -> None:
+    def gather(self, values: Matrix, weights: View, count: Int) -> None:
         """Adds the weighted values to the totals, after those have decayed."""
         values = self._in_lanes(values, count)
         whole = self.shape.value_depth // self._height * self._height
         for row in loop(0, whole, self._height):
-            self._add_values(values, row, self._height, count)
+            self._add_values(values, weights, row, self._height, count)
         if whole < self.shape.value_depth:
-            self._add_values(values, whole, self.shape.value_depth - whole, count)
+            self._add_values(values, weights, whole, self.shape.value_depth - whole, count)
         self._has_totals.value = True
 
     def _in_lanes(self, values: Matrix, count: Int) -> View:
@@ -139,8 +139,8 @@ class Wide(Form):
         """The bf16 dot step has flushed subnormals already."""
         return (jit.convert_flushing if self.dot.a is bf16 else jit.convert)(results, dtype)
 
-    def score(self, keys: Matrix, values: Matrix | None, count: Int) -> None:
-        """Leaves the scaled products in the workspace. Meanwhile it fetches `values`."""
+    def score(self, keys: Matrix, values: Matrix | None, count: Int, scores: View) -> None:
+        """Leaves the scaled products in `scores`. Meanwhile it fetches `values`."""
         dot, depth = self.dot, self.shape.depth
         if not (isinstance(keys, View) and keys.is_contiguous and keys.dtype is dot.a):
             keys = self.copy_keys(keys, count, self.space.keys)
@@ -155,13 +155,13 @@ class Wide(Form):
             products = contraction.contract(dot, contraction.zeros(dot, self._height, self.size), [term])
             for i, row in enumerate(products):
                 for column, product in zip(self._columns, row, strict=True):
-                    self.space.scores.at(first + i, column).store(softmax.scaled(self.problem, dot, product))
+                    scores.at(first + i, column).store(softmax.scaled(self.problem, dot, product))
 
-    def _add_mask(self, bias: Bias, count: Int) -> None:
+    def _add_mask(self, scores: View, bias: Bias, count: Int) -> None:
         lanes = self.lanes
 
         def add(key: Int, row: Int, vector: Value) -> None:
-            place = self.space.scores.at(key, row)
+            place = scores.at(key, row)
             place.store(softmax.biased(self.problem, place.load(lanes), vector))
 
         with jit.when(bias.is_one_row):
@@ -175,28 +175,32 @@ class Wide(Form):
                     for i, vector in enumerate(jit.transpose(block)):
                         add(key + i, row, vector)
 
-    def _hide_unseen(self, bias: Bias, count: Int) -> None:
+    def _hide_unseen(self, scores: View, bias: Bias, count: Int) -> None:
         for column in loop(0, self.padded_rows, self.lanes):
             low, high = bias.visible(self.places.lags.at(column).load(self.lanes))
             for key in loop(bias.edges_from, count):
                 place, is_seen = (
-                    self.space.scores.at(key, column),
+                    scores.at(key, column),
                     (key.cast(s32) >= low) & (key.cast(s32) < high),
                 )
                 place.store(jit.select(is_seen, place.load(self.lanes), softmax.MASKED))
 
-    def weigh(self, count: Int) -> None:
+    def largest(self, scores: View, count: Int) -> dict[int, Value]:
+        """Of these scores and the earlier ones, for each vector of rows."""
+        found = {column: Var(self.sums.largest.at(column).load(self.lanes)) for column in self._columns}
+        for key in loop(count):
+            for column, var in found.items():
+                var.value = jit.maximum(var.value, scores.at(key, column).load(self.lanes))
+        return {column: var.value for column, var in found.items()}
+
+    def _weigh(self, count: Int) -> None:
         """Turns scores into weights, relative to the largest score so far."""
         dot, lanes, space, sums = self.dot, self.lanes, self.space, self.sums
         before = {column: sums.largest.at(column).load(lanes) for column in self._columns}
-        largest = {column: Var(before[column]) for column in self._columns}
         for column in self._columns if dot.depth > 1 else ():  # an odd key's partner weighs nothing
             space.scores.at(count, column).store(jit.constant(softmax.MASKED, f32, lanes))
-        for key in loop(count):
-            for column, var in largest.items():
-                var.value = jit.maximum(var.value, space.scores.at(key, column).load(lanes))
-
-        origins = {column: softmax.origin(var.value) for column, var in largest.items()}
+        largest = self.largest(space.scores, count)
+        origins = {column: softmax.origin(score) for column, score in largest.items()}
         totals = {column: Var(jit.constant(0, f32, lanes)) for column in self._columns}
         for key in loop(0, count, dot.depth):
             for column, total in totals.items():
@@ -210,12 +214,12 @@ class Wide(Form):
         for column, total in totals.items():
             decay = softmax.weight(before[column], origins[column])
             space.decay.at(column).store(decay)
-            sums.largest.at(column).store(largest[column].value)
+            sums.largest.at(column).store(largest[column])
             sums.weight.at(column).store(
                 jit.multiply_add(sums.weight.at(column).load(lanes), decay, total.value)
             )
 
-    def _add_values(self, values: View, first: Int, height: int, count: Int) -> None:
+    def _add_values(self, values: View, weights: View, first: Int, height: int, count: Int) -> None:
         dot, lanes, space = self.dot, self.lanes, self.space
 
         def value(k: Int, row: int, _: Int | None) -> Value:
@@ -230,8 +234,8 @@ class Wide(Form):
                 for place, total, decay in zip(row, totals, decays, strict=True):
                     total.value = place.load(lanes) * decay
         earlier = [[total.value for total in row] for row in start]
-        weights = contraction.packed_columns(dot, space.weights, dot.depth)
-        added = contraction.contract(dot, earlier, [Term(value, weights, 0, count, dot.depth)])
+        columns = contraction.packed_columns(dot, weights, dot.depth)
+        added = contraction.contract(dot, earlier, [Term(value, columns, 0, count, dot.depth)])
         for row, results in zip(places, added, strict=True):
             for place, result in zip(row, results, strict=True):
                 place.store(result)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from tilework import jit
 from tilework.cpu.attention.problem import Shape
-from tilework.jit import Pointer, View
+from tilework.jit import Int, Pointer, View
 from tilework.layout import DataType, f32
+
+L = TypeVar("L", bound="Layout")
 
 KEYS = 96  # in a block: vectors and tiles of every height divide it, and its scores fill half of L1
 MOST_KEYS = KEYS * 3 // 2  # in the last block, which takes in a short remainder
@@ -15,17 +20,20 @@ class Layout:
     """Hands out matrices one after another. Over a null base it only adds up their size."""
 
     def __init__(self, base: Pointer | None) -> None:
-        self._base, self.nbytes = base, 0
+        self._base = base
+        self.nbytes: Int = 0
 
-    def _matrix(self, dtype: DataType, rows: int, columns: int) -> View:
-        start = jit.NULL if self._base is None else self._base + self.nbytes
-        self.nbytes += rows * columns * dtype.itemsize
-        self.nbytes += -self.nbytes % jit.CACHE_LINE
-        return View(start, dtype, (columns * dtype.itemsize, dtype.itemsize))
+    def _take(self, nbytes: Int) -> Pointer | None:
+        start = None if self._base is None else self._base + self.nbytes
+        self.nbytes += jit.round_up(nbytes, jit.CACHE_LINE)
+        return start
 
+    def _matrix(self, dtype: DataType, rows: Int, columns: Int) -> View:
+        stride = columns * dtype.itemsize
+        return View(self._take(rows * stride) or jit.NULL, dtype, (stride, dtype.itemsize))
 
-def _whole_vectors(size: int, elements: int) -> int:
-    return size + -size % elements
+    def _part(self, kind: Callable[[Shape, Pointer | None], L], shape: Shape) -> L:
+        return kind(shape, self._take(kind(shape, None).nbytes))
 
 
 class Sums(Layout):
@@ -35,15 +43,15 @@ class Sums(Layout):
         super().__init__(base)
         self.largest = self._matrix(f32, 1, shape.panel)  # the score that weights are relative to
         self.weight = self._matrix(f32, 1, shape.panel)
-        self.values = self._matrix(f32, shape.panel, _whole_vectors(shape.value_depth, shape.target.lanes))
+        self.values = self._matrix(f32, shape.panel, shape.whole_vectors(shape.value_depth))
 
 
 class Workspace(Layout):
     def __init__(self, shape: Shape, base: Pointer | None = None) -> None:
         super().__init__(base)
         dot, lanes, panel = shape.dot, shape.target.lanes, shape.panel
-        depth = _whole_vectors(shape.depth, lanes * dot.depth)
-        value_depth = _whole_vectors(shape.value_depth, lanes)
+        depth = jit.round_up(shape.depth, lanes * dot.depth)
+        value_depth = shape.whole_vectors(shape.value_depth)
         self.decay = self._matrix(f32, 1, panel)  # of the earlier sums, when a block raises the largest score
 
         # The wide form has the rows as its columns.
@@ -51,7 +59,7 @@ class Workspace(Layout):
         self.query_panel = self._matrix(dot.b, depth, panel)
         self.scores = self._matrix(f32, MOST_KEYS + lanes, panel)
         self.weights = self.scores if dot.b is f32 else self._matrix(dot.b, MOST_KEYS, panel)
-        self.value_panel = self._matrix(dot.b, _whole_vectors(MOST_KEYS, lanes * dot.depth), value_depth)
+        self.value_panel = self._matrix(dot.b, jit.round_up(MOST_KEYS, lanes * dot.depth), value_depth)
         self.totals = self._matrix(f32, value_depth, panel)
 
         self.row_keys = self._matrix(shape.few_dot.a, MOST_KEYS, depth)

@@ -81,14 +81,20 @@ class AttentionForward(_AttentionPass):
 
 @dataclass(frozen=True)
 class AttentionBackward(_AttentionPass):
-    """The gradients of query, key and value, given also the two results and the first one's gradient."""
+    """The gradients of query, key and value, given also lse and the result's gradient."""
+
+    of_mask: bool = False  # whether the mask's gradient follows them
 
     def infer(self, *inputs: Node) -> Sequence[Type]:
-        return [x.type for x in inputs[:3]]
+        return [inputs[self.names.index(name)].type for name in self._differentiated]
+
+    @property
+    def _differentiated(self) -> Sequence[str]:
+        return (*DIFFERENTIATED, "mask") if self.of_mask else DIFFERENTIATED
 
     @property
     def names(self) -> Sequence[str]:
-        return *DIFFERENTIATED, "dst", "lse", "diff_dst", *self.extras, *(f"diff_{x}" for x in DIFFERENTIATED)
+        return *DIFFERENTIATED, "lse", "diff_dst", *self.extras, *(f"diff_{x}" for x in self._differentiated)
 
     def spec(self, **descs: Any) -> Spec:
         return self._spec(AttentionBackwardSpec, descs)

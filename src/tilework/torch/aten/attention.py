@@ -1,7 +1,7 @@
 """Attention and its gradients.
 
-ATen's tiled attention has no dropout on a CPU, so PyTorch would expand such a call into whole matrices of
-scores. It becomes an operator of Tilework's instead, whose backward pass draws the same numbers again.
+ATen's tiled attention has neither dropout nor a gradient of the mask on a CPU, so PyTorch would expand such
+calls into whole matrices of scores. They become an operator of Tilework's instead.
 """
 
 from collections.abc import Sequence
@@ -25,11 +25,14 @@ _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _options(mask: Any, seed: Any, dropout: float, is_causal: bool, scale: float | None) -> tuple[Any, Any]:
+def _options(
+    mask: Any, seed: Any, dropout: float, is_causal: bool, scale: float | None, *own: Any
+) -> tuple[Any, Any]:
     """The parameters of either pass, and its last inputs."""
     extras = {"mask": mask, "dropout_seed": seed if dropout else None}
     extras = {name: x for name, x in extras.items() if x is not None}
-    return (scale, "top_left" if is_causal else False, None, None, dropout, tuple(extras)), [*extras.values()]
+    causal = "top_left" if is_causal else False
+    return (scale, causal, None, None, dropout, tuple(extras), *own), [*extras.values()]
 
 
 def _nodes(
@@ -48,8 +51,8 @@ def forward(call: Call, q: Node, k: Node, v: Node, mask: Node | None, *more: Any
 
 @translates("tilework.attention_backward")
 def backward(call: Call, *arguments: Any) -> list[Node]:
-    mask = arguments[6] and build.with_rank(arguments[6], 4)
-    return _nodes(AttentionBackward, arguments[:6], mask, *arguments[7:])
+    mask = arguments[5] and build.with_rank(arguments[5], 4)
+    return _nodes(AttentionBackward, arguments[:5], mask, *arguments[6:])
 
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")
@@ -65,9 +68,9 @@ def flash(
 
 @translates("_scaled_dot_product_flash_attention_for_cpu_backward")
 def flash_backward(call: Call, diff_dst: Node, *saved: Any, attn_mask: Node | None, scale: Any) -> list[Node]:
-    *tensors, dropout, is_causal = saved
+    *tensors, _, lse, dropout, is_causal = saved
     require(not dropout and len({x.shape[0] for x in tensors}) == 1, "it has dropout, or batches that differ")
-    return backward(call, *tensors, diff_dst, attn_mask, None, 0, is_causal, scale)
+    return backward(call, *tensors, lse, diff_dst, attn_mask, None, 0, is_causal, scale)
 
 
 def _new_like(x: Tensor, depth: int) -> Tensor:
@@ -80,11 +83,12 @@ def _new_results(q: Tensor, k: Tensor, v: Tensor, *more: Any) -> tuple[Tensor, .
 
 
 def _new_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_new_like(x, x.shape[3]) for x in arguments[:3])
+    q, k, v, _, _, mask, *_, of_mask = arguments
+    return tuple(_new_like(x, x.shape[3]) for x in ((q, k, v, mask) if of_mask else (q, k, v)))
 
 
 def _define(
-    name: str, kind: type[AttentionForward | AttentionBackward], inputs: Sequence[str], new: Any
+    name: str, kind: type[AttentionForward | AttentionBackward], inputs: Sequence[str], new: Any, *own: str
 ) -> None:
     def in_pytorch(*arguments: Any) -> tuple[Tensor, ...]:
         """For a graph that cannot be translated."""
@@ -95,10 +99,10 @@ def _define(
         PrimitiveDesc(op.spec(**descs)).create().execute(**named)
         return tuple(results)
 
-    results = ", ".join(["Tensor"] * (2 if kind is AttentionForward else 3))
-    tensors = ", ".join(f"Tensor {each}" for each in inputs)
+    shared = "Tensor? mask", "Tensor? seed", "float p", "bool causal", "float? scale"
+    parameters = ", ".join([*(f"Tensor {each}" for each in inputs), *shared, *own])
     _library.define(
-        f"{name}({tensors}, Tensor? mask, Tensor seed, float p, bool causal, float? scale) -> ({results})"
+        f"{name}({parameters}) -> {'(Tensor, Tensor)' if kind is AttentionForward else 'Tensor[]'}"
     )
     _library.impl(name, in_pytorch, "CPU")
     _library.impl(name, new, "Meta")
@@ -106,18 +110,27 @@ def _define(
 
 _library = torch.library.Library("tilework", "FRAGMENT")
 _define("attention", AttentionForward, ("q", "k", "v"), _new_results)
-_define("attention_backward", AttentionBackward, ("q", "k", "v", "dst", "lse", "diff_dst"), _new_gradients)
+_define(
+    "attention_backward",
+    AttentionBackward,
+    ("q", "k", "v", "lse", "diff_dst"),
+    _new_gradients,
+    "bool of_mask",
+)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.save_for_backward(*inputs[:3], output[1], *inputs[3:5])
     ctx.mark_non_differentiable(output[1])
     ctx.options = inputs[5:]
 
 
 def _differentiate(ctx: Any, diff_dst: Tensor, diff_lse: Tensor) -> tuple[Any, ...]:
     *tensors, mask, seed = ctx.saved_tensors
-    return *torch.ops.tilework.attention_backward(*tensors, diff_dst, mask, seed, *ctx.options), *[None] * 5
+    found = torch.ops.tilework.attention_backward(
+        *tensors, diff_dst, mask, seed, *ctx.options, ctx.needs_input_grad[3]
+    )
+    return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
 torch.library.register_autograd("tilework::attention", _differentiate, setup_context=_save, lib=_library)
@@ -129,7 +142,7 @@ def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
         return False
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return False  # the operator has only autograd's backward rule
-    if mask is not None and (is_causal or mask.requires_grad or mask.dtype not in (torch.bool, *_FLOATS)):
+    if mask is not None and (is_causal or mask.ndim > 4 or mask.dtype not in (torch.bool, *_FLOATS)):
         return False
     heads_fit = q.shape[1] == k.shape[1] or (is_grouped and q.shape[1] % k.shape[1] == 0)
     sizes_fit = q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]
@@ -145,11 +158,15 @@ def _expand(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    if not (dropout_p and _suits(q, k, v, attn_mask, is_causal, options.get("enable_gqa", False))):
+    learns_mask = attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()
+    if not (
+        (dropout_p or learns_mask) and _suits(q, k, v, attn_mask, is_causal, options.get("enable_gqa", False))
+    ):
         key = torch.DispatchKey.CompositeImplicitAutograd
         return _SDPA._op_dk(key, q, k, v, attn_mask, dropout_p, is_causal, **options)
-    more = new_seeds(), dropout_p, is_causal, options.get("scale")
-    return torch.ops.tilework.attention(q, k, v, attn_mask, *more)[0].contiguous()  # as PyTorch's result is
+    mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.ndim)]
+    more = new_seeds() if dropout_p else None, dropout_p, is_causal, options.get("scale")
+    return torch.ops.tilework.attention(q, k, v, mask, *more)[0].contiguous()  # as PyTorch's result is
 
 
 tiled_attention = overriding({_SDPA: _expand})

@@ -27,9 +27,9 @@ class SdpaBackward(Backward):
         lse = Tensor(plain.tensors["query"].shape[:3], "f32", "abx", "bhq")
         forward = Sdpa(plain.arguments | {"lse": lse}, plain.attributes, plain.masking, plain.softcap)
         forward.outputs = ("dst", "lse")
-        super().__init__(
-            forward, [*forward.arguments, "diff_dst"], [f"diff_{name}" for name in DIFFERENTIATED]
-        )
+        inputs = [name for name in forward.arguments if name != "dst"]
+        super().__init__(forward, [*inputs, "diff_dst"], [f"diff_{name}" for name in DIFFERENTIATED])
+        self.tensors["dst"] = forward.tensors["dst"]  # for the forward pass that gives lse
         self.tensors["diff_dst"] = replace(self.tensors["diff_dst"], values=Uniform(-1, 1))
 
     @property

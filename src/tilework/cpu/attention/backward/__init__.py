@@ -1,8 +1,10 @@
-"""The backward pass of attention. It computes each block of weights again, from the saved log-sum-exp.
+"""The backward pass of attention. It computes the weights again, a panel of rows at a time.
 
-A panel of rows goes through its keys as in the forward pass, and gets its dQ there. dK and dV add up over the
-panels in f32, so one task has all the panels of a KV head, or a part of them that only sizes decide.
+With P for the weights and D for the dropout:
 
-- `plan` turns descriptors into a step, and `program` cuts that into tasks.
-- `panel` is the arithmetic, and `problem` its parameters and scratch memory.
+    dP = D(dO @ V^T)     dS = P * (dP - rowsum(P * dP))     dQ = dS @ K     dK = dS^T @ Q     dV = D(P)^T @ dO
+
+- `panel` takes some rows through their keys. It gives their dQ, and leaves P and dS in a record.
+- `keys` adds a record into dK, dV and the mask's gradient, for any range of the keys.
+- `plan` turns descriptors into steps, `program` shares out the work, and `problem` has parameters and memory.
 """

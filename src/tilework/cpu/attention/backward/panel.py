@@ -1,14 +1,9 @@
-"""The gradients that one panel of rows gives. As in the wide form, the rows lie across the lanes.
-
-With P for the weights, and D for the dropout:
-
-    dS = P * (D(dO @ V^T) - rowsum(dO * O))     dQ = dS @ K     dK += dS^T @ Q     dV += D(P)^T @ dO
+"""One panel of rows in the backward pass. As in the wide form, the rows lie across the lanes.
 
 The scores and dQ are the two products of a forward pass whose values are K, and dO @ V^T is the first of
-another. Only the two that sum over rows need a tile of their own.
-
-P is exp(scores - lse). But a large lse has lost the logarithm of the sum to rounding, as where all of a row's
-keys have a mask of -1e9. A panel with such a row first finds its largest scores and its sums again.
+another. All keys are weighed before any is differentiated, so that rowsum(P * dP) is that of these very
+weights. Its usual substitute, rowsum(dO * O), has the rounding of O, which is all that is left of dS where
+one key dominates.
 """
 
 from __future__ import annotations
@@ -18,88 +13,103 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import contraction
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.backward.problem import ANY_HEIGHT, Gradients, Room, Totals, halves
+from tilework.cpu.attention.backward.problem import Gradients, Record, Room, halves, narrowed
 from tilework.cpu.attention.coded import Matrix
 from tilework.cpu.attention.masks import Bias
 from tilework.cpu.attention.problem import Shape, as_bits, as_float
 from tilework.cpu.attention.rows import Rows
 from tilework.cpu.attention.task import add_keys
 from tilework.cpu.attention.wide import Wide
-from tilework.cpu.contraction import Term
 from tilework.jit import Int, Pointer, Value, Var, View, loop
 from tilework.layout import boolean, f32
 
-_MOST_HEIGHT = 8  # which divides the usual lengths
-_COARSE_LSE = 64.0  # below it, rounding changes a weight by at most 2^-19 of itself
+_COARSE_LSE = 2.0**20  # from here on, one may lie so far from the scores that their weights overflow
 
 
-class Task(NamedTuple):
-    rows: Rows
-    diff_out: View
-    diff_q: View
+class Panel(NamedTuple):
+    gradients: Gradients
+    place: tuple[Int, Int, Int, Int]  # as in `Rows`
+    record: Pointer
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.gradients.forward, *self.place)
+
+
+class PanelTask(NamedTuple):
+    panel: Panel
     room: Pointer
-    totals: Pointer
     summaries: Pointer  # of the mask, a word for each block of keys; or null
 
-    @staticmethod
-    def of(gradients: Gradients, place: Sequence[Int], *memory: Pointer) -> Task:
-        return Task(Rows(gradients.forward, *place), gradients.diff_out, gradients.diff_q, *memory)
 
-
-class _Panel(Wide):
-    def __init__(self, shape: Shape, size: int, task: Task) -> None:
-        rows, p, self._room = task.rows, task.rows.problem, Room(shape, task.room)
-        (first, second), one = halves(shape), as_bits(jit.constant(1, f32))
-        own = p._replace(out=task.diff_q, value_depth=p.depth, empty=0)
-        other = p._replace(q=task.diff_out, scale=one, mask=None, lse=None, dropout=None)
-        super().__init__(first, size, rows._replace(problem=own), *self._room.halves[0])
-        self._upstream = Wide(second, size, rows._replace(problem=other), *self._room.halves[1])
-        self._diff_keys, self._diff_values = Totals(shape, p.keys).at(task.totals)
+class _Differentiation(Wide):
+    def __init__(self, shape: Shape, size: int, task: PanelTask) -> None:
+        rows, self._gradients, room = task.panel.rows, task.panel.gradients, Room(shape, task.room)
+        p, (first, second), one = rows.problem, halves(shape), as_bits(jit.constant(1, f32))
+        own = p._replace(out=self._gradients.diff_q, value_depth=p.depth, empty=0)
+        other = p._replace(q=p.out, scale=one, softcap=None, mask=None, lse=None, dropout=None)
+        super().__init__(first, size, rows._replace(problem=own), *room.halves[0])
+        self._upstream = Wide(second, size, rows._replace(problem=other), *room.halves[1])
+        self._record = Record(shape, self._gradients, self.padded_rows, task.panel.record)
+        self._products = self._upstream.sums.weight  # as `sums.weight`, but of each weight times its dP
 
     def begin(self) -> None:
         super().begin()
         self._upstream.begin()
-        for row in loop(self.padded_rows):
-            self._room.deltas.at(row).store(self._delta(row))
-        self._pack(self, self._room.queries)
-        self._pack(self._upstream, self._room.diff_outs)
+        self._pack(self, self._record.queries)
+        self._pack(self._upstream, self._record.diff_outs)
+        self._record.clear()
+        for column in self._columns:
+            for total in (self.sums.weight, self._products):
+                total.at(column).store(jit.constant(0, f32, self.lanes))
+            self.space.decay.at(column).store(jit.constant(1, f32, self.lanes))  # dQ is a plain sum
 
-    def add_all_keys(self, summaries: Pointer) -> None:
-        """Both passes are one loop, so that the scores and the masks are compiled once."""
-        lanes, sums, is_coarse = self.lanes, self.sums, Var(jit.constant(False, boolean))
+    def weigh_all_keys(self, summaries: Pointer) -> None:
+        """Weights are relative to the saved lse or, where that is coarse, to the largest score.
+
+        Finding that is an earlier turn of the same loop, so that the scores and the masks are compiled once.
+        """
+        is_coarse = Var(jit.constant(False, boolean))
         for row in loop(self.padded_rows):
             lse = self.places.of("lse", row).load(1)
-            sums.largest.at(row).store(lse)
+            self.sums.largest.at(row).store(lse)
             is_coarse.value |= (abs(lse) >= _COARSE_LSE) & (lse != softmax.MASKED)
-        for column in self._columns:
-            largest = sums.largest.at(column)
-            largest.store(jit.select(is_coarse.value, softmax.MASKED, largest.load(lanes)))
-            sums.weight.at(column).store(jit.splat((~is_coarse.value).cast(f32), lanes))
+        with jit.when(is_coarse.value):
+            for column in self._columns:
+                self.sums.largest.at(column).store(jit.constant(softmax.MASKED, f32, self.lanes))
         for turn in loop(jit.select(is_coarse.value, 0, 1), 2):
-            self._only_sums = turn == 0
-            for column in self._columns:  # dQ is a plain sum
-                self.space.decay.at(column).store(jit.constant(1, f32, lanes))
+            self._seeks_largest = turn == 0
             add_keys(self, 0, 1, summaries)
 
-    def end(self, is_result: Value) -> None:
-        """Rows that met no block have no totals, and a weight of zero makes them empty."""
-        for column in self._columns:
-            self.sums.weight.at(column).store(jit.splat(self._has_totals.value.cast(f32), self.lanes))
-        super().end(is_result)
+    def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
+        scores, of_weights = (
+            self._record.weights.at(bias.start, 0),
+            self._record.diff_scores.at(bias.start, 0),
+        )
+        self.score(keys, values, count, scores)
+        if self.problem.softcap is not None:
+            self._cap(scores, self._record.slopes.at(bias.start, 0), count)
+        self.mask(scores, bias, count)
+        with jit.when(self._seeks_largest):
+            for column, largest in self.largest(scores, count).items():
+                self.sums.largest.at(column).store(largest)
+        with jit.otherwise():
+            self._upstream.score(values, None, count, of_weights)
+            self._weigh_with(scores, of_weights, count)
+            self._record.add_run(bias.start, count)
 
-    def _delta(self, row: Int) -> Value:
-        total, depth = Var(jit.constant(0, f32, self.lanes)), self._upstream.shape.depth
-        operands = [self._upstream.places.of(name, row) for name in ("q", "out")]
-        for column in loop(0, depth, self.lanes):
-            width = depth - column if depth % self.lanes else None
-            a, b = (jit.convert(each.at(column).load(self.lanes, width), f32) for each in operands)
-            total.value = jit.multiply_add(a, b, total.value)
-        return jit.reduce_lanes(total.value, Value.__add__)
+    def differentiate(self) -> None:
+        keys = self.problem.k.at(self.rows.batch, self.rows.kv_head, 0, 0).last(2)
+        for start, count in self._record.runs():
+            self._differentiate(start, count)
+            self.gather(keys.at(start, 0), self._by_keys(self._record.diff_scores.at(start, 0), count), count)
+        for column in self._columns:  # a weight of zero makes rows empty, if they met no block
+            self.sums.weight.at(column).store(jit.splat(self._has_totals.value.cast(f32), self.lanes))
+        self.end(jit.constant(True, boolean))
 
     def _pack(self, half: Wide, panel: View) -> None:
-        """The rows of its Q. An odd row's partner is zero."""
+        """The rows of its Q, with neighbours sharing a lane. An odd row's partner is zero."""
         dot, lanes, depth = self.dot, self.lanes, half.shape.depth
         for row in loop(0, self.rows.size, dot.depth):
             sources = [half.places.of("q", row + i) for i in range(dot.depth)]
@@ -109,120 +119,93 @@ class _Panel(Wide):
                 others = [jit.select(row + 1 < self.rows.size, other, 0) for other in others]
                 panel.at(row, column * dot.depth).store(jit.interleave([first, *others]))
 
-    def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
-        self.score(keys, values, count)
-        if self.problem.softcap is not None:
-            self._cap(count)
-        self.mask(bias, count)
-        with jit.when(self._only_sums):
-            self.weigh(count)
-        with jit.otherwise():
-            self._add_gradients(keys, values, count, bias)
-
-    def _add_gradients(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
-        self._upstream.score(values, None, count)
-        self._differentiate(count)
-        self._add_over_rows(
-            self._room.weights, self._room.diff_outs, self._diff_values.at(bias.start, 0), count
-        )
-        self._add_over_rows(
-            self._room.diff_scores, self._room.queries, self._diff_keys.at(bias.start, 0), count
-        )
-        self.gather(keys, count)
-
-    def _cap(self, count: Int) -> None:
+    def _cap(self, scores: View, slopes: View, count: Int) -> None:
         assert self.problem.softcap is not None
         inverse = 1.0 / as_float(self.problem.softcap)
         for key in loop(count):
             for column in loop(0, self.padded_rows, self.lanes):
-                capped = softmax.capped(self.problem, self.space.scores.at(key, column).load(self.lanes))
-                self.space.scores.at(key, column).store(capped)
-                self._room.slopes.at(key, column).store(1.0 - capped * inverse * (capped * inverse))
+                capped = softmax.capped(self.problem, scores.at(key, column).load(self.lanes))
+                scores.at(key, column).store(capped)
+                slopes.at(key, column).store(1.0 - capped * inverse * (capped * inverse))
 
-    def _differentiate(self, count: Int) -> None:
-        """From scores and dP to dS, which takes the scale with it, and D(P)."""
-        dot, lanes, room, scale = self.dot, self.lanes, self._room, as_float(self.problem.scale)
+    def _weigh_with(self, scores: View, of_weights: View, count: Int) -> None:
+        """Turns scores into weights that are yet to be divided by their sum, and negative if dropped."""
+        lanes, zero = self.lanes, jit.constant(0, f32, self.lanes)
         origins = {
             column: softmax.origin(self.sums.largest.at(column).load(lanes)) for column in self._columns
         }
+        sums = {column: (Var(zero), Var(zero)) for column in self._columns}
+        for key in loop(count):
+            for column, (total, products) in sums.items():
+                weight = softmax.weight(scores.at(key, column).load(lanes), origins[column])
+                gradient = of_weights.at(key, column).load(lanes)
+                if self.dropping:
+                    of_weights.at(key, column).store(gradient := self.dropping(gradient, key, column))
+                total.value += weight
+                products.value = jit.multiply_add(weight, gradient, products.value)
+                if self.dropping:
+                    weight = jit.select(self.dropping.keeps(key, column), weight, -weight)
+                scores.at(key, column).store(weight)
+        for column, added in sums.items():
+            for earlier, more in zip((self.sums.weight, self._products), added, strict=True):
+                earlier.at(column).store(earlier.at(column).load(lanes) + more.value)
+
+    def _differentiate(self, start: Int, count: Int) -> None:
+        """Leaves D(P), and dS with the scale and the cap's slope, in the type of the dot step."""
+        dot, lanes, record, scale = self.dot, self.lanes, self._record, as_float(self.problem.scale)
         sums = {column: self.sums.weight.at(column).load(lanes) for column in self._columns}
         shares = {column: jit.select(total == 0, 0.0, 1.0 / total) for column, total in sums.items()}
-        deltas = {column: room.deltas.at(column).load(lanes) for column in self._columns}
+        means = {column: self._products.at(column).load(lanes) * share for column, share in shares.items()}
 
         def differentiate(key: Int, column: int) -> tuple[Value, Value]:
-            scores = self.space.scores.at(key, column).load(lanes)
-            weights = kept = softmax.weight(scores, origins[column]) * shares[column]
-            of_weights = self._upstream.space.scores.at(key, column).load(lanes)
+            weight = kept = record.weights.at(key, column).load(lanes) * shares[column]
             if self.dropping:
-                kept, of_weights = self.dropping(weights, key, column), self.dropping(of_weights, key, column)
-            slope = scale if self.problem.softcap is None else room.slopes.at(key, column).load(lanes) * scale
-            return (of_weights - deltas[column]) * slope * weights, kept
+                weight, kept = abs(weight), jit.select(weight < 0, 0.0, weight * self.dropping.factor)
+            of_score = (record.diff_scores.at(key, column).load(lanes) - means[column]) * weight
+            if self._gradients.diff_mask is not None:
+                record.diff_mask.at(key, column).store(of_score)
+            if self.problem.softcap is not None:
+                of_score *= record.slopes.at(key, column).load(lanes)
+            return of_score * scale, kept
 
         def store(matrix: View, key: Int, vectors: Sequence[Value]) -> None:
             for first in range(0, self.size, dot.depth):
                 joined = jit.join(vectors[first : first + dot.depth])
-                matrix.at(key, first * lanes).store(jit.convert_flushing(joined, dot.a))
+                narrowed(matrix, dot.a).at(key, first * lanes).store(jit.convert_flushing(joined, dot.a))
 
-        for key in loop(count):
+        for key in loop(start, start + count):
             of_scores, kept = zip(*(differentiate(key, column) for column in self._columns), strict=True)
-            store(room.diff_scores, key, of_scores)
-            store(room.weights, key, kept)
-        for key in loop(count, jit.round_up(count, ANY_HEIGHT)):  # a last tile adds nothing to later keys
-            for matrix in (room.diff_scores, room.weights):
-                matrix.at(key, 0).store(jit.constant(0, dot.a, self.padded_rows))
-        if dot.depth > 1:  # dQ sums over keys, so there it is they that share a lane
-            for key in loop(0, count, dot.depth):
-                for column in self._columns:
-                    pair = [room.diff_scores.at(key + i, column).load(lanes) for i in range(dot.depth)]
-                    self.space.weights.at(key, column * dot.depth).store(jit.interleave(pair))
+            store(record.diff_scores, key, of_scores)
+            store(record.weights, key, kept)
 
-    def _add_over_rows(self, by_key: View, panel: View, totals: View, count: Int) -> None:
-        dot, lanes, target = self.dot, self.lanes, self.shape.target
-        vectors, widest = jit.known(totals.strides[0]) // (lanes * f32.itemsize), self.shape.panel // lanes
-        stretches = -(-vectors // widest)
-        if not stretches:
-            return
-
-        def add(left: Int, width: int) -> None:
-            height = min(contraction.tile_height(target, width), _MOST_HEIGHT)
-            b = contraction.packed_columns(dot, panel.at(left * dot.depth), dot.depth)
-            for first in loop(0, count, height):
-                places = [
-                    [totals.at(first + i, left + j * lanes) for j in range(width)] for i in range(height)
-                ]
-                for place in (place for row in places for place in row):
-                    place.base.prefetch()
-                term = Term(
-                    contraction.broadcast_rows(dot, by_key.at(first, 0)), b, 0, self.rows.size, dot.depth
-                )
-                added = contraction.contract(dot, contraction.zeros(dot, height, width), [term])
-                for row, results in zip(places, added, strict=True):
-                    for place, result in zip(row, results, strict=True):
-                        place.store(place.load(lanes) + result)
-
-        width = -(-vectors // stretches)
-        whole = vectors // width * width
-        for left in loop(0, whole * lanes, width * lanes):
-            add(left, width)
-        if whole < vectors:
-            add(whole * lanes, vectors - whole)
+    def _by_keys(self, of_scores: View, count: Int) -> View:
+        """dQ sums over keys, so there it is they that share a lane. An odd key's partner is zero."""
+        dot, lanes, of_scores = self.dot, self.lanes, narrowed(of_scores, self.dot.a)
+        if dot.depth == 1:
+            return of_scores
+        for key in loop(0, count, 2):
+            for column in self._columns:
+                first, second = (of_scores.at(key + i, column).load(lanes) for i in range(2))
+                pair = first, jit.select(key + 1 < count, second, 0)
+                self.space.weights.at(key, column * 2).store(jit.interleave(pair))
+        return self.space.weights
 
 
 @dataclass(frozen=True)
 class PanelKernel:
     shape: Shape
     size: int  # in vectors
-    template: Task
+    template: PanelTask
 
     @property
     def name(self) -> str:
-        return f"attention_backward{self.size}_{self.template.rows.problem.name}"
+        return f"attention_backward{self.size}_{self.template.panel.rows.problem.name}"
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer)
         def entry(arguments: Pointer) -> None:
             task = jit.fetch(self.template, arguments)
-            panel = _Panel(self.shape, self.size, task)
-            panel.begin()
-            panel.add_all_keys(task.summaries)
-            panel.end(jit.as_value(1) == 1)
+            work = _Differentiation(self.shape, self.size, task)
+            work.begin()
+            work.weigh_all_keys(task.summaries)
+            work.differentiate()

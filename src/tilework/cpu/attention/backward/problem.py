@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.attention.problem import Problem, Shape
-from tilework.cpu.attention.workspace import MOST_KEYS, Layout, Sums, Workspace
-from tilework.jit import Int, Pointer, View
-from tilework.layout import f32
-
-ANY_HEIGHT = 24  # keys that tiles of every height divide
+from tilework.cpu.attention.workspace import KEYS, Layout, Sums, Workspace
+from tilework.jit import Int, Pointer, Value, View
+from tilework.layout import DataType, f32, s64
 
 
 class Gradients(NamedTuple):
-    forward: Problem
-    diff_out: View
+    forward: Problem  # whose `out` is the gradient of the result
     diff_q: View
     diff_k: View
     diff_v: View
-
-
-def whole_vectors(shape: Shape, depth: int) -> int:
-    return jit.known(jit.round_up(depth, shape.target.lanes))
+    diff_mask: View | None  # in f32, broadcast as the mask is, and zero beforehand
 
 
 def halves(shape: Shape) -> tuple[Shape, Shape]:
@@ -31,40 +26,53 @@ def halves(shape: Shape) -> tuple[Shape, Shape]:
 
 
 class Room(Layout):
-    """One thread's, beside its `Totals`."""
+    """One thread's."""
 
     def __init__(self, shape: Shape, base: Pointer | None = None) -> None:
         super().__init__(base)
-        dot, panel = shape.dot, shape.panel
-        self.halves = [
-            (Workspace(half, self._bytes(Workspace(half))), Sums(half, self._bytes(Sums(half))))
-            for half in halves(shape)
-        ]
-        self.deltas = self._matrix(f32, 1, panel)  # each row's dO . O
-        self.slopes = self._matrix(f32, MOST_KEYS, panel)  # of the soft cap
-        # For the sums over rows, neighbouring rows share a lane. Scores in f32 serve as they are.
-        self.queries = self._matrix(dot.b, panel, whole_vectors(shape, shape.depth))
-        self.diff_outs = self._matrix(dot.b, panel, whole_vectors(shape, shape.value_depth))
-        self.diff_scores, self.weights = (
-            space.scores if dot.a is f32 else self._matrix(dot.a, MOST_KEYS, panel)
-            for space, _ in self.halves
-        )
-
-    def _bytes(self, layout: Layout) -> Pointer | None:
-        start = self._matrix(f32, 1, layout.nbytes // f32.itemsize).base
-        return None if self._base is None else start
+        self.halves = [(self._part(Workspace, half), self._part(Sums, half)) for half in halves(shape)]
 
 
-class Totals:
-    """dK and dV of one KV head, over some of its rows. A last tile may pass the last key."""
+class Record(Layout):
+    """What a panel of `rows` rows, in whole vectors, leaves for the sums over rows."""
 
-    def __init__(self, shape: Shape, keys: Int) -> None:
-        self._widths = [whole_vectors(shape, n) * f32.itemsize for n in (shape.depth, shape.value_depth)]
-        self._keys = keys + ANY_HEIGHT
-        self.nbytes = jit.round_up(self._keys * sum(self._widths), jit.CACHE_LINE)
+    def __init__(self, shape: Shape, gradients: Gradients, rows: Int, base: Pointer | None = None) -> None:
+        super().__init__(base)
+        p, dot = gradients.forward, shape.dot
+        self.queries = self._matrix(dot.b, shape.panel, shape.whole_vectors(shape.depth))
+        self.diff_outs = self._matrix(dot.b, shape.panel, shape.whole_vectors(shape.value_depth))
+        self._count = self._matrix(s64, 1, 1)
+        self._runs = self._matrix(s64, 2 * jit.ceil_div(p.keys, KEYS), 2)  # a mask may cut each block in two
+        # A row of f32 for each key, and room for a last tile to pass the end. Narrower types replace them.
+        keys = p.keys + max(shape.target.lanes, shape.tile_height(1))
+        self.weights, self.diff_scores = self._matrix(f32, keys, rows), self._matrix(f32, keys, rows)
+        self.slopes = self._matrix(f32, 0 if p.softcap is None else keys, rows)  # of the soft cap
+        self.diff_mask = self._matrix(f32, 0 if gradients.diff_mask is None else keys, rows)
 
-    def at(self, base: Pointer) -> list[View]:
-        starts = base, base + self._keys * self._widths[0]
-        return [
-            View(start, f32, (width, f32.itemsize)) for start, width in zip(starts, self._widths, strict=True)
-        ]
+    def clear(self) -> None:
+        self._count.base.store(0)
+
+    def add_run(self, start: Int, count: Int) -> None:
+        number = self._count.load()
+        self._runs.at(number, 0).base.store(start)
+        self._runs.at(number, 1).base.store(count)
+        self._count.store(number + 1)
+
+    def runs(self) -> Iterator[tuple[Value, Value]]:
+        """Loops over the keys that the panel did not skip, giving each run's start and length."""
+        for number in jit.loop(self._count.load()):
+            yield self._runs.at(number, 0).load(), self._runs.at(number, 1).load()
+
+
+class Totals(Layout):
+    """dK and dV of one KV head."""
+
+    def __init__(self, shape: Shape, keys: Int, base: Pointer | None = None) -> None:
+        super().__init__(base)
+        self.diff_k = self._matrix(f32, keys, shape.whole_vectors(shape.depth))
+        self.diff_v = self._matrix(f32, keys, shape.whole_vectors(shape.value_depth))
+
+
+def narrowed(matrix: View, dtype: DataType) -> View:
+    """A matrix of another type, whose rows start where these do."""
+    return View(matrix.base, dtype, (matrix.strides[0], dtype.itemsize))
