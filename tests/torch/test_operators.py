@@ -246,3 +246,12 @@ def test_an_assertion_is_kept():
 def test_an_embedding_s_index_is_checked(index):
     with pytest.raises(ValueError, match=f"index {index} is out of range"):
         optimize(nn.Embedding(5, 4))(torch.tensor([0, index]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_to_16_bits_and_back_rounds(dtype):
+    def function(x):
+        return x.to(dtype).float(), (x * 2).to(dtype).T.float() - x.T, (x * 4).to(dtype).float().amax(1)
+
+    x = torch.randn(4, 16)
+    assert all(map(torch.equal, optimize(Calls(function))(x), function(x)))
