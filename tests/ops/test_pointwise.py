@@ -111,3 +111,18 @@ def test_integers_stay_exact_integers(rng, dtype):
     ]:
         np.testing.assert_array_equal(got, expected, strict=True)
     assert {y.dtype.name for y in (tw.div(a, b), tw.add(a, 0.5), tw.mean(a), tw.clip(a, 0.5))} == {"float32"}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: tw.concat(5), "concat: arrays must be a sequence, got 5"),
+        (lambda x: tw.weighted_sum(5), "weighted_sum: arrays must be a sequence, got 5"),
+        (lambda x: tw.weighted_sum([x, x], 3), "weighted_sum: scales must be a sequence, got 3"),
+        (lambda x: tw.Attr(tw.post_ops.Sum()), "Attr: post_ops must be a sequence"),
+        (lambda x: tw.clip(x, max=x), "clip: max must be a number"),
+    ],
+)
+def test_an_option_of_another_kind_is_named(call, message):
+    with pytest.raises(tw.InvalidArguments, match=message):
+        call(np.ones(3, np.float32))

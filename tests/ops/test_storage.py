@@ -130,3 +130,13 @@ def test_other_mistakes_are_named(tmp_path):
             tw.save({"w": wrong}, tmp_path / "text")
     with pytest.raises(FileNotFoundError, match="missing/weights"):
         tw.save(sample(), tmp_path / "missing" / "weights")
+
+
+def test_recurrent_weights_come_back_packed_and_are_no_array(tmp_path):
+    rng = np.random.default_rng(0)
+    layer = [rng.standard_normal(shape, np.float32) for shape in ((8, 2), (8, 2), (8,), (8,))]
+    weights, x = tw.pack_rnn([layer, layer[::-1][2:] + layer[2:]], "bf16"), np.ones((3, 1, 2), np.float32)
+    tw.save(weights, tmp_path / "lstm")
+    np.testing.assert_array_equal(tw.lstm(x, tw.load(tmp_path / "lstm"))[0], tw.lstm(x, weights)[0])
+    with pytest.raises(tw.InvalidArguments, match="relu: x: only lstm, gru or rnn takes"):
+        tw.relu(weights)

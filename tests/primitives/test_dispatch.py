@@ -53,7 +53,7 @@ def test_a_bad_capacity_changes_nothing(cache, capacity):
 
 
 def test_importing_the_package_leaves_out_what_inference_of_a_product_does_not_need():
-    late = ("cpu.rows", "cpu.conv", "cpu.window", "cpu.attention", "primitives.gradient_kinds", "gpu", "cli")
+    late = ("cpu.rows", "cpu.conv", "cpu.window", "cpu.attention", "primitives.kinds.gradients", "gpu", "cli")
     script = f"""
 import sys, tilework as tw
 assert not [name for name in {late} if f"tilework.{{name}}" in sys.modules]

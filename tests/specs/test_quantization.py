@@ -30,7 +30,7 @@ def test_the_bias_is_not_scaled_and_dst_is_divided():
     [
         (lambda: {"scales": {"bias": 0}}, "bias takes no scales"),
         (lambda: {"scales": {"src": 4}}, "name axes"),
-        (lambda: {"scales": {"src": -1}}, "mask of scales"),
+        (lambda: {"scales": {"src": -1}}, "scales: the mask"),
         (lambda: {"scales": [0]}, "must map"),
         (lambda: {"scales": {"src": tw.Scales(1, (1, 4))}}, "outside their mask"),
         (lambda: {"scales": {"src": tw.Scales(3, (1, 0))}}, "positive integers"),

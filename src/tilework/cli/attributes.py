@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import tilework as tw
 from tilework.cli import syntax, values
@@ -94,10 +94,11 @@ class Attributes:
 
     def for_tilework(self, tensors: Mapping[str, Tensor]) -> tw.Attr:
         post_ops = [_translate(op, [tensors[name] for name in names]) for op, names in self.chain()]
-        hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
-        for each in self.quantization:
-            hows[each.kind.field][each.argument] = each.granularity(tensors[each.argument])
-        return tw.Attr(post_ops, self.fpmath, self.scratchpad, quantize_src=self.quantize_src, **hows)
+        quantization = [
+            (each.argument, each.granularity(tensors[each.argument])) for each in self.quantization
+        ]
+        modes = {"fpmath": self.fpmath, "scratchpad": self.scratchpad, "quantize_src": self.quantize_src}
+        return tw.Attr.quantized(quantization, post_ops=post_ops, **modes)
 
 
 def _translate(op: PostOp, operands: list[Tensor]) -> tw.post_ops.PostOp:

@@ -3,19 +3,19 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
-from typing import NoReturn
 
 import numpy as np
 
 from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import ACTIVATIONS, Expr
-from tilework.layout import DataType, DataTypeLike, MemoryDesc, data_type, f32, f64, s32
+from tilework.layout import DataType, DataTypeLike, MemoryDesc, f32, f64, s32
 from tilework.primitives import dispatch
 from tilework.runtime.calls import Call, NewArray, Operand, common_engine
 from tilework.runtime.engine import Engine
-from tilework.runtime.interop import Array
+from tilework.runtime.interop import Array, library_of
 from tilework.runtime.memory import Buffer, Memory, memory_of
+from tilework.specs.checks import Checks
 from tilework.specs.pointwise import MAX_SOURCES, SOURCES
 from tilework.specs.post_ops import Formula
 from tilework.specs.spec import Spec, indexed, stretches_to
@@ -35,12 +35,10 @@ def memory_order(desc: MemoryDesc) -> str | None:
     """The dense layout with the axes in this one's order, so that channels-last stays channels-last."""
     if any(size > 1 and not stride for size, stride in zip(desc.shape, desc.strides, strict=True)):
         return None
-    moved = iter(
-        sorted((a for a in range(desc.ndim) if desc.shape[a] > 1), key=lambda a: -abs(desc.strides[a]))
-    )
-    return (
-        "".join(ascii_lowercase[next(moved) if size > 1 else a] for a, size in enumerate(desc.shape)) or None
-    )
+    long_axes = (axis for axis, size in enumerate(desc.shape) if size > 1)
+    by_stride = iter(sorted(long_axes, key=lambda axis: -abs(desc.strides[axis])))
+    order = (next(by_stride) if size > 1 else axis for axis, size in enumerate(desc.shape))
+    return "".join(ascii_lowercase[axis] for axis in order) or None
 
 
 def result_type(
@@ -52,17 +50,18 @@ def result_type(
     return s32 if whole else f32
 
 
-class Arguments:
+class Arguments(Checks):
     """The arrays of one call of an array function, by the names that its primitive uses."""
 
     def __init__(self, operation: str) -> None:
-        self.operation = operation
+        super().__init__(operation)
         self._operands: dict[str, Operand] = {}
         self._new: NewArray | None = None
         self._several: dict[str, NewArray] = {}
 
-    def fail(self, reason: str) -> NoReturn:
-        raise InvalidArguments(f"{self.operation}: {reason}")
+    @property
+    def _first(self) -> Operand:
+        return next(iter(self._operands.values()))
 
     def read(
         self, name: str, label: str, array: Array, stretch_to: Sequence[int] | None = None
@@ -72,6 +71,12 @@ class Arguments:
         if stretch_to is not None and not stretches_to(operand.desc.shape, stretch_to):
             self.fail(f"{label} of shape {operand.desc.shape} does not broadcast to {tuple(stretch_to)}")
         return operand.desc
+
+    def read_images(self, x: Array) -> MemoryDesc:
+        src = self.read("src", "x", x)
+        if not 3 <= src.ndim <= 5:
+            self.fail(f"x needs the axes N and C, and 1 to 3 spatial ones, got the shape {src.shape}")
+        return src
 
     def read_counts(self, name: str, counts: Array | Sequence[int] | int) -> MemoryDesc:
         """A vector of lengths or offsets, which may be a list. One number is a vector of one."""
@@ -99,9 +104,7 @@ class Arguments:
         return [self.read(SOURCES[index], f"array {index}", array) for index, array in enumerate(arrays)]
 
     def activation(self, name: str) -> Expr:
-        if not isinstance(name, str) or name not in ACTIVATIONS:
-            self.fail(f"unknown activation {name!r}: choose from {', '.join(ACTIVATIONS)}")
-        return ACTIVATIONS[name]
+        return ACTIVATIONS[self.choice("activation", name, ACTIVATIONS)]
 
     def read_fused(
         self,
@@ -131,11 +134,8 @@ class Arguments:
         layout: str | Sequence[int] | None = None,
     ) -> MemoryDesc:
         """`out`, or else a new array that follows the first input in library and, by default, in type."""
-        first = next(iter(self._operands.values()))
-        try:
-            dtype = first.desc.dtype if out_dtype is None else data_type(out_dtype)
-        except InvalidArguments as reason:
-            self.fail(f"out_dtype: {reason}")
+        first = self._first
+        dtype = first.desc.dtype if out_dtype is None else self.dtype("out_dtype", out_dtype)
         self._check_type("out_dtype", dtype)
         if out is None:
             try:
@@ -158,12 +158,7 @@ class Arguments:
         layout: str | None = None,
     ) -> MemoryDesc:
         """`output` for results with fractions: by default f32, if the first input's type is not floating."""
-        keeps_type = (
-            out is not None
-            or out_dtype is not None
-            or next(iter(self._operands.values())).desc.dtype.is_float
-        )
-        return self.output(shape, out, out_dtype if keeps_type else f32, layout)
+        return self.output(shape, out, result_type(self._first.desc, out, out_dtype, whole=False), layout)
 
     @property
     def engine(self) -> Engine:
@@ -176,6 +171,12 @@ class Arguments:
         assert self._new
         self._several[name], self._new = self._new, None
         return desc
+
+    def blank(self, desc: MemoryDesc) -> Array:
+        """A new array in the first input's library and on its engine, for a further output."""
+        if device := self._first.memory.engine.device:
+            return device.empty(desc)
+        return (library_of(self._first.source) or np).from_dlpack(Memory(desc))
 
     def memory(self, name: str, desc: MemoryDesc) -> Memory:
         """An argument that has been read, under another descriptor of the same elements."""

@@ -16,10 +16,12 @@ from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
 from tilework.runtime.scalars import Number
+from tilework.specs.checks import Checks
 from tilework.specs.pointwise import SOURCES, BinarySpec, EltwiseSpec, PreluSpec, SumSpec, binary_formula
 from tilework.specs.post_ops import Eltwise
 
 _COMPARISONS = ("ge", "gt", "le", "lt", "eq", "ne")
+_SUM = Checks("weighted_sum")
 
 
 def _integer_type(descs: Sequence[MemoryDesc]) -> DataType | None:
@@ -46,9 +48,8 @@ def _output(
     if out is None and out_dtype is None:
         floats = [desc for desc in descs if desc.dtype.is_float and (desc.ndim or not shape)]
         out_dtype = default or (floats[0].dtype if floats else f32)
-    return arguments.output(
-        shape, out, out_dtype, next((memory_order(d) for d in descs if d.shape == shape), None)
-    )
+    layout = next((memory_order(desc) for desc in descs if desc.shape == shape), None)
+    return arguments.output(shape, out, out_dtype, layout)
 
 
 def _eltwise(
@@ -143,6 +144,8 @@ def clip(
 ) -> Array:
     """x held between two numbers. They are compiled in: for changing bounds use `maximum` and `minimum`."""
     low, high = -math.inf if min is None else min, math.inf if max is None else max
+    for name, bound in (("min", low), ("max", high)):
+        Checks("clip").real(name, bound)
     return _eltwise("clip", x, "clip", low, high, out, out_dtype)
 
 
@@ -193,9 +196,9 @@ def binary(
     a: Array, b: Array, algorithm: str, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
 ) -> Array:
     """One of oneDNN's binary algorithms, with broadcasting. Comparisons give booleans."""
-    if not isinstance(algorithm, str) or algorithm not in expr.BINARY:
-        Arguments("binary").fail(f"unknown algorithm {algorithm!r}: choose from {', '.join(expr.BINARY)}")
-    return _binary("binary", algorithm, out, out_dtype, a, b)
+    return _binary(
+        "binary", Checks("binary").choice("algorithm", algorithm, expr.BINARY), out, out_dtype, a, b
+    )
 
 
 def _operator(name: str, meaning: str, algorithm: str = "") -> Callable[..., Array]:
@@ -249,9 +252,9 @@ def weighted_sum(
     out_dtype: DataTypeLike | None = None,
 ) -> Array:
     """The sum of arrays of one shape, each times its scale, in one pass. The scales are compiled in."""
-    return _weighted_sum(
-        out, out_dtype, len(arrays), *arrays, *([1] * len(arrays) if scales is None else scales)
-    )
+    arrays = _SUM.sequence("arrays", arrays)
+    scales = [1] * len(arrays) if scales is None else _SUM.sequence("scales", scales)
+    return _weighted_sum(out, out_dtype, len(arrays), *arrays, *scales)
 
 
 @gated

@@ -82,10 +82,10 @@ class ExpertWeights(Buffer):
         if isinstance(self._first, PackedWeight):
             return Attr(post_ops)
         single = self._first.spec(src, dst).attr
-        hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
-        for name, how in single.quantization:
-            hows[how.field][name] = type(how)(how.mask << 1 | 1, how.groups, how.dtype)
-        return Attr(post_ops, quantize_src=single.quantize_src, **hows)
+        by_group = [
+            (name, type(how)(how.mask << 1 | 1, how.groups, how.dtype)) for name, how in single.quantization
+        ]
+        return Attr.quantized(by_group, post_ops=post_ops, quantize_src=single.quantize_src)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pack_experts, ([self[group] for group in range(len(self))],)

@@ -8,14 +8,17 @@ from tilework.ops.arguments import Arguments, memory_order
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
+from tilework.specs.checks import Checks
 from tilework.specs.movement import ConcatSpec, EmbeddingSpec, RotarySpec, ShuffleSpec
+
+_CONCAT = Checks("concat")
 
 
 def concat(
     arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
 ) -> Array:
     """The arrays end to end along `axis`, in the type and the order of axes that the first has."""
-    return _concat(axis, out, out_dtype, *arrays)
+    return _concat(axis, out, out_dtype, *_CONCAT.sequence("arrays", arrays))
 
 
 @gated

@@ -2,15 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from tilework.layout import DataTypeLike, MemoryDesc, s64
 from tilework.ops.arguments import Arguments, memory_order
-from tilework.runtime import interop
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
-from tilework.runtime.memory import Memory
 from tilework.specs.pooling import LrnSpec, PoolingSpec
 from tilework.specs.window import Padding, PerAxis, Window, per_axis
 
@@ -20,11 +16,9 @@ class _Pooling(Arguments):
 
     def __init__(self, operation: str, x: Array) -> None:
         super().__init__(operation)
-        self.x, self.src = x, self.read("src", "x", x)
+        self.src = self.read_images(x)
         self.window: Window | None = None
         self.shape = self.src.shape
-        if not 3 <= self.src.ndim <= 5:
-            self.fail(f"x needs the axes N and C, and 1 to 3 spatial ones, got the shape {self.src.shape}")
 
     def sliding(
         self, kernel: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
@@ -47,16 +41,11 @@ class _Pooling(Arguments):
         return self.call(PoolingSpec(None, algorithm, self.window, src=self.src, dst=dst, **more))
 
     def maximum(self, indices: Array | None, out: Array | None, out_dtype: DataTypeLike | None) -> Call:
-        return self.reduce(
-            "max",
-            out,
-            out_dtype,
-            indices=None if indices is None else self.read("indices", "indices", indices),
-        )
+        places = None if indices is None else self.read("indices", "indices", indices)
+        return self.reduce("max", out, out_dtype, indices=places)
 
     def new_indices(self) -> Array:
-        memory = Memory(MemoryDesc(self.shape, s64, memory_order(self.src)))
-        return (interop.library_of(self.x) or np).from_dlpack(memory)
+        return self.blank(MemoryDesc(self.shape, s64, memory_order(self.src)))
 
 
 @gated
@@ -147,9 +136,8 @@ def adaptive_avg_pool(
     x: Array, output_size: PerAxis, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
 ) -> Array:
     """`avg_pool` with windows that share out each image into `output_size`. A size of 1 pools globally."""
-    return (
-        _Pooling("adaptive_avg_pool", x).adaptive(output_size).reduce("avg_exclude_padding", out, out_dtype)
-    )
+    pooling = _Pooling("adaptive_avg_pool", x).adaptive(output_size)
+    return pooling.reduce("avg_exclude_padding", out, out_dtype)
 
 
 @gated

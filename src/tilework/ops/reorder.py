@@ -26,6 +26,5 @@ def reorder(
     dst = arguments.output(src.shape, out, out_dtype, layout)
     if out is None and (not dst.is_plain or dst.dtype.bits < 8):
         return reorder(x, Memory(dst, engine=engine_of(x)))
-    return arguments.call(
-        ReorderSpec(src=src, dst=dst), reorder_engine(engine_of(x), engine_of(x if out is None else out))
-    )
+    engine = reorder_engine(engine_of(x), engine_of(x if out is None else out))
+    return arguments.call(ReorderSpec(src=src, dst=dst), engine)

@@ -45,9 +45,8 @@ def interpolate(
 
 
 def _scales(arguments: Arguments, factors: Sequence[float], rank: int) -> list[float]:
-    if len(factors) not in (1, rank) or not all(
-        isinstance(f, numbers.Real) and 0 < f < 2**31 for f in factors
-    ):
+    are_positive = all(isinstance(factor, numbers.Real) and 0 < factor < 2**31 for factor in factors)
+    if len(factors) not in (1, rank) or not are_positive:
         arguments.fail(f"scale_factor needs a positive number, or one for each of {rank} axes, got {factors}")
     return [float(factor) for factor in factors] * (rank // len(factors))
 
@@ -66,11 +65,8 @@ def _interpolate(
     *factors: float,
 ) -> Call:
     arguments = Arguments("interpolate")
-    src = arguments.read("src", "x", x)
-    if not 3 <= src.ndim <= 5:
-        arguments.fail(f"x needs the axes N and C, and 1 to 3 spatial ones, got the shape {src.shape}")
-    if not isinstance(mode, str) or mode not in MODES:
-        arguments.fail(f"unknown mode {mode!r}: choose from {', '.join(MODES)}")
+    src = arguments.read_images(x)
+    algorithm, usual_coordinates, usual_rounding = MODES[arguments.choice("mode", mode, MODES)]
     if (size is None) == (len(factors) == 1 and factors[0] is None):
         arguments.fail(f"give either size or scale_factor, got {size!r} and {factors}")
     if align_corners and coordinates not in (None, "align_corners"):
@@ -80,7 +76,6 @@ def _interpolate(
         scales = _scales(arguments, factors, len(image))
         size = [math.floor(length * scale) for length, scale in zip(image, scales, strict=True)]
     shape = (*src.shape[:2], *per_axis("interpolate", "size", size, len(image)))
-    algorithm, usual_coordinates, usual_rounding = MODES[mode]
     output = arguments.output if algorithm == "nearest" else arguments.real_output
     dst = output(shape, out, out_dtype, memory_order(src))
     rules = "align_corners" if align_corners else coordinates or usual_coordinates, rounding or usual_rounding

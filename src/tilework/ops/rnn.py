@@ -34,6 +34,7 @@ class RnnWeights(Buffer):
     """A read-only copy of all the parameters of a recurrent network. Its pickle loads on any CPU."""
 
     __slots__ = ("_groups",)
+    only_for = "lstm, gru or rnn"
 
     def __init__(self, groups: Sequence[Group], data: NDArray[np.uint8]) -> None:
         super().__init__(MemoryDesc(data.shape, u8), data)

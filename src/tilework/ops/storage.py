@@ -5,7 +5,7 @@ entry "tilework" is JSON that gives the format's version, and each weight's kind
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,14 @@ from tilework.ops.grouped import ExpertWeights, pack_experts
 from tilework.ops.packed import PackedWeight, pack
 from tilework.ops.quantized import QuantizedWeight
 from tilework.ops.reorder import reorder
+from tilework.ops.rnn import RnnWeights, pack_rnn
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
 
 FORMAT = 1
 _INCONSISTENT = ValueError, LookupError, TypeError, AttributeError, Unimplemented  # what odd metadata raises
 
-Weight = PackedWeight | QuantizedWeight | ExpertWeights | Array
+Weight = PackedWeight | QuantizedWeight | ExpertWeights | RnnWeights | Array
 Entry = dict[str, Any]  # what the metadata says of a weight
 
 
@@ -35,23 +36,34 @@ def _dense(label: str, array: Array) -> Memory:
     return dense
 
 
+def _numbered(groups: Iterable[Mapping[str, Memory]]) -> dict[str, Memory]:
+    return {f"{number}.{part}": group[part] for number, group in enumerate(groups) for part in group}
+
+
+def _groups(parts: Mapping[str, Memory]) -> list[dict[str, Memory]]:
+    """The inverse of `_numbered`."""
+    groups: dict[int, dict[str, Memory]] = {}
+    for name, memory in parts.items():
+        number, part = name.split(".")
+        groups.setdefault(int(number), {})[part] = memory
+    return [groups[number] for number in range(len(groups))]
+
+
 def _split(label: str, weight: Weight) -> tuple[Entry, dict[str, Memory]]:
     """A weight's kind and options, and its tensors."""
     if isinstance(weight, ExpertWeights):
         entries, experts = zip(*(_split(label, weight[group]) for group in range(len(weight))), strict=True)
-        parts = {f"{group}.{part}": each[part] for group, each in enumerate(experts) for part in each}
-        return {"kind": "experts", "expert": entries[0]}, parts
+        return {"kind": "experts", "expert": entries[0]}, _numbered(experts)
+    if isinstance(weight, RnnWeights):
+        layers = [{str(i): _dense(label, x) for i, x in enumerate(arrays)} for arrays in weight.unpack()]
+        return {"kind": "rnn"}, _numbered(layers)
     if isinstance(weight, QuantizedWeight):
-        codes = reorder(
-            weight.codes, Memory(MemoryDesc(weight.shape, weight.arguments["weights"].desc.dtype))
-        )
+        stored = MemoryDesc(weight.shape, weight.arguments["weights"].desc.dtype)
+        codes = reorder(weight.codes, Memory(stored))
         arrays = {"codes": codes, "scales": weight.scales, "zero_points": weight.zero_points}
         parts = {part: _dense(label, array) for part, array in arrays.items() if array is not None}
-        return {
-            "kind": "quantized",
-            "group_size": weight.group_size,
-            "activations": weight.activations,
-        }, parts
+        options = {"group_size": weight.group_size, "activations": weight.activations}
+        return {"kind": "quantized", **options}, parts
     kind = "packed" if isinstance(weight, PackedWeight) else "array"
     return {"kind": kind}, {"values": _dense(label, weight)}
 
@@ -59,11 +71,9 @@ def _split(label: str, weight: Weight) -> tuple[Entry, dict[str, Memory]]:
 def _join(entry: Entry, parts: Mapping[str, Memory]) -> Weight:
     match entry["kind"]:
         case "experts":
-            experts: dict[int, dict[str, Memory]] = {}
-            for name, memory in parts.items():
-                group, part = name.split(".")
-                experts.setdefault(int(group), {})[part] = memory
-            return pack_experts([_join(entry["expert"], experts[group]) for group in range(len(experts))])
+            return pack_experts([_join(entry["expert"], expert) for expert in _groups(parts)])
+        case "rnn":
+            return pack_rnn([[layer[str(i)] for i in range(len(layer))] for layer in _groups(parts)])
         case "quantized":
             return QuantizedWeight(**parts, group_size=entry["group_size"], activations=entry["activations"])  # type: ignore[arg-type]
         case "packed":
@@ -132,9 +142,8 @@ def _memory(stored: NDArray[Any], dtype: str, shape: list[int]) -> Memory:
 
 
 def _weight(name: str, entry: Entry, tensor: Callable[[str], NDArray[Any]]) -> Weight:
-    return _join(
-        entry, {part: _memory(tensor(f"{name}/{part}"), *form) for part, form in entry["parts"].items()}
-    )
+    parts = {part: _memory(tensor(f"{name}/{part}"), *form) for part, form in entry["parts"].items()}
+    return _join(entry, parts)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

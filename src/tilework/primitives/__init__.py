@@ -3,29 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tilework.primitives.convolution_kinds import Convolution, Deconvolution
 from tilework.primitives.descriptor import PrimitiveDesc
-from tilework.primitives.formula_kinds import (
+from tilework.primitives.kinds.attention import Attention, AttentionBackward
+from tilework.primitives.kinds.convolution import Convolution, Deconvolution
+from tilework.primitives.kinds.formulas import (
     Binary,
     Concat,
     Eltwise,
     Embedding,
     Prelu,
     Reduction,
+    Reorder,
     Rotary,
     Shuffle,
     Softmax,
     Sum,
 )
-from tilework.primitives.kinds import Attention, GroupedMatmul, InnerProduct, Matmul, Reorder
-from tilework.primitives.norm_kinds import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+from tilework.primitives.kinds.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+from tilework.primitives.kinds.products import GroupedMatmul, InnerProduct, Matmul
+from tilework.primitives.kinds.rnn import Rnn, RnnBackward
+from tilework.primitives.kinds.windows import Lrn, Pooling, Resampling
 from tilework.primitives.primitive import Primitive
-from tilework.primitives.rnn_kinds import Rnn, RnnBackward
-from tilework.primitives.window_kinds import Lrn, Pooling, Resampling
 
 if TYPE_CHECKING:
-    from tilework.primitives.attention_backward import AttentionBackward
-    from tilework.primitives.gradient_kinds import (
+    from tilework.primitives.kinds.gradients import (
         BatchNormBackward,
         EltwiseBackward,
         GroupNormBackward,
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
         ShuffleBackward,
         SoftmaxBackward,
     )
-    from tilework.primitives.layer_gradient_kinds import (
+    from tilework.primitives.kinds.layer_gradients import (
         ConvolutionBackwardData,
         ConvolutionBackwardWeights,
         DeconvolutionBackwardData,
@@ -99,8 +100,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Most backward descriptors are imported when they are first named, since inference needs none."""
-    for module in ("gradient_kinds", "layer_gradient_kinds", "attention_backward") if name in __all__ else ():
-        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+    for module in ("gradients", "layer_gradients") if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.kinds.{module}"), name, None):
             return globals().setdefault(name, found)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, TypedDict
 
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.jit import CACHE_LINE
@@ -20,6 +20,12 @@ from tilework.specs.attr import Attr
 from tilework.specs.spec import Spec, Usage, indexed
 
 _EMPTY = MemoryDesc()
+
+
+class Options(TypedDict, total=False):
+    engine: Engine
+    allow_empty: bool  # give a falsy descriptor instead of raising Unimplemented
+    hint: PrimitiveDesc | None  # the forward descriptor, whose layouts `any` should follow
 
 
 class _Query:
@@ -56,14 +62,8 @@ class PrimitiveDesc:
             spec.fail(f"engine must be an Engine, got {engine!r}")
         if hint is not None and not (isinstance(hint, PrimitiveDesc) and hint and hint.kind == spec.kind):
             spec.fail(f"the hint must be a forward descriptor of the same operation, got {hint!r}")
-        if hint is not None:  # what the forward pass chose is what a backward pass will be handed
-            left_open = [
-                name for name, desc in spec.descs.items() if desc.is_any and name not in spec.chooses_layouts
-            ]
-            chosen = {name: hint.arg_desc(name.removeprefix("diff_")) for name in left_open}
-            fitting = {name: desc for name, desc in chosen.items() if desc and desc.shape == spec[name].shape}
-            spec = spec.replace(**{name: desc.with_dtype(spec[name].dtype) for name, desc in fitting.items()})
-        self.engine, self.hint, self._request = engine, hint, spec
+        self.engine, self.hint = engine, hint
+        self._request = spec if hint is None else _following(hint, spec)
         self._dispatch(0, allow_empty)
 
     def _dispatch(self, first: int, allow_empty: bool) -> None:
@@ -154,13 +154,9 @@ class PrimitiveDesc:
 
     def arg_usage(self, name: str, index: int = 0) -> Usage:
         name = _argument(name, index)
-        return (
-            "unused"
-            if name not in self._descs()
-            else "output"
-            if name == SCRATCHPAD
-            else self.spec.usage(name)
-        )
+        if name not in self._descs():
+            return "unused"
+        return "output" if name == SCRATCHPAD else self.spec.usage(name)
 
     @property
     def num_inputs(self) -> int:
@@ -175,7 +171,17 @@ class PrimitiveDesc:
         return Primitive(self._accepted, self._descs(), self._homes)
 
 
+def _following(hint: PrimitiveDesc, spec: Spec) -> Spec:
+    """With the layouts that the forward pass chose, since those are what a backward pass will be handed."""
+    left_open = [
+        name for name, desc in spec.descs.items() if desc.is_any and name not in spec.chooses_layouts
+    ]
+    chosen = {name: hint.arg_desc(name.removeprefix("diff_")) for name in left_open}
+    fitting = {name: desc for name, desc in chosen.items() if desc and desc.shape == spec[name].shape}
+    return spec.replace(**{name: desc.with_dtype(spec[name].dtype) for name, desc in fitting.items()})
+
+
 def _argument(name: str, index: int) -> str:
-    return (
-        name.replace("weights", "bias") if name.endswith("weights") and index == 1 else indexed(name, index)
-    )
+    if name.endswith("weights") and index == 1:
+        return name.replace("weights", "bias")
+    return indexed(name, index)

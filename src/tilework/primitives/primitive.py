@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NoReturn
 
 from tilework.errors import Unimplemented
 from tilework.layout import MemoryDesc
@@ -37,6 +38,9 @@ class _Arguments:
         self.plan, self.descs = plan, descs
         self.homes = dict.fromkeys(descs, plan.engine) | dict(homes)
 
+    def refuse(self, name: str) -> NoReturn:
+        self.plan.spec.fail(f"there is no argument {name!r}, only {', '.join(self.descs)}")
+
     def operands(self, arrays: Mapping[str, Array]) -> dict[str, Operand]:
         spec = self.plan.spec
         operands = {
@@ -57,7 +61,7 @@ class _Arguments:
                 if wanted and given.nbytes < wanted.nbytes:
                     spec.fail(f"the scratchpad needs {wanted.nbytes} bytes, got {given.nbytes}")
             elif wanted is None:
-                spec.fail(f"there is no argument {name!r}, only {', '.join(self.descs)}")
+                self.refuse(name)
             elif not wanted.accepts(given):
                 spec.fail(f"{name} must be {wanted}, got {given}")
         return operands
@@ -142,9 +146,7 @@ class Primitive:
     def make_memory(self, name: str, values: Array | None = None) -> Memory:
         """New memory in an argument's layout and type, holding `values` if they are given."""
         if name not in self._arguments.descs:
-            self._arguments.plan.spec.fail(
-                f"there is no argument {name!r}, only {', '.join(self._arguments.descs)}"
-            )
+            self._arguments.refuse(name)
         memory = Memory(self._arguments.descs[name], engine=self._arguments.homes[name])
         spec = self._arguments.plan.spec
         spec = spec.stages[0] if isinstance(spec, SeparableSpec) else spec

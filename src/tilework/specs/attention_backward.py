@@ -43,7 +43,7 @@ class AttentionBackwardSpec(AttentionSpec):
             for name, desc in forward.descs.items()
             if name != "dst" and not name.endswith(("_seed", "_offset"))
         }
-        return cls(attr, forward.causal, forward.scale, forward.window, forward.softcap, **shared | descs)
+        return cls(attr, forward.causal, forward.scale, forward.window, forward.softcap, **(shared | descs))
 
     @property
     def in_place(self) -> list[tuple[str, str]]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tilework.errors import InvalidArguments
+from tilework.specs.checks import Checks
 from tilework.specs.draws import Dropout
 from tilework.specs.post_ops import Function, PostOp
 from tilework.specs.quantization import Granularity, Scales, ZeroPoints
@@ -50,24 +51,26 @@ class Attr:
         dropout: Dropout | float | None = None,
         rounding: Mapping[str, str] | None = None,
     ) -> None:
-        chain = tuple(Function(op) if callable(op) and not isinstance(op, type) else op for op in post_ops)
-        if len(chain) > MAX_POST_OPS:
-            raise InvalidArguments(f"at most {MAX_POST_OPS} post-ops can be fused, got {len(chain)}")
-        for op in chain:
-            if not isinstance(op, PostOp):
-                raise InvalidArguments(f"expected a post-op or a function, got {op!r}")
-        modes = {"fpmath": fpmath, "scratchpad": scratchpad}
-        for name, mode in modes.items():
-            if mode not in _CHOICES[name]:
-                raise InvalidArguments(
-                    f"unknown {name} mode {mode!r}: choose from {', '.join(_CHOICES[name])}"
-                )
+        check = Checks("Attr")
         if not (quantize_src in (None, "row") or (type(quantize_src) is int and 0 < quantize_src < 1 << 62)):
-            raise InvalidArguments(f"quantize_src must be 'row' or a group size, got {quantize_src!r}")
-        quantization = (*_by_argument(Scales, scales), *_by_argument(ZeroPoints, zero_points))
-        vars(self).update(modes, post_ops=chain, quantization=quantization, quantize_src=quantize_src)
-        dropout = dropout if isinstance(dropout, Dropout | None) else Dropout(dropout)
-        vars(self).update(dropout=dropout, stochastic=_stochastic({} if rounding is None else rounding))
+            check.fail(f"quantize_src must be 'row' or a group size, got {quantize_src!r}")
+        vars(self).update(
+            post_ops=_chain(check, post_ops),
+            fpmath=check.choice("fpmath mode", fpmath, _CHOICES["fpmath"]),
+            scratchpad=check.choice("scratchpad mode", scratchpad, _CHOICES["scratchpad"]),
+            quantization=(*_by_argument(Scales, scales), *_by_argument(ZeroPoints, zero_points)),
+            quantize_src=quantize_src,
+            dropout=dropout if isinstance(dropout, Dropout | None) else Dropout(dropout),
+            stochastic=_stochastic({} if rounding is None else rounding),
+        )
+
+    @classmethod
+    def quantized(cls, quantization: Iterable[tuple[str, Granularity]], **others: Any) -> "Attr":
+        """With scales and zero points as `quantization` lists them, and the constructor's other arguments."""
+        by_field: dict[str, Any] = {Scales.field: {}, ZeroPoints.field: {}}
+        for name, how in quantization:
+            by_field[how.field][name] = how
+        return cls(**by_field, **others)
 
     @property
     def scales(self) -> dict[str, Scales]:
@@ -86,6 +89,16 @@ class Attr:
         fields += [f"dropout:{self.dropout.probability}"] if self.dropout else []
         fields += [f"{name}_rounding:stochastic" for name in self.stochastic]
         return " ".join([*fields, *(f"{name}_{how.field}:{how}" for name, how in self.quantization)])
+
+
+def _chain(check: Checks, post_ops: Iterable[PostOp | Callable[..., object]]) -> tuple[PostOp, ...]:
+    given = check.sequence("post_ops", post_ops)
+    if len(given) > MAX_POST_OPS:
+        check.fail(f"at most {MAX_POST_OPS} post-ops can be fused, got {len(given)}")
+    for op in given:
+        if isinstance(op, type) or not (isinstance(op, PostOp) or callable(op)):
+            check.fail(f"expected a post-op or a function, got {op!r}")
+    return tuple(op if isinstance(op, PostOp) else Function(op) for op in given)
 
 
 def _by_argument(

@@ -20,8 +20,7 @@ class BackwardSpec(Spec, Generic[Forward]):
 
     def __init__(self, attr: Attr | None, forward: Forward, **descs: MemoryDesc | None) -> None:
         super().__init__(attr, **descs)
-        self._forward = forward.replace()
-        self._forward.attr, self._forward.descs = self.attr, {}
+        self._forward = forward.with_parameters(attr=self.attr, descs={})
         for name in self.descs:
             if (of := name.removeprefix("diff_")) in forward.descs:
                 self.check_shape(name, forward[of].shape)
@@ -69,7 +68,7 @@ class BackwardSpec(Spec, Generic[Forward]):
         super().validate()
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
-        exact = {name: np.asarray(array).astype(np.float64) for name, array in arrays.items()}
+        exact = {name: np.asarray(array, np.float64) for name, array in arrays.items()}
         with np.errstate(all="ignore"):
             found = self.gradients(exact)
         return {name: found[name] for name in self.outputs}

@@ -33,29 +33,26 @@ def _erf(x: Array) -> Array:
     nearest = np.rint(np.fmin(end, _ERF_END) / _ERF_STEP)  # fmin keeps NaN out of the index
     rest = end - nearest * _ERF_STEP
     heights = sum(np.exp(-np.square(end - rest * (0.5 + side / math.sqrt(12)))) for side in (-1, 1))
-    result: Array = np.copysign(_erf_grid()[nearest.astype(np.intp)] + rest * heights / math.sqrt(math.pi), x)
-    return result
+    return np.asarray(
+        np.copysign(_erf_grid()[nearest.astype(np.intp)] + rest * heights / math.sqrt(math.pi), x)
+    )
 
 
 def _normal_cdf(x: Array) -> Array:
-    result: Array = (1 + _erf(x / math.sqrt(2))) / 2
-    return result
+    return np.asarray((1 + _erf(x / math.sqrt(2))) / 2)
 
 
 def _logistic(x: Array) -> Array:
-    result: Array = 1 / (1 + np.exp(-x))
-    return result
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def _gelu_tanh(x: Array) -> Array:
-    result: Array = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
-    return result
+    return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2)
 
 
 def _power(x: Array, exponent: float) -> Array:
     """As in PyTorch, a half is a square root: that differs from C's `pow` at -0 and -inf."""
-    result: Array = np.sqrt(x) ** (2 * exponent) if abs(exponent) == 0.5 else np.power(x, exponent)
-    return result
+    return np.asarray(np.sqrt(x) ** (2 * exponent) if abs(exponent) == 0.5 else np.power(x, exponent))
 
 
 def _cast(dtype: DataType, x: Array) -> Array:
@@ -107,14 +104,12 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Any]] = {
 def _gelu_tanh_slope(x: Array) -> Array:
     rate = math.sqrt(2 / math.pi)
     t = np.tanh(rate * (x + 0.044715 * x**3))
-    result: Array = (1 + t + x * (1 - t * t) * rate * (1 + 3 * 0.044715 * x * x)) / 2
-    return result
+    return np.asarray((1 + t + x * (1 - t * t) * rate * (1 + 3 * 0.044715 * x * x)) / 2)
 
 
 def _mish_slope(x: Array) -> Array:
     t = np.tanh(np.logaddexp(0, x))
-    result: Array = t + x * (1 - t * t) * _logistic(x)
-    return result
+    return np.asarray(t + x * (1 - t * t) * _logistic(x))
 
 
 def _swish_slope(x: Array) -> Array:
@@ -129,8 +124,7 @@ def _finite(x: Array) -> Array:
 
 def _is_between(x: Array, low: float, high: float) -> Array:
     """As in PyTorch, a gradient passes at NaN."""
-    result: Array = ~((x <= low) | (x >= high))
-    return result
+    return np.asarray(~((x <= low) | (x >= high)))
 
 
 def _hardswish_slope(x: Array, alpha: float, beta: float) -> Array:

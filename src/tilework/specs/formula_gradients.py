@@ -1,7 +1,6 @@
 """The backward passes of eltwise, PReLU, softmax and shuffle."""
 
-from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,16 +13,14 @@ from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.movement import ShuffleSpec
 from tilework.specs.pointwise import EltwiseSpec, PreluSpec
 from tilework.specs.reductions import SoftmaxSpec
-from tilework.specs.spec import Arrays, Usage
-
-_DIFFS: Mapping[str, Usage] = {"diff_dst": "input", "diff_src": "output"}
+from tilework.specs.spec import Arrays, argument_table
 
 
 class EltwiseBackwardSpec(BackwardSpec[EltwiseSpec], FormulaSpec):
     """From src, or for the algorithms of `derivatives.FROM_RESULT` from dst."""
 
     kind = "eltwise"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "input", **_DIFFS}
+    table = argument_table(["src", "dst", "diff_dst"], ["diff_src"])
     optional = frozenset({"src", "dst"})
     elementwise_inputs = optional | {"diff_dst"}
 
@@ -57,11 +54,7 @@ class EltwiseBackwardSpec(BackwardSpec[EltwiseSpec], FormulaSpec):
 
 class PreluBackwardSpec(BackwardSpec[PreluSpec], FormulaSpec):
     kind = "prelu"
-    table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys(("src", "weights"), "input"),
-        **_DIFFS,
-        "diff_weights": "output",
-    }
+    table = argument_table(["src", "weights", "diff_dst"], ["diff_src", "diff_weights"])
     optional = frozenset({"diff_weights"})
     elementwise_inputs = frozenset({"src", "diff_dst"})
 
@@ -92,7 +85,7 @@ class PreluBackwardSpec(BackwardSpec[PreluSpec], FormulaSpec):
 
 class SoftmaxBackwardSpec(BackwardSpec[SoftmaxSpec], FormulaSpec):
     kind = "softmax"
-    table: ClassVar[Mapping[str, Usage]] = {"dst": "input", **_DIFFS}
+    table = argument_table(["dst", "diff_dst"], ["diff_src"])
     elementwise_inputs = frozenset({"dst", "diff_dst"})
 
     def formulate(self) -> Iterator[Formulation]:
@@ -111,7 +104,7 @@ class SoftmaxBackwardSpec(BackwardSpec[SoftmaxSpec], FormulaSpec):
 
 class ShuffleBackwardSpec(BackwardSpec[ShuffleSpec], FormulaSpec):
     kind = "shuffle"
-    table = _DIFFS
+    table = argument_table(["diff_dst"], ["diff_src"])
 
     def formulate(self) -> Iterator[Formulation]:
         """The forward's copy, in the other direction."""
@@ -122,5 +115,4 @@ class ShuffleBackwardSpec(BackwardSpec[ShuffleSpec], FormulaSpec):
 
     def gradients(self, arrays: Arrays) -> Gradients:
         diff, forward = arrays["diff_dst"], self.forward
-        order = np.arange(diff.shape[forward.axis]).reshape(-1, forward.group_size).T
-        return {"diff_src": diff.take(order.ravel().argsort(), forward.axis)}
+        return {"diff_src": diff.take(forward.order(diff.shape[forward.axis]).argsort(), forward.axis)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, Self
@@ -70,9 +69,7 @@ class FormulaSpec(Spec):
     is_integer = False  # whether the arithmetic is exact, and stores wrap; else they round and saturate
 
     def in_integers(self) -> Self:
-        changed = copy.copy(self)
-        changed.is_integer = True
-        return changed
+        return self.with_parameters(is_integer=True)
 
     def validate(self) -> None:
         for name, how in self.attr.quantization:

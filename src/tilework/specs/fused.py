@@ -1,8 +1,8 @@
 """Any formulas of any tensors: what a graph's elementwise chains and row reductions become."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from tilework.expr import Expr
 from tilework.layout import MemoryDesc
 from tilework.specs.elementwise_reference import evaluate_over
 from tilework.specs.formulation import FormulaSpec, Formulation
-from tilework.specs.spec import Arrays, Usage, broadcast_shape
+from tilework.specs.spec import Arrays, Usage, argument_table, broadcast_shape
 
 
 class FusedSpec(FormulaSpec):
@@ -29,7 +29,7 @@ class FusedSpec(FormulaSpec):
     """
 
     kind = "fused"
-    table: ClassVar[Mapping[str, Usage]] = {}
+    table = argument_table([], [])
 
     def __init__(
         self,

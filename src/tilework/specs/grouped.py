@@ -1,13 +1,10 @@
 """Grouped matmul, for mixtures of experts."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework.specs.quantization import as_quantized
-from tilework.specs.spec import Arrays, Spec, Usage, agree
+from tilework.specs.spec import Arrays, Spec, agree, argument_table
 
 
 class GroupedMatmulSpec(Spec):
@@ -17,10 +14,7 @@ class GroupedMatmulSpec(Spec):
     """
 
     kind = "grouped_matmul"
-    table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys(("src", "weights", "offsets", "bias"), "input"),
-        "dst": "output",
-    }
+    table = argument_table(["src", "weights", "offsets", "bias"], ["dst"])
     optional = frozenset({"bias"})
     takes_scales = takes_zero_points = frozenset({"src", "weights", "dst"})
     quantizes_src = True
@@ -30,12 +24,9 @@ class GroupedMatmulSpec(Spec):
         if src.ndim != 2 or weights.ndim != 3 or not agree(src.shape[1], weights.shape[1]):
             self.fail(f"expected src [M, K] and weights [groups, K, N], got {src} and {weights}")
         groups, _, columns = weights.shape
-        for name, shape in (
-            ("offsets", (groups,)),
-            ("bias", (groups, columns)),
-            ("dst", (src.shape[0], columns)),
-        ):
-            self.check_shape(name, shape)
+        self.check_shape("offsets", (groups,))
+        self.check_shape("bias", (groups, columns))
+        self.check_shape("dst", (src.shape[0], columns))
         super().validate()
 
     def _groups(self, arrays: Arrays) -> NDArray[np.intp]:

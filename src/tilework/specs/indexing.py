@@ -9,14 +9,14 @@ A negative index counts from the end. One that is out of range raises before any
 """
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework.layout import MemoryDesc, s32, s64
-from tilework.specs.spec import Arrays, Spec, Usage, broadcast_shape
+from tilework.specs.spec import Arrays, Spec, argument_table, broadcast_shape
 
 Shape = tuple[int, ...]
 
@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 class IndexingSpec(Spec):
     """The arguments are `src`, `dst`, and `index0`, `index1` and so on."""
 
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
+    table = argument_table(["src"], ["dst"])
     indexed: ClassVar[str]  # which of src and dst is the table
     walked: ClassVar[str]  # the other, which has an element for each position
     wraps = True  # whether a negative index counts from the end, or is an error
@@ -127,7 +127,7 @@ class IotaSpec(Spec):
     """dst = start + step * (the coordinate along `axis`), in any type. Neither number is compiled in."""
 
     kind = "iota"
-    table: ClassVar[Mapping[str, Usage]] = {"dst": "output"}
+    table = argument_table([], ["dst"])
 
     def __init__(self, dst: MemoryDesc, axis: int = 0, start: int = 0, step: int = 1) -> None:
         super().__init__(None, dst=dst)

@@ -4,26 +4,25 @@ Elements may have any type. In both searches NaN is larger than any number, as i
 argmin also finds it, as in NumPy.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework.layout import MemoryDesc, s32, s64
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec, argument_table
 
 
 def _widened(array: NDArray[Any]) -> NDArray[Any]:
-    return (
-        array if array.dtype.kind in "iu" else array.astype(np.int64 if array.dtype == bool else np.float64)
-    )
+    if array.dtype.kind in "iu":
+        return array
+    return array.astype(np.int64 if array.dtype == bool else np.float64)
 
 
 class LineSpec(Spec):
     """A line is the elements that differ only along `axis`."""
 
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output", "indices": "output"}
+    table = argument_table(["src"], ["dst", "indices"])
 
     def __init__(self, axis: int, **descs: MemoryDesc) -> None:
         super().__init__(None, **descs)
@@ -120,8 +119,7 @@ class CumulativeSpec(LineSpec):
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
         ufunc, order = np.add if self.algorithm == "add" else np.multiply, -1 if self.reverse else 1
-        src = np.moveaxis(
-            arrays["src"].astype(np.float64 if self["src"].dtype.is_float else np.int64), self.axis, 0
-        )
+        running_type = np.float64 if self["src"].dtype.is_float else np.int64
+        src = np.moveaxis(arrays["src"].astype(running_type), self.axis, 0)
         totals = ufunc.accumulate(np.insert(src[::order], 0, ufunc.identity, 0))
         return {"dst": np.moveaxis((totals[:-1] if self.exclusive else totals[1:])[::order], 0, self.axis)}

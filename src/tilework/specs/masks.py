@@ -1,21 +1,20 @@
 """The mask of a dropout as an operation of its own, for a graph that reads it in several places."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from numpy.typing import NDArray
 
 from tilework.layout import MemoryDesc
 from tilework.specs.attr import Attr
 from tilework.specs.draws import Dropout
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec, argument_table
 
 
 class MaskSpec(Spec):
     """dst is true for the elements that `dropout` keeps."""
 
     kind = "dropout_mask"
-    table: ClassVar[Mapping[str, Usage]] = {"dst": "output"}
+    table = argument_table([], ["dst"])
     drops = "itself"
 
     def __init__(self, dropout: Dropout, dst: MemoryDesc) -> None:

@@ -1,7 +1,6 @@
 """The operations that mostly move elements: concat, shuffle, rotary embedding and embedding look-up."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from tilework.layout import RUNTIME, MemoryDesc, s32, s64
 from tilework.specs.attr import Attr
 from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.pointwise import SOURCES, name_sources
-from tilework.specs.spec import Arrays, Usage, stretches_to
+from tilework.specs.spec import Arrays, argument_table, stretches_to
 
 
 def _with_axis(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
@@ -29,7 +28,7 @@ def _copy(name: str, source: MemoryDesc, dst: MemoryDesc) -> Formulation:
 
 class ConcatSpec(FormulaSpec):
     kind = "concat"
-    table: ClassVar[Mapping[str, Usage]] = {**dict.fromkeys(SOURCES, "input"), "dst": "output"}
+    table = argument_table(SOURCES, ["dst"])
     takes_scales = frozenset(SOURCES)
 
     def __init__(self, attr: Attr | None, srcs: Sequence[MemoryDesc], axis: int, dst: MemoryDesc) -> None:
@@ -46,9 +45,8 @@ class ConcatSpec(FormulaSpec):
         lengths = [self[name].shape[self.axis] if self[name].ndim == dst.ndim else 0 for name in self.sources]
         for name, length in zip(self.sources, lengths, strict=True):
             self.check_shape(name, _with_axis(dst.shape, self.axis, length))
-        self.check_shape(
-            "dst", _with_axis(dst.shape, self.axis, RUNTIME if RUNTIME in lengths else sum(lengths))
-        )
+        total = RUNTIME if RUNTIME in lengths else sum(lengths)
+        self.check_shape("dst", _with_axis(dst.shape, self.axis, total))
         super().validate()
 
     def formulate(self) -> Iterator[Formulation]:
@@ -68,14 +66,12 @@ class ShuffleSpec(FormulaSpec):
     """Takes an axis as groups of `group_size`, and lists the first of each, then the second, and so on."""
 
     kind = "shuffle"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
+    table = argument_table(["src"], ["dst"])
 
     def __init__(self, attr: Attr | None, axis: int, group_size: int, **descs: MemoryDesc) -> None:
         super().__init__(attr, **descs)
-        self.axis, self.group_size = (
-            self.axis_of("src", axis),
-            self.integer("group_size", group_size, least=1),
-        )
+        self.axis = self.axis_of("src", axis)
+        self.group_size = self.integer("group_size", group_size, least=1)
 
     def validate(self) -> None:
         self.check_no_post_ops()
@@ -90,9 +86,12 @@ class ShuffleSpec(FormulaSpec):
         swapped = groups.permute([*range(axis), axis + 1, axis, *range(axis + 2, groups.ndim)])
         yield _copy("src", swapped, self["dst"].reshape(swapped.shape))
 
+    def order(self, length: int) -> NDArray[np.intp]:
+        """For references: the place in src of each place in dst."""
+        return np.arange(length).reshape(-1, self.group_size).T.ravel()
+
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:
-        order = np.arange(arrays["src"].shape[self.axis]).reshape(-1, self.group_size).T
-        return arrays["src"].take(order.ravel(), self.axis)
+        return arrays["src"].take(self.order(arrays["src"].shape[self.axis]), self.axis)
 
 
 class RotarySpec(FormulaSpec):
@@ -103,7 +102,7 @@ class RotarySpec(FormulaSpec):
     """
 
     kind = "rotary"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "cos": "input", "sin": "input", "dst": "output"}
+    table = argument_table(["src", "cos", "sin"], ["dst"])
     elementwise_inputs = frozenset({"src"})
 
     def __init__(self, attr: Attr | None, interleaved: bool, **descs: MemoryDesc) -> None:
@@ -156,7 +155,7 @@ class EmbeddingSpec(FormulaSpec):
     """dst[..., :] = weights[src[...], :]."""
 
     kind = "embedding"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "weights": "input", "dst": "output"}
+    table = argument_table(["src", "weights"], ["dst"])
 
     def validate(self) -> None:
         self.check_no_post_ops()

@@ -1,7 +1,6 @@
 """The operations whose every element depends on one element of each input."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from tilework.layout import MemoryDesc
 from tilework.specs import elementwise_reference
 from tilework.specs.attr import Attr
 from tilework.specs.formulation import FormulaSpec, Formulation
-from tilework.specs.spec import Arrays, Usage, agree, indexed
+from tilework.specs.spec import Arrays, agree, argument_table, indexed
 
 MAX_SOURCES = 100  # each is an operand of one kernel
 SOURCES = tuple(indexed("src", index) for index in range(MAX_SOURCES))
@@ -25,7 +24,7 @@ def name_sources(spec: FormulaSpec, descs: Sequence[MemoryDesc]) -> dict[str, Me
 
 
 class _Pointwise(FormulaSpec):
-    table: ClassVar[Mapping[str, Usage]] = {**dict.fromkeys((*SOURCES, "weights"), "input"), "dst": "output"}
+    table = argument_table([*SOURCES, "weights"], ["dst"])
     elementwise_inputs = frozenset(SOURCES)
     drops = "dst"
 

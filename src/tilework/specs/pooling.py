@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework.layout import RUNTIME, DataType, MemoryDesc, f32, s32, s64, u8
 from tilework.specs.attr import Attr
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec, argument_table
 from tilework.specs.window import LIMIT, MAX_RANK, Slide, Window
 
 ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding", "lp")
@@ -22,7 +22,7 @@ REGIONS = ("across_channels", "within_channel")
 class ImageSpec(Spec):
     """An operation from src[N, C, ...] to dst[N, C, ...], whose outputs each depend on a few inputs."""
 
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output", "workspace": "output"}
+    table = argument_table(["src"], ["dst", "workspace"])
 
     @property
     def record(self) -> str | None:
@@ -82,7 +82,7 @@ class PoolingSpec(ImageSpec):
     """
 
     kind = "pooling"
-    table: ClassVar[Mapping[str, Usage]] = {**ImageSpec.table, "indices": "output"}
+    table = argument_table(["src"], ["dst", "workspace", "indices"])
     optional = frozenset({"indices"})
 
     def __init__(
@@ -170,15 +170,13 @@ class PoolingSpec(ImageSpec):
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
         found = super().references(arrays)
-        return (
-            found | {"indices": self.places(arrays["src"], self.pitches)}
-            if "indices" in self.descs
-            else found
-        )
+        if "indices" in self.descs:
+            found["indices"] = self.places(arrays["src"], self.pitches)
+        return found
 
     def places(self, src: NDArray[Any], pitches: Sequence[int]) -> NDArray[np.intp]:
         """For references: the index of each maximum."""
-        values = np.asarray(src).astype(np.float64)
+        values = np.asarray(src, np.float64)
         places = np.tensordot(pitches, np.indices(values.shape), 1)
         for axis, taps in enumerate(self.taps(), start=2):
             windows, places = taps.gather(values, axis, -np.inf), taps.gather(places, axis, LIMIT)

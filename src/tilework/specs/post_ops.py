@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from tilework.errors import InvalidArguments
 from tilework.expr import Expr
 from tilework.layout import DataTypeLike, MemoryDesc, data_type, f32
 from tilework.specs import elementwise_reference
+from tilework.specs.checks import Checks
 from tilework.specs.window import Padding, PerAxis
 
 __all__ = ["Binary", "Depthwise", "Eltwise", "Function", "PostOp", "Prelu", "Select", "Sum"]
@@ -34,11 +35,6 @@ class PostOp:
         return elementwise_reference.evaluate(formula, [value, *operands])
 
 
-def _check_algorithm(kind: str, algorithm: str, known: Collection[str]) -> None:
-    if not isinstance(algorithm, str) or algorithm not in known:
-        raise InvalidArguments(f"unknown {kind} algorithm {algorithm!r}: choose from {', '.join(known)}")
-
-
 def _check_types(post_op: PostOp, kind: type, *values: object) -> None:
     for value in values:
         if not isinstance(value, kind):
@@ -54,7 +50,7 @@ class Eltwise(PostOp):
     beta: float = 0.0
 
     def __post_init__(self) -> None:
-        _check_algorithm("eltwise", self.algorithm, expr.ELTWISE)
+        Checks("post-op").choice("eltwise algorithm", self.algorithm, expr.ELTWISE)
         _check_types(self, numbers.Real, self.alpha, self.beta)
 
     def apply(self, value: Expr, *operands: Expr) -> Expr:
@@ -88,7 +84,7 @@ class Binary(PostOp):
     desc: MemoryDesc
 
     def __post_init__(self) -> None:
-        _check_algorithm("binary", self.algorithm, expr.BINARY)
+        Checks("post-op").choice("binary algorithm", self.algorithm, expr.BINARY)
         _check_types(self, MemoryDesc, self.desc)
 
     def operands(self, dst: MemoryDesc) -> Sequence[MemoryDesc]:
@@ -130,9 +126,8 @@ class Prelu(PostOp):
     def operands(self, dst: MemoryDesc) -> Sequence[MemoryDesc]:
         if not 0 <= self.mask < 1 << dst.ndim:
             raise InvalidArguments(f"the PReLU mask {self.mask} names axes that {dst} lacks")
-        return (
-            MemoryDesc([size if self.mask >> axis & 1 else 1 for axis, size in enumerate(dst.shape)], f32),
-        )
+        shape = [size if self.mask >> axis & 1 else 1 for axis, size in enumerate(dst.shape)]
+        return (MemoryDesc(shape, f32),)
 
     def apply(self, value: Expr, *operands: Expr) -> Expr:
         return expr.prelu(value, operands[0])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tilework.errors import InvalidArguments
 from tilework.layout import RUNTIME, DataType, DataTypeLike, MemoryDesc, data_type
+from tilework.specs.checks import Checks
 
 ROW_LEVELS = 127  # the code of the largest magnitude, where rows are quantised on the fly
 LEAST_PEAK = 2.0**-119  # that magnitude counts as at least this, so that its reciprocal is finite
@@ -34,14 +35,13 @@ class Granularity:
 
     def __init__(self, mask: int = 0, groups: Iterable[int] = (), dtype: DataTypeLike | None = None) -> None:
         sizes = tuple(groups) if isinstance(groups, Iterable) else (None,)
-        if not isinstance(mask, numbers.Integral) or mask < 0:
-            raise InvalidArguments(f"the mask of {self.field} must be an integer from 0 up, got {mask!r}")
+        mask = Checks(self.field).integer("the mask", mask, least=0)
         if not all(isinstance(size, numbers.Integral) and 0 < int(size) < 1 << 62 for size in sizes):
             raise InvalidArguments(f"the groups of {self.field} must be positive integers, got {groups!r}")
         stored = data_type(self.types[0] if dtype is None else dtype)
         if stored.name not in self.types:
             raise InvalidArguments(f"{self.field} must be one of {', '.join(self.types)}, got {stored}")
-        vars(self).update(mask=int(mask), groups=tuple(int(size or 1) for size in sizes), dtype=stored)
+        vars(self).update(mask=mask, groups=tuple(int(size or 1) for size in sizes), dtype=stored)
 
     def __str__(self) -> str:
         return ":".join(filter(None, (str(self.mask), self.dtype.name, "x".join(map(str, self.groups)))))

@@ -1,8 +1,7 @@
 """Softmax, and the reductions themselves."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from tilework.expr import rows
 from tilework.layout import MemoryDesc
 from tilework.specs.attr import Attr
 from tilework.specs.formulation import FormulaSpec, Formulation
-from tilework.specs.spec import Arrays, Usage, stretches_to
+from tilework.specs.spec import Arrays, argument_table, stretches_to
 
 _SOFTMAX = {"accurate": rows.softmax, "log": rows.log_softmax}
 
@@ -19,7 +18,7 @@ _SOFTMAX = {"accurate": rows.softmax, "log": rows.log_softmax}
 class SoftmaxSpec(FormulaSpec):
     kind = "softmax"
     drops = "dst"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
+    table = argument_table(["src"], ["dst"])
     elementwise_inputs = frozenset({"src"})
     takes_scales, scales_result = frozenset({"src", "dst"}), True
 
@@ -45,7 +44,7 @@ class ReductionSpec(FormulaSpec):
     """Reduces the axes along which dst has length 1. `p` and `eps` belong to the norms."""
 
     kind = "reduction"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
+    table = argument_table(["src"], ["dst"])
 
     def __init__(self, attr: Attr | None, algorithm: str, p: float, eps: float, **descs: MemoryDesc) -> None:
         super().__init__(attr, **descs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from tilework import expr
 from tilework.expr import Expr
 from tilework.layout import RUNTIME, MemoryDesc, s32, s64, u8
 from tilework.specs.attr import Attr
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec, Usage, argument_table, gradients_of
 
 # A letter for each gate, in oneDNN's order. z is a GRU's update gate, and g and n are the candidates.
 GATES = {"rnn": "n", "lstm": "ifgo", **dict.fromkeys(("gru", "lbr_gru", "augru", "lbr_augru"), "zrn")}
@@ -107,10 +107,7 @@ class RnnSpec(Spec):
     """
 
     kind = "rnn"
-    table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys((*DIFFERENTIABLE, "lengths"), "input"),
-        **dict.fromkeys((*RESULTS, "workspace"), "output"),
-    }
+    table = argument_table([*DIFFERENTIABLE, "lengths"], [*RESULTS, "workspace"])
     takes_scales, takes_zero_points = frozenset({"src", *MATRICES}), frozenset({"src"})
     required: ClassVar[tuple[str, ...]] = ("src", "dst")
 
@@ -131,10 +128,6 @@ class RnnSpec(Spec):
 
     def usage(self, name: str) -> Usage:
         return self.table.get(role_of(name), "input") if name in self.descs else "unused"
-
-    @property
-    def post_op_arguments(self) -> list[str]:
-        return []
 
     @property
     def ways(self) -> tuple[bool, ...]:
@@ -262,9 +255,9 @@ class RnnSpec(Spec):
         for layer, way in self.cells:
             for parameter, shape in self._parameter_shapes(layer).items():
                 for role in filter(self.has, (parameter, f"diff_{parameter}")):
-                    name, index = self.part(role, layer, way) or self.fail(
-                        f"{part_name(role, layer, way)} is missing"
-                    )
+                    if not (part := self.part(role, layer, way)):
+                        self.fail(f"{part_name(role, layer, way)} is missing")
+                    name, index = part
                     self.check_shape(name, (self.layers, len(self.ways))[: len(index)] + shape)
                     known |= {name} if role in self.table else set()
         if unknown := [name for name in self.descs if name not in known]:
@@ -282,13 +275,11 @@ class RnnSpec(Spec):
 class RnnBackwardSpec(RnnSpec):
     """Any gradients of the forward's inputs, from those inputs, its workspace and its results' gradients."""
 
-    table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys((*DIFFERENTIABLE, "lengths", "workspace"), "input"),
-        **{f"diff_{name}": "input" for name in RESULTS},
-        **{f"diff_{name}": "output" for name in DIFFERENTIABLE},
-    }
+    table = argument_table(
+        [*DIFFERENTIABLE, "lengths", "workspace", *gradients_of(RESULTS)], gradients_of(DIFFERENTIABLE)
+    )
     required = ("src", "workspace")
-    chooses_layouts = frozenset(prefix + name for prefix in ("", "diff_") for name in MATRICES)
+    chooses_layouts = frozenset((*MATRICES, *gradients_of(MATRICES)))
 
     @classmethod
     def after(cls, forward: RnnSpec, attr: Attr | None, **descs: MemoryDesc | None) -> RnnBackwardSpec:

@@ -78,7 +78,7 @@ class Network:
         self._lengths = np.asarray(arrays["lengths"] if spec.has("lengths") else [steps] * batch)[:, None]
         given = [name for name in spec.descs if spec.usage(name) == "input" and name != "workspace"]
         self._inputs = {
-            name: _Taped(self._tape, np.asarray(arrays[name]).astype(np.float64))
+            name: _Taped(self._tape, np.asarray(arrays[name], np.float64))
             for name in given
             if not name.startswith("diff_")
         }
@@ -156,17 +156,15 @@ class Network:
         def peeping(gate: str, memory: _Taped) -> _Taped:
             if "weights_peephole" not in p:
                 return total(gate).mapped(f)
-            return (
-                total(gate) + memory * p["weights_peephole"][cell.gates.replace("g", "").index(gate)]
-            ).mapped(f)
+            peephole = p["weights_peephole"][cell.gates.replace("g", "").index(gate)]
+            return (total(gate) + memory * peephole).mapped(f)
 
         if cell.algorithm == "rnn":
             return total("n").mapped(f), c
         if cell.is_lstm:
             admitted = peeping("i", c)
-            c = (1 - admitted if cell.couples_gates else peeping("f", c)) * c + admitted * total("g").mapped(
-                g
-            )
+            kept = 1 - admitted if cell.couples_gates else peeping("f", c)
+            c = kept * c + admitted * total("g").mapped(g)
             new = peeping("o", c) * c.mapped(squash)
             return self._rounded(new) @ p["weights_projection"] if "weights_projection" in p else new, c
         update, reset = total("z").mapped(f), total("r").mapped(f)
@@ -187,10 +185,9 @@ class Network:
             return {name: self._stored(name) for name in names}
         for name, results in self._results.items():
             if f"diff_{name}" in spec.descs and results:
-                given = np.asarray(self._arrays[f"diff_{name}"]).astype(np.float64)
-                for result, gradient in zip(
-                    results, given.reshape(len(results), *given.shape[-2:]), strict=True
-                ):
+                given = np.asarray(self._arrays[f"diff_{name}"], np.float64)
+                gradients = given.reshape(len(results), *given.shape[-2:])
+                for result, gradient in zip(results, gradients, strict=True):
                     result.gradient += gradient
         with np.errstate(all="ignore"):
             for hand_on in reversed(self._tape):

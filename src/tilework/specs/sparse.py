@@ -1,8 +1,6 @@
 """The product of a sparse matrix and a dense one."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +9,7 @@ from tilework.errors import InvalidArguments
 from tilework.layout import DataTypeLike, MemoryDesc
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec, argument_table
 
 AXES = ("rows", "columns")
 COMPRESSED = {"csr": "rows", "csc": "columns", "coo": None}  # the axis that has pointers instead of indices
@@ -54,7 +52,7 @@ class SparseMatmulSpec(Spec):
 
     kind = "matmul"
     optional = frozenset({"bias", *(f"{name}_{axis}" for name in ("src", "weights") for axis in AXES)})
-    table: ClassVar[Mapping[str, Usage]] = {**MatmulSpec.table, **dict.fromkeys(sorted(optional), "input")}
+    table = argument_table(["src", "weights", *sorted(optional)], ["dst"])
 
     def __init__(
         self,
@@ -71,9 +69,8 @@ class SparseMatmulSpec(Spec):
         values = self[self.sparse]
         if self.sparse == "src" and self["dst"].ndim != 2:
             self.fail(f"a sparse src takes matrices, got dst {self['dst']}")
-        for name, desc in (
-            SparseDesc(self.shape, values.dtype, self.encoding, values.size).descs(self.sparse).items()
-        ):
+        matrix = SparseDesc(self.shape, values.dtype, self.encoding, values.size)
+        for name, desc in matrix.descs(self.sparse).items():
             self.check_shape(name, desc.shape)
         descs = {name: self.descs.get(name) for name in MatmulSpec.table}
         MatmulSpec(**descs | {self.sparse: MemoryDesc(self.shape, values.dtype, "any")}, attr=None).validate()

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import math
-import numbers
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 import numpy as np
@@ -16,6 +14,7 @@ from tilework.errors import InvalidArguments
 from tilework.expr import Expr
 from tilework.layout import RUNTIME, MemoryDesc, s64
 from tilework.specs.attr import DEFAULT_ATTR, Attr
+from tilework.specs.checks import Checking
 from tilework.specs.post_ops import PostOp, Sum
 
 Usage = Literal["input", "output", "unused"]
@@ -27,9 +26,21 @@ def indexed(name: str, index: int) -> str:
     return f"{name}_{index}" if index else name
 
 
+def gradients_of(names: Iterable[str]) -> list[str]:
+    return [f"diff_{name}" for name in names]
+
+
+def argument_table(inputs: Iterable[str], outputs: Iterable[str]) -> Mapping[str, Usage]:
+    return {**dict.fromkeys(inputs, "input"), **dict.fromkeys(outputs, "output")}
+
+
 def agree(a: int, b: int) -> bool:
     """Whether two sizes are equal, or may be when they are known."""
     return a == b or RUNTIME in (a, b)
+
+
+def shapes_agree(a: Sequence[int], b: Sequence[int]) -> bool:
+    return len(a) == len(b) and all(map(agree, a, b))
 
 
 def stretches_to(shape: Sequence[int], full: Sequence[int]) -> bool:
@@ -45,7 +56,7 @@ def broadcast_shape(operation: str, shapes: Sequence[Sequence[int]]) -> tuple[in
     return full
 
 
-class Spec:
+class Spec(Checking):
     """Immutable and hashable. A subclass gives its argument table, its checks and its reference."""
 
     kind: ClassVar[str]
@@ -57,9 +68,8 @@ class Spec:
     chooses_layouts: ClassVar[frozenset[str]] = frozenset()  # those that, left open, do not follow a hint
     scales_result: ClassVar[bool] = False  # whether src's scale multiplies the result instead of src
     quantizes_src: ClassVar[bool] = False  # whether it heeds `Attr.quantize_src`
-    drops: ClassVar[Literal["dst", "itself", None]] = (
-        None  # `Attr.dropout` precedes the post-ops, or is its own
-    )
+    # Whether `Attr.dropout` applies to dst, before the post-ops, or somewhere within the operation.
+    drops: ClassVar[Literal["dst", "itself", None]] = None
 
     def __init__(self, attr: Attr | None = None, **descs: MemoryDesc | None) -> None:
         self.attr = DEFAULT_ATTR if attr is None else attr
@@ -121,6 +131,11 @@ class Spec:
         changed.descs = self.descs | descs
         return changed
 
+    def with_parameters(self, **parameters: object) -> Self:
+        changed = self.replace()
+        vars(changed).update(parameters)
+        return changed
+
     def usage(self, name: str) -> Usage:
         usual: Usage = "output" if name == "dropout_mask" else "input"
         return self.table.get(name, usual) if name in self.descs else "unused"
@@ -135,12 +150,7 @@ class Spec:
 
     @property
     def post_op_arguments(self) -> list[str]:
-        others = {*self.table, *self.quantization_arguments}
-        return [
-            name
-            for name in self.descs
-            if name not in others and not name.startswith(("dropout_", "rounding_"))
-        ]
+        return [name for name in self.descs if name.startswith("post_op_")]
 
     @property
     def in_place(self) -> list[tuple[str, str]]:
@@ -171,30 +181,12 @@ class Spec:
             self.fail(f"{name} {self[name]} does not broadcast to dst {self['dst']}")
 
     def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        if name in self.descs and not (
-            self[name].ndim == len(shape) and all(map(agree, self[name].shape, shape))
-        ):
+        if name in self.descs and not shapes_agree(self[name].shape, shape):
             self.fail(f"{name} must have the shape {shape}, got {self[name]}")
 
     def check_no_post_ops(self) -> None:
         if self.attr.post_ops:
             self.fail(f"there can be no post-ops, got {self.attr}")
-
-    def choice(self, name: str, value: str, known: Collection[str]) -> str:
-        if not isinstance(value, str) or value not in known:
-            self.fail(f"unknown {name} {value!r}: choose from {', '.join(known)}")
-        return value
-
-    def real(self, name: str, value: float, least: float = -math.inf) -> float:
-        if not isinstance(value, numbers.Real) or not float(value) >= least:
-            self.fail(f"{name} must be a number{f' from {least} up' * (least > -math.inf)}, got {value!r}")
-        return float(value)
-
-    def integer(self, name: str, value: int, least: int, most: float = math.inf) -> int:
-        if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-            bound = "up" if most == math.inf else f"to {most}"
-            self.fail(f"{name} must be an integer from {least} {bound}, got {value!r}")
-        return int(value)
 
     def axis_of(self, name: str, axis: int) -> int:
         """An axis of an argument, which may be counted from the end."""
@@ -207,10 +199,8 @@ class Spec:
         """Each post-op, with the arguments that it reads."""
         for index, op in enumerate(self.attr.post_ops):
             count = len(op.operands(self["dst"]))
-            yield (
-                op,
-                ["dst"] if isinstance(op, Sum) else [indexed(f"post_op_{index}", i) for i in range(count)],
-            )
+            operands = [indexed(f"post_op_{index}", number) for number in range(count)]
+            yield op, ["dst"] if isinstance(op, Sum) else operands
 
     def epilogue(self, factors: Sequence[str] = ()) -> tuple[Expr, list[str]]:
         """All that follows the operation as one formula of its result, and the names of its further operands.
@@ -238,14 +228,12 @@ class Spec:
 
     def reference(self, arrays: Arrays) -> NDArray[np.float64]:
         """dst in float64, from logical arrays by argument name. `dst` holds what a sum post-op adds."""
-        exact = {name: np.asarray(array).astype(np.float64) for name, array in arrays.items()}
+        exact = {name: np.asarray(array, np.float64) for name, array in arrays.items()}
         exact |= {name: array for name, array in arrays.items() if name.startswith("dropout_")}
         with np.errstate(all="ignore"):
             for name, how in self.attr.quantization:
-                values = f"{name}_{how.field}"
-                exact[values] = how.spread(
-                    exact[values], exact[name].shape if name != "dst" else self[name].shape
-                )
+                values, shape = f"{name}_{how.field}", (self[name] if name == "dst" else exact[name]).shape
+                exact[values] = how.spread(exact[values], shape)
             late = exact.pop("src_scales", 1.0) if self.scales_result else 1.0
             for name in {name for name, _ in self.attr.quantization} - {"dst"}:
                 offsets, scales = exact.get(f"{name}_zero_points", 0.0), exact.get(f"{name}_scales", 1.0)

@@ -6,12 +6,12 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.errors import InvalidArguments
+from tilework.specs.checks import Checks
 
 MAX_RANK = 3
 LIMIT = 2**31 - 1  # so that no product of a stride, a dilation and a size leaves 64 bits
@@ -70,9 +70,11 @@ class Window(NamedTuple):
         """
         rank = len(sizes)
         if not 1 <= rank <= MAX_RANK:
-            _fail(operation, f"expected [N, C] and 1 to {MAX_RANK} spatial axes, got {rank} spatial axes")
+            Checks(operation).fail(
+                f"expected [N, C] and 1 to {MAX_RANK} spatial axes, got {rank} spatial axes"
+            )
         if not isinstance(ceil_mode, bool | np.bool_):
-            _fail(operation, f"ceil_mode must be True or False, got {ceil_mode!r}")
+            Checks(operation).fail(f"ceil_mode must be True or False, got {ceil_mode!r}")
         given = {"kernel": kernel, "stride": stride, "dilation": dilation}
         columns = (per_axis(operation, name, value, rank) for name, value in given.items())
         axes = [Slide(*column) for column in zip(*columns, strict=True)]
@@ -105,11 +107,12 @@ class Window(NamedTuple):
         shape = tuple(a.output_size(size, self.ceil_mode) for a, size in zip(self.axes, sizes, strict=True))
         for number, (axis, size, outputs) in enumerate(zip(self.axes, sizes, shape, strict=True)):
             if self.ceil_mode and axis.after < 0:  # the overhang would read what is cropped
-                _fail(operation, f"ceil_mode cannot go with a padding after that crops, got {axis.after}")
+                Checks(operation).fail(
+                    f"ceil_mode cannot go with a padding after that crops, got {axis.after}"
+                )
             if outputs < 1:
                 dilated = f" (dilated to {axis.extent})" * (axis.extent != axis.kernel)
-                _fail(
-                    operation,
+                Checks(operation).fail(
                     f"the kernel of {axis.kernel}{dilated} is larger than the padded input of "
                     f"{size + axis.before + axis.after} along spatial axis {number}",
                 )
@@ -120,12 +123,14 @@ class Window(NamedTuple):
         self._check_rank(operation, sizes)
         shape = tuple(axis.transposed_size(size) for axis, size in zip(self.axes, sizes, strict=True))
         if any(size < 1 for size in shape):
-            _fail(operation, f"the padding of {self} leaves no output for an input of {tuple(sizes)}")
+            Checks(operation).fail(f"the padding of {self} leaves no output for an input of {tuple(sizes)}")
         return shape
 
     def _check_rank(self, operation: str, sizes: Sequence[int]) -> None:
         if len(sizes) != self.rank:
-            _fail(operation, f"a window over {self.rank} axes cannot slide over an image of {tuple(sizes)}")
+            Checks(operation).fail(
+                f"a window over {self.rank} axes cannot slide over an image of {tuple(sizes)}"
+            )
 
     def positions(
         self, shape: Sequence[int]
@@ -152,12 +157,8 @@ def per_axis(operation: str, name: str, value: PerAxis, rank: int, least: int = 
     """One integer for each of `rank` axes, from one for all or a sequence."""
     items = _spread(operation, name, value, rank)
     if not all(_is_integer(item, least) for item in items):
-        _fail(operation, f"{name} must hold integers from {least} to {LIMIT}, got {value!r}")
+        Checks(operation).fail(f"{name} must hold integers from {least} to {LIMIT}, got {value!r}")
     return tuple(map(int, items))
-
-
-def _fail(operation: str, reason: str) -> NoReturn:
-    raise InvalidArguments(f"{operation}: {reason}")
 
 
 def _is_integer(item: object, least: int) -> bool:
@@ -167,22 +168,24 @@ def _is_integer(item: object, least: int) -> bool:
 def _spread(operation: str, name: str, value: object, rank: int) -> list[Any]:
     items = list(value) if isinstance(value, tuple | list) else [value]
     if len(items) not in (1, rank):
-        _fail(operation, f"{name} needs one value, or one for each of {rank} spatial axes, got {value!r}")
+        Checks(operation).fail(
+            f"{name} needs one value, or one for each of {rank} spatial axes, got {value!r}"
+        )
     return items * (rank // len(items))
 
 
 def _pair(operation: str, item: Any, padding: Padding) -> tuple[int, int]:
     if _is_integer(item, 0):
         return int(item), int(item)
-    if isinstance(item, tuple | list) and len(item) == 2 and all(_is_integer(n, -LIMIT) for n in item):
-        return int(item[0]), int(item[1])
-    _fail(operation, f"padding must hold integers from 0 to {LIMIT} or pairs of integers, got {padding!r}")
+    if not (isinstance(item, tuple | list) and len(item) == 2 and all(_is_integer(n, -LIMIT) for n in item)):
+        Checks(operation).fail(
+            f"padding must hold integers from 0 to {LIMIT} or pairs of integers, got {padding!r}"
+        )
+    return int(item[0]), int(item[1])
 
 
 def _named_padding(operation: str, name: str, axis: Slide, size: int) -> tuple[int, int]:
-    if name not in NAMED_PADDINGS:
-        _fail(operation, f"unknown padding {name!r}: choose from {', '.join(NAMED_PADDINGS)}")
-    if name == "valid":
+    if Checks(operation).choice("padding", name, NAMED_PADDINGS) == "valid":
         return 0, 0
     covered = 1 if axis.stride == 1 else (size - 1) % axis.stride + 1  # inputs from the last window's start
     total = max(axis.extent - covered, 0)

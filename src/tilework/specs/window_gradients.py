@@ -1,8 +1,7 @@
 """The backward passes of pooling, resampling and local response normalisation."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +9,9 @@ from numpy.typing import NDArray
 from tilework.specs.backward import BackwardSpec, Gradients
 from tilework.specs.pooling import LrnSpec, PoolingSpec, Taps
 from tilework.specs.resampling import ResamplingSpec
-from tilework.specs.spec import Arrays, Usage
+from tilework.specs.spec import Arrays, argument_table
 
 Reals = NDArray[np.float64]
-
-_DIFFS: Mapping[str, Usage] = {"diff_dst": "input", "diff_src": "output"}
 
 
 def _handed_back(diff: Reals, axis: int, size: int, inputs: NDArray[np.intp], weights: NDArray[Any]) -> Reals:
@@ -37,7 +34,7 @@ class PoolingBackwardSpec(BackwardSpec[PoolingSpec]):
     """Max pooling reads the forward's `indices` or `workspace`. An index outside its window is ignored."""
 
     kind = "pooling"
-    table: ClassVar[Mapping[str, Usage]] = {**_DIFFS, "indices": "input", "workspace": "input"}
+    table = argument_table(["diff_dst", "indices", "workspace"], ["diff_src"])
     optional = frozenset({"indices", "workspace"})
 
     def check_forward(self, forward: PoolingSpec) -> None:
@@ -70,7 +67,7 @@ class PoolingBackwardSpec(BackwardSpec[PoolingSpec]):
 
 class ResamplingBackwardSpec(BackwardSpec[ResamplingSpec]):
     kind = "resampling"
-    table = _DIFFS
+    table = argument_table(["diff_dst"], ["diff_src"])
 
     def gradients(self, arrays: Arrays) -> Gradients:
         forward, diff = self.forward, arrays["diff_dst"]
@@ -81,7 +78,7 @@ class ResamplingBackwardSpec(BackwardSpec[ResamplingSpec]):
 
 class LrnBackwardSpec(BackwardSpec[LrnSpec]):
     kind = "lrn"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "workspace": "input", **_DIFFS}
+    table = argument_table(["src", "workspace", "diff_dst"], ["diff_src"])
     optional = frozenset({"workspace"})  # so that its lack is explained
 
     def check_forward(self, forward: LrnSpec) -> None:

@@ -17,6 +17,7 @@ from tilework.graph.passes.weights import Scheme
 from tilework.layout import data_type
 from tilework.ops.quantized import quantize
 from tilework.runtime import slabs
+from tilework.specs.checks import Checks
 from tilework.torch.changes import counted, python_modules
 from tilework.torch.tensors import Tensor, as_array, as_tensor
 
@@ -106,9 +107,11 @@ def slots(module: Any) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def _scheme(choice: Choice) -> Scheme:
-    if isinstance(choice, str) and choice not in _SCHEMES:
-        raise InvalidArguments(f"optimize: unknown weights {choice!r}: choose from {', '.join(_SCHEMES)}")
-    options = _SCHEMES[choice] if isinstance(choice, str) else choice
+    options = (
+        _SCHEMES[Checks("optimize").choice("weights", choice, _SCHEMES)]
+        if isinstance(choice, str)
+        else choice
+    )
     if options is None:
         return ()
     try:

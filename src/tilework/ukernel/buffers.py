@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
-from tilework.errors import InvalidArguments
-from tilework.layout import DataType, DataTypeLike, data_type
+from tilework.layout import DataType
 from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.steps import Address
+from tilework.specs.checks import Checks
 
 _LARGEST = 1 << 28  # of a size or a leading dimension, so that no product of two overflows
 
@@ -30,24 +29,13 @@ class Room(NamedTuple):
     indent: int  # the furthest into a row; less than the pitch if the buffer has gaps between its rows
 
 
-class Checker:
+class Checker(Checks):
     def __init__(self, operation: str) -> None:
-        self.operation = operation
+        super().__init__(operation)
         self.operands: dict[str, Operand] = {}
 
-    def fail(self, reason: str) -> NoReturn:
-        raise InvalidArguments(f"{self.operation}: {reason}")
-
     def size(self, name: str, value: int, least: int = 1) -> int:
-        if not (isinstance(value, numbers.Integral) and least <= value <= _LARGEST):
-            self.fail(f"{name} must be an integer from {least} to {_LARGEST}, got {value!r}")
-        return int(value)
-
-    def dtype(self, name: str, value: DataTypeLike) -> DataType:
-        try:
-            return data_type(value)
-        except InvalidArguments as reason:
-            self.fail(f"{name}: {reason}")
+        return self.integer(name, value, least, _LARGEST)
 
     def read(self, name: str, array: Array, dtype: DataType) -> Operand:
         operand = self.operands[name] = Operand.of(self.operation, name, array)

@@ -1,15 +1,17 @@
-"""The primitives of the map-and-reduce skeleton, by name. Each is a constructor of its descriptor."""
+"""The primitives that are formulas of elements and of rows, and those that only move elements."""
 
 from collections.abc import Sequence
 from typing import Unpack
 
 from tilework.layout import MemoryDesc
-from tilework.primitives.descriptor import PrimitiveDesc
-from tilework.primitives.kinds import Options
+from tilework.primitives.descriptor import Options, PrimitiveDesc
+from tilework.runtime.calls import reorder_engine
+from tilework.runtime.engine import CPU, Engine
 from tilework.specs.attr import Attr
 from tilework.specs.movement import ConcatSpec, EmbeddingSpec, RotarySpec, ShuffleSpec
 from tilework.specs.pointwise import BinarySpec, EltwiseSpec, PreluSpec, SumSpec
 from tilework.specs.reductions import ReductionSpec, SoftmaxSpec
+from tilework.specs.reorder import ReorderSpec
 
 
 class Eltwise(PrimitiveDesc):
@@ -101,6 +103,28 @@ class Reduction(PrimitiveDesc):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(ReductionSpec(attr, algorithm, p, eps, src=src, dst=dst), **options)
+
+
+class Reorder(PrimitiveDesc):
+    """dst = src, in another layout or type, or on another engine. Both engines default to `engine`."""
+
+    def __init__(
+        self,
+        src: MemoryDesc,
+        dst: MemoryDesc,
+        attr: Attr | None = None,
+        *,
+        src_engine: Engine | None = None,
+        dst_engine: Engine | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        spec, default = ReorderSpec(attr, src=src, dst=dst), options.get("engine", CPU)
+        self._homes = {"src": src_engine or default, "dst": dst_engine or default}
+        for name, engine in self._homes.items():
+            if not isinstance(engine, Engine):
+                spec.fail(f"the engine of {name} must be an Engine, got {engine!r}")
+        options["engine"] = reorder_engine(*self._homes.values())
+        super().__init__(spec, **options)
 
 
 class Concat(PrimitiveDesc):

@@ -5,8 +5,7 @@ from typing import Unpack
 
 from tilework.errors import InvalidArguments
 from tilework.layout import RUNTIME, MemoryDesc
-from tilework.primitives.descriptor import PrimitiveDesc
-from tilework.primitives.kinds import Options
+from tilework.primitives.descriptor import Options, PrimitiveDesc
 from tilework.specs.attr import Attr
 from tilework.specs.pooling import LrnSpec, PoolingSpec
 from tilework.specs.resampling import ResamplingSpec

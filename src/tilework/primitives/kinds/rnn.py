@@ -2,12 +2,12 @@
 
 from typing import Any, Unpack
 
-from tilework.errors import InvalidArguments
 from tilework.layout import MemoryDesc
-from tilework.primitives.descriptor import PrimitiveDesc
-from tilework.primitives.kinds import Options
+from tilework.primitives.backward import BackwardDesc, BackwardOptions, Descs
+from tilework.primitives.descriptor import Options, PrimitiveDesc
 from tilework.specs.attr import Attr
 from tilework.specs.rnn import Cell, RnnBackwardSpec, RnnSpec
+from tilework.specs.spec import Spec
 
 
 class Rnn(PrimitiveDesc):
@@ -42,34 +42,30 @@ class Rnn(PrimitiveDesc):
         attr: Attr | None = None,
         **options: Unpack[Options],
     ) -> None:
-        descs: dict[str, Any] = {"src": src, "src_iter": src_iter, "src_iter_c": src_iter_c}
-        descs |= {
-            "attention": attention,
-            "lengths": lengths,
-            "weights": weights,
-            "weights_iter": weights_iter,
-        }
-        descs |= {
-            "weights_peephole": weights_peephole,
-            "weights_projection": weights_projection,
-            "bias": bias,
-        }
-        descs |= {"dst": dst, "dst_iter": dst_iter, "dst_iter_c": dst_iter_c}
-        spec = RnnSpec(attr, Cell(algorithm, "", activation, alpha), direction, **descs)
+        inputs = {"src": src, "src_iter": src_iter, "src_iter_c": src_iter_c}
+        inputs |= {"attention": attention, "lengths": lengths}
+        inputs |= {"weights": weights, "weights_iter": weights_iter, "weights_peephole": weights_peephole}
+        inputs |= {"weights_projection": weights_projection, "bias": bias}
+        outputs = {"dst": dst, "dst_iter": dst_iter, "dst_iter_c": dst_iter_c}
+        spec = RnnSpec(attr, Cell(algorithm, "", activation, alpha), direction, False, **inputs, **outputs)
         super().__init__(spec.for_training() if training else spec, **options)
 
 
-class RnnBackward(PrimitiveDesc):
+class RnnBackward(BackwardDesc[RnnSpec]):
     """The gradients that are given a descriptor: `diff_x` for any input or result `x` of the forward pass.
 
     Those of results are read, and count as zero if they are absent. Those of inputs are overwritten. An
     execution also takes the forward's inputs and workspace, in the hint's layouts unless described here.
     """
 
-    def __init__(self, *, hint: PrimitiveDesc, attr: Attr | None = None, **descs_and_options: Any) -> None:
-        forward = hint.spec if isinstance(hint, Rnn) and hint else None
-        if not (isinstance(forward, RnnSpec) and forward.has("workspace")):
-            raise InvalidArguments(f"rnn: the hint must be a forward descriptor for training, got {hint!r}")
+    _forward = RnnSpec
+
+    def __init__(self, **descs_and_options: Any) -> None:
         descs = dict(descs_and_options)
-        options = {name: descs.pop(name) for name in Options.__annotations__ if name in descs}
-        super().__init__(RnnBackwardSpec.after(forward, attr, **descs), hint=hint, **options)
+        options = {name: descs.pop(name) for name in BackwardOptions.__annotations__ if name in descs}
+        super().__init__(descs, **options)
+
+    def _describe(self, forward: RnnSpec, attr: Attr | None, descs: Descs) -> Spec:
+        if not forward.has("workspace"):
+            forward.fail(f"the hint must be a forward descriptor for training, got {forward}")
+        return RnnBackwardSpec.after(forward, attr, **descs)

@@ -4,8 +4,7 @@ from typing import ClassVar, Unpack
 
 from tilework.errors import InvalidArguments
 from tilework.layout import RUNTIME, MemoryDesc
-from tilework.primitives.descriptor import PrimitiveDesc
-from tilework.primitives.kinds import Options
+from tilework.primitives.descriptor import Options, PrimitiveDesc
 from tilework.specs.attr import Attr
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
 from tilework.specs.separable import SeparableSpec, has_depthwise

@@ -1,0 +1,1 @@
+"""The primitives by name. Each is a subclass of `PrimitiveDesc` that only makes its `Spec`."""
