@@ -159,6 +159,17 @@ def test_the_callers_allocator_holds_the_kernels_scratch():
     assert values[0, :64].tobytes() in buffers[-1]  # a packed panel
 
 
+def test_the_callers_allocator_holds_the_scratch_of_a_decomposed_attention():
+    x, buffers = LogicalTensor("x", "f32", (4, 100, 300)), []
+    scores = [Op("MatMul", [x, x], [T["a"]], transpose_b=True), Op("SoftMax", [T["a"]], [T["b"]], axis=-1)]
+    graph = Graph([*scores, Op("Square", [T["b"]], [T["c"]]), Op("MatMul", [T["c"], x], [T["y"]])])
+    (partition,) = graph.get_partitions()
+    values = np.full(x.shape, 3, np.float32)
+    compiled = partition.compile(allocator=lambda n: buffers.append(bytearray(n)) or buffers[-1])
+    assert_allclose(compiled.execute([values])[0], values / 100, 1e-5)
+    assert values[0, 0, :64].tobytes() in buffers[-1]  # a packed panel
+
+
 def test_axes_and_sizes_may_be_tensors():
     x, values = LogicalTensor("x", "f32", (2, 3, 4)), np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     axes = LogicalTensor("axes", "s32", (1,), constant=True)

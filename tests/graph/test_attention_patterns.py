@@ -117,6 +117,20 @@ def test_leading_axes_may_be_any_that_broadcast(q, k, v, mask):
     assert fused(model)
 
 
+def test_rows_of_weights_may_be_scaled_or_zeroed():
+    def function(q, k, v, mask, is_dropped, gates):
+        def weights(scores):
+            return mul(gates, where(is_dropped, 0, g.softmax(scores, -1)))
+
+        return attend(q, k, v, lambda s: where(mask, mul(s, 0.25), -np.inf), weights)
+
+    types = ["f32"] * 3 + ["boolean"] * 2 + ["f32"]
+    model = Model(function, *QKV, MASK, ("queries", 1), (3, 1, 1), dtypes=types)
+    (found,) = model.check(*qkv(), keep(), (np.arange(21) % 4 == 1)[:, None], random(3, 1, 1))
+    assert not found[:, :, 1::4].any() and found[:, :, 0].all()
+    assert fused(model)
+
+
 def test_the_whole_pattern_may_be_transposed():
     def function(q, k, v, mask):
         scores = add(mul(g.matmul(k, g.transpose(q)), 0.25), g.transpose(mask))

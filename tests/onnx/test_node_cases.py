@@ -9,16 +9,12 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
-from onnx_models import check
+from onnx_models import check, model, operations
 
 from tilework.errors import Unimplemented
-from tilework.onnx import backend
+from tilework.onnx import InferenceSession, backend
 
 SHARE = 1 if os.environ.get("TILEWORK_ALL_NODE_CASES") else 4
-
-# The expected values of these two are further from the operator's meaning than ours; see the last two tests.
-OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-HALVES = "test_attention_4d_causal_fp16_expanded"
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +50,7 @@ def outcome(case):
 
 
 def test_cases_pass_or_are_refused(cases):
-    names = [n for n in cases if zlib.crc32(n.encode()) % SHARE == 0 and n not in (OVERHANG, HALVES)]
+    names = [n for n in cases if zlib.crc32(n.encode()) % SHARE == 0]
     outcomes = {name: outcome(cases[name]) for name in names}
     counts = Counter(outcomes.values())
     print(dict(counts))
@@ -62,22 +58,22 @@ def test_cases_pass_or_are_refused(cases):
     assert counts["passed"] >= 0.8 * len(names)
 
 
-def test_a_last_window_that_overhangs_is_divided_as_in_onnx_runtime(cases):
-    """The case counts the overhang as padding, though the model has none."""
-    ((inputs, _),) = cases[OVERHANG].data_sets
-    check(cases[OVERHANG].model, {"x": inputs[0]})
+def test_a_last_window_that_overhangs_is_divided_as_in_pytorch_or_refused(cases):
+    case = cases["test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"]
+    assert outcome(case) == "refused"
+    undilated = model("""
+        pool (float[1, 1, 5] x) => (float[1, 1, 3] y) {
+            y = AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x)
+        }""")
+    feed = {"x": np.float32([[[1, 3, 5, 7, 9]]])}
+    assert check(undilated, feed).run(None, feed)[0].tolist() == [[[2, 6, 9]]]
 
 
-def test_fused_halves_are_nearer_to_the_exact_result_than_the_case_is(cases):
-    """The case rounds to f16 after every step, and allows about one unit in the last place."""
-    ((inputs, (given,)),) = cases[HALVES].data_sets
-    query, key, value = (x.astype(np.float64) for x in inputs)
-    weights = np.exp(query @ key.swapaxes(2, 3) / query.shape[3] ** 0.5) * np.tri(
-        query.shape[2], key.shape[2]
-    )
-    exact = weights / weights.sum(3, keepdims=True) @ value
-    (found,) = backend.prepare(cases[HALVES].model).run(inputs)
-    assert np.linalg.norm(found - exact) <= np.linalg.norm(given - exact)
+def test_the_standards_own_expansion_of_attention_is_fused(cases):
+    case = cases["test_attention_4d_causal_fp16_expanded"]
+    ((inputs, _),) = case.data_sets
+    assert outcome(case) == "passed"
+    assert "attention" in operations(InferenceSession(case.model), dict(zip("QKV", inputs, strict=True)))
 
 
 def test_the_backend_runs_single_nodes_and_knows_its_limits(cases):

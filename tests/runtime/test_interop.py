@@ -100,8 +100,8 @@ def test_the_same_parameter_twice_and_as_the_output(torch, tensors):
 
 def test_tensors_whose_memory_is_not_their_values_are_refused(torch, tensors):
     a, b = tensors
-    freed, freed_view, shrunk = a.clone(), torch.cat([a, a])[8:], torch.ones(11, 8)
-    for tensor, nbytes in [(freed, 0), (freed_view, 0), (shrunk, 16)]:
+    freed, freed_view, shrunk, shrunk_view = (x for _ in "ab" for x in (a.clone(), torch.cat([a, a])[8:]))
+    for tensor, nbytes in [(freed, 0), (freed_view, 0), (shrunk, 16), (shrunk_view, 2 * a.nbytes - 1)]:
         tensor.untyped_storage().resize_(nbytes)
     for tensor, message in [
         (torch._neg_view(a), "negated"),
@@ -110,6 +110,7 @@ def test_tensors_whose_memory_is_not_their_values_are_refused(torch, tensors):
         (freed, "no storage"),
         (freed_view, "no storage"),
         (shrunk, "no storage"),
+        (shrunk_view, "no storage"),
         (torch._efficientzerotensor(8, 8), "no storage"),
         (a.double(), r"\.float\(\)"),
     ]:

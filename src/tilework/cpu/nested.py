@@ -37,7 +37,7 @@ class _Problem(NamedTuple):
 class _Job(NamedTuple):
     problem: _Problem
     outer: Pointer  # the step's own frame
-    arena_size: Int
+    threads: Int
     failure: Pointer  # a word: an item's status in the low byte, and its request above
 
 
@@ -56,8 +56,8 @@ class _ForEachItem(PlainKernel):
         def entry(parameters: Pointer, place: Pointer) -> None:
             p, frame, failure = jit.fetch(self.template, parameters), Frame(place), jit.stack(jit.WORD)
             threads = sharing.threads_for(p.cycles, frame.threads)
-            job = _Job(p, place, _arena_size(p, threads), failure)
-            frame.book(threads * job.arena_size)
+            job = _Job(p, place, threads, failure)
+            frame.book(threads * _arena_size(p, threads))
             failure.store(DONE)
 
             @frame.parallel(math.prod(p.batch), threads, _Job(self.template, ADDRESS, RUNTIME, ADDRESS), job)
@@ -79,18 +79,24 @@ def _run_item(job: _Job, item: Value, thread: Value) -> None:
         for start, strides in p.buffers
     ]
     slots = jit.stack((len(starts) + 2 + len(p.numbers)) * jit.WORD)
-    arena, data = outer.scratch + thread * job.arena_size, slots.word(len(starts) + 3)
+    share, arena_size = outer.scratch_size // job.threads & -jit.CACHE_LINE, _arena_size(p, job.threads)
+    arena, data = outer.scratch + thread * share, slots.word(len(starts) + 3)
     for index, word in enumerate([*starts, arena, data, *p.numbers]):
         slots.word(index).store(word)
     frame = Frame(jit.stack(Frame.nbytes))
     frame.step, frame.threads, frame.for_each, frame.clock = 0, 1, outer.for_each, jit.NULL
     frame.stamps, frame.streams = jit.NULL, 0
-    frame.scratch, frame.scratch_size, frame.is_supplied = jit.NULL, 0, 0
+    frame.scratch, frame.scratch_size, frame.is_supplied = (
+        arena + arena_size,
+        share - arena_size,
+        outer.is_supplied,
+    )
     assert isinstance(p.run_table, Pointer)
     status = jit.call(p.run_table, p.table, slots, frame.pointer)
-    with when(status != DONE):  # where memory has run out, ask for more until that fails too
-        base = jit.select(status == NEEDS_KERNEL, frame.step * _VARIANTS, 2 * outer.scratch_size)
-        job.failure.atomic_store(base + frame.request << 8 | status)
+    with when(status != DONE):
+        room = job.threads * (arena_size + frame.request + jit.CACHE_LINE)
+        request = jit.select(status == NEEDS_KERNEL, frame.step * _VARIANTS + frame.request, room)
+        job.failure.atomic_store(request << 8 | status)
 
 
 class _Program(Program):

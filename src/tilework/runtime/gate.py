@@ -48,6 +48,7 @@ _MAX_RECIPES = 2048  # for each gate
 _BRIEF_CYCLES = 10_000  # 2-3 us, against 0.1 us to release the GIL and a time slice to win it back
 _CONSTANTS = (NoneType, bool, int, float, str, type, np.dtype, DataType, Expr)
 _FASTCALL_WITH_KEYWORDS = 0x82
+_NAMES = ("torch", "requires_grad", "is_neg", "untyped_storage", "storage_offset", "nbytes")
 
 
 class _Recipe(np.ndarray[Any, Any]):
@@ -310,12 +311,7 @@ class _Native:
                 buffer_type=Buffer,
                 supply=_Recipe.supply,
             ),
-            **_immortal(
-                modules=sys.modules,
-                torch_name="torch",
-                requires_grad_name="requires_grad",
-                is_neg_name="is_neg",
-            ),
+            **_immortal(modules=sys.modules, **{f"{name}_name": name for name in _NAMES}),
         }
 
     def meet_torch(self) -> None:

@@ -20,7 +20,6 @@ from tilework.runtime.gate_records import (
     Links,
 )
 
-_LOW_ADDRESS = 1 << 36  # a view of freed storage has its offset for an address
 _HASH_MULTIPLIER = 0x2545_F491_4F6C_DD1D
 
 
@@ -62,24 +61,50 @@ def is_tensor(links: Links, kind: Pointer) -> Value:
     return same(kind, links.tensor_type) | same(kind, links.parameter_type)
 
 
+def _method(links: Links, receiver: Pointer, name: Pointer) -> Pointer:
+    place = jit.stash(jit.ADDRESS, receiver)
+    return call_for_pointer(links.PyObject_VectorcallMethod, name, place, 1, jit.NULL)
+
+
+def _count(links: Links, receiver: Pointer, name: Pointer) -> Value:
+    """What a method returns that counts something. A failure gives -1."""
+    result, number = _method(links, receiver, name), Var(-1)
+    with when(result.is_null):
+        call(links.PyErr_Clear)
+    with jit.otherwise():
+        number.value = call(links.PyLong_AsLongLongAndOverflow, result, jit.stack(s32.itemsize))
+        call(links.Py_DecRef, result)
+    return number.value
+
+
+def _is_stored(links: Links, tensor: Pointer, view: abi.DLTensor) -> Value:
+    """Whether its storage holds all its elements: a storage can be shrunk under its tensors."""
+    storage, nbytes = _method(links, tensor, links.untyped_storage_name), Var(-1)
+    with when(storage.is_null):
+        call(links.PyErr_Clear)
+    with jit.otherwise():
+        nbytes.value = _count(links, storage, links.nbytes_name)
+        call(links.Py_DecRef, storage)
+    last = Var(_count(links, tensor, links.storage_offset_name))
+    for axis in loop(view.ndim.cast(s64)):
+        last.value += (view.shape.word(axis).load() - 1) * view.strides.word(axis).load()
+    bits = view.dtype.cast(s64) >> 8 & 0xFF
+    return ~view.data.is_null & ((last.value + 1) * bits <= nbytes.value * 8)
+
+
 def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointer:
     """The tensor's address. One that Python must refuse gets a signature that no recipe has."""
-    receiver, view, data = (
-        jit.stash(jit.ADDRESS, tensor),
-        abi.DLTensor(jit.stack(abi.DLTensor.nbytes)),
-        Var(jit.NULL),
-    )
+    view, data = abi.DLTensor(jit.stack(abi.DLTensor.nbytes)), Var(jit.NULL)
     detached = Var(
         is_false(links, call_for_pointer(links.PyObject_GetAttr, tensor, links.requires_grad_name))
     )
     with when(~detached.value):
         grad_mode = call_for_pointer(links.PyObject_Vectorcall, links.is_grad_enabled, jit.NULL, 0, jit.NULL)
         detached.value = is_false(links, grad_mode)
-    negated = call_for_pointer(links.PyObject_VectorcallMethod, links.is_neg_name, receiver, 1, jit.NULL)
-    with when(is_false(links, negated) & detached.value):
+    with when(is_false(links, _method(links, tensor, links.is_neg_name)) & detached.value):
         with when(call(links.tensor_to_dlpack, tensor, view.pointer, returns=s32) == 0):
-            lowness = view.data.is_null.cast(s64) + (view.data.address < _LOW_ADDRESS).cast(s64)
-            signature.add(view.device, view.dtype.cast(s64) << 32 | view.ndim.cast(s64) << 2 | lowness)
+            is_stored = _is_stored(links, tensor, view).cast(s64)
+            signature.add(view.device, view.dtype.cast(s64) << 32 | view.ndim.cast(s64) << 1 | is_stored)
             signature.add_axes(view.ndim, view.shape, view.strides)
             data.value = view.data + view.byte_offset
         with jit.otherwise():

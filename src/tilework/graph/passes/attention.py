@@ -1,7 +1,8 @@
 """Finds scaled dot-product attention: two products, with a softmax and whatever shapes the scores between.
 
-A fused pattern gives what its parts gave. The one difference is that a key which is masked by -inf has no
-effect even if its data is NaN or infinite. What the kernel cannot express runs in parts, a head at a time.
+A fused pattern gives what its parts gave. The one difference is that a key which is masked, by -inf or by
+zeroing a whole row, has no effect even if its data is NaN or infinite. What the kernel cannot express runs in
+parts, a head at a time.
 """
 
 import dataclasses
@@ -84,7 +85,17 @@ def _fused(s: Sandwich) -> Node | None:
         return None
     operands = [s.query, *s.sides]  # the first stands in for the product, which no extra reads
     leaves = [*map(expr.operand, range(len(operands)))]
-    softmax = scores.softmax_argument(s.fold(leaves, lambda op, args: expr.substitute(op.formula, args)))
+    varying = {
+        scores.PRODUCT,
+        *(leaf for leaf, x in zip(leaves, operands, strict=True) if not sizes.same(x.shape[-1], 1)),
+    }
+
+    def is_per_row(formula: Expr) -> bool:
+        return not any(part in varying or part.op in expr.REDUCTIONS for part in expr.walk(formula))
+
+    whole = s.fold(leaves, lambda op, args: expr.substitute(op.formula, args))
+    weights = scores.before_row_factors(whole, is_per_row)
+    softmax = scores.softmax_argument(weights)
     if not softmax or not (form := scores.parse(softmax[0])) or (masks := _masks(form, operands)) is None:
         return None
     op, scalars = Attention(s.second.dtype, 1.0, zero_if_masked=softmax[1]), dict[str, Node]()
@@ -100,7 +111,11 @@ def _fused(s: Sandwich) -> Node | None:
     extras = masks | scalars
     if not all(sizes.same(x.size, 1) for name, x in extras.items() if name != "mask"):
         return None
-    return op.of(_in_heads(s, extras))
+    result = op.of(_in_heads(s, extras))
+    if weights is whole:
+        return result
+    result = Reshape(s.batch + result.shape[-2:])(result)
+    return computed(expr.rewrite(whole, {weights: scores.PRODUCT}), [result, *s.sides], result.dtype)
 
 
 def _per_head(s: Sandwich) -> Node | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -93,6 +94,16 @@ def parse(formula: Expr) -> Scores | None:
     if len(positions) != 1 or (before := parse(formula.args[positions[0]])) is None:
         return None
     return before.followed_by(formula.op, formula.args, positions[0])
+
+
+def before_row_factors(formula: Expr, is_per_row: Callable[[Expr], bool]) -> Expr:
+    """The weights as they were before whole rows of them were scaled or zeroed, which can wait."""
+    match formula.op, formula.args:
+        case "where", (keep, a, b) if is_per_row(keep) and 0 in (_number(a), _number(b)):
+            return before_row_factors(b if _number(a) == 0 else a, is_per_row)
+        case "mul", (a, b) if is_per_row(a) != is_per_row(b):
+            return before_row_factors(b if is_per_row(a) else a, is_per_row)
+    return formula
 
 
 def softmax_argument(formula: Expr) -> tuple[Expr, bool] | None:

@@ -84,6 +84,11 @@ def max_pool(at: Site, x: Node, *, storage_order: int = 0, **options: Any) -> li
 
 @operator("AveragePool", like=window)
 def average_pool(at: Site, x: Node, *, count_include_pad: int = 0, **options: Any) -> Node:
+    is_dilated = any(step > 1 for step in options.get("dilations", ()))
+    if count_include_pad and is_dilated and options.get("ceil_mode"):
+        # The standard counts a window's overhang and ONNX Runtime does not. PyTorch, whose exports show
+        # which is meant, has no dilated windows.
+        raise Unimplemented("count_include_pad with both ceil_mode and dilations, whose divisor is disputed")
     return Pool(f"avg_{'include' if count_include_pad else 'exclude'}_padding", window(x, **options))(x)
 
 
