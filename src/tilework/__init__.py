@@ -59,7 +59,8 @@ from tilework.ops.quantized import QuantizedWeight, dequantize, quantize
 from tilework.ops.reductions import amax, amin, log_softmax, mean, prod, reduce, softmax, sum
 from tilework.ops.reorder import reorder
 from tilework.ops.resampling import interpolate
-from tilework.ops.rnn import RnnWeights, gru, lstm, pack_rnn, rnn
+from tilework.ops.rnn import gru, lstm, rnn
+from tilework.ops.rnn_weights import RnnWeights, pack_rnn
 from tilework.ops.storage import load, save
 from tilework.primitives.dispatch import primitive_cache
 from tilework.runtime.controls import set_max_isa, set_verbose

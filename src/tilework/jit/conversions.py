@@ -166,9 +166,8 @@ def _round_off_low_half(value: Value) -> Value:
         half = join(picked).bitcast(s32)
     else:
         half = (upper & 1) + 0x7FFF
-    return (
-        (bits + half | select(value != value, constant(-1, s32), 0)).logical_shift(16).cast(s16).bitcast(bf16)
-    )
+    rounded = bits + half | select(value != value, constant(-1, s32), 0)
+    return rounded.logical_shift(16).cast(s16).bitcast(bf16)
 
 
 class _Minifloat(NamedTuple):
@@ -199,9 +198,8 @@ def _truncated(value: Value, dtype: DataType) -> Value:
     """An f32 rounded to 16 bits, on a target that has an instruction for it."""
     narrow = _as_float(dtype, value.lanes)
     rounded = body().pure(f"fptrunc {value} to {narrow}")
-    return Value(
-        body().pure(f"bitcast {narrow} {rounded} to {ir_type(dtype, value.lanes)}"), dtype, value.lanes
-    )
+    bits = body().pure(f"bitcast {narrow} {rounded} to {ir_type(dtype, value.lanes)}")
+    return Value(bits, dtype, value.lanes)
 
 
 def _widen(value: Value) -> Value:
@@ -209,9 +207,8 @@ def _widen(value: Value) -> Value:
     sign = 1 << form.bits - 1
     if value.dtype is f16 and target().has("f16c", "neon"):
         half = body().pure(f"bitcast {value} to {_as_float(f16, lanes)}")
-        return Value(
-            body().pure(f"fpext {_as_float(f16, lanes)} {half} to {ir_type(f32, lanes)}"), f32, lanes
-        )
+        single = body().pure(f"fpext {_as_float(f16, lanes)} {half} to {ir_type(f32, lanes)}")
+        return Value(single, f32, lanes)
     if target().has("f16c", "neon"):
         return _widen_through_f16(value)
     bits = value.cast(s32)

@@ -16,6 +16,7 @@ from tilework.jit.values import (
     constant,
     constants,
     elementwise,
+    has_fused_multiply_add,
     intrinsic,
     maximum,
     minimum,
@@ -24,17 +25,13 @@ from tilework.jit.values import (
     splat,
     unify,
 )
-from tilework.jit.vectors import extract, join, pieces, shuffle
+from tilework.jit.vectors import extract, join, pieces, repeated
 from tilework.layout import f32, s16, s32
 
 # Adding this rounds an f32 below 2^22 to a whole number, and leaves that number in the low bits.
 ROUNDER = 1.5 * 2**23
 
 _MANTISSA_BITS, _BIAS = 23, 127
-
-
-def has_fused_multiply_add() -> bool:
-    return target().has("fma", "neon")
 
 
 def has_tables() -> bool:
@@ -97,7 +94,7 @@ def split(x: Value) -> tuple[Value, Value]:
 
     Zero and infinity have an infinite e. For a negative x or NaN, e is NaN.
     """
-    if target().has("avx512f"):
+    if has_tables():
         mantissa = _avx512_masked("getmant", x, 0b11_11)  # NaN if negative; the interval around 1
         return mantissa, _avx512_masked("getexp", x) - _avx512_masked("getexp", mantissa)
     subnormal = x < 2.0**-126
@@ -132,7 +129,7 @@ def nearest_integer(x: Value) -> Value:
 
 def _widen(x: Value) -> Value:
     """Short vectors and scalars borrow a whole register, so that their bits are those of long ones."""
-    return splat(x, 16) if x.lanes in (1, 16) else shuffle(x, x, [lane % x.lanes for lane in range(16)])
+    return splat(x, 16) if x.lanes == 1 else repeated(x, 16)
 
 
 def _avx512_masked(instruction: str, x: Value, *others: Value | int) -> Value:

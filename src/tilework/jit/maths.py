@@ -14,7 +14,6 @@ from tilework.jit.floats import (
     copy_sign,
     exact_product,
     fraction,
-    has_fused_multiply_add,
     has_tables,
     look_up,
     power_of_two,
@@ -22,7 +21,16 @@ from tilework.jit.floats import (
     split,
 )
 from tilework.jit.polynomials import fit, fit_from_zero, horner, piecewise
-from tilework.jit.values import Value, constant, elementwise, maximum, minimum, multiply_add, select
+from tilework.jit.values import (
+    Value,
+    constant,
+    elementwise,
+    has_fused_multiply_add,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
 from tilework.layout import f32, s32
 
 _LN2 = math.log(2)

@@ -44,7 +44,7 @@ def load_first(place: Pointer, dtype: DataType, lanes: int, count: Int | None) -
     """Lanes from `count` on are not read, and come back as zero."""
     if count is None or _is_whole(count, lanes):
         return _load_whole(place, dtype, lanes)
-    if target().has("avx512bw") or (target().has("avx2") and dtype.itemsize >= 4):
+    if target().has_masks or (target().has("avx2") and dtype.itemsize >= 4):
         return place.load(dtype, lanes, first_lanes(count, lanes))
     if target().has("avx2") and dtype.itemsize == 2 and lanes % 8 == 0 and isinstance(count, Value):
         return _load_pairs(place, dtype, lanes, count)
@@ -74,7 +74,7 @@ def store_first(place: Pointer, value: Value, count: Int | None) -> None:
     if count is None or _is_whole(count, lanes):
         place.store(value)
         return
-    if target().has("avx512bw"):
+    if target().has_masks:
         place.store(value, first_lanes(count, lanes))
         return
     rest = Var(value)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from tilework.jit.control import Var, rarely, when
-from tilework.jit.floats import ROUNDER, copy_sign, has_fused_multiply_add
+from tilework.jit.floats import ROUNDER, copy_sign
 from tilework.jit.polynomials import fit, horner
-from tilework.jit.values import Value, constant, elementwise, multiply_add, select
+from tilework.jit.values import Value, constant, elementwise, has_fused_multiply_add, multiply_add, select
 from tilework.jit.vectors import any_lane
 from tilework.layout import f32, s32, s64
 

@@ -249,10 +249,14 @@ def bit_length(number: Value) -> Value:
     return 64 - intrinsic("ctlz.i64", s64, 1, number, constant(False, boolean))
 
 
+def has_fused_multiply_add() -> bool:
+    return target().has("fma", "neon")
+
+
 def multiply_add(a: Number, b: Number, c: Number) -> Value:
     """a * b + c, rounded once where the target can, and the same way in every kernel."""
     x, y, z = unify(a, b, c)
-    return elementwise("fma", x, y, z) if x.dtype.is_float and target().has("fma", "neon") else x * y + z
+    return elementwise("fma", x, y, z) if x.dtype.is_float and has_fused_multiply_add() else x * y + z
 
 
 @overload

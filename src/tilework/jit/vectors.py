@@ -9,6 +9,7 @@ from tilework.jit.values import Int, Value, constant, constants, intrinsic, mini
 from tilework.layout import boolean, f32, s32
 
 Combine = Callable[[Value, Value], Value]
+_PERMUTATIONS = {32: "avx512.permvar.hi.512", 16: "avx512.permvar.sf.512", 8: "avx2.permps"}  # by lanes
 
 
 def first_lanes(count: Int, lanes: int) -> Value:
@@ -34,16 +35,20 @@ def extract(vector: Value, first: int, lanes: int = 1) -> Value:
     return vector if lanes == vector.lanes else shuffle(vector, vector, range(first, first + lanes))
 
 
+def repeated(vector: Value, lanes: int) -> Value:
+    """The vector, again and again until it fills `lanes`."""
+    if vector.lanes == lanes:
+        return vector
+    return shuffle(vector, vector, [lane % vector.lanes for lane in range(lanes)])
+
+
 def join(vectors: Sequence[Value]) -> Value:
     """Equal vectors end to end. Work on the result alternates between its registers, which hides latency."""
     if len(vectors) == 1:
         return vectors[0]
     half = 1 << (len(vectors) - 1).bit_length() - 1
     low, high = join(vectors[:half]), join(vectors[half:])
-    padded = (
-        high if high.lanes == low.lanes else shuffle(high, high, [i % high.lanes for i in range(low.lanes)])
-    )
-    return shuffle(low, padded, range(low.lanes + high.lanes))
+    return shuffle(low, repeated(high, low.lanes), range(low.lanes + high.lanes))
 
 
 def pieces(vector: Value, lanes: int) -> list[Value]:
@@ -196,9 +201,7 @@ def sum_each(vectors: Sequence[Value]) -> Value:
 
 def permute(vector: Value, indices: Value) -> Value:
     """The lanes of f32, or 32 of s16, that the low bits of `indices` name, which may vary at run time."""
-    instruction = {32: "avx512.permvar.hi.512", 16: "avx512.permvar.sf.512", 8: "avx2.permps"}.get(
-        vector.lanes
-    )
+    instruction = _PERMUTATIONS.get(vector.lanes)
     if instruction and target().has("avx2") and vector.lanes * vector.dtype.bits <= 32 * target().lanes:
         return intrinsic(f"x86.{instruction}", vector.dtype, vector.lanes, vector, indices)
     result, wrapped = vector, indices & vector.lanes - 1

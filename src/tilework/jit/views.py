@@ -73,7 +73,7 @@ class View(NamedTuple):
             return splat(self.base.load(self.dtype), lanes)
         if self.is_contiguous:
             return load_first(self.base, self.dtype, lanes, count)
-        if self.spacing and self.spacing > 0 and not target().has("avx512bw"):
+        if self.spacing and self.spacing > 0 and not target().has_masks:
             # The gaps are read too. They lie between elements, so they cannot fault.
             span = ((lanes if count is None else clamp(count, 0, lanes)) - 1) * self.spacing + 1
             starts = range(0, lanes * self.spacing, lanes)

@@ -6,7 +6,7 @@ import copy
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from tilework.layout import DataTypeLike, MemoryDesc, u8
 from tilework.ops.arguments import Arguments, result_type
 from tilework.ops.packed import PackedWeight, pack
 from tilework.ops.quantized import QuantizedWeight
+from tilework.ops.weights import UniqueWeights
 from tilework.runtime import allocator
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
@@ -28,7 +29,7 @@ from tilework.specs.post_ops import Formula, PostOp
 Expert = PackedWeight | QuantizedWeight
 
 
-class ExpertWeights(Buffer):
+class ExpertWeights(UniqueWeights):
     """Packed or quantised weights [groups, out, in], read-only. Indexing gives one expert's, for `linear`."""
 
     __slots__ = ("_first",)
@@ -37,13 +38,7 @@ class ExpertWeights(Buffer):
     def __init__(self, model: Expert, rows: NDArray[np.uint8]) -> None:
         """`rows` holds the bytes of each expert, laid out as `model` is."""
         super().__init__(MemoryDesc(rows.shape, u8), rows)
-        self._desc = copy.copy(self._desc)  # by which the gate tells this from stacks of other formats
         self._first = _moved(model, rows[0])
-
-    def __copy__(self) -> Self:
-        twin = super().__copy__()
-        twin._desc, twin._first = self._desc, self._first
-        return twin
 
     def __len__(self) -> int:
         return len(self._handle)
@@ -58,10 +53,6 @@ class ExpertWeights(Buffer):
     @property
     def dtype(self) -> np.dtype[Any]:
         return self._first.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return self.desc.nbytes
 
     @property
     def arguments(self) -> dict[str, Memory]:
@@ -106,11 +97,8 @@ def pack_experts(weights: Array | Sequence[Array]) -> ExpertWeights:
     `weights` is an array [groups, out, in], or a list of like results of `pack` or `quantize`.
     """
     arguments = Arguments("pack_experts")
-    shape = (
-        (len(weights), 1, 1)
-        if isinstance(weights, list | tuple)
-        else arguments.read("weights", "weights", weights).shape
-    )
+    is_listed = isinstance(weights, list | tuple)
+    shape = (len(weights), 1, 1) if is_listed else arguments.read("weights", "weights", weights).shape
     if len(shape) != 3 or not shape[0] or isinstance(weights, Buffer):
         arguments.fail(
             f"expected an array [groups, out, in] or a list, of one group or more, got {weights!r:.200}"
@@ -144,9 +132,8 @@ def grouped_matmul(
         arguments.fail(
             f"expected a [M, K] and b [groups, K, N], got the shapes {src.shape} and {weights.shape}"
         )
-    dst = arguments.output(
-        (src.shape[0], weights.shape[2]), out, result_type(src, out, out_dtype, whole=True)
-    )
+    out_dtype = result_type(src, out, out_dtype, whole=True)
+    dst = arguments.output((src.shape[0], weights.shape[2]), out, out_dtype)
     ends = arguments.read_counts("offsets", offsets)
     return arguments.call(GroupedMatmulSpec(src=src, weights=weights, offsets=ends, dst=dst))
 
@@ -183,7 +170,7 @@ def grouped_linear(
     post_ops = [] if formula is expr.operand(0) else [Formula(formula, operands)]
     ends = arguments.read_counts("offsets", offsets)
     biases = None if bias is None else arguments.read("bias", "bias", bias)
-    dst = arguments.output(shape, out, result_type(src, out, out_dtype, whole=False))
+    dst = arguments.real_output(shape, out, out_dtype)
 
     if isinstance(w, ExpertWeights):
         arguments.read_parts("w", w, memories := w.arguments)

@@ -59,9 +59,9 @@ class Sparse(NamedTuple):
 def _of_scipy(matrix: Any, encoding: str) -> tuple[Array, ...]:
     if encoding == "coo":
         return matrix.data, matrix.row, matrix.col
-    return matrix.data, *(
-        (matrix.indptr, matrix.indices) if encoding == "csr" else (matrix.indices, matrix.indptr)
-    )
+    if encoding == "csr":
+        return matrix.data, matrix.indptr, matrix.indices
+    return matrix.data, matrix.indices, matrix.indptr
 
 
 def _of_tensor(matrix: Any, encoding: str) -> tuple[Array, ...]:

@@ -19,7 +19,7 @@ from tilework.ops.grouped import ExpertWeights, pack_experts
 from tilework.ops.packed import PackedWeight, pack
 from tilework.ops.quantized import QuantizedWeight
 from tilework.ops.reorder import reorder
-from tilework.ops.rnn import RnnWeights, pack_rnn
+from tilework.ops.rnn_weights import RnnWeights, pack_rnn
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from tilework.torch.stores import EMPTY, Head
 from tilework.torch.structure import Filling, Parts, nested
 from tilework.torch.symbols import Symbols, expression
 from tilework.torch.tensors import Tensor
+from tilework.torch.tracing import Trace
 from tilework.torch.translation import Translation
 
 
@@ -67,37 +67,22 @@ class Capture:
         casts: Mapping[Any, Any],
         padded: Padding | None,
         takes_areas: bool,
-        pinned_rank: float = math.inf,
+        *,
+        pinned_rank: float,
     ) -> None:
         """`casts` has the types that arguments are converted to.
 
         Of an argument with at least `pinned_rank` axes, only the first is symbolic.
         """
-        from tilework.torch.tracing import Trace
-
         trace = Trace(module, takes_areas)
-        shapes = [
-            [trace.size(size, not axis or x.ndim < pinned_rank) for axis, size in enumerate(x.shape)]
-            for x in call.tensors
-        ]
-        inputs = [trace.tensor(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
-        if padded:  # one pair of symbols for both
-            for axis in (0, 1):
-                torch._check(inputs[padded.mask].shape[axis] == inputs[padded.tokens].shape[axis])
-        for store in call.stores:
-            batch, length = trace.size(store.batch), trace.size(store.length)
-            inputs += [
-                trace.tensor((batch, heads, length, depth), dtype) for heads, depth, dtype in store.heads
-            ]
+        inputs = _traced_inputs(trace, call, padded, pinned_rank)
         found, contents = Parts(), list[list[Tensor]]()
 
         def function(tensors: list[Tensor]) -> list[Any]:
-            found.caches, past = _stand_in_caches(call, tensors[len(call.tensors) :]), tensors
-            given = enumerate(past[: len(call.tensors)])
-            filling = Filling(
-                [x if i in call.parts.written else x.to(casts.get(x.dtype, x.dtype)) for i, x in given],
-                found.caches,
-            )
+            found.caches = _stand_in_caches(call, tensors[len(call.tensors) :])
+            given = enumerate(tensors[: len(call.tensors)])
+            leaves = [x if i in call.parts.written else x.to(casts.get(x.dtype, x.dtype)) for i, x in given]
+            filling = Filling(leaves, found.caches)
             args, keywords = filling(call.template)
             found.pairs, found.statics = filling.pairs, [*filling.statics]
             result, self.returned = _without_effects(forward, args, keywords)
@@ -106,7 +91,7 @@ class Capture:
             self.templates += map(found.flatten, [*found.pairs])
             if [*map(id, found.holders)] != [*map(id, filling.holders)]:
                 raise Unimplemented("a UserDict that it makes cannot pass out of a graph")
-            contents.extend(map(_contents, found.caches))
+            contents.extend(caches_module().tensors_of(cache) for cache in found.caches)
             return [*found.leaves, *(tensor for tensors in contents for tensor in tensors)]
 
         traced = trace.run(function, inputs, call.parts.written)
@@ -117,10 +102,8 @@ class Capture:
         self.program.schemes = {weight.node.op: weight.scheme for weight in trace.weights if weight.scheme}
         if padded and not found.caches and (mask := call.tensors[padded.mask]).numel() > len(mask):
             self.program.mask = padded.mask
-        past, present = (
-            iter(placeholders[len(fixed) + len(call.tensors) :]),
-            iter(results[len(found.leaves) :]),
-        )
+        past = iter(placeholders[len(fixed) + len(call.tensors) :])
+        present = iter(results[len(found.leaves) :])
         stores = [*call.stores, *[EMPTY] * len(found.caches)]
         self.program.caches = [
             _describe(cache, [next(past) for _ in store.heads], [next(present) for _ in tensors])
@@ -130,6 +113,21 @@ class Capture:
     def symbols(self, call: Call) -> Symbols | None:
         """Their values, unless the call's sizes would have led forward along another path."""
         return self._guard([size for size in call.sizes if size > 1])
+
+
+def _traced_inputs(trace: Trace, call: Call, padded: Padding | None, pinned_rank: float) -> list[Tensor]:
+    """What stands for the call's tensors, and then for the keys and values of its caches."""
+    inputs = []
+    for x in call.tensors:
+        shape = [trace.size(size, not axis or x.ndim < pinned_rank) for axis, size in enumerate(x.shape)]
+        inputs.append(trace.tensor(shape, x.dtype))
+    if padded:  # one pair of symbols for both
+        for axis in (0, 1):
+            torch._check(inputs[padded.mask].shape[axis] == inputs[padded.tokens].shape[axis])
+    for store in call.stores:
+        batch, length = trace.size(store.batch), trace.size(store.length)
+        inputs += [trace.tensor((batch, heads, length, depth), dtype) for heads, depth, dtype in store.heads]
+    return inputs
 
 
 def _without_effects(
@@ -150,19 +148,11 @@ def _without_effects(
 
 
 def _stand_in_caches(call: Call, tensors: Sequence[Tensor]) -> list[Any]:
-    if not call.caches:
-        return []
-    caches = caches_module()
-    unused = iter(tensors)
-    given = zip(call.caches, call.windows, call.stores, strict=True)
+    unused, given = iter(tensors), zip(call.caches, call.windows, call.stores, strict=True)
     return [
-        caches.like(cache, windows, [next(unused) for _ in store.heads]) for cache, windows, store in given
+        caches_module().like(cache, windows, [next(unused) for _ in store.heads])
+        for cache, windows, store in given
     ]
-
-
-def _contents(cache: Any) -> list[Tensor]:
-    caches = caches_module()
-    return [*caches.tensors_of(cache)]
 
 
 def _describe(cache: Any, past: Sequence[Any], present: Sequence[Any]) -> CacheChange:

@@ -45,11 +45,8 @@ def _language(model: Any, keywords: Mapping[str, Any], ours: Tensor, theirs: Ten
     if not (hasattr(model, "can_generate") and model.can_generate()):
         return ()
     prefix = "decoder_" if model.config.is_encoder_decoder else ""
-    if (
-        (tokens := keywords.get(f"{prefix}input_ids")) is None
-        or tokens.shape != ours.shape[:2]
-        or tokens.shape[1] < 2
-    ):
+    tokens = keywords.get(f"{prefix}input_ids")
+    if tokens is None or tokens.shape != ours.shape[:2] or tokens.shape[1] < 2:
         return ()
     real = torch.ones_like(tokens) if (mask := keywords.get(f"{prefix}attention_mask")) is None else mask
     counted = (real[:, 1:] != 0) & (real[:, :-1] != 0)

@@ -39,11 +39,8 @@ def in_pytorch(
         filled = [next(tensors) if x is Node else value(x) if sizes.is_symbolic(x) else x for x in others]
         args, keywords = pytree.tree_unflatten(filled, structure)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = [
-                r
-                for r, type in zip(pytree.tree_leaves(operator(*args, **keywords)), types, strict=False)
-                if type
-            ]
+            returned = pytree.tree_leaves(operator(*args, **keywords))
+            results = [result for result, type in zip(returned, types, strict=False) if type]
             for output, result in zip(outputs, results, strict=False):
                 if result is not None:  # as is a workspace that only training needs
                     as_tensor(output).copy_(result)

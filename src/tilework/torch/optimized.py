@@ -8,7 +8,6 @@ wrappers that take strings or branch on values, all need no knowledge of them he
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import math
 import time
@@ -28,9 +27,9 @@ from tilework.torch.capture import Capture, Padding
 from tilework.torch.intricacy import TooIntricate
 from tilework.torch.program import MAX_PLANS
 from tilework.torch.replay import Replay
+from tilework.torch.tensors import FLOATS
 
 _MAX_STRUCTURES = 256  # only an argument such as a step number or a string, new in each call, reaches this
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass
@@ -137,9 +136,7 @@ class Forward:
             padding = self._padding(call, args, keywords) if self.settings.skip_padding else None
             casts = self.settings.casts if is_outermost else {}
             sizes_vary = len(self.captures.get(key, ())) >= 2
-            capture = _traced(
-                functools.partial(Capture, self.module, self.__wrapped__, call, casts, padding, sizes_vary)
-            )
+            capture = _traced(self.module, self.__wrapped__, call, casts, padding, sizes_vary)
             self._state = changes.State(self.module)
             if not (known := capture.symbols(call)):
                 raise Unimplemented("its trace does not hold for its own arguments")
@@ -167,11 +164,9 @@ class RecurrentForward(Forward):
         own = super().__wrapped__
 
         def forward(*args: Any, lengths: Any = None, **keywords: Any) -> Any:
-            return (
-                own(*args, **keywords)
-                if lengths is None
-                else sequences.with_lengths(self.module, lengths, *args)
-            )
+            if lengths is None:
+                return own(*args, **keywords)
+            return sequences.with_lengths(self.module, lengths, *args)
 
         return forward
 
@@ -181,14 +176,14 @@ class RecurrentForward(Forward):
         return super().__call__(input, hx)
 
 
-def _traced(capture: Callable[..., Capture]) -> Capture:
+def _traced(*arguments: Any) -> Capture:
     """With all sizes symbolic if that is practical. Else those of images are pinned, and then lengths too."""
     try:
         with torch.inference_mode(False), torch.no_grad():
             for pinned_rank in (math.inf, 3):
                 with contextlib.suppress(TooIntricate):
-                    return capture(pinned_rank)
-            return capture(2)
+                    return Capture(*arguments, pinned_rank=pinned_rank)
+            return Capture(*arguments, pinned_rank=2)
     except Unimplemented:
         raise
     except Exception as error:  # forward is the user's code, and may do anything
@@ -207,18 +202,14 @@ def optimize(
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InvalidArguments(f"optimize: expected a torch.nn.Module, got a {type(model).__name__}")
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-    if dtype is not None and dtype not in _FLOATS:
-        raise InvalidArguments(
-            f"optimize: dtype must be one of {', '.join(map(str, _FLOATS))}, got {dtype!r}"
-        )
+    if dtype is not None and dtype not in FLOATS:
+        raise InvalidArguments(f"optimize: dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype!r}")
     fast = snapshot.frozen_copy(getattr(model, "_orig_mod", model), dtype, weights)
-    settings = Settings(dict.fromkeys(_FLOATS, dtype) if dtype else {}, skip_padding)
+    settings = Settings(dict.fromkeys(FLOATS, dtype) if dtype else {}, skip_padding)
     for module in changes.python_modules(fast):
         changes.count_writes(module)
-        if type(module).forward is not torch.nn.Module.forward and not isinstance(
-            module, torch.nn.Identity | torch.nn.Dropout
-        ):
-            vars(module)["forward"] = (RecurrentForward if sequences.is_stock(module) else Forward)(
-                module, settings
-            )
+        is_container = type(module).forward is torch.nn.Module.forward
+        if not (is_container or isinstance(module, torch.nn.Identity | torch.nn.Dropout)):
+            kind = RecurrentForward if sequences.is_stock(module) else Forward
+            vars(module)["forward"] = kind(module, settings)
     return fast

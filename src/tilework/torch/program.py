@@ -52,10 +52,10 @@ class Results:
                     copies[node] = views.call_function(operator.getitem, (given, arguments.index(node)))
                 elif not isinstance(example := node.meta["val"], torch.Tensor | list | tuple):
                     copies[node] = item(numbers, self._sizes, example)
+                elif is_view(node):
+                    copies[node] = views.node_copy(node, copy)
                 else:
-                    copies[node] = (
-                        views.node_copy(node, copy) if is_view(node) else item(computed, self.computed, node)
-                    )
+                    copies[node] = item(computed, self.computed, node)
             return copies[node]
 
         views.output([torch.fx.node.map_arg(result, copy) for result in results])
@@ -165,16 +165,17 @@ class Program:
             if any(tensor.is_neg() for tensor in tensors):
                 raise Unimplemented("an argument is lazily negated")
             prepared = self.prepare(values, [strides_of(tensor) for tensor in tensors])
-            translation = self.compiled.translation(values)
-            for tensor, type in zip(
-                tensors, translation.types(values, translation.graph.inputs), strict=True
-            ):
-                if (tensor.shape, data_type(tensor.dtype)) != type:
-                    raise Unimplemented(
-                        f"a graph for {type} was called with {tensor.dtype} {tuple(tensor.shape)}"
-                    )
+            self._check_types(tensors, values)
             self._prepared.put(key, prepared)
         return prepared
+
+    def _check_types(self, tensors: Sequence[Tensor], values: Mapping[str, int]) -> None:
+        translation = self.compiled.translation(values)
+        for tensor, type in zip(tensors, translation.types(values, translation.graph.inputs), strict=True):
+            if (tensor.shape, data_type(tensor.dtype)) != type:
+                raise Unimplemented(
+                    f"a graph for {type} was called with {tensor.dtype} {tuple(tensor.shape)}"
+                )
 
 
 def strides_of(tensor: Tensor) -> Strides:

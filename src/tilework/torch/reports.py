@@ -17,6 +17,8 @@ from tilework.torch import backend
 from tilework.torch.optimized import Forward
 from tilework.torch.program import Program
 
+_MARKS_OF_COMPILE = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
+
 
 class GraphReport(NamedTuple):
     name: str  # of the module that it was captured from
@@ -95,11 +97,7 @@ def report(fast: Any) -> Report:
     }
     if forwards:
         return _optimised(forwards)
-    if (
-        not hasattr(fast, "_torchdynamo_orig_callable")
-        and not hasattr(fast, "_orig_mod")
-        and not getattr(fast, "_compiled_call_impl", None)
-    ):
+    if not any(getattr(fast, name, None) is not None for name in _MARKS_OF_COMPILE):
         raise InvalidArguments(
             f"report: this {type(fast).__name__} comes from neither optimize nor torch.compile"
         )

@@ -18,15 +18,8 @@ from tilework.torch.translation import FxNode
 ANY_LAYOUT = "tilework_any_layout"  # the mark of such a node, among its `meta`
 
 _TAKE_ANY_STRIDES = (
-    "detach",
-    "alias",
-    "permute",
-    "t",
-    "transpose",
-    "slice",
-    "select",
-    "squeeze",
-    "unsqueeze",
+    *("detach", "alias", "permute", "t", "transpose"),
+    *("slice", "select", "squeeze", "unsqueeze"),
 )
 
 

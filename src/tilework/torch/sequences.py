@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from tilework.torch.aten import recurrent
-from tilework.torch.tensors import Tensor
+from tilework.torch.tensors import FLOATS, Tensor
 
 
 def is_stock(module: Any) -> bool:
@@ -17,7 +17,7 @@ def is_stock(module: Any) -> bool:
 
 
 def can_pad(module: Any, x: Any) -> bool:
-    return isinstance(x, PackedSequence) and not module.training and x.data.dtype in recurrent.FLOATS
+    return isinstance(x, PackedSequence) and not module.training and x.data.dtype in FLOATS
 
 
 def padded(call: Callable[..., Any], module: Any, x: Any, hx: Any) -> tuple[Any, Any]:

@@ -50,18 +50,17 @@ class Store:
         flat = torch.frombuffer(self._block[self._starts[index] : self._starts[index + 1]], dtype=dtype)
         return flat.view(self.batch, heads, self.capacity, depth)[:, :, : self.length]
 
+    def _begins_with(self, index: int, tensor: Tensor) -> bool:
+        return bool(
+            tensor.data_ptr() == self.addresses[index] and tensor.stride() == self.view(index).stride()
+        )
+
     def holding(self, tensors: Sequence[Tensor]) -> Store:
         """This store if the tensors are the starts of its own, as after a crop. Else a new one."""
         batch, _, length, _ = tensors[0].shape
         heads = tuple(Head(tensor.shape[1], tensor.shape[3], tensor.dtype) for tensor in tensors)
-        if (
-            (heads, batch) == (self.heads, self.batch)
-            and length <= self.length
-            and all(
-                (tensor.data_ptr(), tensor.stride()) == (self.addresses[index], self.view(index).stride())
-                for index, tensor in enumerate(tensors)
-            )
-        ):
+        fits = (heads, batch) == (self.heads, self.batch) and length <= self.length
+        if fits and all(map(self._begins_with, range(len(tensors)), tensors)):
             self.length, self.is_current = length, True
             return self
         store = Store(heads, batch, length)

@@ -14,6 +14,7 @@ from tilework.runtime import allocator, interop
 
 Tensor = Any  # torch's types are not checked
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # that there are kernels for
 _SMALLEST_POOLED = 128 << 10  # below this, malloc keeps its pages, and they take no faults
 
 

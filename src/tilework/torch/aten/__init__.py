@@ -8,7 +8,6 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from tilework.torch.aten import (  # noqa: F401 (they register)
-    convolution_backward,
     elementwise,
     images,
     indexing,

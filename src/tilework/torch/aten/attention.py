@@ -17,12 +17,12 @@ from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.runtime.calls import Operand
 from tilework.specs.attention import MAX_DEPTH
 from tilework.torch.aten.dropout import new_seeds
+from tilework.torch.aten.library import LIBRARY, define
 from tilework.torch.aten.overrides import overriding
 from tilework.torch.aten.table import Call, require, require_floats, translates
-from tilework.torch.tensors import Tensor
+from tilework.torch.tensors import FLOATS, Tensor
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _options(
@@ -91,7 +91,6 @@ def _define(
     name: str, kind: type[AttentionForward | AttentionBackward], inputs: Sequence[str], new: Any, *own: str
 ) -> None:
     def in_pytorch(*arguments: Any) -> tuple[Tensor, ...]:
-        """For a graph that cannot be translated."""
         (options, extras), results = _options(*arguments[len(inputs) :]), new(*arguments)
         op, tensors = kind(*options), [*arguments[: len(inputs)], *extras, *results]
         named = {name: x.detach() for name, x in zip(op.names, tensors, strict=True)}
@@ -101,14 +100,10 @@ def _define(
 
     shared = "Tensor? mask", "Tensor? seed", "float p", "bool causal", "float? scale"
     parameters = ", ".join([*(f"Tensor {each}" for each in inputs), *shared, *own])
-    _library.define(
-        f"{name}({parameters}) -> {'(Tensor, Tensor)' if kind is AttentionForward else 'Tensor[]'}"
-    )
-    _library.impl(name, in_pytorch, "CPU")
-    _library.impl(name, new, "Meta")
+    results = "(Tensor, Tensor)" if kind is AttentionForward else "Tensor[]"
+    define(f"{name}({parameters}) -> {results}", in_pytorch, new)
 
 
-_library = torch.library.Library("tilework", "FRAGMENT")
 _define("attention", AttentionForward, ("q", "k", "v"), _new_results)
 _define(
     "attention_backward",
@@ -133,16 +128,16 @@ def _differentiate(ctx: Any, diff_dst: Tensor, diff_lse: Tensor) -> tuple[Any, .
     return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
-torch.library.register_autograd("tilework::attention", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd("tilework::attention", _differentiate, setup_context=_save, lib=LIBRARY)
 
 
 def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, is_grouped: bool) -> bool:
     """Whether the tiled passes take these arguments. PyTorch broadcasts others, or refuses them."""
-    if not all(x.is_cpu and x.ndim == 4 and x.dtype == q.dtype and x.dtype in _FLOATS for x in (q, k, v)):
+    if not all(x.is_cpu and x.ndim == 4 and x.dtype == q.dtype and x.dtype in FLOATS for x in (q, k, v)):
         return False
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return False  # the operator has only autograd's backward rule
-    if mask is not None and (is_causal or mask.ndim > 4 or mask.dtype not in (torch.bool, *_FLOATS)):
+    if mask is not None and (is_causal or mask.ndim > 4 or mask.dtype not in (torch.bool, *FLOATS)):
         return False
     heads_fit = q.shape[1] == k.shape[1] or (is_grouped and q.shape[1] % k.shape[1] == 0)
     sizes_fit = q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]

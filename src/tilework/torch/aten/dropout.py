@@ -13,6 +13,7 @@ from tilework.layout import MemoryDesc, boolean
 from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.specs.draws import Dropout
 from tilework.specs.masks import MaskSpec
+from tilework.torch.aten.library import define
 from tilework.torch.aten.table import Call, translates
 from tilework.torch.tensors import Tensor
 
@@ -44,16 +45,17 @@ def take_seeds_as_input(module: Any) -> int:
 
 
 def _mask_in_pytorch(seed: Tensor, shape: Sequence[int], probability: float) -> Tensor:
-    mask = seed.new_empty(shape, dtype=torch.bool)
+    mask = _new_mask(seed, shape, probability)
     spec = MaskSpec(Dropout(probability), MemoryDesc((mask.numel(),), boolean))
     PrimitiveDesc(spec).create().execute(dropout_seed=seed, dst=mask.view(-1))
     return mask
 
 
-_library = torch.library.Library("tilework", "FRAGMENT")
-_library.define("dropout_mask(Tensor seed, SymInt[] shape, float probability) -> Tensor")
-_library.impl("dropout_mask", _mask_in_pytorch, "CPU")
-_library.impl("dropout_mask", lambda seed, shape, _: seed.new_empty(shape, dtype=torch.bool), "Meta")
+def _new_mask(seed: Tensor, shape: Sequence[int], probability: float) -> Tensor:
+    return seed.new_empty(shape, dtype=torch.bool)
+
+
+define("dropout_mask(Tensor seed, SymInt[] shape, float probability) -> Tensor", _mask_in_pytorch, _new_mask)
 
 
 @translates("tilework.dropout_mask")

@@ -17,23 +17,10 @@ from tilework.layout import DataType, boolean, f64, sizes
 from tilework.torch.aten.table import TRANSLATIONS, Call, require, translates
 
 _SAME_NAME = (
-    *("abs", "neg", "floor", "ceil", "trunc", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
-    *("mul", "pow", "fmod", "isnan", "isinf"),
+    *("abs", "neg", "floor", "ceil", "trunc", "mul", "fmod", "isnan", "isinf"),
+    *("sqrt", "rsqrt", "pow", "exp", "expm1", "log", "log1p", "erf"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 _RENAMED = {
     "round.default": "round",
@@ -53,10 +40,8 @@ _RENAMED = {
     **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "shift_right"),
 }
 _FORMULAS: dict[str, Callable[..., Expr]] = {
-    **{
-        name: partial(expr.apply, op)
-        for name, op in (dict(zip(_SAME_NAME, _SAME_NAME, strict=True)) | _RENAMED).items()
-    },
+    **{name: partial(expr.apply, name) for name in _SAME_NAME},
+    **{name: partial(expr.apply, op) for name, op in _RENAMED.items()},
     **{
         name: lambda x, formula=ACTIVATIONS[name]: expr.substitute(formula, [x])
         for name in ("relu", "silu", "mish", "hardsigmoid", "hardswish")
@@ -163,9 +148,10 @@ TRANSLATIONS["mish_backward"] = partial(_activation_backward, "mish")
 
 @translates("elu")
 def elu(call: Call, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
-    return formula(
-        call, lambda x: expr.where(x > 0, x, expr.apply("expm1", x * input_scale) * alpha) * scale, x
-    )
+    def scaled(x: Expr) -> Expr:
+        return expr.where(x > 0, x, expr.apply("expm1", x * input_scale) * alpha) * scale
+
+    return formula(call, scaled, x)
 
 
 @translates("_to_copy", "convert_element_type")

@@ -83,9 +83,8 @@ def _nearest(coordinates: str, rounding: str, old: Shape, new: Shape, *scales: f
 
 
 def _smooth(algorithm: str, old: Shape, new: Shape, align_corners: bool, *scales: float | None) -> Resample:
-    return _resampling(
-        old, new, scales, algorithm, "align_corners" if align_corners else "half_pixel", "floor"
-    )
+    coordinates = "align_corners" if align_corners else "half_pixel"
+    return _resampling(old, new, scales, algorithm, coordinates, "floor")
 
 
 def _resample(resampling: Resampling, call: Call, x: Node, size: Any, *more: Any) -> Node:
@@ -98,14 +97,14 @@ def _unsample(resampling: Resampling, call: Call, diff: Node, size: Any, shape: 
     return ImageBackward(resampling(call.shape[2:], diff.shape[2:], *more), call.shape[2:])(diff)
 
 
-for _name, _kind in {
-    **{f"upsample_nearest{rank}d": partial(_nearest, "asymmetric", "floor") for rank in "123"},
-    **{
-        f"_upsample_nearest_exact{rank}d": partial(_nearest, "half_pixel", "round_prefer_ceil")
-        for rank in "123"
-    },
+_NEAREST = partial(_nearest, "asymmetric", "floor")
+_NEAREST_EXACT = partial(_nearest, "half_pixel", "round_prefer_ceil")
+RESAMPLINGS: dict[str, Resampling] = {
+    **{f"upsample_nearest{rank}d": _NEAREST for rank in "123"},
+    **{f"_upsample_nearest_exact{rank}d": _NEAREST_EXACT for rank in "123"},
     **{f"upsample_{kind}": partial(_smooth, "linear") for kind in ("linear1d", "bilinear2d", "trilinear3d")},
     "upsample_bicubic2d": partial(_smooth, "cubic"),
-}.items():
+}
+for _name, _kind in RESAMPLINGS.items():
     TRANSLATIONS[f"{_name}.default"] = partial(_resample, _kind)
     TRANSLATIONS[f"{_name}_backward.default"] = partial(_unsample, _kind)

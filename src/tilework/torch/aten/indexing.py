@@ -25,9 +25,8 @@ def embedding(call: Call, table: Node, indices: Node, *options: Any) -> Node:
 @translates("index_select")
 def index_select(call: Call, x: Node, axis: int, indices: Node) -> Node:
     require(x.ndim, "the tensor has no axes")
-    return build.index(x, [*[None] * build.axis_of(x, axis), build.reshape(indices, [indices.size])]).gather(
-        wraps=False
-    )
+    vector = build.reshape(indices, [indices.size])
+    return build.index(x, [*[None] * build.axis_of(x, axis), vector]).gather(wraps=False)
 
 
 @translates("index.Tensor", "_unsafe_index")
@@ -46,12 +45,10 @@ def gather(call: Call, x: Node, axis: int, indices: Node, sparse_grad: bool) -> 
 def index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:
     values = build.cast(values, x.dtype)
     if len(indices) == 1 and (mask := indices[0]) and mask.dtype.kind == "bool" and values.size == 1:
-        mask, value = (
-            build.reshape(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim))),
-            build.reshape(values, ()),
-        )
+        mask = build.reshape(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim)))
+        operands = x, mask, build.reshape(values, ())
         return build.apply(
-            lambda x, m, v: expr.where(m, x + v if accumulate else v, x), x, mask, value, dtype=x.dtype
+            lambda x, m, v: expr.where(m, x + v if accumulate else v, x), *operands, dtype=x.dtype
         )
     _require_integers(indices)
     chosen = build.index(x, indices)
@@ -119,8 +116,8 @@ def _extreme(algorithm: str, call: Call, x: Node, axis: int, keep: bool) -> tupl
 
 
 for _name in ("max", "min"):
-    TRANSLATIONS[f"arg{_name}"] = lambda *given, name=_name: _arg_extreme(name, *given)
-    TRANSLATIONS[f"{_name}.dim"] = lambda *given, name=_name: _extreme(name, *given)
+    TRANSLATIONS[f"arg{_name}"] = partial(_arg_extreme, _name)
+    TRANSLATIONS[f"{_name}.dim"] = partial(_extreme, _name)
 
 
 @translates("topk")

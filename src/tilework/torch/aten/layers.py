@@ -1,4 +1,4 @@
-"""Products and convolution."""
+"""Products, and convolution forward and backward."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def grouped_matmul(call: Call, x: Node, weights: Node, ends: Node) -> Node:
     return GroupedMatMul()(x, weights, build.concat([build.slice(ends, 0, stop=-1), last], 0))
 
 
-def convolution_window(x: Node, weights: Node, *geometry: Any) -> Window:
+def _window(x: Node, weights: Node, *geometry: Any) -> Window:
     stride, padding, dilation, transposed, output_padding = geometry
     require(x.shape[1] != 0, "PyTorch gives an image without channels a result without any")
     window = Window.of("convolution", x.shape[2:], [*map(int, weights.shape[2:])], stride, padding, dilation)
@@ -46,4 +46,19 @@ def convolution_window(x: Node, weights: Node, *geometry: Any) -> Window:
 def convolution(call: Call, x: Node, weights: Node, bias: Node | None, *geometry: Any) -> Node:
     require_floats(x, weights)
     *_, transposed, _, groups = geometry
-    return build.conv(x, weights, bias, convolution_window(x, weights, *geometry[:-1]), groups, transposed)
+    return build.conv(x, weights, bias, _window(x, weights, *geometry[:-1]), groups, transposed)
+
+
+@translates("convolution_backward")
+def convolution_backward(
+    call: Call, gradient: Node, x: Node, weights: Node, bias_sizes: Any, *settings: Any
+) -> list[Node | None]:
+    require_floats(gradient, x, weights)
+    stride, padding, dilation, transposed, output_padding, groups, wanted = settings
+    window = _window(x, weights, stride, padding, dilation, transposed, output_padding)
+    results = (
+        build.conv_backward_data(gradient, weights, x.shape, window, groups, transposed, x.dtype),
+        build.conv_backward_weights(x, gradient, window, groups, transposed, weights.dtype),
+        build.bias_backward(gradient),
+    )
+    return [result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)]

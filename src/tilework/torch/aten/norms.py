@@ -18,6 +18,10 @@ def _inverse_deviation(variance: Expr, eps: float) -> Expr:
     return expr.apply("rsqrt", variance + eps)
 
 
+def _parameters(scale: Node | None, shift: Node | None) -> dict[str, Node]:
+    return {name: values for name, values in (("scale", scale), ("shift", shift)) if values}
+
+
 def _as_inferred(call: Call, results: Sequence[Node | None]) -> list[Node | None]:
     pairs = zip(results, call.types, strict=True)
     return [x and type and build.reshape(build.cast(x, type.dtype), type.shape) for x, type in pairs]
@@ -37,16 +41,15 @@ def layer_norm(
     axes = range(x.ndim - len(shape), x.ndim)
     if call.used <= {0}:
         return [build.layer_norm(x, axes, scale, shift, eps), None, None]
-    given = {name: values for name, values in (("scale", scale), ("shift", shift)) if values}
+    given = _parameters(scale, shift)
 
     def formulas(x: Expr, *values: Expr) -> list[Expr]:
         inverse = _inverse_deviation(rows.variance(x), eps)
         y = affine(rows.standardised(x, inverse), dict(zip(given, values, strict=True)))
         return [y, rows.centre(x), inverse]
 
-    return _as_inferred(
-        call, apply_several(formulas, x, *given.values(), dtypes=(x.dtype, f32, f32), axes=axes)
-    )
+    results = apply_several(formulas, x, *given.values(), dtypes=(x.dtype, f32, f32), axes=axes)
+    return _as_inferred(call, results)
 
 
 @translates("native_group_norm")
@@ -58,20 +61,14 @@ def group_norm(call: Call, x: Node, scale: Node | None, shift: Node | None, *mor
     grouped = build.reshape(x, (batch, groups, channels // groups, *x.shape[2:]))
     mean, variance = _moments(grouped, range(2, grouped.ndim))
     inverse = build.apply(_inverse_deviation, variance, eps)
-    ones = (1,) * (x.ndim - 2)
-    given = {
-        name: build.reshape(values, (*grouped.shape[1:3], *ones))
-        for name, values in (("scale", scale), ("shift", shift))
-        if values
-    }
-    y = build.apply(
-        lambda x, mean, inverse, *values: normalised(
-            x - mean, inverse, dict(zip(given, values, strict=True))
-        ),
-        grouped,
-        *(build.reshape(values, (batch, groups, 1, *ones)) for values in (mean, inverse)),
-        *given.values(),
-    )
+    ones, given = (1,) * (x.ndim - 2), _parameters(scale, shift)
+
+    def formula(x: Expr, mean: Expr, inverse: Expr, *values: Expr) -> Expr:
+        return normalised(x - mean, inverse, dict(zip(given, values, strict=True)))
+
+    by_group = (build.reshape(values, (batch, groups, 1, *ones)) for values in (mean, inverse))
+    by_channel = (build.reshape(values, (*grouped.shape[1:3], *ones)) for values in given.values())
+    y = build.apply(formula, grouped, *by_group, *by_channel)
     return _as_inferred(call, [y, mean, inverse])
 
 
@@ -113,11 +110,8 @@ def batch_norm_tracked(
     """The last two results are the new running statistics, of which the variance is the unbiased one."""
     old_mean, old_variance, training, momentum, eps = more
     if not training:
-        return [
-            *batch_norm(call, x, scale, shift, old_mean, old_variance, momentum, eps),
-            old_mean,
-            old_variance,
-        ]
+        results = batch_norm(call, x, scale, shift, old_mean, old_variance, momentum, eps)
+        return [*results, old_mean, old_variance]
     y, mean, inverse, variance = _with_own_statistics(x, scale, shift, eps)
     count = x.shape[0] * math.prod(x.shape[2:])
     unbiased = build.apply(lambda variance, count: variance * (count / (count - 1)), variance, count)
@@ -130,12 +124,8 @@ def batch_norm_tracked(
 
 def _gradients(call: Call, kind: str, inputs: dict[str, Node | None], **parameters: Any) -> list[Node | None]:
     require_floats(*filter(None, inputs.values()))
-    results = {
-        name: type.dtype if type and index in call.used else None
-        for index, (name, type) in enumerate(
-            zip(("diff_src", "diff_scale", "diff_shift"), call.types, strict=True)
-        )
-    }
+    dtypes = (type.dtype if type and index in call.used else None for index, type in enumerate(call.types))
+    results = dict(zip(("diff_src", "diff_scale", "diff_shift"), dtypes, strict=True))
     return norm_backward(kind, inputs, results, **parameters)
 
 
@@ -160,9 +150,7 @@ def group_norm_backward(
 @translates("native_batch_norm_backward")
 def batch_norm_backward(call: Call, diff: Node, x: Node, scale: Node | None, *more: Any) -> list[Node | None]:
     running_mean, running_variance, mean, inverse, training, eps, _ = more
-    saved, running = (
-        {"mean": mean, "inverse_deviation": inverse},
-        {"mean": running_mean, "variance": running_variance},
-    )
+    saved = {"mean": mean, "inverse_deviation": inverse}
+    running = {"mean": running_mean, "variance": running_variance}
     inputs = {"src": x, "diff_dst": diff, "scale": scale, **(saved if training else running)}
     return _gradients(call, "batch_norm", inputs, eps=eps, global_stats=not training)

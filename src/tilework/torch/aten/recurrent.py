@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from tilework.graph import build
 from tilework.graph.function import Function
@@ -13,17 +14,10 @@ from tilework.graph.nodes import Graph, Node
 from tilework.graph.ops.recurrent import recurrent, split_gates
 from tilework.layout import data_type
 from tilework.specs.rnn import MATRICES, PYTORCH_CELLS, PYTORCH_ROLES, RESULTS, has_gates, part_name, role_of
+from tilework.torch.aten.library import define
 from tilework.torch.aten.overrides import overriding
 from tilework.torch.aten.table import Call, require_floats, translates
-from tilework.torch.tensors import Tensor, as_array, as_tensor
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-
-# `inputs` are the sequence, the initial states and the parameters. Training also gives a workspace.
-_SHARED = "str mode, int layers, int ways, Tensor[] inputs, Tensor? lengths"
-_library = torch.library.Library("tilework", "FRAGMENT")
-_library.define(f"rnn({_SHARED}, bool training) -> Tensor[]")
-_library.define(f"rnn_backward({_SHARED}, Tensor workspace, Tensor[] gradients, bool[] wanted) -> Tensor[]")
+from tilework.torch.tensors import FLOATS, Tensor, as_array, as_tensor
 
 
 def _states(mode: str) -> int:
@@ -82,16 +76,12 @@ def backward(
 
 
 def _eagerly(translate: Callable[..., list[Node]], *args: Any) -> list[Tensor]:
-    """For a graph that has been left to PyTorch."""
-    tensors = [x for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
+    tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
     nodes = [build.input("rnn", x.shape, data_type(x.dtype)) for x in tensors]
     unused = iter(nodes)
-    graph = Graph(
-        nodes, translate(None, *torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: next(unused), args))
-    )
-    return [
-        *map(as_tensor, Function("rnn", lambda sizes: graph, [])([as_array(x.detach()) for x in tensors]))
-    ]
+    graph = Graph(nodes, translate(None, *pytree.tree_map_only(torch.Tensor, lambda x: next(unused), args)))
+    results = Function("rnn", lambda sizes: graph, [])([as_array(x) for x in tensors])
+    return [*map(as_tensor, results)]
 
 
 def _workspace_size(mode: str, layers: int, ways: int, inputs: Sequence[Tensor]) -> Any:
@@ -111,22 +101,25 @@ def _results(
     mode: str, layers: int, ways: int, inputs: list[Tensor], lengths: Any, training: bool
 ) -> list[Tensor]:
     x, *states = inputs[: 1 + _states(mode)]
-    results = [
-        x.new_empty(*x.shape[:2], ways * states[0].shape[2]),
-        *(x.new_empty(each.shape) for each in states),
-    ]
-    return results + (
-        [x.new_empty(_workspace_size(mode, layers, ways, inputs), dtype=torch.uint8)] if training else []
-    )
+    results = [x.new_empty(*x.shape[:2], ways * states[0].shape[2])]
+    results += [x.new_empty(state.shape) for state in states]
+    if training:
+        results.append(x.new_empty(_workspace_size(mode, layers, ways, inputs), dtype=torch.uint8))
+    return results
 
 
 def _gradients(mode: str, layers: int, ways: int, inputs: list[Tensor], *more: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in itertools.compress(inputs, more[-1])]
 
 
-for _name, _translate, _shapes in (("rnn", forward, _results), ("rnn_backward", backward, _gradients)):
-    _library.impl(_name, functools.partial(_eagerly, _translate), "CPU")
-    _library.impl(_name, _shapes, "Meta")
+# `inputs` are the sequence, the initial states and the parameters. Training also gives a workspace.
+_SHARED = "str mode, int layers, int ways, Tensor[] inputs, Tensor? lengths"
+define(f"rnn({_SHARED}, bool training) -> Tensor[]", functools.partial(_eagerly, forward), _results)
+define(
+    f"rnn_backward({_SHARED}, Tensor workspace, Tensor[] gradients, bool[] wanted) -> Tensor[]",
+    functools.partial(_eagerly, backward),
+    _gradients,
+)
 
 
 class _Training(torch.autograd.Function):  # type: ignore[misc]
@@ -157,9 +150,8 @@ def stack(
         results = _Training.apply((mode, layers, ways), lengths, *inputs)
     else:
         results = torch.ops.tilework.rnn(mode, layers, ways, inputs, lengths, False)
-    return [
-        x.to(given) if mode == "gru" else x for x in results
-    ]  # PyTorch blends a GRU's state in its own type
+    # PyTorch blends a GRU's state in its own type.
+    return [x.to(given) if mode == "gru" else x for x in results]
 
 
 def _whole(
@@ -181,9 +173,8 @@ def _whole(
 
 def _in_place_of(mode: str) -> tuple[Any, Callable[..., Any]]:
     operator = getattr(torch.ops.aten, mode).input
-    return operator, functools.partial(
-        _whole, mode, operator.py_kernels[torch.DispatchKey.CompositeImplicitAutograd]
-    )
+    unrolled = operator.py_kernels[torch.DispatchKey.CompositeImplicitAutograd]
+    return operator, functools.partial(_whole, mode, unrolled)
 
 
 whole_networks = overriding(dict(map(_in_place_of, PYTORCH_CELLS)))

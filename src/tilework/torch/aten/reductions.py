@@ -45,11 +45,8 @@ def variance(call: Call, x: Node, axes: Axes, correction: float | None, keepdim:
     lost = 1 if correction is None else correction
 
     def formula(x: Expr) -> Expr:
-        return (
-            rows.variance(x) * (rows.LENGTH / expr.apply("max", rows.LENGTH - lost, 0))
-            if lost
-            else rows.variance(x)
-        )
+        biased = rows.variance(x)
+        return biased * (rows.LENGTH / expr.apply("max", rows.LENGTH - lost, 0)) if lost else biased
 
     return _reduce(formula, call, x, axes)
 

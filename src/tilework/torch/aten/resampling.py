@@ -7,13 +7,9 @@ import torch
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
+from tilework.torch.aten.images import RESAMPLINGS
 from tilework.torch.aten.overrides import overriding
 from tilework.torch.tensors import Tensor
-
-_NAMES = (
-    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in "123"),
-    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
-)
 
 
 def _with_sizes(operator: Any, x: Tensor, size: Any, *more: Any) -> Tensor:
@@ -39,9 +35,9 @@ def _adaptive_mean(x: Tensor, size: Any) -> Tensor:
 
 _ADAPTIVE_MEAN = torch.ops.aten.adaptive_avg_pool2d.default
 _EXPANSIONS: dict[Any, Any] = {_ADAPTIVE_MEAN: _adaptive_mean}
-for _packet in (getattr(torch.ops.aten, name) for name in _NAMES):
+for _packet in (getattr(torch.ops.aten, name) for name in RESAMPLINGS):
     _EXPANSIONS |= {_packet.default: None, _packet.vec: functools.partial(_with_sizes, _packet.default)}
-for _backward in (getattr(torch.ops.aten, f"{name}_backward").default for name in _NAMES):
+for _backward in (getattr(torch.ops.aten, f"{name}_backward").default for name in RESAMPLINGS):
     if torch.DispatchKey.Meta not in _backward.py_kernels:
         _backward.py_impl(torch.DispatchKey.Meta)(_gradient_shape)
 

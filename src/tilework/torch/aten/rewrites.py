@@ -4,26 +4,24 @@ from typing import Any
 
 import torch
 
+from tilework.torch.aten.library import define
 from tilework.torch.tensors import Tensor
 
 aten = torch.ops.aten
 
 # The same as ATen's `_grouped_mm`, which runs in any float type but can be traced only in bfloat16.
-_library = torch.library.Library("tilework", "FRAGMENT")
-_library.define("grouped_mm(Tensor x, Tensor weights, Tensor ends) -> Tensor")
-_library.impl("grouped_mm", torch._grouped_mm, "CPU")
-_library.impl("grouped_mm", lambda x, weights, ends: x.new_empty(x.shape[0], weights.shape[2]), "Meta")
+define(
+    "grouped_mm(Tensor x, Tensor weights, Tensor ends) -> Tensor",
+    torch._grouped_mm,
+    lambda x, weights, ends: x.new_empty(x.shape[0], weights.shape[2]),
+)
 
 
 def _grouped_mm(
     x: Tensor, weights: Tensor, offs: Tensor = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
-    if (
-        (x.ndim, weights.ndim) != (2, 3)
-        or offs is None
-        or bias is not None
-        or out_dtype not in (None, x.dtype)
-    ):
+    is_plain = offs is not None and bias is None and out_dtype in (None, x.dtype)
+    if not is_plain or (x.ndim, weights.ndim) != (2, 3):
         return NotImplemented
     return torch.ops.tilework.grouped_mm(x, weights, offs)
 
@@ -40,12 +38,8 @@ def _histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> A
 def _encoder_layer(x: Tensor, width: int, heads: int, *more: Any) -> Tensor:
     """The fast path of `nn.TransformerEncoderLayer`. What its mask holds other than 0 is left out."""
     qkv, out, (is_gelu, norm_first, eps) = more[:2], more[2:4], more[4:7]
-    norms, up, down, (mask, kind) = (
-        (more[7:9], more[9:11]),
-        more[11:13],
-        more[13:15],
-        (*more[15:], None, None)[:2],
-    )
+    norms, up, down = (more[7:9], more[9:11]), more[11:13], more[13:15]
+    mask, kind = (*more[15:], None, None)[:2]
     if mask is not None:
         mask = mask[:, None, None] if kind == 1 else mask
         mask = x.new_zeros(()).expand(mask.shape).masked_fill(mask != 0, -torch.inf)

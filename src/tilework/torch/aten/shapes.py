@@ -64,10 +64,8 @@ def flip(call: Call, x: Node, axes: Sequence[int]) -> Node:
 
 @translates("cat")
 def concat(call: Call, xs: Sequence[Node], axis: int) -> Node:
-    parts = [
-        build.cast(x, call.dtype) for x in xs if x.ndim == len(call.shape)
-    ]  # an empty vector joins anything
-    return build.concat(parts, axis)
+    """An empty vector may join tensors of any rank."""
+    return build.concat([build.cast(x, call.dtype) for x in xs if x.ndim == len(call.shape)], axis)
 
 
 def _update(x: Node, part: Node, axis: int, start: int) -> Node:
