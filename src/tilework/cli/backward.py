@@ -1,19 +1,18 @@
 """Backward passes. Each is posed by its forward problem, which gives its tensors, hint and workspace."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, ClassVar
 
+from tilework import primitives
 from tilework.cli import syntax
+from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.tensor import Array
 from tilework.cli.values import SmallIntegers
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.primitives import PrimitiveDesc
-
-if TYPE_CHECKING:
-    from tilework.cli.contenders.dnnl import Dnnl, Handle
 
 # The directions of an operation without parameters to learn, with a scale and shift, and with weights.
 DataDirection = Annotated[str, syntax.one_of("FWD_D", "FWD_I", "BWD_D")]
@@ -30,16 +29,15 @@ class Backward(Problem):
 
     leading = streamed = "diff_dst"
     forward: Problem
+    suffix: ClassVar[str] = "Backward"  # by which its descriptor's name differs from the forward one's
 
-    def __init__(
-        self, forward: Problem, inputs: Sequence[str], outputs: Sequence[str], **parameters: Any
-    ) -> None:
+    def __init__(self, forward: Problem, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         """`diff_x` has the shape, type and layout of the forward's `x`."""
         if forward.attributes.post_ops or forward.is_quantized:
             raise InvalidArguments("a backward pass takes no post-ops, scales or zero points")
         given, names = forward.tensors, (*inputs, *outputs)
         gradients = {f"diff_{name}": replace(each, values=SmallIntegers()) for name, each in given.items()}
-        self.forward, self.attributes, self.parameters = forward, forward.attributes, parameters
+        self.forward, self.attributes, self.parameters = forward, forward.attributes, {}
         self.arguments = {name: (given | gradients)[name] for name in names}
         self.tensors = {name: given[name] for name in given if name not in forward.outputs} | self.arguments
         self.outputs = tuple(outputs)
@@ -62,16 +60,14 @@ class Backward(Problem):
         return self.primitive_desc().spec.references(arrays)
 
     def primitive_desc(self) -> PrimitiveDesc:
-        descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        attr, hint = self.attributes.for_tilework(self.tensors), self.forward.primitive_desc()
-        return type(self).primitive(**descs, **self.parameters, attr=attr, hint=hint)
+        hint = self.forward.primitive_desc()
+        primitive: Callable[..., PrimitiveDesc] = getattr(primitives, type(hint).__name__ + self.suffix)
+        return primitive(**self.descs, attr=self.attr, hint=hint)
 
     def as_onednn(self, name: str, array: Array) -> Array:
         return self.forward.as_onednn(name.removeprefix("diff_"), array)
 
-    def onednn_backward(
-        self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], hint: "Handle", attr: "Handle"
-    ) -> "Handle":
+    def onednn_backward(self, dnnl: Dnnl, descs: Mapping[str, Handle], hint: Handle, attr: Handle) -> Handle:
         """The primitive descriptor. `hint` is the forward problem's, which must be one for training."""
         raise Unimplemented("no such primitive")
 

@@ -8,6 +8,7 @@ import numpy as np
 from tilework.cli.tensor import Array, Tensor
 from tilework.errors import Unimplemented
 from tilework.jit import CACHE_LINE
+from tilework.runtime.memory import Memory
 
 # Data repeats with this period, which makes gigabytes as cheap as a copy. It is prime, so that no
 # plausible slip in an address lands on the same values.
@@ -27,9 +28,8 @@ class Operand:
         loops = [(axis, counts[axis]) for axis in tensor.order] + blocks
         self.storage = _aligned(tuple(size for _, size in loops), tensor)
         self._by_axis = self.storage.transpose(sorted(range(len(loops)), key=lambda loop: loops[loop][0]))
-        self._nibbles = (
-            _aligned(((self.storage.size + 1) // 2,), tensor).view(np.uint8) if tensor.bits < 8 else None
-        )
+        pairs = (self.storage.size + 1) // 2
+        self._nibbles = _aligned((pairs,), tensor).view(np.uint8) if tensor.bits < 8 else None
 
     def fill(self) -> "Operand":
         """Write the test data, which depends only on the name and the tensor."""
@@ -48,9 +48,8 @@ class Operand:
     def assign(self, values: Array) -> None:
         """Write these by logical index, and zeros as padding."""
         padding = [(0, padded - size) for padded, size in zip(self._padded_shape, values.shape, strict=True)]
-        self._by_axis[...] = (np.pad(values, padding) if self.tensor.blocks else values).reshape(
-            self._by_axis.shape
-        )
+        padded = np.pad(values, padding) if self.tensor.blocks else values
+        self._by_axis[...] = padded.reshape(self._by_axis.shape)
 
     def poison(self) -> "Operand":
         """Set every bit, which is a NaN in each floating type, so that unwritten elements show."""
@@ -61,6 +60,10 @@ class Operand:
     def bytes(self) -> Array:
         """What a library is given. 4-bit elements lie there two to a byte, and in `storage` a byte each."""
         return self.storage.reshape(-1).view(np.uint8) if self._nibbles is None else self._nibbles
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(self.tensor.stored_desc(), self.bytes)
 
     def _read_nibbles(self) -> None:
         if self._nibbles is not None:
@@ -90,6 +93,10 @@ class Operand:
 
 
 Operands = dict[str, Operand]
+
+
+def arrays_of(operands: Operands) -> dict[str, Array]:
+    return {name: operand.array for name, operand in operands.items()}
 
 
 def nibbles(values: Array) -> Array:

@@ -1,22 +1,25 @@
 """What a driver must say about its operation; parsing, data, checking and timing are the same for all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilework.cli.attributes import Attributes
+from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.operand import Operand, Operands
 from tilework.cli.quantization import Parameter
 from tilework.cli.tensor import Array, Tensor
 from tilework.errors import Unimplemented
 from tilework.primitives import PrimitiveDesc
+from tilework.specs.attr import Attr
 from tilework.specs.quantization import Granularity
 
 if TYPE_CHECKING:
     from tilework.cli.contenders.contender import Call
-    from tilework.cli.contenders.dnnl import Dnnl, Handle
     from tilework.cli.contenders.ort import Graph
+
+FLOATS = ("f32", "bf16", "f16")  # that peers have arithmetic for
 
 Arrays = Mapping[str, Array]
 Results = Array | Arrays  # the only output, or all of them by name
@@ -30,8 +33,8 @@ class Problem(ABC):
     """
 
     primitive: ClassVar[Callable[..., PrimitiveDesc]]
-    streamed: ClassVar[str]  # the argument that `--cold` keeps out of the caches
-    leading: ClassVar[str] = "src"  # the input that each call brings, whose type sets the peak rate
+    streamed: str  # the argument that `--cold` keeps out of the caches
+    leading = "src"  # the input that each call brings, whose type sets the peak rate
     outputs: tuple[str, ...] = ("dst",)  # the tensors that it writes
     handles_quantized: ClassVar[bool] = False  # whether `tilework` and `onnx` heed `is_quantized`
     onednn_indices: ClassVar[Mapping[str, int]] = {}  # DNNL_ARG_* of the arguments that only it has
@@ -43,6 +46,14 @@ class Problem(ABC):
         self.attributes = attributes
         self.parameters = parameters
         self.tensors = arguments | attributes.tensors(arguments["dst"]) | attributes.parameters(arguments)
+
+    @property
+    def descs(self) -> dict[str, Any]:
+        return {name: tensor.desc() for name, tensor in self.arguments.items()}
+
+    @property
+    def attr(self) -> Attr:
+        return self.attributes.for_tilework(self.tensors)
 
     @property
     def nbytes(self) -> int:
@@ -92,6 +103,12 @@ class Problem(ABC):
             return {"dst": self.reference_at(arrays, where)}
         return self.primitive_desc().spec.references(arrays)
 
+    def require_one_type(self, *names: str, among: Collection[str] = ()) -> None:
+        """For the peers that do not convert. By default all arguments count, and any type will do."""
+        types = {self.tensors[name].dtype for name in names or self.arguments}
+        if len(types) > 1 or (among and types.isdisjoint(among)):
+            raise Unimplemented(f"no function of {' with '.join(sorted(types))}")
+
     def operands(self) -> Operands:
         """The inputs filled with test data, and room for the results."""
         operands = {name: Operand(name, tensor) for name, tensor in self.tensors.items()}
@@ -103,10 +120,7 @@ class Problem(ABC):
         return found if len(found) > 1 else found[self.outputs[0]]
 
     def primitive_desc(self) -> PrimitiveDesc:
-        descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        return type(self).primitive(
-            **descs, **self.parameters, attr=self.attributes.for_tilework(self.tensors)
-        )
+        return type(self).primitive(**self.descs, **self.parameters, attr=self.attr)
 
     def tilework(self, arrays: Arrays) -> partial[Array]:
         """The call of an array function, post-ops included."""
@@ -120,7 +134,7 @@ class Problem(ABC):
         """In place of `reference`, for a problem that cannot be cut into pieces. False if this one can."""
         return False
 
-    def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
         """The primitive descriptor."""
         raise Unimplemented("no such primitive")
 
@@ -131,7 +145,7 @@ class Problem(ABC):
     def onednn_granularity(self, parameter: Parameter) -> Granularity:
         return parameter.granularity(self.tensors[parameter.argument])
 
-    def onednn_graphs(self, dnnl: "Dnnl", operands: Operands) -> list["Call"]:
+    def onednn_graphs(self, dnnl: Dnnl, operands: Operands) -> list["Call"]:
         """In place of `onednn`, where it has no primitive: each graph that might be the fastest."""
         return []
 

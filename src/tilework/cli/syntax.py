@@ -36,6 +36,10 @@ def dims(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.split("x")))
 
 
+def shapes(text: str) -> list[tuple[int, ...]]:
+    return [*map(dims, text.split(":"))]
+
+
 def sizes(text: str, keys: tuple[str, ...]) -> dict[str, int]:
     """Named sizes in any order, such as `mb2_ic768oc64`."""
     if not re.fullmatch(rf"(?:_?(?:{'|'.join(keys)})[0-9]+)+_?", text):
@@ -84,7 +88,7 @@ def data_type(text: str) -> str:
 
 
 def _three_types(text: str) -> tuple[str, ...]:
-    names = tuple(map(data_type, text.split(":")))
+    names = each(data_type)(text)
     if len(names) not in (1, 3):
         raise InvalidArguments(f"{text!r} is neither one type nor src:weights:dst")
     return names if len(names) == 3 else names * 3

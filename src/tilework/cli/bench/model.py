@@ -38,14 +38,8 @@ def _data(name: str, shape: Sequence[int], dtype: Any, random: np.random.Generat
 
 def _open_sizes(session: Any) -> list[str]:
     shapes = ((each.name, enumerate(each.shape)) for each in session.get_inputs())
-    return [
-        *{
-            n or f"{name}[{axis}]": None
-            for name, shape in shapes
-            for axis, n in shape
-            if not isinstance(n, int)
-        }
-    ]
+    names = (n or f"{name}[{axis}]" for name, shape in shapes for axis, n in shape if not isinstance(n, int))
+    return [*dict.fromkeys(names)]
 
 
 def _feed(session: Any, named: dict[str, int]) -> dict[str, Array]:

@@ -54,9 +54,8 @@ class Report:
 
         for label, result in zip(labels, self.results, strict=True):
             for name, timing in result.timings.items():
-                if isinstance(timing, Failure) and (
-                    timing is result.ours or timing.status != "unimplemented"
-                ):
+                is_ours = timing is result.ours
+                if isinstance(timing, Failure) and (is_ours or timing.status != "unimplemented"):
                     console.print(Text(f"{label}: {name}: {timing.status}: {timing.reason}"), soft_wrap=True)
         if any(result.is_disturbed for result in self.results):
             console.print("[yellow]* Threads had to wait for cores: do not trust these rows, or the mean.")

@@ -16,6 +16,7 @@ from tilework.errors import Unimplemented
 
 # From dnnl_types.h and dnnl_common_types.h; these keep their values throughout version 3.
 FORWARD_TRAINING, FORWARD_INFERENCE, BACKWARD, BACKWARD_DATA = 64, 96, 128, 160
+SRC, DST, WEIGHTS = 1, 17, 33  # DNNL_ARG_*
 _CPU, _IN_ORDER, _ALLOCATE = 1, 1, c_void_p(-1)
 _REFUSALS = (2, 3)  # invalid arguments, unimplemented
 _QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
@@ -40,9 +41,8 @@ def find_library() -> str | None:
     if named := os.environ.get("TILEWORK_ONEDNN"):
         return _first_file([Path(named), *_under(named)])
     prefixes = filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX")))
-    return _first_file(file for prefix in prefixes for file in _under(prefix)) or ctypes.util.find_library(
-        "dnnl"
-    )
+    installed = _first_file(file for prefix in prefixes for file in _under(prefix))
+    return installed or ctypes.util.find_library("dnnl")
 
 
 def _under(prefix: str) -> list[Path]:
@@ -115,6 +115,9 @@ class Dnnl:
     def reorder_desc(self, src: Handle, dst: Handle, attr: Handle | None = None) -> Handle:
         return self.primitive_desc("reorder", src, self.engine, dst, self.engine, attr)
 
+    def reorder(self, descs: tuple[Handle, Handle], src: Handle, dst: Handle) -> None:
+        self.bind(self.reorder_desc(*descs), {SRC: src, DST: dst})()
+
     def implementation(self, pd: Handle) -> str:
         name = c_char_p()
         self.call("primitive_desc_query", pd, _QUERY_IMPLEMENTATION, 0, byref(name))
@@ -146,6 +149,10 @@ class Dnnl:
     def _constants(self, kind: str, values: Iterable[int]) -> dict[str, int]:
         spell = self._function(f"{kind}2str", c_char_p)
         return {spell(value).decode(): value for value in values}
+
+
+def c_handles(handles: Sequence[Handle]) -> "ctypes.Array[c_void_p]":
+    return (c_void_p * len(handles))(*handles)
 
 
 def c_dims(values: Sequence[int]) -> "ctypes.Array[c_int64]":

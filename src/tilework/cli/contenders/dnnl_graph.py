@@ -26,29 +26,20 @@ _OPS = """abs - add avgpool - - batchnormforwardtraining batchnorminference bias
     reduceprod reducesum relu - reorder round sigmoid - softmax - softplus - sqrt - square
     squareddifference staticreshape statictranspose subtract tanh - typecast - hardsigmoid - select pow
     groupnorm genindex greaterequal rmsnorm"""
-_ATTRIBUTES = {  # the first code of each run, and its type
-    (0x1, "f32"): "alpha beta epsilon max min momentum",
-    (0x20, "f32"): "scales",
-    (0x30, "s64"): "axis begin_norm_axis groups",
-    (
-        0x40,
-        "s64",
-    ): "axes dilations - kernel order output_padding pads_begin pads_end shape sizes - strides - zps "
-    "group_shape",
-    (
-        0x60,
-        "bool",
-    ): "exclude_pad keep_dims keep_stats per_channel_broadcast special_zero transpose_a transpose_b "
-    "use_affine",
-    (
-        0x80,
-        "str",
-    ): "auto_broadcast auto_pad coordinate_transformation_mode data_format mode qtype rounding_type "
-    "weights_format accumulation_mode",
-}
+_ATTRIBUTES = (  # in runs: the first code, the type, and the names
+    (0x1, "f32", "alpha beta epsilon max min momentum"),
+    (0x20, "f32", "scales"),
+    (0x30, "s64", "axis begin_norm_axis groups"),
+    (0x40, "s64", "axes dilations - kernel order output_padding pads_begin pads_end"),
+    (0x48, "s64", "shape sizes - strides - zps group_shape"),
+    (0x60, "bool", "exclude_pad keep_dims keep_stats per_channel_broadcast special_zero"),
+    (0x65, "bool", "transpose_a transpose_b use_affine"),
+    (0x80, "str", "auto_broadcast auto_pad coordinate_transformation_mode data_format"),
+    (0x84, "str", "mode qtype rounding_type weights_format accumulation_mode"),
+)
 _CODES = {
     name: (code, suffix)
-    for (first, suffix), names in _ATTRIBUTES.items()
+    for first, suffix, names in _ATTRIBUTES
     for code, name in enumerate(names.split(), first)
 }
 _C_TYPES: dict[str, Any] = {"f32": c_float, "s64": c_int64, "bool": c_uint8}
@@ -114,9 +105,8 @@ class DnnlGraph:
         for name, setting in attributes.items():
             code, suffix = _CODES[name]
             if suffix == "str":
-                data: Any = (
-                    setting.upper().replace("NONE", "None") if name == "auto_pad" else setting
-                ).encode()
+                spelled = setting.upper().replace("NONE", "None") if name == "auto_pad" else setting
+                data: Any = spelled.encode()
             else:
                 items = setting if isinstance(setting, tuple) else (setting,)
                 data = (_C_TYPES[suffix] * len(items))(*items)

@@ -18,10 +18,6 @@ from tilework.errors import Unimplemented
 _BATCH_SECONDS = 2e-3  # long beside the wait for the stream at each end
 
 
-def _stored(operands: Operands, name: str) -> tw.Memory:
-    return tw.Memory(operands[name].tensor.stored_desc(), operands[name].bytes)
-
-
 def gpu_call(problem: Problem, operands: Operands) -> Call:
     """The bound primitive. Checking it copies the outputs up first, since a sum post-op reads them."""
     placed = copy.copy(problem)
@@ -29,18 +25,18 @@ def gpu_call(problem: Problem, operands: Operands) -> Call:
     if problem.direct_call(operands) or not (pd := placed.primitive_desc()).engine.device:
         raise Unimplemented("this runs only on the CPU")
     primitive = pd.create()
-    memories = primitive.make_arguments(**{n: _stored(operands, n) for n in pd.arguments if n in operands})
+    memories = primitive.make_arguments(**{n: operands[n].memory for n in pd.arguments if n in operands})
     run = partial(primitive.bind(**memories), **{problem.leading: memories[problem.leading]})
 
     class Checked(Call):
         def once(self) -> Results:
             for name in problem.outputs:
-                tw.reorder(_stored(operands, name), memories[name])
+                tw.reorder(operands[name].memory, memories[name])
             return super().once()
 
     def read(_: object) -> Results:
         for name in problem.outputs:
-            tw.reorder(memories[name], _stored(operands, name))
+            tw.reorder(memories[name], operands[name].memory)
         return problem.results(operands)
 
     return Checked(run, read, pd.impl_name)

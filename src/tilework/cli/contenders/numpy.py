@@ -6,7 +6,7 @@ import numpy as np
 
 from tilework.cli.contenders.contender import Call, Peer
 from tilework.cli.contenders.unfused import with_post_ops
-from tilework.cli.operand import Operands
+from tilework.cli.operand import Operands, arrays_of
 from tilework.cli.problem import Problem
 from tilework.cli.tensor import Array
 from tilework.errors import Unimplemented
@@ -37,6 +37,6 @@ class NumPy(Peer):
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
         if problem.is_quantized:
             raise Unimplemented("no scales, zero points or 4-bit types")
-        arrays = {name: operand.array for name, operand in operands.items()}
+        arrays = arrays_of(operands)
         run = problem.numpy(arrays)
         yield Call(with_post_ops(run, problem, _POST_OPS, arrays), lambda _: arrays["dst"], run.func.__name__)

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from tilework.cli.backward import Backward
 from tilework.cli.contenders.contender import Call, Peer
-from tilework.cli.contenders.dnnl import Dnnl, Handle, c_dims, find_library
+from tilework.cli.contenders.dnnl import DST, SRC, WEIGHTS, Dnnl, Handle, c_dims, find_library
 from tilework.cli.drivers.streaming import ManySources
 from tilework.cli.operand import Operand, Operands
 from tilework.cli.problem import Problem, Results
 
 # The DNNL_ARG_* constants.
-_SRC, _SRC_1, _DST, _WEIGHTS, _BIAS, _POST_OP = 1, 2, 17, 33, 41, 32768
-_WORKSPACE, _DIFF, _MULTIPLE_SRC = 64, 128, 1024
+_SRC_1, _WORKSPACE, _DIFF, _MULTIPLE_SRC, _POST_OP = 2, 64, 128, 1024, 32768
 _PARAMETERS = {"scales": 4096, "zero_points": 8192}
-_OTHERS = {"src_1": _SRC_1, "src_2": 3, "mean": 49, "variance": 50, "scale": 51, "shift": 52}
+_ARGUMENTS = {"src": SRC, "src_1": _SRC_1, "src_2": 3, "dst": DST, "weights": WEIGHTS, "bias": 41}
+_ARGUMENTS |= {"mean": 49, "variance": 50, "scale": 51, "shift": 52}
 
 
 class OneDnn(Peer):
@@ -38,22 +38,13 @@ class OneDnn(Peer):
         if graphs := problem.onednn_graphs(dnnl, operands):
             yield from graphs
             return
-        stored = {name: self._desc(problem, operand) for name, operand in operands.items()}
         if isinstance(problem, Backward):
-            forward = problem.forward
-            inputs = {name: each for name, each in operands.items() if name in forward.tensors}
-            inputs |= {name: Operand(name, forward.tensors[name]) for name in forward.outputs}
-            asked = self._asked(forward, inputs)
-            hint = forward.onednn(dnnl, asked, self._attr(forward, asked))
+            hint, workspace = self._run_forward(problem.forward, operands)
             asked = self._asked(problem, operands)
             pd = problem.onednn_backward(dnnl, asked, hint, self._attr(problem, asked))
-            workspace = self._workspace(hint)
-            if workspace:
-                dnnl.bind(hint, self._memories(forward, hint, inputs) | workspace)()
             operands = {name: operands[name] for name in problem.arguments}
         else:
-            asked = self._asked(problem, operands)
-            pd = problem.onednn(dnnl, asked, self._attr(problem, asked))
+            pd = self._forward_desc(problem, operands)
             workspace = self._workspace(pd)
         indices, used = _indices(problem), self._memories(problem, pd, operands)
 
@@ -62,13 +53,25 @@ class OneDnn(Peer):
                 raise RuntimeError(f"dnnl_primitive_execute returned {status}")
             for name in problem.outputs:
                 if chosen := self._chosen(problem, pd, operands[name]):
-                    given = dnnl.memory(stored[name], operands[name].bytes.ctypes.data)
-                    dnnl.bind(
-                        dnnl.reorder_desc(chosen, stored[name]), {_SRC: used[indices[name]], _DST: given}
-                    )()
+                    stored = self._desc(problem, operands[name])
+                    given = dnnl.memory(stored, operands[name].bytes.ctypes.data)
+                    dnnl.reorder((chosen, stored), used[indices[name]], given)
             return problem.results(operands)
 
         yield Call(dnnl.bind(pd, used | workspace), read, dnnl.implementation(pd))
+
+    def _forward_desc(self, problem: Problem, operands: Operands) -> Handle:
+        asked = self._asked(problem, operands)
+        return problem.onednn(self._dnnl, asked, self._attr(problem, asked))
+
+    def _run_forward(self, forward: Problem, operands: Operands) -> tuple[Handle, dict[int, Handle]]:
+        """A backward pass's hint, and the workspace that it fills."""
+        inputs = {name: each for name, each in operands.items() if name in forward.tensors}
+        inputs |= {name: Operand(name, forward.tensors[name]) for name in forward.outputs}
+        hint = self._forward_desc(forward, inputs)
+        if workspace := self._workspace(hint):
+            self._dnnl.bind(hint, self._memories(forward, hint, inputs) | workspace)()
+        return hint, workspace
 
     def _asked(self, problem: Problem, operands: Operands) -> dict[str, Handle]:
         return {
@@ -91,7 +94,7 @@ class OneDnn(Peer):
             memories[indices[name]] = given = dnnl.memory(stored, operand.bytes.ctypes.data)
             if chosen := self._chosen(problem, pd, operand):
                 memories[indices[name]] = used = dnnl.memory(chosen)
-                dnnl.bind(dnnl.reorder_desc(stored, chosen), {_SRC: given, _DST: used})()
+                dnnl.reorder((stored, chosen), given, used)
         return memories
 
     def _workspace(self, pd: Handle) -> dict[int, Handle]:
@@ -104,9 +107,8 @@ class OneDnn(Peer):
         if tensor.blocks:
             return self._dnnl.memory_desc(tensor.shape, tensor.dtype, tensor.tag)
         view = problem.as_onednn(operand.name, operand.array)
-        return self._dnnl.memory_desc(
-            view.shape, tensor.dtype, tag or [s // view.itemsize for s in view.strides]
-        )
+        strides = [stride // view.itemsize for stride in view.strides]
+        return self._dnnl.memory_desc(view.shape, tensor.dtype, tag or strides)
 
     def _attr(self, problem: Problem, descs: Mapping[str, Handle]) -> Handle:
         dnnl = self._dnnl
@@ -142,15 +144,13 @@ class OneDnn(Peer):
 
 
 def _indices(problem: Problem) -> dict[str, int]:
-    indices = (
-        {"src": _SRC, "weights": _WEIGHTS, "bias": _BIAS, "dst": _DST} | _OTHERS | {**problem.onednn_indices}
-    )
+    indices = {**_ARGUMENTS, **problem.onednn_indices}
     indices |= {f"diff_{name}": _DIFF + index for name, index in indices.items()}
     indices |= {"diff_scale": 255, "diff_shift": 256}
     if isinstance(problem, ManySources):
         indices |= {name: _MULTIPLE_SRC + index for index, name in enumerate(problem.sources)}
     for position, (op, names) in enumerate(problem.attributes.chain(), start=1):
-        first = _POST_OP * position + (_WEIGHTS if op.name == "prelu" else _SRC_1)
+        first = _POST_OP * position + (WEIGHTS if op.name == "prelu" else _SRC_1)
         indices |= {name: first + offset for offset, name in enumerate(names)}
     for each in problem.attributes.quantization:
         indices[each.name] = _PARAMETERS[each.kind.field] | indices[each.argument]

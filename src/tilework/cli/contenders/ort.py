@@ -10,7 +10,7 @@ import numpy as np
 
 from tilework.cli.contenders.contender import Call, Peer
 from tilework.cli.contenders.unfused import steps
-from tilework.cli.operand import Operands
+from tilework.cli.operand import Operands, arrays_of
 from tilework.cli.problem import Problem
 from tilework.cli.tensor import Array
 from tilework.errors import Unimplemented
@@ -129,7 +129,7 @@ class OnnxRuntime(Peer):
         if models := problem.onnx_models(operands):
             yield from models
             return
-        arrays = {name: operand.array for name, operand in operands.items()}
+        arrays = arrays_of(operands)
         graph = Graph()
         value = problem.onnx(graph, arrays)
         for apply, names in steps(problem, _POST_OPS):

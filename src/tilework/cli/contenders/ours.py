@@ -10,7 +10,7 @@ import numpy as np
 import tilework as tw
 from tilework.cli.backward import Backward
 from tilework.cli.contenders.contender import Call, Library
-from tilework.cli.operand import Operand, Operands
+from tilework.cli.operand import Operand, Operands, arrays_of
 from tilework.cli.problem import Problem, Results
 from tilework.cli.verify import Tolerance
 from tilework.errors import Unimplemented
@@ -31,7 +31,7 @@ class Tilework(Library):
     def calls(self, problem: Problem, operands: Operands) -> Iterator[Call]:
         if self.api == "array" and not _needs_primitive(problem):
             with suppress(Unimplemented):
-                run = problem.tilework({name: operand.array for name, operand in operands.items()})
+                run = problem.tilework(arrays_of(operands))
                 return iter([Call(run, np.asarray, f"tw.{run.func.__name__}")])
         return iter([primitive_call(problem, operands)])
 
@@ -51,8 +51,8 @@ def primitive_call(problem: Problem, operands: Operands) -> Call:
 
     def read(_: object) -> Results:
         for name in problem.outputs:
-            if brought[name].desc != (stored := operands[name].tensor.stored_desc()):
-                tw.reorder(brought[name], out=tw.Memory(stored, operands[name].bytes))
+            if brought[name].desc != operands[name].memory.desc:
+                tw.reorder(brought[name], out=operands[name].memory)
         return problem.results(operands)
 
     return Call(partial(primitive.bind(**memories), **brought), read, pd.impl_name)
@@ -67,10 +67,9 @@ def _memories(pd: PrimitiveDesc, primitive: Primitive, operands: Operands) -> di
 
 def _memory(pd: PrimitiveDesc, primitive: Primitive, operand: Operand) -> tw.Memory:
     """The operand's own storage, unless the primitive has chosen another layout."""
-    stored = operand.tensor.stored_desc()
-    if operand.tensor.tag == "any" and pd.arg_desc(operand.name) != stored:
-        return primitive.make_memory(operand.name, tw.Memory(stored, operand.bytes))
-    return tw.Memory(stored, operand.bytes)
+    if operand.tensor.tag == "any" and pd.arg_desc(operand.name) != operand.memory.desc:
+        return primitive.make_memory(operand.name, operand.memory)
+    return operand.memory
 
 
 def _needs_primitive(problem: Problem) -> bool:

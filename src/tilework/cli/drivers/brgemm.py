@@ -36,7 +36,7 @@ class BatchReduce(Matmul):
     def direct_call(self, operands: Operands) -> Call:
         src, weights, dst = (operands[name].array for name in ("src", "weights", "dst"))
         (m, n), k = dst.shape, len(weights) // self.batch_size
-        attr = self.attributes.for_tilework(self.tensors)
+        attr = self.attr
         if any(how.dtype is not f32 or how.groups for how in attr.scales.values()):
             raise Unimplemented("its scales are f32, and have no groups")
         masks: dict[str, Any] = {_SCALES[name]: how.mask for name, how in attr.scales.items()}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tilework.cli.backward import Backward
 from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, FORWARD_TRAINING, Dnnl, Handle
@@ -52,14 +52,10 @@ class Gradient(Backward):
     onednn_arguments: tuple[str, ...] = "diff_src", "diff_dst"
 
     def __init__(
-        self,
-        forward: Differentiable,
-        inputs: Sequence[str] = (),
-        outputs: Sequence[str] = (),
-        **parameters: Any,
+        self, forward: Differentiable, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
     ) -> None:
         """`inputs` and `outputs` are those besides diff_dst and diff_src."""
-        super().__init__(forward, ["diff_dst", *inputs], ["diff_src", *outputs], **parameters)
+        super().__init__(forward, ["diff_dst", *inputs], ["diff_src", *outputs])
         forward.is_hint = True
 
     @property

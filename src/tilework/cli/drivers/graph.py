@@ -1,7 +1,7 @@
 """A whole graph, from the JSON that oneDNN serialises: `--case=FILE`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -54,6 +54,10 @@ def parse(
 class WholeGraph(Problem):
     """The first output is called dst, and every other tensor by its id."""
 
+    _order: Sequence[Op]
+    _inputs: Sequence[LogicalTensor]
+    _outputs: Sequence[LogicalTensor]
+
     def __init__(self, graph: tw.graph.Graph, shapes: Mapping[Id, tuple[int, ...]]) -> None:
         self._ops, partitions = graph.ops, graph.get_partitions()
         self._obstacle = next((f"{p.ops[0]}: {p.reason}" for p in partitions if p.reason), "")
@@ -62,52 +66,25 @@ class WholeGraph(Problem):
                 self._obstacle = f"{op}: a file does not hold the values of tensor {op.shaper.id!r}"
         if not partitions:
             raise InvalidArguments("the graph has no operations")
-        self._order, self._inputs, self._outputs = (
-            partitions[0].ops,
-            partitions[0].inputs,
-            partitions[0].outputs,
-        )
         if self._obstacle:
-            self._order, self._inputs, self._outputs, self.streamed, self.leading = (), (), (), "dst", "dst"  # type: ignore[misc]
+            self._order, self._inputs, self._outputs, self.streamed, self.leading = (), (), (), "dst", "dst"
             super().__init__({"dst": Tensor((), "f32", "any", "")}, Attributes())
             return
-        if unknown := shapes.keys() - {t.id for t in self._inputs}:
+        whole = partitions[0]
+        if unknown := shapes.keys() - {t.id for t in whole.inputs}:
             raise InvalidArguments(f"--in-shapes: {unknown.pop()} is not among the inputs")
-        self._inputs = tuple(_reshaped(t, shapes.get(t.id) or t.desc.shape) for t in self._inputs)
+        self._order = whole.ops
+        self._inputs = tuple(_reshaped(t, shapes.get(t.id) or t.desc.shape) for t in whole.inputs)
         nodes = self._nodes()
         self._outputs = tuple(
-            _reshaped(t, nodes[t.id].shape) if shapes or not t.is_concrete else t for t in self._outputs
+            _reshaped(t, nodes[t.id].shape) if shapes or not t.is_concrete else t for t in whole.outputs
         )
-        self._names = {t.id: str(t.id) for t in (*self._inputs, *self._outputs)} | {
-            self._outputs[0].id: "dst"
-        }
-        tensors = {self._names[t.id]: _tensor(t, self._values(t)) for t in (*self._inputs, *self._outputs)}
-        super().__init__(tensors, Attributes())
+        ports = *self._inputs, *self._outputs
+        self._names = {t.id: str(t.id) for t in ports} | {self._outputs[0].id: "dst"}
+        super().__init__({self._names[t.id]: _tensor(t, _values(t, self._ops)) for t in ports}, Attributes())
         largest = max(self._inputs, key=lambda t: t.desc.size)
-        self.streamed = self._names[largest.id]  # type: ignore[misc]
-        self.leading = self.streamed if largest.dtype.bits >= 8 and largest.dtype is not boolean else "dst"  # type: ignore[misc]
-
-    def _values(self, tensor: LogicalTensor) -> Values:
-        if tensor.dtype is boolean:
-            return CONDITIONS
-        if not tensor.dtype.is_float:
-            low, high = max(tensor.dtype.limits[0], -128), min(tensor.dtype.limits[1], 255)
-            for (
-                op
-            ) in self._ops:  # codes stand for numbers like the others, which keeps a softmax well-conditioned
-                if op.kind == "Dequantize" and op.inputs[0].id == tensor.id and op.attributes["scales"]:
-                    zero = min(max((op.attributes.get("zps") or [0])[0], low), high)
-                    reach = math.ceil(1 / max(0.001, abs(op.attributes["scales"][0])))
-                    low, high = max(low, zero - reach), min(high, zero + reach)
-            return OneOf(tuple(range(low, high + 1)))
-        roles = {
-            (op.kind, index) for op in self._ops for index, t in enumerate(op.inputs) if t.id == tensor.id
-        }
-        if tensor.desc.size == 1 and roles <= {("Select", 1), ("Select", 2)}:  # what masked scores become
-            return OneOf((-10000 if tensor.dtype.bits < 32 else -math.inf,))
-        if roles & {("DynamicQuantize", 1), ("DynamicDequantize", 1)}:
-            return Uniform(0.03, 0.12)
-        return Uniform(0.5, 2) if tensor.desc.size == 1 or roles & _POSITIVE.items() else Uniform(-1, 1)
+        self.streamed = self._names[largest.id]
+        self.leading = self.streamed if largest.dtype.bits >= 8 and largest.dtype is not boolean else "dst"
 
     def _nodes(self) -> dict[Id, Node]:
         """Each tensor, with nothing fused."""
@@ -133,9 +110,7 @@ class WholeGraph(Problem):
 
     def _argument(self, operands: Operands, tensor: LogicalTensor) -> Any:
         operand = operands[self._names[tensor.id]]
-        return (
-            tw.Memory(operand.tensor.stored_desc(), operand.bytes) if tensor.dtype.bits < 8 else operand.array
-        )
+        return operand.memory if tensor.dtype.bits < 8 else operand.array
 
     def direct_call(self, operands: Operands) -> Call:
         (partition,) = tw.graph.Graph(self._ops).get_partitions()
@@ -145,11 +120,8 @@ class WholeGraph(Problem):
             [self._argument(operands, t) for t in side] for side in (compiled.inputs, compiled.outputs)
         )
         steps = len(compiled.profile(inputs, repeats=1).steps)
-        return Call(
-            partial(compiled.execute, inputs, outputs),
-            lambda _: operands["dst"].array,
-            f"graph, steps: {steps}",
-        )
+        run = partial(compiled.execute, inputs, outputs)
+        return Call(run, lambda _: operands["dst"].array, f"graph, steps: {steps}")
 
     def onednn_graphs(self, dnnl: Dnnl, operands: Operands) -> list[Call]:
         graph, values = DnnlGraph(dnnl), {}
@@ -161,12 +133,8 @@ class WholeGraph(Problem):
         }
         read = {t.id for op in self._order for t in op.inputs}
         for op in (*self._order, *(Op("End", [t]) for t in self._outputs if t.id in read)):
-            graph.op(
-                op.kind,
-                [values[t.id] for t in op.inputs],
-                *(values[t.id] for t in op.outputs),
-                **op.attributes,
-            )
+            inputs, outputs = ([values[t.id] for t in side] for side in (op.inputs, op.outputs))
+            graph.op(op.kind, inputs, *outputs, **op.attributes)
         run, partitions = graph.bind()
         return [Call(run, lambda _: operands["dst"].array, f"graph, partitions: {partitions}")]
 
@@ -179,20 +147,36 @@ class WholeGraph(Problem):
         feeds = {nodes[t.id]: operands[self._names[t.id]].values() for t in self._inputs}
         computed = [node for node in nodes.values() if node not in feeds]
         error = max(_F32_ERROR, *(2 * epsilon(x.dtype.numpy) for x in computed if x.dtype.is_float), 0)
-        if any(
-            op.kind.endswith("Quantize")
-            and nodes[op.outputs[0].id] not in (nodes[t.id] for t in self._outputs)
-            for op in self._order
-        ):
+        results = [nodes[t.id] for t in self._outputs]
+        if any(op.kind.endswith("Quantize") and nodes[op.outputs[0].id] not in results for op in self._order):
             error = max(error, _CODE_ERROR)
         for tensor, output, exact in zip(
-            self._outputs,
-            outputs,
-            reference.evaluate([nodes[t.id] for t in self._outputs], feeds),
-            strict=True,
+            self._outputs, outputs, reference.evaluate(results, feeds), strict=True
         ):
             _compare(tensor, output.values().astype(np.float64), exact.astype(np.float64), error)
         return True
+
+
+def _codes(tensor: LogicalTensor, ops: Sequence[Op]) -> Values:
+    """They stand for numbers like the others, which keeps a softmax well-conditioned."""
+    low, high = max(tensor.dtype.limits[0], -128), min(tensor.dtype.limits[1], 255)
+    for op in ops:
+        if op.kind == "Dequantize" and op.inputs[0].id == tensor.id and op.attributes["scales"]:
+            zero = min(max((op.attributes.get("zps") or [0])[0], low), high)
+            reach = math.ceil(1 / max(0.001, abs(op.attributes["scales"][0])))
+            low, high = max(low, zero - reach), min(high, zero + reach)
+    return OneOf(tuple(range(low, high + 1)))
+
+
+def _values(tensor: LogicalTensor, ops: Sequence[Op]) -> Values:
+    if not tensor.dtype.is_float:
+        return CONDITIONS if tensor.dtype is boolean else _codes(tensor, ops)
+    roles = {(op.kind, index) for op in ops for index, t in enumerate(op.inputs) if t.id == tensor.id}
+    if tensor.desc.size == 1 and roles <= {("Select", 1), ("Select", 2)}:  # what masked scores become
+        return OneOf((-10000 if tensor.dtype.bits < 32 else -math.inf,))
+    if roles & {("DynamicQuantize", 1), ("DynamicDequantize", 1)}:
+        return Uniform(0.03, 0.12)
+    return Uniform(0.5, 2) if tensor.desc.size == 1 or roles & _POSITIVE.items() else Uniform(-1, 1)
 
 
 def _compare(tensor: LogicalTensor, got: Array, exact: Array, error: float) -> None:

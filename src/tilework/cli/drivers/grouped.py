@@ -10,7 +10,7 @@ import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes
 from tilework.cli.operand import Operands
-from tilework.cli.problem import Arrays, Problem
+from tilework.cli.problem import FLOATS, Arrays, Problem
 from tilework.cli.syntax import Tag, ThreeTypes
 from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import SmallIntegers
@@ -59,9 +59,8 @@ class Grouped(Problem):
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
 
+        self.require_one_type("src", "weights", "dst", among=FLOATS)
         src, weights, dst = tensors["src"], tensors["weights"], tensors["dst"]
-        if not (src.dtype == weights.dtype == dst.dtype and src.is_floating_point()):
-            raise Unimplemented("no product of these types")
         sizes = self._sizes.tolist()
         parts = [
             each for each in zip(src.split(sizes), weights, dst.split(sizes), strict=True) if len(each[0])
@@ -78,7 +77,7 @@ class Grouped(Problem):
 
 
 def parse(descriptor: str, *, dt: ThreeTypes = ("f32", "f32", "f32"), wtag: Tag = "any") -> Grouped:
-    shapes = [syntax.dims(part) for part in descriptor.split(":")]
+    shapes = syntax.shapes(descriptor)
     if list(map(len, shapes)) != [2, 3] or shapes[0][1] != shapes[1][1] or not shapes[1][0]:
         raise InvalidArguments("expected MxK:GROUPSxKxN with one group or more, as in 512x1024:8x1024x256")
     (m, k), (groups, _, n) = shapes

@@ -1,7 +1,7 @@
 """benchdnn's way of writing images and windows, such as `mb2ic64_ih56oh28kh3sh2ph1`."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilework.errors import InvalidArguments
 from tilework.specs.window import Slide
@@ -20,6 +20,11 @@ def by_axis(size: Mapping[str, int], fields: str) -> list[dict[str, int]]:
             raise InvalidArguments(f"i{axis} is required beside {next(iter(given))}{axis}")
         axes += [given] if "i" in given else [last | given for last in axes[-1:]]
     return axes
+
+
+def image_shape(size: Mapping[str, int]) -> tuple[int, ...]:
+    """Of the input: `ih7` is 7x7."""
+    return tuple(axis["i"] for axis in by_axis(size, "i"))
 
 
 class Geometry(NamedTuple):
@@ -59,7 +64,7 @@ class Geometry(NamedTuple):
         return cls(inputs, tuple(max(length, 0) for length in outputs), slides)
 
     @property
-    def keywords(self) -> dict[str, tuple[object, ...]]:
+    def keywords(self) -> dict[str, Any]:
         """Stride, padding and dilation as our functions take them."""
         _, stride, dilation, before, after = zip(*self.slides, strict=True)
         padding = before if before == after and min(before) >= 0 else tuple(zip(before, after, strict=True))

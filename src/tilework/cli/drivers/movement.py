@@ -1,7 +1,7 @@
 """`concat` takes the shapes of its sources, `shuffle` and `rope` one shape, `embedding` INDICES:TABLE."""
 
 from collections.abc import Iterator, Mapping
-from ctypes import c_int64, c_void_p
+from ctypes import c_int64
 from functools import partial
 from typing import Annotated, Any
 
@@ -11,17 +11,10 @@ import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes
 from tilework.cli.backward import DataDirection
-from tilework.cli.contenders.dnnl import Dnnl, Handle
+from tilework.cli.contenders.dnnl import Dnnl, Handle, c_handles
 from tilework.cli.contenders.ort import Graph
 from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
-from tilework.cli.drivers.streaming import (
-    AROUND_ZERO,
-    ManySources,
-    Streaming,
-    shapes,
-    sources,
-    tensor,
-)
+from tilework.cli.drivers.streaming import AROUND_ZERO, ManySources, Streaming, shapes, sources, tensor
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Tag, Tags, Type
@@ -47,7 +40,7 @@ class Concat(ManySources):
         return self._call(tw.concat, arrays)
 
     def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        srcs = (c_void_p * len(self.sources))(*map(descs.get, self.sources))
+        srcs = c_handles([descs[name] for name in self.sources])
         return dnnl.primitive_desc(
             "concat", dnnl.engine, descs["dst"], len(srcs), self.parameters["axis"], srcs, attr
         )
@@ -105,10 +98,6 @@ class Shuffle(Differentiable):
         yield self._call(torch.channel_shuffle, tensors)
 
 
-class ShuffleBackward(Gradient):
-    primitive = tw.primitives.ShuffleBackward
-
-
 def parse_shuffle(
     descriptor: str,
     *,
@@ -120,7 +109,7 @@ def parse_shuffle(
 ) -> Problem:
     src = tensor(syntax.dims(descriptor), dt, tag)
     problem = Shuffle({"src": src, "dst": src}, Attributes(), axis=axis, group_size=group)
-    return ShuffleBackward(problem) if dir == "BWD_D" else problem
+    return Gradient(problem) if dir == "BWD_D" else problem
 
 
 class Rotary(Streaming):
@@ -148,11 +137,8 @@ class Rotary(Streaming):
             a, b = x.chunk(2, -1)
             return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
-        yield (
-            partial(as_complex, torch.complex(cos, sin))
-            if self.parameters["interleaved"]
-            else partial(by_halves)
-        )
+        is_interleaved = self.parameters["interleaved"]
+        yield partial(as_complex, torch.complex(cos, sin)) if is_interleaved else partial(by_halves)
 
 
 def parse_rope(descriptor: str, *, pairs: Pairing = "halves", dt: Type = "f32", tag: Tag = "abx") -> Rotary:
@@ -195,7 +181,5 @@ def parse_embedding(descriptor: str, *, dt: Type = "f32") -> Embedding:
         raise InvalidArguments("the table must be a matrix with rows, as in 8x128:30522x768")
     dst = tensor((*shape, table[1]), dt, "abx")
     weights = Tensor(table, dt, "ab", "V" + dst.axes[-1], AROUND_ZERO)
-    return Embedding(
-        {"src": tensor(shape, "s64", "abx", Uniform(0, table[0] - 1)), "weights": weights, "dst": dst},
-        Attributes(),
-    )
+    indices = tensor(shape, "s64", "abx", Uniform(0, table[0] - 1))
+    return Embedding({"src": indices, "weights": weights, "dst": dst}, Attributes())

@@ -1,7 +1,7 @@
 """`eltwise` takes a shape, `binary` and `prelu` two, and `sum` one for all sources."""
 
 from collections.abc import Iterator, Mapping
-from ctypes import c_float, c_void_p
+from ctypes import c_float
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from tilework import expr
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, PostOp, PostOps
 from tilework.cli.backward import DataDirection, JointDirection
-from tilework.cli.contenders.dnnl import Dnnl, Handle
+from tilework.cli.contenders.dnnl import Dnnl, Handle, c_handles
 from tilework.cli.contenders.ort import Graph
 from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
 from tilework.cli.drivers.streaming import (
@@ -39,23 +39,8 @@ EltwiseAlgorithm = Annotated[
 ]
 BinaryAlgorithm = Annotated[str, syntax.one_of_any_case(*expr.BINARY, "select")]
 
-_ONNX_ELTWISE = {
-    "relu": "Relu",
-    "gelu": "Gelu",
-    "sigmoid": "Sigmoid",
-    "tanh": "Tanh",
-    "exp": "Exp",
-    "log": "Log",
-    "erf": "Erf",
-}
-_OPERATORS = {
-    "add": "add",
-    "sub": "subtract",
-    "mul": "multiply",
-    "div": "divide",
-    "max": "maximum",
-    "min": "minimum",
-}
+_ONNX_ELTWISE = {name: name.title() for name in ("relu", "gelu", "sigmoid", "tanh", "exp", "log", "erf")}
+_OPERATORS = {name[:3]: name for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")}
 
 
 class Eltwise(Differentiable):
@@ -94,8 +79,6 @@ class Eltwise(Differentiable):
 
 
 class EltwiseBackward(Gradient):
-    primitive = tw.primitives.EltwiseBackward
-
     def __init__(self, forward: Eltwise) -> None:
         data = "dst" if forward.keeps_dst else "src"
         super().__init__(forward, [data])
@@ -129,13 +112,8 @@ class Binary(Streaming):
     def array_function(self, arrays: Arrays) -> partial[Array]:
         if "src_2" in arrays:
             return partial(tw.where, arrays["src_2"], arrays["src"], arrays["src_1"])
-        return partial(
-            tw.binary,
-            arrays["src"],
-            arrays["src_1"],
-            self.parameters["algorithm"],
-            out_dtype=self.tensors["dst"].dtype,
-        )
+        algorithm, dtype = self.parameters["algorithm"], self.tensors["dst"].dtype
+        return partial(tw.binary, arrays["src"], arrays["src_1"], algorithm, out_dtype=dtype)
 
     def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
         algorithm = dnnl.algorithms[f"binary_{self.parameters['algorithm']}"]
@@ -200,7 +178,6 @@ class Prelu(Differentiable):
 
 
 class PreluBackward(Gradient):
-    primitive = tw.primitives.PreluBackward
     onednn_arguments = "src", "weights", "diff_src", "diff_weights", "diff_dst"
     rounding = 4e-6, 4e-6
 
@@ -228,12 +205,9 @@ class Sum(ManySources):
         return partial(tw.weighted_sum, [arrays[name] for name in self.sources], self.parameters["scales"])
 
     def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        count = len(self.sources)
-        scales, srcs = (
-            (c_float * count)(*self.parameters["scales"]),
-            (c_void_p * count)(*map(descs.get, self.sources)),
-        )
-        return dnnl.primitive_desc("sum", dnnl.engine, descs["dst"], count, scales, srcs, attr)
+        srcs = c_handles([descs[name] for name in self.sources])
+        scales = (c_float * len(srcs))(*self.parameters["scales"])
+        return dnnl.primitive_desc("sum", dnnl.engine, descs["dst"], len(srcs), scales, srcs, attr)
 
 
 def parse_sum(

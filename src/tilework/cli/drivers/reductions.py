@@ -14,12 +14,7 @@ from tilework.cli.backward import DataDirection
 from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.contenders.ort import Graph
 from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
-from tilework.cli.drivers.streaming import (
-    Streaming,
-    shapes,
-    spelled,
-    tensor,
-)
+from tilework.cli.drivers.streaming import Streaming, shapes, spelled, tensor
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Real, Tag, Type
@@ -32,6 +27,7 @@ SoftmaxAlgorithm = Annotated[str, syntax.one_of_any_case("softmax", "logsoftmax"
 ReductionAlgorithm = Annotated[str, syntax.one_of_any_case(*rows.REDUCE)]
 
 _FUNCTIONS = {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}  # in PyTorch and NumPy alike
+_OPERATORS = {name: f"Reduce{name.title()}" for name in _FUNCTIONS}  # in ONNX
 
 
 class Softmax(Differentiable):
@@ -70,7 +66,6 @@ class Softmax(Differentiable):
 
 
 class SoftmaxBackward(Gradient):
-    primitive = tw.primitives.SoftmaxBackward
     onednn_arguments = "diff_src", "diff_dst", "dst"
 
 
@@ -129,12 +124,8 @@ class Reduction(Streaming):
 
     def onnx(self, graph: Graph, arrays: Arrays) -> str:
         self.require_one_type()
-        operator = spelled(
-            {name: f"Reduce{name.title()}" for name in _FUNCTIONS}, self.parameters["algorithm"]
-        )
-        return graph.node(
-            operator, graph.input(arrays["src"]), graph.constant(np.array(self._axes, np.int64))
-        )
+        operator, axes = spelled(_OPERATORS, self.parameters["algorithm"]), np.array(self._axes, np.int64)
+        return graph.node(operator, graph.input(arrays["src"]), graph.constant(axes))
 
     def numpy(self, arrays: Arrays) -> partial[Any]:
         if arrays["src"].itemsize < 4:

@@ -22,10 +22,7 @@ from tilework.errors import Unimplemented
 class Reorder(Problem):
     primitive = tw.primitives.Reorder
     streamed = "src"
-
-    @property
-    def operations(self) -> int:
-        return 0
+    operations = 0
 
     @property
     def grain(self) -> dict[str, int]:
@@ -65,7 +62,7 @@ def parse(
     shape = syntax.dims(descriptor)
     axes, data = row_major(len(shape)), SmallIntegers() if attr_post_ops else Reals()
     arguments = {"src": Tensor(shape, sdt, stag, axes, data), "dst": Tensor(shape, ddt, dtag, axes)}
+    quantization = attr_scales + attr_zero_points
     return Reorder(
-        arguments,
-        Attributes(attr_post_ops, scratchpad=attr_scratchpad, quantization=attr_scales + attr_zero_points),
+        arguments, Attributes(attr_post_ops, scratchpad=attr_scratchpad, quantization=quantization)
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_float, c_int64
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes
 from tilework.cli.backward import Backward
+from tilework.cli.contenders.contender import Call
+from tilework.cli.contenders.dnnl import Dnnl, Handle
 from tilework.cli.drivers import rnn_peers
 from tilework.cli.operand import Operands
 from tilework.cli.problem import Problem
@@ -22,10 +24,6 @@ from tilework.cli.values import Uniform, WholeRange, epsilon
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.primitives import PrimitiveDesc
 from tilework.specs.rnn import DIFFERENTIABLE, DIRECTIONS, GATES, MATRICES, RESULTS
-
-if TYPE_CHECKING:
-    from tilework.cli.contenders.contender import Call
-    from tilework.cli.contenders.dnnl import Dnnl, Handle
 
 _ALGORITHMS = {f"{'vanilla_' * ('lbr' not in name)}{name}": name for name in GATES}
 _ACTIVATIONS = ("relu", "tanh", "logistic", "undef")
@@ -56,6 +54,7 @@ Flags = Annotated[str, syntax.one_of("O", "undef")]
 
 
 class Recurrent(Problem):
+    primitive = tw.primitives.Rnn
     streamed = "weights_iter"
     onednn_indices: ClassVar[Mapping[str, int]] = {
         "src_iter": 2,
@@ -87,23 +86,20 @@ class Recurrent(Problem):
     def grain(self) -> dict[str, int]:
         return self.tensors["dst"].whole(0, 1, 2)
 
-    def _attr(self) -> tw.Attr:
-        return tw.Attr()
-
     def primitive_desc(self) -> PrimitiveDesc:
         """benchdnn's lists serve all cells, and it skips what one cannot mean."""
-        descs: dict[str, Any] = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        if "gru" in self.parameters["algorithm"] and descs["src_iter"].shape != descs["dst_iter"].shape:
+        initial, final = self.tensors["src_iter"], self.tensors["dst_iter"]
+        if "gru" in self.parameters["algorithm"] and initial.shape != final.shape:
             raise Unimplemented("a GRU's state cannot change its size")
-        return tw.primitives.Rnn(**descs, **self.parameters, attr=self._attr())
+        return super().primitive_desc()
 
-    def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
-        return _onednn_desc(self, dnnl, descs, None, attr)
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        return rnn_peers.onednn(self, dnnl, descs, None, attr)
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         yield rnn_peers.pytorch(self, tensors)
 
-    def onnx_models(self, operands: Operands) -> list["Call"]:
+    def onnx_models(self, operands: Operands) -> list[Call]:
         return [rnn_peers.onnx(self, operands)]
 
 
@@ -138,10 +134,8 @@ class QuantizedRecurrent(Recurrent):
         return 1 if self.tensors[name].is_float else 1 / self._STEP
 
     def _scales(self, name: str) -> Array:
-        shape, depth = (
-            self.tensors[f"{name}_scales"].shape,
-            max(self.tensors[n].shape[2] for n in MATRICES[:2]),
-        )
+        shape = self.tensors[f"{name}_scales"].shape
+        depth = max(self.tensors[matrix].shape[2] for matrix in MATRICES[:2])
         scales = (1 + np.arange(math.prod(shape)) % 3) / (256 * math.sqrt(depth))
         return np.array(self._STEP if name == "src" else scales, np.float32).reshape(shape)
 
@@ -152,22 +146,18 @@ class QuantizedRecurrent(Recurrent):
             operands[f"{name}_scales"].array[...] = self._scales(name)
         return operands
 
-    def _attr(self) -> tw.Attr:
+    @property
+    def attr(self) -> tw.Attr:
         scales = {name: tw.Scales(mask) for name, mask in self._masks.items()}
         return tw.Attr(scales=scales, zero_points={"src": tw.ZeroPoints()})
 
-    def onednn(self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], attr: "Handle") -> "Handle":
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
         """Its scales are the reciprocals."""
         dnnl.call("primitive_attr_set_rnn_data_qparams", attr, c_float(1 / self._STEP), c_float(self._ZERO))
         for name in self._masks.keys() & {"weights", "weights_projection"}:
             scales = np.ctypeslib.as_ctypes(1 / self._scales(name).ravel())
-            dnnl.call(
-                f"primitive_attr_set_rnn_{name}_qparams",
-                attr,
-                c_int64(len(scales)),
-                self._masks[name],
-                scales,
-            )
+            count, mask = c_int64(len(scales)), self._masks[name]
+            dnnl.call(f"primitive_attr_set_rnn_{name}_qparams", attr, count, mask, scales)
         return super().onednn(dnnl, descs, attr)
 
 
@@ -192,9 +182,9 @@ class RecurrentBackward(Backward):
             operands[name].array[...] = result
         return operands
 
-    def primitive_desc(self) -> PrimitiveDesc:
-        descs: dict[str, Any] = {n: tensor.desc() for n, tensor in self.arguments.items() if n not in RESULTS}
-        return tw.primitives.RnnBackward(**descs, hint=self.forward.primitive_desc())
+    @property
+    def descs(self) -> dict[str, Any]:
+        return {name: desc for name, desc in super().descs.items() if name not in RESULTS}
 
     @property
     def operations(self) -> int:
@@ -215,46 +205,13 @@ class RecurrentBackward(Backward):
         rows = self.tensors["src"].shape[:2] if name != "diff_attention" else self.tensors["bias"].shape[-1:]
         return 4 * (math.sqrt(math.prod(rows)) if is_sum else 1)
 
-    def onednn_backward(
-        self, dnnl: "Dnnl", descs: Mapping[str, "Handle"], hint: "Handle", attr: "Handle"
-    ) -> "Handle":
+    def onednn_backward(self, dnnl: Dnnl, descs: Mapping[str, Handle], hint: Handle, attr: Handle) -> Handle:
         if not {"diff_src", "diff_weights"} <= {*self.outputs}:
             raise Unimplemented("it computes all the gradients at once")
-        return _onednn_desc(self.forward, dnnl, descs, hint, attr)
+        return rnn_peers.onednn(self.forward, dnnl, descs, hint, attr)
 
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         raise Unimplemented("its gradients have other layouts")
-
-
-def _onednn_desc(
-    problem: Recurrent, dnnl: "Dnnl", descs: Mapping[str, "Handle"], hint: "Handle | None", attr: "Handle"
-) -> "Handle":
-    algorithm, activation = problem.parameters["algorithm"], problem.parameters["activation"]
-    names = ["src", "src_iter", *["attention"] * algorithm.endswith("augru"), "weights", "weights_iter"]
-    names += ["bias", "dst", "dst_iter"]
-    if algorithm == "lstm":
-        names = [
-            *names[:2],
-            "src_iter_c",
-            *names[2:4],
-            "weights_peephole",
-            "weights_projection",
-            *names[4:],
-            "dst_iter_c",
-        ]
-    backward, training, inference, overwrites = 128, 64, 96, 1
-    kind = backward if hint else training if problem.parameters["training"] else inference
-    first = [kind, *[dnnl.algorithms[f"eltwise_{activation}"]] * (algorithm == "rnn")]
-    first.append([*DIRECTIONS].index(problem.parameters["direction"]) + 1)
-    given = [descs.get(prefix + name) for prefix in ("", "diff_")[: 1 + bool(hint)] for name in names]
-    last = [
-        overwrites if hint else 0,
-        *[c_float(0)] * (2 if algorithm == "rnn" else 0),
-        *[hint] * bool(hint),
-        attr,
-    ]
-    function = f"{'vanilla_' * (algorithm == 'rnn')}{algorithm}_{'backward' if hint else 'forward'}"
-    return dnnl.primitive_desc(function, dnnl.engine, *first, *given, *last)
 
 
 def parse(

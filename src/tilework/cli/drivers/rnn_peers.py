@@ -1,19 +1,42 @@
-"""A recurrent problem as PyTorch and ONNX Runtime pose it."""
+"""A recurrent problem as oneDNN, PyTorch and ONNX Runtime pose it."""
 
 from collections.abc import Mapping
+from ctypes import c_float
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tilework.cli.operand import Operands
+from tilework.cli.contenders.contender import Call
+from tilework.cli.contenders.dnnl import BACKWARD, FORWARD_INFERENCE, FORWARD_TRAINING, Dnnl, Handle
+from tilework.cli.contenders.ort import Graph
+from tilework.cli.operand import Operands, arrays_of
 from tilework.cli.problem import Problem
 from tilework.cli.tensor import Array
 from tilework.errors import Unimplemented
 from tilework.specs.rnn import DIRECTIONS, GATES, ONNX_ORDERS, PYTORCH_CELLS
+from tilework.specs.spec import gradients_of
 
-if TYPE_CHECKING:
-    from tilework.cli.contenders.contender import Call
+_OVERWRITES = 1  # oneDNN's flag for gradients that are not added to what was there
+
+
+def onednn(
+    problem: Problem, dnnl: Dnnl, descs: Mapping[str, Handle], hint: Handle | None, attr: Handle
+) -> Handle:
+    """The forward primitive descriptor, or with a `hint` the backward one."""
+    algorithm, activation = problem.parameters["algorithm"], problem.parameters["activation"]
+    is_lstm, is_plain = algorithm == "lstm", algorithm == "rnn"
+    names = ["src", "src_iter", *["src_iter_c"] * is_lstm, *["attention"] * algorithm.endswith("augru")]
+    names += ["weights", "weights_iter", *["weights_peephole", "weights_projection"] * is_lstm]
+    names += ["bias", "dst", "dst_iter", *["dst_iter_c"] * is_lstm]
+    direction = [*DIRECTIONS].index(problem.parameters["direction"]) + 1
+    first = *[dnnl.algorithms[f"eltwise_{activation}"]] * is_plain, direction, *map(descs.get, names)
+    function, constants = "vanilla_" * is_plain + algorithm, [c_float(0)] * 2 * is_plain
+    if hint:
+        last = *map(descs.get, gradients_of(names)), _OVERWRITES, *constants, hint, attr
+        return dnnl.primitive_desc(f"{function}_backward", dnnl.engine, BACKWARD, *first, *last)
+    propagation = FORWARD_TRAINING if problem.parameters["training"] else FORWARD_INFERENCE
+    return dnnl.primitive_desc(f"{function}_forward", dnnl.engine, propagation, *first, 0, *constants, attr)
 
 
 def _parameters(problem: Problem, arrays: Mapping[str, Array], order: str) -> list[Array]:
@@ -41,11 +64,10 @@ def _parameters(problem: Problem, arrays: Mapping[str, Array], order: str) -> li
 def pytorch(problem: Problem, tensors: Mapping[str, Any]) -> partial[Any]:
     import torch
 
-    algorithm, direction, activation = (
-        problem.parameters[n] for n in ("algorithm", "direction", "activation")
-    )
+    algorithm, activation = problem.parameters["algorithm"], problem.parameters["activation"]
+    is_reversed = problem.parameters["direction"] == "right2left"
     mode = {"lstm": "lstm", "lbr_gru": "gru", "rnn": f"rnn_{activation}"}.get(algorithm, "")
-    if mode not in PYTORCH_CELLS or direction == "right2left" or "weights_peephole" in tensors:
+    if mode not in PYTORCH_CELLS or is_reversed or "weights_peephole" in tensors:
         raise Unimplemented("no such module")
     arrays = {name: tensor.float().numpy() for name, tensor in tensors.items()}
     parameters, stack = _parameters(problem, arrays, PYTORCH_CELLS[mode].gates), tensors["weights"].shape[:2]
@@ -68,11 +90,8 @@ def pytorch(problem: Problem, tensors: Mapping[str, Any]) -> partial[Any]:
     return partial(layers)
 
 
-def onnx(problem: Problem, operands: Operands) -> "Call":
-    from tilework.cli.contenders.contender import Call
-    from tilework.cli.contenders.ort import Graph
-
-    algorithm, arrays = problem.parameters["algorithm"], {name: each.array for name, each in operands.items()}
+def onnx(problem: Problem, operands: Operands) -> Call:
+    algorithm, arrays = problem.parameters["algorithm"], arrays_of(operands)
     operator, ways = algorithm.removeprefix("lbr_").upper(), DIRECTIONS[problem.parameters["direction"]]
     if operator not in ONNX_ORDERS or "weights_projection" in arrays or arrays["src"].dtype != np.float32:
         raise Unimplemented("no such operator")
@@ -87,16 +106,11 @@ def onnx(problem: Problem, operands: Operands) -> "Call":
     value = graph.input(arrays["src"])
     for layer in range(len(w)):
         constants = map(graph.constant, (w[layer], r[layer], np.concatenate([b[layer] for b in biases], 1)))
-        inputs = [
-            value,
-            *constants,
-            "",
-            *(graph.input(arrays[n][layer]) for n in ("src_iter", "src_iter_c") if n in arrays),
-        ]
+        states = (graph.input(arrays[name][layer]) for name in ("src_iter", "src_iter_c") if name in arrays)
+        inputs = [value, *constants, "", *states]
         if "weights_peephole" in arrays:
-            inputs.append(
-                graph.constant(arrays["weights_peephole"][layer][:, [0, 2, 1]].reshape(len(ways), -1))
-            )
+            peepholes = arrays["weights_peephole"][layer][:, [0, 2, 1]]
+            inputs.append(graph.constant(peepholes.reshape(len(ways), -1)))
         finals = {f"{name}_{layer}": arrays[name][layer] for name in problem.outputs[1:]}
         value = graph.node_with_outputs(operator, inputs, finals, **attributes)
         value = graph.node("Transpose", value, perm=[0, 2, 1, 3]) if len(ways) == 2 else value

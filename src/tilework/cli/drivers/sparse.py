@@ -13,7 +13,7 @@ import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes
 from tilework.cli.contenders.contender import Call
-from tilework.cli.contenders.dnnl import Dnnl, c_dims
+from tilework.cli.contenders.dnnl import DST, SRC, WEIGHTS, Dnnl, c_dims
 from tilework.cli.operand import Operands
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.syntax import ThreeTypes
@@ -25,8 +25,6 @@ from tilework.specs.sparse import AXES, COMPRESSED
 
 Encoding = Annotated[str, syntax.one_of(*COMPRESSED)]
 Density = Annotated[float, syntax.real]
-
-_SRC, _DST, _WEIGHTS = 1, 17, 33  # DNNL_ARG_*
 
 
 class Sparse(Problem):
@@ -86,8 +84,7 @@ class Sparse(Problem):
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
 
-        if {tensors[name].dtype for name in ("src", "weights", "dst")} != {torch.float32}:
-            raise Unimplemented("no sparse product of these types")
+        self.require_one_type("src", "weights", "dst", among=["f32"])
         indices = self._in_order(tensors)
         make = getattr(torch, f"sparse_{self.matrix.encoding}_tensor")
         given = [torch.stack(indices)] if self.matrix.encoding == "coo" else indices
@@ -106,8 +103,8 @@ class Sparse(Problem):
         src = dnnl.create("memory_desc", function, 2, c_dims(matrix.shape), *values, *[s32] * (1 + is_csr))
         names = "src", *(f"src_{axis}" for axis in (AXES[::-1] if is_csr else AXES))
         handles = (ctypes.c_void_p * 3)(*(operands[name].bytes.ctypes.data for name in names))
-        memories, descs = {_SRC: dnnl.create("memory", "memory_create_v2", src, dnnl.engine, 3, handles)}, []
-        for index, each in ((_WEIGHTS, operands["weights"]), (_DST, operands["dst"])):
+        memories, descs = {SRC: dnnl.create("memory", "memory_create_v2", src, dnnl.engine, 3, handles)}, []
+        for index, each in ((WEIGHTS, operands["weights"]), (DST, operands["dst"])):
             descs.append(dnnl.memory_desc(each.tensor.shape, each.tensor.dtype, "ab"))
             memories[index] = dnnl.memory(descs[-1], each.bytes.ctypes.data)
         pd = dnnl.primitive_desc("matmul", dnnl.engine, src, descs[0], None, descs[1], None)
@@ -121,7 +118,7 @@ def parse(
     encoding: Encoding = "csr",
     density: Density = 0.05,
 ) -> Sparse:
-    shapes = [syntax.dims(part) for part in descriptor.split(":")]
+    shapes = syntax.shapes(descriptor)
     if list(map(len, shapes)) != [2, 2] or shapes[0][1] != shapes[1][0]:
         raise InvalidArguments("expected MxK:KxN, as in 4096x1024:1024x64")
     if not 0 <= density <= 1:

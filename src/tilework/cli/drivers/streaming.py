@@ -28,20 +28,12 @@ class Streaming(Problem):
         call, src, dst = self.array_function(arrays), self.tensors["src"], self.tensors["dst"]
         if dst.order != src.order and len(dst.shape) == len(src.shape):
             return partial(call, out=arrays["dst"])
-        return (
-            call
-            if dst.dtype == src.dtype and src.numpy_type.kind not in "iu"
-            else partial(call, out_dtype=dst.dtype)
-        )
+        keeps_type = dst.dtype == src.dtype and src.numpy_type.kind not in "iu"
+        return call if keeps_type else partial(call, out_dtype=dst.dtype)
 
     def array_function(self, arrays: Arrays) -> partial[Array]:
         """The call that allocates the result, without `out` and `out_dtype`."""
         raise Unimplemented("no array function does this")
-
-    def require_one_type(self, *names: str) -> None:
-        """For the peers that do not convert."""
-        if len({self.tensors[name].dtype for name in names or self.arguments}) > 1:
-            raise Unimplemented("no function on mixed types")
 
 
 class ManySources(Streaming):
@@ -53,9 +45,7 @@ class ManySources(Streaming):
 
     def primitive_desc(self) -> PrimitiveDesc:
         srcs, dst = [self.tensors[name].desc() for name in self.sources], self.tensors["dst"].desc()
-        return type(self).primitive(
-            srcs, dst, **self.parameters, attr=self.attributes.for_tilework(self.tensors)
-        )
+        return type(self).primitive(srcs, dst, **self.parameters, attr=self.attr)
 
 
 def tensor(shape: tuple[int, ...], dtype: str, tag: str, values: Values = AROUND_ZERO) -> Tensor:
@@ -77,7 +67,7 @@ def sources(
 
 def shapes(descriptor: str, counts: range) -> list[tuple[int, ...]]:
     """Shapes of one rank, joined by colons."""
-    found = [syntax.dims(field) for field in descriptor.split(":")]
+    found = syntax.shapes(descriptor)
     if len(found) not in counts or len(set(map(len, found))) > 1:
         number = counts[0] if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
         raise InvalidArguments(f"expected {number} shapes of one rank, joined by colons")

@@ -14,7 +14,7 @@ from tilework.cli.backward import DataDirection
 from tilework.cli.contenders.dnnl import Dnnl, c_dims
 from tilework.cli.contenders.ort import Graph
 from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
-from tilework.cli.drivers.images import Geometry, by_axis, spatial_keys
+from tilework.cli.drivers.images import Geometry, by_axis, image_shape, spatial_keys
 from tilework.cli.drivers.streaming import AROUND_ZERO
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.syntax import Integer, Tag, Type, Types
@@ -74,12 +74,13 @@ class Pooling(_OnImages):
         return 0 if self._is_max else 1e-7, 0
 
     def array_function(self, arrays: Arrays) -> partial[Array]:
-        call = (
-            partial(tw.max_pool)
-            if self._is_max
-            else partial(tw.avg_pool, count_include_pad=self._counts_padding)
+        mean = partial(tw.avg_pool, count_include_pad=self._counts_padding)
+        return partial(
+            tw.max_pool if self._is_max else mean,
+            arrays["src"],
+            self.parameters["kernel"],
+            **self.geometry.keywords,
         )
-        return partial(call, arrays["src"], self.parameters["kernel"], **self.geometry.keywords)
 
     def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
         kernel, stride, dilation, before, after = zip(*self.geometry.slides, strict=True)
@@ -92,10 +93,8 @@ class Pooling(_OnImages):
         self.require_one_type()
         src, (kernel, stride, dilation, before, _) = tensors["src"], zip(*self.geometry.slides, strict=True)
         for slide, size, outputs in zip(self.geometry.slides, src.shape[2:], self.image, strict=True):
-            if (
-                not 0 <= 2 * slide.before <= slide.kernel
-                or slide._replace(after=slide.before).output_size(size) != outputs
-            ):
+            even = slide._replace(after=slide.before)
+            if not 0 <= 2 * slide.before <= slide.kernel or even.output_size(size) != outputs:
                 raise Unimplemented("no such padding")
         if not src.dtype.is_floating_point or (max(dilation) > 1 and not self._is_max):
             raise Unimplemented("no function for this type and dilation")
@@ -119,10 +118,6 @@ class Pooling(_OnImages):
         )
 
 
-class PoolingBackward(Gradient):
-    primitive = tw.primitives.PoolingBackward
-
-
 def parse_pool(
     descriptor: str,
     *,
@@ -142,7 +137,7 @@ def parse_pool(
     )
     problem.geometry = geometry
     problem.parameters["training"] = dir != "FWD_I" and "max" in alg
-    return PoolingBackward(problem) if dir == "BWD_D" else problem
+    return Gradient(problem) if dir == "BWD_D" else problem
 
 
 class Resampling(_OnImages):
@@ -182,10 +177,6 @@ class Resampling(_OnImages):
         return graph.node("Resize", graph.input(arrays["src"]), "", "", sizes, **rules)
 
 
-class ResamplingBackward(Gradient):
-    primitive = tw.primitives.ResamplingBackward
-
-
 def parse_resampling(
     descriptor: str,
     *,
@@ -205,7 +196,7 @@ def parse_resampling(
     problem = Resampling(
         _images(size, mb, sizes, (sdt, ddt or sdt), tag), Attributes(attr_post_ops), algorithm=alg
     )
-    return ResamplingBackward(problem) if dir == "BWD_D" else problem
+    return Gradient(problem) if dir == "BWD_D" else problem
 
 
 class Lrn(_OnImages):
@@ -253,7 +244,6 @@ class Lrn(_OnImages):
 
 
 class LrnBackward(Gradient):
-    primitive = tw.primitives.LrnBackward
     onednn_arguments = "diff_src", "diff_dst", "src"
 
 
@@ -270,15 +260,9 @@ def parse_lrn(
     for name in numbers:
         descriptor, numbers[name] = syntax.take_real(descriptor, name, numbers[name])
     size = syntax.sizes(descriptor, ("mb", "ic", "ls", *spatial_keys("i")))
-    image = tuple(axis["i"] for axis in by_axis(size, "i"))
+    image = image_shape(size)
     algorithm = "within_channel" if alg == "within" else "across_channels"
     arguments = _images(size, mb, (image, image), (dt,), tag)
-    problem = Lrn(
-        arguments,
-        Attributes(()),
-        size=size.get("ls", 5),
-        **numbers,
-        algorithm=algorithm,
-        training=dir != "FWD_I",
-    )
+    parameters = {"size": size.get("ls", 5), **numbers, "algorithm": algorithm, "training": dir != "FWD_I"}
+    problem = Lrn(arguments, Attributes(), **parameters)
     return LrnBackward(problem, ["src"]) if dir == "BWD_D" else problem

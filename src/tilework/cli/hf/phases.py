@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tilework.cli.bench.race import Timing, Timings
+from tilework.cli.bench.race import Timing
 from tilework.cli.bench.result import Result
 from tilework.cli.bench.worker import Turn
 from tilework.cli.contenders.limits import Arithmetic, Traffic
@@ -23,21 +23,19 @@ def by_phase(result: Result) -> Iterator[Result]:
         yield result
         return
     for phase, part in whole.phases().items():
-        scales = {
+        shares = {
             Arithmetic.name: part.operations / whole.operations,
             Traffic.name: part.nbytes / whole.nbytes,
         }
-        timings: Timings = {}
-        for name, timing in result.timings.items():
-            if isinstance(timing, Timing):
-                turns = [
-                    Turn(
-                        turn.seconds * scales[name] if name in scales else _SECONDS[phase](turn), turn.waiting
-                    )
-                    for turn in timing.turns
-                ]
-                timing = timing._replace(turns=turns)
-            timings[name] = timing
+        timings = {name: _part(timing, phase, shares.get(name)) for name, timing in result.timings.items()}
         yield Result(
             replace(case, descriptor=f"{case.descriptor} {phase}", name=phase, problem=part), timings
         )
+
+
+def _part(timing: Timing | Failure, phase: str, share: float | None) -> Timing | Failure:
+    """A limit has no phases, and gets the phase's `share` of the work."""
+    if isinstance(timing, Failure):
+        return timing
+    seconds = _SECONDS[phase] if share is None else lambda turn: turn.seconds * share
+    return timing._replace(turns=[Turn(seconds(turn), turn.waiting) for turn in timing.turns])

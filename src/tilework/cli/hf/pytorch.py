@@ -47,10 +47,8 @@ class Eager(ModelPeer):
         laps: list[float] = []
         if isinstance(problem, Generation):
             generate = partial(model.generate, **feed, max_new_tokens=problem.new)
-            results, run = (
-                [_forced_logits(generate, problem.tokens)],
-                partial(_FirstToken(laps).run, generate),
-            )
+            results = [_forced_logits(generate, problem.tokens)]
+            run = partial(_FirstToken(laps).run, generate)
         else:
             results, run = outputs(model(**feed)), partial(model, **feed)
         error = problem.verify([result.float().numpy() for result in results])
