@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -21,6 +22,17 @@ def private_kernel_cache(tmp_path_factory):
     )
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """A full collection takes 0.4 s once PyTorch and transformers are loaded, unless they are frozen."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton would report its frozen objects as leaks
+
+
 def _capped(request):
     before = jit.current_target()
     tw.set_max_isa(request.param.name)
@@ -33,6 +45,18 @@ _FLOAT_TARGETS = [
     for t in jit.host_targets()
     if not t.name.endswith(("_vnni", "_dot", "_i8mm")) or t is jit.host_targets()[-1]
 ]
+
+
+def _repeats_another(item):
+    """In f32 and f16, a target runs the same kernels as a better one of its width."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    target, dtype = parameters.get("target"), parameters.get("dtype")
+    has_successor = target in _FLOAT_TARGETS[1:-1] and target.lanes == _FLOAT_TARGETS[-1].lanes
+    return has_successor and isinstance(dtype, np.dtype) and dtype in (np.float32, np.float16)
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _repeats_another(item)]
 
 
 @pytest.fixture(params=_FLOAT_TARGETS, ids=lambda target: target.name)

@@ -57,3 +57,12 @@ def assert_close(found, expected, tolerance=1e-5):
         finite = b.isfinite() if b.is_floating_point() else torch.zeros_like(b, dtype=torch.bool)
         torch.testing.assert_close(a[~finite], b[~finite], rtol=0, atol=0, equal_nan=True)
         assert (a[finite].double() - b[finite].double()).norm() <= tolerance * b[finite].double().norm()
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)

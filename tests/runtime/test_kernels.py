@@ -13,6 +13,7 @@ from tilework import jit
 from tilework.runtime import allocator, disk_cache, gate, kernels, steps, threads
 
 _SYMBOL_TABLE = 2
+reads_elf = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
 
 
 def undefined_symbols(code):
@@ -25,7 +26,7 @@ def undefined_symbols(code):
     return [names[name : names.index(0, name)].decode() for name, section in symbols if name and not section]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
+@reads_elf
 def test_no_kernel_needs_an_outside_symbol(target, rng):
     """LLVM turns what a target lacks into calls of a C library that may be absent, and those would crash."""
     for dtype, layout in itertools.product(FLOATS, ("dense", "transposed", "spaced")):
@@ -36,9 +37,13 @@ def test_no_kernel_needs_an_outside_symbol(target, rng):
     objects = [path.read_bytes() for path in disk_cache.directory().glob("[0-9a-f]" * 8 + "*")]
     assert len(objects) > 20
     objects = [code[code.index(b"\x7fELF") :] for code in objects]
-    services = allocator.service, threads.service, gate._native.service
-    objects += [jit.machine_code(kernels.trace(service, jit.GENERIC)) for service in services]
     assert {name for code in objects for name in undefined_symbols(code)} == set()
+
+
+@reads_elf
+def test_nor_does_the_runtime():
+    for service in (allocator.service, threads.service, gate._native.service):
+        assert not undefined_symbols(jit.machine_code(kernels.trace(service, jit.GENERIC)))
 
 
 def test_sizes_are_not_compiled_in(rng):

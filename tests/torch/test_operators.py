@@ -2,20 +2,11 @@
 
 import pytest
 import torch
-from tiny import assert_close
+from tiny import Calls, assert_close
 from torch import nn
 from torch.nn import functional as F
 
 from tilework.torch import optimize, report
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def assigned(x, i):

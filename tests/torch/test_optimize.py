@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny
 import torch
-from tiny import assert_close
+from tiny import Calls, assert_close
 from torch import nn
 
 import tilework as tw
@@ -192,15 +192,6 @@ def test_data_that_is_assigned_is_a_new_snapshot():
     fast[3].weight.data = model[3].weight.data = torch.randn(8, 96)
     assert_close([fast(x), fast[3].weight + 0], [model(x), model[3].weight])
     assert_close(fast.bfloat16().state_dict(), model.bfloat16().state_dict(), 0)
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def test_a_setting_of_a_pipeline_s_stage_is_followed():
