@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from ops.samples import BF16, FLOATS, assert_exact, integers, wide
 from runtime.fresh import run_python
 
 import tilework as tw
+from tilework.runtime import allocator
 
 
 @pytest.fixture
@@ -200,3 +202,30 @@ def test_torch_imported_after_the_first_call_lends_its_threads_until_a_fork(tmp_
         kept_until_exit = tw.matmul(a, b)
     """
     run_python(tmp_path, script, TILEWORK_NUM_THREADS="2")
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer's signal")
+@pytest.mark.parametrize("work", ["into a tensor", "freeing blocks"])
+def test_ctrl_c_is_never_dropped(torch, work):
+    a, out, raised = torch.ones(256, 256), torch.empty(256, 256), []
+    call = {
+        "into a tensor": lambda: tw.matmul(a, a, out=out),
+        "freeing blocks": lambda: allocator.Block(100),
+    }[work]
+
+    def interrupt(*_):
+        raised.append(True)
+        raise KeyboardInterrupt
+
+    call()
+    gc.collect()  # other libraries' finalisers would drop it
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for _ in range(30):
+            raised.clear()
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.001)
+                while not raised:
+                    call()
+    finally:
+        signal.signal(signal.SIGALRM, previous)

@@ -16,7 +16,7 @@ from tilework import jit
 from tilework.errors import OutOfMemory
 from tilework.jit import IntField, Pointer, PointerField, Value, Words, loop, when
 from tilework.layout import s64
-from tilework.runtime import system
+from tilework.runtime import abi, system
 from tilework.runtime.service import Service
 
 HEADER = 128  # bytes before a block's data: room for a DLPack tensor, then what `malloc` gave, then the size
@@ -38,6 +38,7 @@ class _Pool(jit.Record):
     malloc = PointerField()
     madvise = PointerField()
     free = PointerField()
+    PyCapsule_GetPointer = PointerField()
 
 
 def _class_of(pool: _Pool, nbytes: Value) -> tuple[Value, Pointer]:
@@ -120,11 +121,16 @@ def _trace(symbol: str, pool: _Pool) -> None:
                     jit.return_(0)
         _free(pool, block)
 
+    @jit.function("release_capsule", Pointer)
+    def release_capsule(capsule: Pointer) -> None:
+        jit.call(give_back, jit.call_for_pointer(pool.PyCapsule_GetPointer, capsule, jit.NULL))
+
 
 def _initial() -> dict[str, int]:
     advice = getattr(mmap, "MADV_HUGEPAGE", 0)
     names = ("malloc", "free", "madvise") if advice else ("malloc", "free")
-    return {"huge_pages": advice, **system.functions(system.c_library, *names)}
+    python = system.functions(ctypes.pythonapi, "PyCapsule_GetPointer")
+    return {"huge_pages": advice, **system.functions(system.c_library, *names), **python}
 
 
 service = Service("allocator", _Pool, _trace, _initial)
@@ -144,19 +150,15 @@ class Block:
     """Owns a block for as long as an array is over it."""
 
     def __init__(self, nbytes: int) -> None:
-        self._give_back, self.nbytes = _function("give_back"), nbytes
-        self._start = _function("")(nbytes) if nbytes <= _LARGEST else 0
-        if not self._start:
+        if nbytes > _LARGEST or not (start := _function("")(nbytes)):
             raise OutOfMemory(f"cannot allocate {nbytes:,} bytes")
-        self.address = self._start + HEADER
+        # Not `__del__`: Python drops a KeyboardInterrupt that it raises in one.
+        self._owner = abi.new_capsule(start, None, service.address("release_capsule"))
+        self.address, self.nbytes = start + HEADER, nbytes
 
     @property
     def __array_interface__(self) -> dict[str, object]:
         return {"version": 3, "data": (self.address, False), "shape": (self.nbytes,), "typestr": "|u1"}
-
-    def __del__(self) -> None:
-        if getattr(self, "_start", 0):
-            self._give_back(self._start)
 
 
 def allocate(nbytes: int) -> NDArray[np.uint8]:

@@ -298,6 +298,7 @@ class _Native:
             "PyArray_SetBaseObject": abi.pointer_in(numpy_api, None, 282),
             "take": allocator.service.address(),
             "give_back": allocator.service.address("give_back"),
+            "release_capsule": allocator.service.address("release_capsule"),
             "for_each": threads.service.address(),
             "thread_count": threads.service.field_address("size"),
             **_immortal(

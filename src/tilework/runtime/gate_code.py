@@ -13,7 +13,7 @@ from tilework import jit
 from tilework.jit import Pointer, Value, Var, call, call_for_pointer, loop, when
 from tilework.layout import s64
 from tilework.runtime import abi, allocator, steps
-from tilework.runtime.gate_reading import Reading, is_false, is_tensor, read_arguments, same, slots
+from tilework.runtime.gate_reading import Reading, is_tensor, read_arguments, same, slots
 from tilework.runtime.gate_records import (
     ARENA_SLOT,
     ARGUMENT,
@@ -97,8 +97,19 @@ def _run(links: Links, entry: Pointer, recipe: Recipe, buffers: Pointer, run_tab
     return (status.value == steps.DONE).cast(s64)
 
 
-def _new_array(links: Links, recipe: Pointer, new: New, block: Pointer, release: Pointer) -> Pointer:
-    owner = call_for_pointer(links.PyCapsule_New, block, jit.NULL, release)
+def _tell_autograd(links: Links, recipe: Recipe, reading: Reading) -> None:
+    """Which tensors will change: beforehand, as a run may end halfway. Returns null if Python raises."""
+    for index in loop(recipe.written_count):
+        output = reading.objects.word(recipe.pointer.word(recipe.written + index).load())
+        with when(is_tensor(links, abi.PyObject(output.load_pointer()).type)):
+            result = call_for_pointer(links.PyObject_Vectorcall, links.increment_version, output, 1, jit.NULL)
+            with when(result.is_null):
+                jit.return_(jit.NULL)
+            call(links.Py_DecRef, result)
+
+
+def _new_array(links: Links, recipe: Pointer, new: New, block: Pointer) -> Pointer:
+    owner = call_for_pointer(links.PyCapsule_New, block, jit.NULL, links.release_capsule)
     call(links.Py_IncRef, new.numpy_dtype)
     geometry = new.ndim, recipe.word(new.shape), recipe.word(new.strides)
     array = call_for_pointer(
@@ -128,10 +139,6 @@ def _new_tensor(links: Links, recipe: Pointer, new: New, block: Pointer) -> Poin
 
 
 def trace(symbol: str, links: Links) -> None:
-    @jit.function("release_capsule", Pointer)
-    def release_capsule(capsule: Pointer) -> None:
-        call(links.give_back, call_for_pointer(links.PyCapsule_GetPointer, capsule, jit.NULL))
-
     @jit.function("run_table", Pointer, Pointer, Pointer)
     def run_table(table: Pointer, buffers: Pointer, frame: Pointer) -> Value:
         return steps.run_table(table, buffers, steps.Frame(frame), links.take, links.give_back)
@@ -153,11 +160,12 @@ def trace(symbol: str, links: Links) -> None:
             jit.return_(jit.NULL)
         with when(new.numpy_dtype.is_null):
             jit.return_(_new_tensor(links, recipe, new, block))
-        return _new_array(links, recipe, new, block, release_capsule)
+        return _new_array(links, recipe, new, block)
 
     @jit.function("follow_recipe", Pointer, Pointer, returns=Pointer)
     def follow(entry: Pointer, place: Pointer) -> Pointer:
         recipe, reading, made = Recipe(abi.NdArray(entry).data), Reading(place), Var(jit.NULL)
+        _tell_autograd(links, recipe, reading)
         with when(recipe.result == NEW):
             made.value = call_for_pointer(allocate, entry, 0, reading.buffers)
         with when(recipe.result == NEW_TUPLE):
@@ -173,13 +181,6 @@ def trace(symbol: str, links: Links) -> None:
         with when(call(run, entry, reading.buffers) == 0):
             call(links.Py_DecRef, made.value)
             jit.return_(jit.NULL)
-        for index in loop(recipe.written_count):
-            output = reading.objects.word(recipe.pointer.word(recipe.written + index).load())
-            with when(is_tensor(links, abi.PyObject(output.load_pointer()).type)):  # autograd must know
-                is_false(
-                    links,
-                    call_for_pointer(links.PyObject_Vectorcall, links.increment_version, output, 1, jit.NULL),
-                )
         with when(recipe.result >= NEW):
             jit.return_(made.value)
         result = (

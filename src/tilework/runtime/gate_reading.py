@@ -49,7 +49,7 @@ class _Signature:
             self.add(shape.word(axis).load(), strides.word(axis).load())
 
 
-def is_false(links: Links, result: Pointer) -> Value:
+def _is_false(links: Links, result: Pointer) -> Value:
     """Consumes what a call into Python returned. A failure counts as true."""
     with when(result.is_null):
         call(links.PyErr_Clear)
@@ -96,12 +96,12 @@ def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointe
     """The tensor's address. One that Python must refuse gets a signature that no recipe has."""
     view, data = abi.DLTensor(jit.stack(abi.DLTensor.nbytes)), Var(jit.NULL)
     detached = Var(
-        is_false(links, call_for_pointer(links.PyObject_GetAttr, tensor, links.requires_grad_name))
+        _is_false(links, call_for_pointer(links.PyObject_GetAttr, tensor, links.requires_grad_name))
     )
     with when(~detached.value):
         grad_mode = call_for_pointer(links.PyObject_Vectorcall, links.is_grad_enabled, jit.NULL, 0, jit.NULL)
-        detached.value = is_false(links, grad_mode)
-    with when(is_false(links, _method(links, tensor, links.is_neg_name)) & detached.value):
+        detached.value = _is_false(links, grad_mode)
+    with when(_is_false(links, _method(links, tensor, links.is_neg_name)) & detached.value):
         with when(call(links.tensor_to_dlpack, tensor, view.pointer, returns=s32) == 0):
             is_stored = _is_stored(links, tensor, view).cast(s64)
             signature.add(view.device, view.dtype.cast(s64) << 32 | view.ndim.cast(s64) << 1 | is_stored)
