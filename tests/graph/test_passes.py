@@ -156,6 +156,23 @@ def test_a_comparison_sees_the_rounding_of_a_cast():
     np.testing.assert_array_equal(found, [[True, False, True], [False, True, False]])
 
 
+def test_a_cast_that_is_read_as_a_wider_type_rounds():
+    x = random(4, 16)
+    (found,) = Model(lambda x: g.apply(lambda a, b: a - b, x, g.cast(x, bf16)), x.shape).function([x])
+    np.testing.assert_array_equal(found, x - x.astype(bf16.numpy).astype(np.float32))
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_attention_keeps_a_rounding_of_its_scores(heads):
+    def function(q, k):
+        scores = g.cast(g.cast(g.matmul(q, g.transpose(k)), bf16), f32)
+        return g.matmul(g.softmax(scores, -1), k)
+
+    q, k = np.ones((heads, 1, 1), np.float32), np.float32([[[256], [256.5]]] * heads)  # equal in bf16
+    (found,) = Model(function, q.shape, k.shape).function([q, k])
+    assert (found == 256.25).all()
+
+
 def test_wide_integers_between_booleans_stay_wide():
     def function(x):
         return g.apply(lambda x: x * x > 5, g.apply(lambda x: x * 2**20, g.cast(x, s64)), dtype=boolean)

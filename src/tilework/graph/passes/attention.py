@@ -16,7 +16,7 @@ from tilework.graph.ops.items import PerItem
 from tilework.graph.ops.products import Attention
 from tilework.graph.ops.views import Reshape
 from tilework.graph.passes import scores
-from tilework.graph.passes.parts import FLOATS, computed
+from tilework.graph.passes.parts import FLOATS, computed, widened
 from tilework.graph.passes.sandwiches import Sandwich, replace_sandwiches
 from tilework.layout import bf16, boolean, f32, f64, sizes
 from tilework.specs.attention import LARGEST, MAX_DEPTH
@@ -82,6 +82,8 @@ def _in_heads(s: Sandwich, extras: dict[str, Node]) -> dict[str, Node]:
 def _fused(s: Sandwich) -> Node | None:
     is_plain = all(node.dtype in FLOATS for node in s.steps) and all(x.dtype is not f64 for x in s.sides)
     if not is_plain or max(s.key.shape[-1], s.value.shape[-1]) > MAX_DEPTH:
+        return None
+    if not s.steps.keys().isdisjoint(widened(s.steps)):  # the kernel would not round there
         return None
     operands = [s.query, *s.sides]  # the first stands in for the product, which no extra reads
     leaves = [*map(expr.operand, range(len(operands)))]

@@ -11,7 +11,7 @@ from tilework.expr import Expr
 from tilework.graph.nodes import Graph, Node, Shape
 from tilework.graph.ops.formula import Formula, operands
 from tilework.graph.ops.quantized import Quantized
-from tilework.graph.passes.parts import FLOATS, TRUTHS, is_float_cast
+from tilework.graph.passes.parts import FLOATS, TRUTHS, is_rounding, widened
 from tilework.layout import boolean, f64, s8, s64, sizes, u8
 
 _MOST_OPERANDS = 12  # each takes an address register
@@ -93,14 +93,13 @@ class _Group:
         values: dict[Node, Expr] = dict(zip(old_inputs, leaves, strict=True))
         formulas = [node.op.formula for node in self.members if isinstance(node.op, Formula)]
         jumps = any(part.op in _JUMPS for formula in formulas for part in expr.walk(formula))
-        cast_back = {node.inputs[0] for node in self.members if is_float_cast(node)}
-        shown = set(self.members) - {self.leader} if jumps else cast_back  # a cast's rounding must stay
+        shown = set(self.members) - {self.leader} if jumps else {*widened(self.members)}
         for node in reversed(self.members):
             assert isinstance(node.op, Formula)
             values[node] = expr.substitute(node.op.formula, [values[x] for x in node.inputs])
             if node.dtype is boolean and node is not self.leader:
                 values[node] = _truth(values[node])
-            elif node in shown and is_float_cast(node) and node.dtype.bits == 16:
+            elif node in shown and is_rounding(node):
                 values[node] = expr.cast(values[node], node.dtype)
             elif node.dtype in _CODES and node is not self.leader:
                 values[node] = expr.cast(expr.apply("round", values[node]), node.dtype)

@@ -1,13 +1,13 @@
 """Takes formulas apart, so that a pattern is found however a front end has grouped its steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tilework import expr
 from tilework.expr import Expr
 from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.graph.ops.formula import IDENTITY, Formula
-from tilework.graph.ops.views import Expand
+from tilework.graph.ops.views import Expand, beneath_rearrangements
 from tilework.layout import DataType, bf16, boolean, f16, f32, f64, s32, s64
 
 FLOATS = (f32, bf16, f16)
@@ -52,3 +52,14 @@ def unexpanded(x: Node) -> Node:
 def is_float_cast(node: Node) -> bool:
     is_copy = isinstance(node.op, Formula) and node.op.formula is IDENTITY and len(node.inputs) == 1
     return is_copy and node.dtype in FLOATS and node.inputs[0].dtype in FLOATS
+
+
+def is_rounding(node: Node) -> bool:
+    """Whether it casts floats to 16 bits."""
+    return is_float_cast(node) and node.dtype.bits == 16
+
+
+def widened(readers: Iterable[Node]) -> list[Node]:
+    """The casts to 16 bits that are read back into another float type: the rounding is their purpose."""
+    sources = ((beneath_rearrangements(x), node.dtype) for node in readers for x in node.inputs)
+    return [x for x, dtype in sources if is_rounding(x) and dtype in FLOATS and dtype is not x.dtype]
