@@ -10,7 +10,7 @@ from onnx_models import check, encoder, matrix, model, onnxruntime, tokens
 from typer.testing import CliRunner
 
 from tilework.cli import app
-from tilework.errors import InvalidArguments, Unimplemented
+from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.onnx import InferenceSession
 
 X = {"x": random(2, 70)}
@@ -111,6 +111,23 @@ def test_an_index_out_of_range_raises_and_leaves_the_session_usable(index):
 def test_a_malformed_model_is_explained(line, message):
     with pytest.raises(InvalidArguments, match=message):
         InferenceSession(one_node(line, i=np.int64([70]))).run(None, X)
+
+
+@pytest.mark.parametrize(
+    ("line", "error", "message"),
+    [
+        ("y = ConstantOfShape(huge)", OutOfMemory, "InferenceSession.run: cannot allocate"),
+        ("y = Tile(x, huge)", OutOfMemory, "InferenceSession.run: cannot allocate"),
+        ("t = Tile(square, huge)  y = ReduceMax(t)", OutOfMemory, "InferenceSession.run: .* allocate"),
+        ("t = Expand(long, long)  y = Reshape(x, t)", InvalidArguments, "expected a few numbers"),
+        ("t = Expand(long, long)  s = SplitToSequence(t)  y = SequenceLength(s)", Unimplemented, "the limit"),
+        ("y, z = Split<num_outputs=1000000000000>(x)", InvalidArguments, "it has 2 outputs"),
+    ],
+)
+def test_sizes_past_any_memory_are_refused(line, error, message):
+    weights = {"huge": np.int64([2**24] * 2), "long": np.int64([2**48]), "square": random(2, 2)}
+    with pytest.raises(error, match=message):
+        InferenceSession(model(f"g (float[n, 70] x) => (y) {{ {line} }}", 18, **weights)).run(None, X)
 
 
 def test_a_function_cannot_call_itself():

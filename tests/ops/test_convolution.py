@@ -364,3 +364,8 @@ def test_out_may_not_be_x():
     x = np.ones((1, 4, 8), F32)
     with pytest.raises(tw.InvalidArguments, match="out overlaps x"):
         tw.conv(x, np.ones((4, 4, 3), F32), padding=1, out=x)
+
+
+def test_a_stride_with_too_many_positions_is_refused_before_they_are_planned():
+    with pytest.raises(tw.Unimplemented, match="the stride spans 1000000 positions"):
+        tw.conv_transpose(np.ones((1, 2, 2, 2), F32), np.ones((2, 2, 1, 1), F32), stride=1000)

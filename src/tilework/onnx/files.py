@@ -11,8 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import onnx
 
-from tilework.onnx.tensors import LARGE
-
+_LARGE = 1 << 16  # bytes
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto and TensorProto
 _VARINT, _BYTES = 0, 2  # protobuf's wire types
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -50,7 +49,7 @@ def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
 def _merge(message: Any, file: BinaryIO, start: int, end: int, skipped: int) -> Iterator[_Field]:
     """Parses the fields into `message`, except for the large ones with that number, which it yields."""
     for field in _fields(file, start, end):
-        if field.number == skipped and field.end - field.content >= LARGE:
+        if field.number == skipped and field.end - field.content >= _LARGE:
             yield field
         else:
             file.seek(field.start)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tilework.errors import InvalidArguments, Unimplemented
+from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.graph import drawing
 from tilework.graph.compiled import Translation
 from tilework.graph.nodes import Values
@@ -22,7 +22,7 @@ from tilework.onnx import tensors
 from tilework.onnx.files import read_model
 from tilework.onnx.loading import Loader, opsets_of
 from tilework.onnx.program import Block, Declared, Variable, needed
-from tilework.onnx.stages import Arrays, Frontier, Stage, Template
+from tilework.onnx.stages import RUN, Arrays, Frontier, Stage, Template
 from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.lru import LruCache
@@ -55,7 +55,7 @@ class _Input(NamedTuple):
 
 
 def _fail(reason: str) -> NoReturn:
-    raise InvalidArguments(f"InferenceSession.run: {reason}")
+    raise InvalidArguments(f"{RUN}: {reason}")
 
 
 class InferenceSession:
@@ -76,8 +76,9 @@ class InferenceSession:
         try:
             model = _parsed(origin or path_or_bytes)
             self._block = _load(model, origin)
-        except (InvalidArguments, Unimplemented) as error:
-            raise type(error)(f"InferenceSession: {f'{origin}: ' if origin else ''}{error}") from None
+        except (InvalidArguments, Unimplemented, MemoryError) as error:
+            kind = OutOfMemory if isinstance(error, MemoryError) else type(error)
+            raise kind(f"InferenceSession: {f'{origin}: ' if origin else ''}{error}") from None
         graph = model.graph
         self._inputs = {
             value.name: _Input(variable, tensors.element_type(declared.code), _template(value.name, declared))
@@ -114,7 +115,10 @@ class InferenceSession:
         run_options: object = None,
     ) -> list[Values]:
         """The named outputs, or all of them, as new NumPy arrays."""
-        return self._stage(output_names, input_feed).run(self._arrays(input_feed))
+        try:
+            return self._stage(output_names, input_feed).run(self._arrays(input_feed))
+        except MemoryError as error:  # NumPy's too, as it folds constants
+            raise OutOfMemory(f"{RUN}: {str(error).removeprefix(f'{RUN}: ')}") from None
 
     def profile(self, input_feed: Mapping[str, Array]) -> Profile:
         """The time of each step of a run."""
@@ -175,7 +179,7 @@ def _as_array(name: str, given: Any, dtype: DataType) -> Values:
             if np.asarray(given).dtype.kind in ("biuf" if dtype.is_float else "biu"):
                 return np.array(given, dtype.numpy)
         _fail(f"the input {name!r} must be an array of {dtype.numpy}, got {given!r:.80}")
-    return Operand.of("InferenceSession.run", f"the input {name!r}", given).memory.numpy()
+    return Operand.of(RUN, f"the input {name!r}", given).memory.numpy()
 
 
 def _parsed(given: Any) -> Any:

@@ -30,6 +30,7 @@ from tilework.runtime.lru import LruCache
 Arrays = dict[Variable, Values]
 Template = tuple[int | str, ...]  # numbers, and the names of sizes
 
+RUN = "InferenceSession.run"  # the operation that errors name
 _MAX_CALLS = 512
 _MAX_FUNCTIONS = 64
 _LARGEST_SYMBOL = 2**31  # anything larger stands for "the end" in a slice
@@ -121,7 +122,7 @@ class Stage:
             forms.append(_Form(data_type(array.dtype), array.shape, elements))
         key: Hashable = tuple(forms)
         function = self._functions.get(key) or self._functions.put(
-            key, Function("InferenceSession.run", functools.partial(self._build, forms))
+            key, Function(RUN, functools.partial(self._build, forms))
         )
         return _Call(function, values, self._endings[function.translation(values).source])
 

@@ -1,8 +1,6 @@
 """ONNX's element types, and the values of its tensors."""
 
 import math
-import mmap
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,7 @@ from tilework.cpu.nibbles import BYTES
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph.nodes import Values
 from tilework.layout import DataType, data_type
-
-LARGE = 1 << 16  # bytes
+from tilework.runtime import slabs
 
 _TYPES = {
     "float": "f32",
@@ -94,17 +91,9 @@ def _external(tensor: Any, origin: Path | None, nbytes: int) -> Values:
         raise ValueError(f"it takes {nbytes} bytes, but its external data has the length {entries['length']}")
     if not 0 <= offset <= path.stat().st_size - nbytes:
         raise ValueError(f"{location!r} has no {nbytes} bytes at the offset {offset}")
-    data = _own_pages(nbytes) if nbytes >= LARGE else np.empty(nbytes, np.uint8)
+    data = slabs.allocate(nbytes, briefly=True)
     with path.open("rb") as file:
         file.seek(offset)
         if file.readinto(data.data) != nbytes:
             raise ValueError(f"{location!r} was cut short while it was read")
     return data
-
-
-def _own_pages(nbytes: int) -> Values:
-    """They go back to the system once the weights are packed, where the heap would keep them."""
-    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from onnx.shape_inference import InferenceError
 
-from tilework.errors import InvalidArguments, Unimplemented
+from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.graph.nodes import Node
 from tilework.onnx import schemas
 from tilework.onnx.folding import Folder
@@ -33,6 +33,8 @@ def blaming(instruction: Instruction) -> Iterator[None]:
         yield
     except Unimplemented as error:
         raise Unimplemented(f"{instruction}: unsupported: {error}") from None
+    except MemoryError as error:
+        raise OutOfMemory(f"{instruction}: {error}") from None
     except (ValueError, LookupError, ArithmeticError, TypeError, AttributeError, InferenceError) as error:
         raise InvalidArguments(f"{instruction}: {error}") from error
 

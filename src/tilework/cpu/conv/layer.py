@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.conv.problem import Sweep
+from tilework.cpu.implementation import require
 from tilework.jit import Dot
 from tilework.layout import RUNTIME, DataType, bf16, f32, s8, u8
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
 from tilework.specs.window import MAX_RANK, Slide
 
 _TYPICAL_BATCH, _TYPICAL_SIZE = 1, 28  # what the cost model takes an open size for
+_MOST_PHASES = 1 << 16  # each is a step, which takes about a millisecond to plan
 
 Taps = tuple[range, ...]  # along each axis, places in the given kernel in the order in which they are used
 
@@ -60,6 +62,9 @@ class Layer(NamedTuple):
     def of(cls, spec: ConvolutionSpec, target: jit.Target) -> Layer:
         src, dst, slides = spec["src"], spec["dst"], spec.window.in_3d()
         transposed = isinstance(spec, DeconvolutionSpec)
+        if transposed:
+            count = math.prod(min(s.stride, n) for s, n in zip(slides, _image(dst.shape), strict=True))
+            require(count <= _MOST_PHASES, f"the stride spans {count} positions, more than {_MOST_PHASES}")
         along = [
             (_transposed_phases if transposed else _one_phase)(slide, inputs, outputs)
             for slide, inputs, outputs in zip(slides, _image(src.shape), _image(dst.shape), strict=True)

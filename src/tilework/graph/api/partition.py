@@ -18,6 +18,7 @@ from tilework.graph.ops.nibbles import Unpack
 from tilework.layout import MemoryDesc
 from tilework.layout.geometry import MAX_RANK
 from tilework.ops.reorder import reorder
+from tilework.runtime import slabs
 from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
@@ -149,5 +150,5 @@ def _constant(tensor: LogicalTensor, array: Array) -> Node:
     if dtype is not tensor.dtype or not _fits(tensor, shape, {}):
         tensor.fail(f"it must be {tensor.dtype} {tensor.shape}, got {Type(shape, dtype)}")
     if given.desc.is_plain and dtype not in BYTES:
-        return shared.constant(given.numpy().copy())
+        return shared.constant(slabs.copy_of(given.numpy()))
     return shared.constant(reorder(given, Memory(MemoryDesc(shape, BYTES.get(dtype, dtype)))).numpy())

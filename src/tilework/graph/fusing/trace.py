@@ -20,6 +20,7 @@ from tilework.graph.nodes import Node, Type, Values
 from tilework.layout import MemoryDesc, f32, f64
 from tilework.ops.packed import PackedFilter
 from tilework.ops.quantized import QuantizedWeight
+from tilework.runtime import slabs
 from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, memory_of
@@ -101,7 +102,7 @@ class Trace:
         """The graph runs later, and by then Python may have written to an array that is not an argument."""
         if self.snapshots is not None and not isinstance(array.source, Buffer):
             elements = array.memory.numpy()
-            self.snapshots[id(array.source)] = node, elements, elements.copy()
+            self.snapshots[id(array.source)] = node, elements, slabs.copy_of(elements)
 
     def notice_change(self, key: int) -> None:
         """If it has, the nodes so far read the snapshot, and the array counts as new."""

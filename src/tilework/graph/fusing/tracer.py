@@ -20,7 +20,7 @@ from tilework.layout import DataTypeLike, data_type, f32, sizes
 from tilework.ops import reductions
 from tilework.ops.packed import PackedFilter
 from tilework.ops.quantized import QuantizedWeight
-from tilework.runtime import interop
+from tilework.runtime import interop, slabs
 from tilework.runtime.calls import Interceptor
 
 Change = Callable[[Node], Node]
@@ -106,7 +106,7 @@ class Tracer(Interceptor):
             return Tracer(trace.filter_node(item))
         operand = trace.operand("fuse", "an array that the function uses", item)
         if not current.is_live and not isinstance(item, QuantizedWeight):
-            return Tracer(build.constant(operand.memory.numpy().copy()))
+            return Tracer(build.constant(slabs.copy_of(operand.memory.numpy())))
         current.notice_change(id(item))
         if id(item) not in current.met:
             node = current.input(Type(operand.desc.shape, operand.desc.dtype), operand)

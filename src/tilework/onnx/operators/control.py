@@ -1,6 +1,6 @@
 """If, and sequences. Both are settled while translating: a sequence is a tuple of nodes."""
 
-from tilework.errors import InvalidArguments
+from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.onnx.operators.registry import operator
@@ -9,6 +9,7 @@ from tilework.onnx.operators.site import Site
 from tilework.onnx.program import Block, Instruction
 
 Tensors = tuple[Node, ...]
+_LONGEST_SEQUENCE = 1 << 16  # each of its tensors is a node
 
 
 @operator("If")
@@ -56,7 +57,9 @@ def length(at: Site, sequence: Tensors) -> Node:
 def split_to_sequence(at: Site, x: Node, split: Node | None = None, *, axis: int, keepdims: int) -> Tensors:
     size, lengths = x.shape[build.axis_of(x, axis)], at.numbers(split or 1)
     if split is None or not split.ndim:
-        lengths = chunks(size, lengths[0], int((size + lengths[0] - 1) // lengths[0]))
+        if (count := int((size + lengths[0] - 1) // lengths[0])) > _LONGEST_SEQUENCE:
+            raise Unimplemented(f"a sequence of {count:,} tensors: the limit is {_LONGEST_SEQUENCE:,}")
+        lengths = chunks(size, lengths[0], count)
     parts = build.split(x, axis, lengths)
     return tuple(part if split or keepdims else build.squeeze(part, axis) for part in parts)
 

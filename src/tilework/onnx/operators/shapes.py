@@ -87,7 +87,9 @@ def chunks(size: int, length: int, count: int) -> list[int]:
 def split_apart(
     at: Site, x: Node, split: Ints | None = None, *, axis: int, num_outputs: int = 0
 ) -> list[Node]:
-    size, count = x.shape[build.axis_of(x, axis)], num_outputs or len(at.instruction.outputs)
+    size, count = x.shape[build.axis_of(x, axis)], len(at.instruction.outputs)
+    if num_outputs not in (0, count):
+        raise InvalidArguments(f"num_outputs is {num_outputs}, but it has {count} outputs")
     return build.split(x, axis, _shape(at, split or ()) or chunks(size, (size + count - 1) // count, count))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph.nodes import Node, Values, describe
+from tilework.graph.ops.leaves import Stored
 from tilework.onnx.folding import Folder
 from tilework.onnx.program import Instruction
 
@@ -42,7 +43,7 @@ class Site:
         return node
 
     def _pinned(self, node: Node) -> Values:
-        if not node.is_constant and node.size > _LONGEST_QUESTION:
+        if not isinstance(node.op, Stored) and node.size > _LONGEST_QUESTION:
             raise InvalidArguments(
                 f"expected a few numbers, got a tensor of the shape {describe(node.shape)}"
             )
