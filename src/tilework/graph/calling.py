@@ -7,7 +7,7 @@ import numpy as np
 from tilework.cpu.tensors import Tensor
 from tilework.graph import placement
 from tilework.graph.compiled import Plan, Strides, Translation
-from tilework.graph.executable import Allocate, Timing
+from tilework.graph.executable import Allocate, Segment, Timing
 from tilework.graph.lowering import Native
 from tilework.graph.nodes import Order, Values
 from tilework.layout import MemoryDesc, sizes
@@ -81,6 +81,9 @@ class Binding:
         for step in steps[:1]:
             assert isinstance(step.parameters, Leaves)
             step.parameters.owner = run, [p for p in self._places.values() if isinstance(p, Memory)]
+        for segment in run.executable.segments:  # one at most
+            assert isinstance(segment, Segment)
+            call = call._replace(holds_team=segment.holds_team, streams=segment.streams)
         if not self._is_single:
             return call._replace(steps=steps, several=self._new)
         ((name, new),) = self._new.items()

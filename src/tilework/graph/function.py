@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NoReturn
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from tilework import jit
 from tilework.errors import InvalidArguments
+from tilework.graph.calling import Binding
 from tilework.graph.compiled import Build, Compiled, Plan
-from tilework.graph.executable import Allocate, Timing
+from tilework.graph.executable import Timing
+from tilework.graph.layouts import dense
 from tilework.graph.nodes import Type, Values
-from tilework.runtime import allocator
-from tilework.runtime.calls import Operand
+from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.interop import Array
 from tilework.runtime.lru import LruCache
 
 _MAX_PLANS = 512
+
+
+class _Known(NamedTuple):
+    plan: Plan
+    uses: Iterator[int]
 
 
 class Function(Compiled):
@@ -26,29 +33,42 @@ class Function(Compiled):
     def __init__(self, operation: str, build: Build, shapes: Sequence[Sequence[int | str]] = ()) -> None:
         super().__init__(operation, build)
         self._shapes = shapes
-        self._plans: LruCache[Plan] = LruCache(_MAX_PLANS)
+        self._plans: LruCache[_Known] = LruCache(_MAX_PLANS)
 
     def __call__(
-        self,
-        arrays: Sequence[Array],
-        values: Mapping[str, int] = {},
-        allocate: Allocate = allocator.Block,
-        timings: list[Timing] | None = None,
+        self, arrays: Sequence[Array], values: Mapping[str, int] = {}, timings: list[Timing] | None = None
     ) -> list[Values]:
         """The outputs, as NumPy arrays. `values` has the sizes that the inputs' shapes do not show."""
+        (plan, _), views = self._known(arrays, values)
+        return self._run(plan, views, timings)
+
+    def for_gate(self, arrays: Sequence[Array], values: Mapping[str, int]) -> Call | Sequence[Values]:
+        """The outputs, or once these sizes have come often, a call for the gate to remember.
+
+        A recipe costs about as much for each step as it saves in each call.
+        """
+        (plan, uses), views = self._known(arrays, values)
+        if next(uses) % (len(plan.run.executable.work) + 2):
+            return self._run(plan, views)
+        outputs = [NewArray(dense(type), None) for type in plan.outputs]
+        return Binding(plan, [*map(self._operand, itertools.count(), views), *outputs]).for_gate()
+
+    def _known(self, arrays: Sequence[Array], values: Mapping[str, int]) -> tuple[_Known, list[Values]]:
         views = [a if type(a) is np.ndarray else self._view(index, a) for index, a in enumerate(arrays)]
         key = jit.current_target(), *values.items(), *[(a.shape, a.strides, a.dtype) for a in views]
-        if (plan := self._plans.get(key)) is None:
+        if (known := self._plans.get(key)) is None:
             operands = [self._operand(index, view) for index, view in enumerate(views)]
-            plan = self._checked_plan(operands, values)
+            known = _Known(self._checked_plan(operands, values), itertools.count(1))
             if any(operand.original is not None for operand in operands):
-                views = [operand.memory.numpy() for operand in operands]
-            else:
-                self._plans.put(key, plan)
+                return known, [operand.memory.numpy() for operand in operands]
+            self._plans.put(key, known)
+        return known, views
+
+    def _run(self, plan: Plan, views: Sequence[Values], timings: list[Timing] | None = None) -> list[Values]:
         if plan.graph.updates:
             self._check_updates(plan, views)
         outputs, addresses = plan.new_outputs()
-        plan.run([*[a.ctypes.data for a in views], *addresses], allocate, timings)
+        plan.run([*[a.ctypes.data for a in views], *addresses], timings=timings)
         return outputs
 
     def _operand(self, index: int, array: Array) -> Operand:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -17,13 +15,12 @@ from tilework.graph import drawing
 from tilework.graph.compiled import Translation
 from tilework.graph.nodes import Values
 from tilework.graph.profile import Profile
-from tilework.layout import DataType
 from tilework.onnx import tensors
 from tilework.onnx.files import read_model
 from tilework.onnx.loading import Loader, opsets_of
-from tilework.onnx.program import Block, Declared, Variable, needed
-from tilework.onnx.stages import RUN, Arrays, Frontier, Stage, Template
-from tilework.runtime.calls import Operand
+from tilework.onnx.program import Block, Declared
+from tilework.onnx.requests import Input, Request, fail
+from tilework.onnx.stages import RUN, Template
 from tilework.runtime.interop import Array
 from tilework.runtime.lru import LruCache
 
@@ -46,16 +43,6 @@ class ModelMetadata(NamedTuple):
     graph_description: str
     version: int
     custom_metadata_map: dict[str, str]
-
-
-class _Input(NamedTuple):
-    variable: Variable
-    dtype: DataType
-    shape: Template | None
-
-
-def _fail(reason: str) -> NoReturn:
-    raise InvalidArguments(f"{RUN}: {reason}")
 
 
 class InferenceSession:
@@ -81,7 +68,7 @@ class InferenceSession:
             raise kind(f"InferenceSession: {f'{origin}: ' if origin else ''}{error}") from None
         graph = model.graph
         self._inputs = {
-            value.name: _Input(variable, tensors.element_type(declared.code), _template(value.name, declared))
+            value.name: Input(variable, tensors.element_type(declared.code), _template(value.name, declared))
             for value, variable in zip(graph.input, self._block.inputs, strict=True)
             if (declared := Declared.of(value))
         }
@@ -90,7 +77,7 @@ class InferenceSession:
         texts = model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string
         properties = {entry.key: entry.value for entry in model.metadata_props}
         self._metadata = ModelMetadata(*texts, model.model_version, properties)
-        self._stages: LruCache[Stage] = LruCache(_MAX_REQUESTS)
+        self._requests: LruCache[Request] = LruCache(_MAX_REQUESTS)
 
     def get_inputs(self) -> list[NodeArg]:
         return [each for each in self._input_args if not self._inputs[each.name].variable.constant]
@@ -116,14 +103,14 @@ class InferenceSession:
     ) -> list[Values]:
         """The named outputs, or all of them, as new NumPy arrays."""
         try:
-            return self._stage(output_names, input_feed).run(self._arrays(input_feed))
+            return [*self._request(output_names, input_feed).run(*input_feed.values())]
         except MemoryError as error:  # NumPy's too, as it folds constants
             raise OutOfMemory(f"{RUN}: {str(error).removeprefix(f'{RUN}: ')}") from None
 
     def profile(self, input_feed: Mapping[str, Array]) -> Profile:
         """The time of each step of a run."""
-        stage = self._stage(None, input_feed)
-        return Profile.of(lambda timings: stage.run(self._arrays(input_feed), timings))
+        request = self._request(None, input_feed)
+        return Profile.of(lambda timings: request.stage.run(request.arrays(input_feed), timings))
 
     def draw(self, input_feed: Mapping[str, Array], after: str | None = None) -> str:
         """The first stage's graph in Graphviz's language: as it runs, or `after` a pass."""
@@ -131,55 +118,26 @@ class InferenceSession:
 
     def translation(self, input_feed: Mapping[str, Array]) -> tuple[Translation, Mapping[str, int]]:
         """The first stage's graphs for such a feed, and the values of their symbols."""
-        function, values, _ = self._stage(None, input_feed).call(self._arrays(input_feed))
+        request = self._request(None, input_feed)
+        function, values, _ = request.stage.call(request.arrays(input_feed))
         return function.translation(values), values
 
-    def _stage(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Array]) -> Stage:
+    def _request(self, output_names: Sequence[str] | None, feed: Mapping[str, Array]) -> Request:
         is_list = isinstance(output_names, list | tuple) and all(isinstance(n, str) for n in output_names)
-        if not (output_names is None or is_list) or not isinstance(input_feed, Mapping):
-            _fail("expected a list of output names or None, and a dict of arrays by input name")
-        key = tuple(output_names or ()), *input_feed
-        return self._stages.get(key) or self._stages.put(key, self._new_stage(output_names, input_feed))
+        if not (output_names is None or is_list) or not isinstance(feed, Mapping):
+            fail("expected a list of output names or None, and a dict of arrays by input name")
+        key = tuple(output_names or ()), *feed
+        return self._requests.get(key) or self._requests.put(key, self._new_request(output_names, feed))
 
-    def _new_stage(self, output_names: Sequence[str] | None, feed: Mapping[str, Array]) -> Stage:
+    def _new_request(self, output_names: Sequence[str] | None, feed: Mapping[str, Array]) -> Request:
         names = output_names or [each.name for each in self._output_args]
         for what, given, known in (("output", names, self._outputs), ("input", feed, self._inputs)):
             if unknown := [name for name in given if name not in known]:
-                _fail(f"the model has no {what} {unknown[0]!r}: its {what}s are {', '.join(known)}")
+                fail(f"the model has no {what} {unknown[0]!r}: its {what}s are {', '.join(known)}")
         if missing := [each.name for each in self.get_inputs() if each.name not in feed]:
-            _fail(f"the feed lacks {', '.join(map(repr, missing))}")
-        outputs = [self._outputs[name] for name in names]
-        shapes = {self._inputs[name].variable: self._inputs[name].shape or () for name in feed}
-        return Stage(needed(self._block.instructions, outputs), outputs, Frontier({}, shapes))
-
-    def _arrays(self, feed: Mapping[str, Array]) -> Arrays:
-        arrays = {}
-        for name, given in feed.items():
-            variable, dtype, shape = self._inputs[name]
-            array = arrays[variable] = given if type(given) is np.ndarray else _as_array(name, given, dtype)
-            if array.dtype != dtype.numpy:
-                _fail(f"the input {name!r} must be of {dtype.numpy}, got {array.dtype}")
-            if shape is not None and not _fits(array.shape, shape):
-                _fail(f"the input {name!r} must have the shape {shape}, got {array.shape}")
-        return arrays
-
-
-def _fits(shape: Sequence[int], template: Template) -> bool:
-    pairs = zip(shape, template, strict=True)
-    return len(shape) == len(template) and all(
-        size == wanted or type(wanted) is str for size, wanted in pairs
-    )
-
-
-def _as_array(name: str, given: Any, dtype: DataType) -> Values:
-    if isinstance(given, np.generic):
-        return np.asarray(given)
-    if isinstance(given, list | tuple | int | float):
-        with suppress(ValueError, TypeError, OverflowError):
-            if np.asarray(given).dtype.kind in ("biuf" if dtype.is_float else "biu"):
-                return np.array(given, dtype.numpy)
-        _fail(f"the input {name!r} must be an array of {dtype.numpy}, got {given!r:.80}")
-    return Operand.of(RUN, f"the input {name!r}", given).memory.numpy()
+            fail(f"the feed lacks {', '.join(map(repr, missing))}")
+        inputs = {name: self._inputs[name] for name in feed}
+        return Request.of(self._block, inputs, [self._outputs[name] for name in names])
 
 
 def _parsed(given: Any) -> Any:

@@ -25,6 +25,7 @@ from tilework.onnx.loops import LOOPS
 from tilework.onnx.operators.site import Value
 from tilework.onnx.program import Block, Instruction, Variable, live
 from tilework.onnx.translation import Stop, blaming, translate
+from tilework.runtime.calls import Call
 from tilework.runtime.lru import LruCache
 
 Arrays = dict[Variable, Values]
@@ -82,6 +83,11 @@ class Stage:
         while stage:
             stage = stage.step(arrays, timings)
         return [arrays[variable] for variable in self._outputs]
+
+    def for_gate(self, arrays: Arrays) -> Call | Sequence[Values]:
+        """As `Function.for_gate`, if this stage is the only one."""
+        function, values, (_, following) = self.call(arrays)
+        return self.run(arrays) if following else function.for_gate([arrays[v] for v in self._fed], values)
 
     def step(self, arrays: Arrays, timings: list[Timing] | None) -> Stage | _Loop | None:
         function, values, (written, following) = self.call(arrays)

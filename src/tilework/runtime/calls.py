@@ -104,6 +104,8 @@ class Call(NamedTuple):
     info: object = ""  # for the log
     several: Mapping[str, NewArray] | None = None  # in place of `result`: new outputs, returned as a tuple
     engine: Engine = CPU
+    holds_team: bool = False  # whether all its steps had better run in one OpenMP region
+    streams: bool = False  # as in `Frame`
 
     @property
     def new_arrays(self) -> Mapping[str, NewArray]:

@@ -44,7 +44,8 @@ from tilework.runtime.service import Service
 
 P = ParamSpec("P")
 
-_MAX_RECIPES = 2048  # for each gate
+_MAX_RECIPES = 2048  # for each gate; fewer if they are long
+_USUAL_STEPS = 8
 _BRIEF_CYCLES = 10_000  # 2-3 us, against 0.1 us to release the GIL and a time slice to win it back
 _CONSTANTS = (NoneType, bool, int, float, str, type, np.dtype, DataType, Expr)
 _FASTCALL_WITH_KEYWORDS = 0x82
@@ -67,8 +68,11 @@ def _is_tensor_like(new: NewArray) -> bool:
 
 
 def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]) -> _Recipe:
+    is_brief = sum(step.cycles for step in call.steps) < _BRIEF_CYCLES
     fields = {
-        "is_brief": int(sum(step.cycles for step in call.steps) < _BRIEF_CYCLES),
+        "is_brief": int(is_brief),
+        "holds_team": int(call.holds_team and not is_brief),
+        "streams": int(call.streams),
         "arena_size": call.arena,
     }
     hazards = [
@@ -177,7 +181,7 @@ class _Gate(ModuleType):
         result, recipe = _launch(call, slots, signature)
         if signature and self._signature(args, keywords) == before:  # no other thread changed an argument
             recipe.referents = names, [_referent(item) for item in given]
-            if len(self._recipes) >= _MAX_RECIPES:
+            if len(self._recipes) * (1 + len(call.steps) // _USUAL_STEPS) >= _MAX_RECIPES:
                 self._recipes.clear()
             self._recipes[key] = recipe
         return given[positions[id(result)]] if id(result) in positions else result
@@ -300,6 +304,7 @@ class _Native:
             "give_back": allocator.service.address("give_back"),
             "release_capsule": allocator.service.address("release_capsule"),
             "for_each": threads.service.address(),
+            "hold": threads.service.address("hold"),
             "thread_count": threads.service.field_address("size"),
             **_immortal(
                 none=None,

@@ -68,7 +68,7 @@ def _run(links: Links, entry: Pointer, recipe: Recipe, buffers: Pointer, run_tab
     frame.step, frame.threads, frame.for_each = 0, links.thread_count.load(), links.for_each
     frame.clock, frame.stamps = links.clock.if_else(recipe.is_brief == 0, jit.NULL), jit.NULL
     frame.scratch, frame.scratch_size, frame.is_supplied = jit.stack(_STACK_SCRATCH), _STACK_SCRATCH, 0
-    frame.streams = 0
+    frame.streams = recipe.streams
     with when(recipe.scratchpad_size > 0):
         start = buffers.word(recipe.scratchpad_slot).load_pointer() + recipe.scratchpad_offset
         slack = -start.address & jit.CACHE_LINE - 1
@@ -87,7 +87,11 @@ def _run(links: Links, entry: Pointer, recipe: Recipe, buffers: Pointer, run_tab
         interpreter = Var(jit.NULL)
         with when(recipe.is_brief == 0):
             interpreter.value = call_for_pointer(links.PyEval_SaveThread)
-        status.value = call(run_table, recipe.pointer.word(recipe.table), buffers, frame.pointer)
+        arguments = recipe.pointer.word(recipe.table), buffers, frame.pointer
+        with when(recipe.holds_team == 0):
+            status.value = call(run_table, *arguments)
+        with jit.otherwise():
+            status.value = call(links.hold, run_table, *arguments)
         with when(recipe.is_brief == 0):
             call(links.PyEval_RestoreThread, interpreter.value)
         jit.break_if(status.value == steps.DONE)

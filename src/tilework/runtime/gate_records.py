@@ -40,6 +40,7 @@ class Links(PythonApi):
     give_back = PointerField()
     release_capsule = PointerField()
     for_each = PointerField()
+    hold = PointerField()
     thread_count = PointerField()
     none = PointerField()
     false = PointerField()
@@ -75,6 +76,8 @@ class Recipe(jit.Record):
     hazards = IntField()
     hazard_count = IntField()
     is_brief = IntField()  # not worth releasing the GIL for
+    holds_team = IntField()
+    streams = IntField()
     arena_size = IntField()
     scratchpad_slot = IntField()
     scratchpad_offset = IntField()
