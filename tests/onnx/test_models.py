@@ -9,6 +9,7 @@ import pytest
 from graphs import random
 from onnx_models import check, cnn, encoder, matrix, model, operations, tokens
 
+from tilework.errors import InvalidArguments
 from tilework.graph.ops.leaves import Constant
 from tilework.onnx import InferenceSession
 
@@ -145,3 +146,17 @@ def test_a_run_can_be_profiled_and_drawn():
     assert "attention" in session.profile(feed).table("operation")
     assert "attention" in session.draw(feed)
     assert "attention" not in session.draw(feed, after="source")
+
+
+def test_sizes_that_come_often_give_the_same_and_are_still_checked():
+    """The call gate takes them over."""
+    session, feeds = InferenceSession(encoder()), [tokens(2, 5), tokens(1, 9)]
+    firsts = [session.run(None, feed) for feed in feeds]
+    for _ in range(40):
+        for feed, first in zip(feeds, firsts, strict=True):
+            np.testing.assert_equal(session.run(None, feed), first)
+    assert len(session._request(None, feeds[0]).run.__self__._recipes) == 2
+    name, ids = next(iter(feeds[0].items()))
+    for wrong, cause in [(ids + 10**6, "out of range"), (ids.astype(np.int32), "must be of int64")]:
+        with pytest.raises(InvalidArguments, match=cause):
+            session.run(None, feeds[0] | {name: wrong})

@@ -8,7 +8,8 @@ from tiny import assert_close
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from tilework.torch import report
+from tilework import InvalidArguments
+from tilework.torch import optimize, report
 from tilework.torch.backend import compile_graph
 
 
@@ -117,3 +118,14 @@ def test_what_it_lacks_is_reported_and_is_no_error():
     fast, x = compiled(lambda x: (torch.special.i0(x * 2) + 1, torch.fft.fft(x).real)), torch.randn(4, 4)
     assert_close(fast(x), (torch.special.i0(x * 2) + 1, torch.fft.fft(x).real))
     assert "complex64" in str(report(fast))
+
+
+def test_a_tensor_whose_storage_was_shrunk_is_refused():
+    model, x = nn.Linear(8, 8), torch.ones(4, 8)
+    for fast in (torch.compile(model, backend="tilework"), optimize(model)):
+        shrunk = x.clone()
+        shrunk.untyped_storage().resize_(16)
+        with torch.no_grad():
+            fast(x)
+            with pytest.raises(InvalidArguments, match="no storage"):
+                fast(shrunk)

@@ -82,10 +82,19 @@ def check_tensor(tensor: Any) -> None:
         )
     if tensor.is_neg():
         raise InvalidArguments("the tensor is lazily negated: call .resolve_neg() first")
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
-    if tensor.numel() and not (tensor.untyped_storage().nbytes() >= needed and tensor.data_ptr()):
+    address_of(tensor)
+
+
+def address_of(tensor: Any) -> int:
+    """That of a strided tensor's first element. Raises if its storage has been freed or shrunk."""
+    span = count = tensor.numel()
+    if not tensor.is_contiguous():
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    address: int = tensor.data_ptr()
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    if count and not (address and tensor.untyped_storage().nbytes() >= needed):
         raise InvalidArguments("the tensor has no storage for its elements")
+    return address
 
 
 def share(array: Array) -> tuple[NDArray[Any], DataType]:

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 
 from tilework.errors import Unimplemented
+from tilework.runtime import interop
 from tilework.torch import aten, clock, saving
 from tilework.torch.aten import dropout
 from tilework.torch.program import Program
@@ -43,7 +44,7 @@ class CompiledGraph:
             except Unimplemented as reason:
                 self.refusal = str(reason)
             else:
-                self.addresses = addresses = [x.data_ptr() for x in self.program.tensors(arguments)]
+                self.addresses = addresses = [*map(interop.address_of, self.program.tensors(arguments))]
                 return self.program.run(prepared, arguments, [*addresses])
         self.addresses = [x.data_ptr() for x in arguments if isinstance(x, torch.nn.Parameter)]
         return self._in_pytorch(arguments)

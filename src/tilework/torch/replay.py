@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from tilework import jit
 from tilework.graph.nodes import Values
 from tilework.graph.passes import padding
+from tilework.runtime import interop
 from tilework.torch.calls import Call, caches_module
 from tilework.torch.capture import CacheChange, Capture
 from tilework.torch.program import Prepared, strides_of
@@ -40,7 +40,7 @@ class Replay:
     def bind(self, call: Call) -> Callable[[], Any]:
         """The call, ready to make."""
         program, extra = self._program, dict[str, int]()
-        addresses = [*map(torch.Tensor.data_ptr, call.tensors)]
+        addresses = [*map(interop.address_of, call.tensors)]
         stores = self._stores(call) if program.caches else ()
         for number, store in enumerate(stores):
             extra[f"capacity{number}"] = store.capacity
