@@ -3,6 +3,7 @@ import torch
 from tiny import assert_close
 
 import tilework as tw
+from tilework import InvalidArguments
 from tilework.cpu import prefetch
 from tilework.torch import compare, optimize
 
@@ -64,3 +65,22 @@ def test_experts_are_quantised():
     assert 1e-3 < compare(fast, model, inputs).error < 0.02
     assert fast.weight.node.op._given() is None
     assert_close(fast.weight + 0, model.weight, 0.01)
+
+
+@pytest.mark.parametrize("spelling", ["f16", "float16", "half", torch.float16])
+def test_a_type_has_any_spelling(spelling):
+    assert optimize(torch.nn.Linear(4, 3), spelling).weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: optimize(model, "nn"), "optimize: dtype: unsupported data type 'nn'"),
+        (lambda model: optimize(model, weights={3: "int8"}), "the pattern 3"),
+        (lambda model: optimize(model, weights={"*": 3}), "must be names, dictionaries or None, got 3"),
+        (lambda model: compare(model, model, torch.ones(0, 4)), "not all empty"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(InvalidArguments, match=message):
+        call(torch.nn.Linear(4, 3))

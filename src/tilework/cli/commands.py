@@ -18,9 +18,8 @@ from tilework import jit
 from tilework.cli import check as checking
 from tilework.cli.bench import layer, model
 from tilework.cli.bench.race import Settings
-from tilework.cli.bench.run import captions, measure
+from tilework.cli.bench.run import Lineup, captions, measure
 from tilework.cli.cases import read_cases
-from tilework.cli.contenders.contender import Contender
 from tilework.cli.contenders.gpu import GPU_PEERS, TileworkOnGpu, gpu_call
 from tilework.cli.contenders.limits import LIMITS
 from tilework.cli.contenders.ours import Tilework, primitive_call
@@ -148,27 +147,24 @@ def bench(
 
     Example: tilework bench hf:HuggingFaceTB/SmolLM2-135M 1x128+32 --weights=none,int8,int4
     """
-    words, options = arguments or [""], pretrained.Options(dtype, weights, skip_padding, compile, train)
-    is_pretrained = words[0].startswith(pretrained.PREFIX)
+    words, options = arguments or [], pretrained.Options(dtype, weights, skip_padding, compile, train)
+    is_pretrained = bool(words) and words[0].startswith(pretrained.PREFIX)
     with _one_line_errors():
         if any(options) and not is_pretrained:
             raise BadInput("--dtype, --weights, --skip-padding, --compile and --train apply only to hf:NAME")
-        if (is_pretrained or words[0].endswith(".onnx")) and (cold or api is not Api.array):
-            raise BadInput("--cold and --api do not apply to a model")
-        if engine is Engine.gpu and (is_pretrained or words[0].endswith(".onnx")):
-            raise BadInput("--engine=gpu does not apply to a model: graphs run only on the CPU")
-        ours: Contender
-        if is_pretrained:
-            cases, ours, rivals = pretrained.read_lineup(words, options, peers)
-        elif words[0].endswith(".onnx"):
-            ours, rivals, cases = TileworkSession(), choose_peers(peers, RUNTIMES), model.read_cases(words)
+        if is_pretrained or (words and words[0].endswith(".onnx")):
+            if cold or api is not Api.array:
+                raise BadInput("--cold and --api do not apply to a model")
+            if engine is Engine.gpu:
+                raise BadInput("--engine=gpu does not apply to a model: graphs run only on the CPU")
+            lineup = (
+                pretrained.read_lineup(words, options, peers) if is_pretrained else _of_file(words, peers)
+            )
         else:
-            cases = read_cases(arguments) if arguments else layer.layer_cases()
-            ours, known = (TileworkOnGpu(), GPU_PEERS) if _is_on_gpu(engine) else (Tilework(api.value), PEERS)
-            rivals = choose_peers(peers, known)
+            lineup = _of_driver(words, peers, api, engine)
     seconds = (1 if is_pretrained else 0.25) if time is None else time
     settings = Settings(threads or tw.get_num_threads(), seconds, rounds, cold)
-    report = measure(cases, ours, rivals, settings, LIMITS if engine is Engine.cpu else ())
+    report = measure(*lineup, settings, LIMITS if engine is Engine.cpu else ())
     report = replace(report, results=[row for result in report.results for row in by_phase(result)])
     report = replace(report, gpu=tw.Engine("gpu").device.name) if engine is Engine.gpu else report
     cases = [result.case for result in report.results]
@@ -200,6 +196,18 @@ def replay(
         typer.echo(json.dumps(gains.as_json(), indent=2))
     else:
         gains.print(Console(highlight=False))
+
+
+def _of_file(words: list[str], peers: str) -> Lineup:
+    rivals = choose_peers(peers, RUNTIMES)
+    return Lineup(model.read_cases(words), TileworkSession(), rivals)
+
+
+def _of_driver(words: list[str], peers: str, api: Api, engine: Engine) -> Lineup:
+    cases = read_cases(words) if words else layer.layer_cases()
+    if _is_on_gpu(engine):
+        return Lineup(cases, TileworkOnGpu(), choose_peers(peers, GPU_PEERS))
+    return Lineup(cases, Tilework(api.value), choose_peers(peers))
 
 
 def _is_on_gpu(engine: Engine) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tilework import jit
 from tilework.cpu.gemm import extremes
@@ -24,7 +23,6 @@ from tilework.cpu.nibbles import in_bytes
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.jit import Dot
 from tilework.layout import MemoryDesc, bf16, f8_e4m3, f8_e5m2, f16, f32, s8, u8
-from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.spec import Spec
 
@@ -198,14 +196,14 @@ def _through_matmul(inner: Implementation) -> Implementation:
         return desc.permute((1, 0)) if name.startswith("weights") else desc
 
     def as_matmul(spec: Spec) -> Spec:
-        hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
+        hows = []
         for name, how in spec.attr.quantization:
             first, *rest = how.spans(spec[name].ndim)
             require(len(rest) == 1 or not any(rest), f"the {how.field} of {name} vary along spatial axes")
             spans = (rest[0], first) if name == "weights" else (first, rest[0])
             mask = sum(1 << axis for axis, span in enumerate(spans) if span)
-            hows[how.field][name] = type(how)(mask, [span or 1 for span in spans], how.dtype)
-        attr = Attr(spec.attr.post_ops, spec.attr.fpmath, quantize_src=spec.attr.quantize_src, **hows)
+            hows.append((name, type(how)(mask, [span or 1 for span in spans], how.dtype)))
+        attr = spec.attr.requantized(hows)
         descs = {name: turned(name, desc) for name, desc in spec.descs.items()}
         return MatmulSpec(attr, **{name: descs.get(name) for name in MatmulSpec.table}).replace(**descs)
 

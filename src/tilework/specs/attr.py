@@ -72,6 +72,11 @@ class Attr:
             by_field[how.field][name] = how
         return cls(**by_field, **others)
 
+    def requantized(self, quantization: Iterable[tuple[str, Granularity]]) -> "Attr":
+        """The same post-ops and arithmetic, for arguments whose axes have been rearranged."""
+        modes = {"fpmath": self.fpmath, "quantize_src": self.quantize_src}
+        return self.quantized(quantization, post_ops=self.post_ops, **modes)
+
     @property
     def scales(self) -> dict[str, Scales]:
         return {name: how for name, how in self.quantization if isinstance(how, Scales)}

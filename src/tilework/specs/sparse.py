@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tilework.errors import InvalidArguments
 from tilework.layout import DataTypeLike, MemoryDesc
 from tilework.specs.attr import Attr
+from tilework.specs.checks import Checks
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.spec import Arrays, Spec, argument_table
 
@@ -33,7 +34,9 @@ class SparseDesc:
         dense = MemoryDesc(self.shape, self.dtype, "any")
         if dense.ndim != 2 or dense.is_runtime or self.encoding not in [*COMPRESSED]:
             raise InvalidArguments(f"expected a matrix in one of {', '.join(COMPRESSED)}, got {self}")
-        object.__setattr__(self, "shape", dense.shape)
+        check = Checks("SparseDesc")
+        check.dtype("index_dtype", self.index_dtype)
+        vars(self).update(shape=dense.shape, count=check.integer("count", self.count, least=0))
 
     def descs(self, name: str) -> dict[str, MemoryDesc]:
         found = {name: MemoryDesc((self.count,), self.dtype)}

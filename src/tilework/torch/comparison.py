@@ -61,8 +61,10 @@ def compare(fast: Any, model: Any, inputs: Any) -> Comparison:
         results = fast(*args, **keywords), model(*args, **keywords)
     real = None if (mask := keywords.get("attention_mask")) is None else mask != 0
     ours, theirs = (_floats(result, real) for result in results)
-    if not theirs or [x.shape for x in ours] != [x.shape for x in theirs]:
-        raise InvalidArguments("compare: the two models must give floating tensors of the same shapes")
+    if not any(x.numel() for x in theirs) or [x.shape for x in ours] != [x.shape for x in theirs]:
+        raise InvalidArguments(
+            "compare: both models must give floating tensors of like shapes, not all empty"
+        )
     pairs = [
         (torch.where(a == b, 0, a - b), b.nan_to_num(0, 0, 0))
         for a, b in zip(ours, theirs, strict=True)

@@ -20,14 +20,16 @@ from typing import Any
 import torch
 
 from tilework.errors import InvalidArguments, Unimplemented
+from tilework.layout import data_type
 from tilework.runtime import slabs
+from tilework.specs.checks import Checks
 from tilework.torch import changes, clock, sequences, snapshot, tracing
 from tilework.torch.calls import Call
 from tilework.torch.capture import Capture, Padding
 from tilework.torch.intricacy import TooIntricate
 from tilework.torch.program import MAX_PLANS
 from tilework.torch.replay import Replay
-from tilework.torch.tensors import FLOATS
+from tilework.torch.tensors import FLOATS, torch_type
 
 _MAX_STRUCTURES = 256  # only an argument such as a step number or a string, new in each call, reaches this
 
@@ -190,6 +192,15 @@ def _traced(*arguments: Any) -> Capture:
         raise Unimplemented(f"tracing failed: {type(error).__name__}: {error}".splitlines()[0]) from error
 
 
+def _floating_type(given: Any) -> Any:
+    """From any of our spellings, or from one of PyTorch's own, such as "half"."""
+    check, alias = Checks("optimize"), getattr(torch, given, None) if isinstance(given, str) else None
+    dtype = check.dtype("dtype", alias if isinstance(alias, torch.dtype) else given)
+    if dtype not in map(data_type, FLOATS):
+        check.fail(f"dtype must be one of {', '.join(map(str, FLOATS))}, got {given!r}")
+    return torch_type(dtype)
+
+
 def optimize(
     model: Any, dtype: Any = None, weights: snapshot.Weights = None, *, skip_padding: bool = False
 ) -> Any:
@@ -201,9 +212,7 @@ def optimize(
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InvalidArguments(f"optimize: expected a torch.nn.Module, got a {type(model).__name__}")
-    dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-    if dtype is not None and dtype not in FLOATS:
-        raise InvalidArguments(f"optimize: dtype must be one of {', '.join(map(str, FLOATS))}, got {dtype!r}")
+    dtype = None if dtype is None else _floating_type(dtype)
     fast = snapshot.frozen_copy(getattr(model, "_orig_mod", model), dtype, weights)
     settings = Settings(dict.fromkeys(FLOATS, dtype) if dtype else {}, skip_padding)
     for module in changes.python_modules(fast):

@@ -114,6 +114,8 @@ def _scheme(choice: Choice) -> Scheme:
     )
     if options is None:
         return ()
+    if not isinstance(options, Mapping):
+        raise InvalidArguments(f"optimize: weights must be names, dictionaries or None, got {choice!r}")
     try:
         quantize(np.ones((0, 1 << 20), np.float32), **options)
     except TypeError as reason:
@@ -127,7 +129,7 @@ def _schemes(model: Any, weights: Weights) -> dict[int, Scheme]:
         raise InvalidArguments(f"optimize: weights must be a name or a dictionary, got {weights!r}")
     modules, found = dict(model.named_modules(remove_duplicate=False)), dict[int, Scheme]()
     for pattern, choice in (weights if isinstance(weights, Mapping) else {"*": weights}).items():
-        if not (names := fnmatch.filter(modules, pattern)):
+        if not (isinstance(pattern, str) and (names := fnmatch.filter(modules, pattern))):
             raise InvalidArguments(f"optimize: the pattern {pattern!r} in weights matches no module's name")
         scheme = _scheme(choice)
         found |= {id(parameter): scheme for name in names for parameter in modules[name].parameters()}

@@ -1,6 +1,7 @@
 """One run of `bench`, from its cases to its report."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.progress import track
@@ -11,6 +12,12 @@ from tilework.cli.bench.result import Result
 from tilework.cli.cases import Case
 from tilework.cli.contenders.contender import Contender, Peer
 from tilework.cli.contenders.limits import LIMITS
+
+
+class Lineup(NamedTuple):
+    cases: list[Case]
+    ours: Contender
+    peers: list[Peer]
 
 
 def measure(

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from tilework.cli.bench.run import Lineup
 from tilework.cli.cases import Case
-from tilework.cli.contenders.contender import Contender, Peer
+from tilework.cli.contenders.contender import Peer
 from tilework.cli.contenders.peers import choose_peers
 from tilework.cli.contenders.runtimes import RUNTIMES
 from tilework.cli.hf.checkpoint import TORCH_TYPES, Checkpoint
@@ -28,12 +29,6 @@ class Options(NamedTuple):
     skip_padding: bool = False
     compile: bool = False
     train: bool = False
-
-
-class Lineup(NamedTuple):
-    cases: list[Case]
-    ours: Contender
-    peers: list[Peer]
 
 
 def read_lineup(arguments: Sequence[str], options: Options, peers: str) -> Lineup:

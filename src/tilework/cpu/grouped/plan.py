@@ -19,7 +19,6 @@ from tilework.cpu.tensors import Tensor, view_of
 from tilework.jit import ADDRESS, View
 from tilework.layout import RUNTIME, MemoryDesc, s32, s64
 from tilework.runtime.steps import Address, Step, program
-from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.spec import Spec
 
@@ -38,15 +37,14 @@ def _first_group(desc: MemoryDesc) -> MemoryDesc:
 
 def _one_group(spec: Spec) -> Spec:
     """The product of all rows with the first group's weights."""
-    hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
+    hows = []
     for name, how in spec.attr.quantization:
         require(
             how.spans(spec[name].ndim)[0] in (None, 1), f"the {how.field} of {name} are shared by some groups"
         )
-        hows[how.field][name] = (
-            type(how)(how.mask >> 1, how.groups[-2:], how.dtype) if name == "weights" else how
-        )
-    attr = Attr(spec.attr.post_ops, spec.attr.fpmath, quantize_src=spec.attr.quantize_src, **hows)
+        of_one = type(how)(how.mask >> 1, how.groups[-2:], how.dtype) if name == "weights" else how
+        hows.append((name, of_one))
+    attr = spec.attr.requantized(hows)
     descs = {name: _first_group(desc) if _is_by_group(name) else desc for name, desc in spec.descs.items()}
     del descs["offsets"]
     return MatmulSpec(attr, **{name: descs.get(name) for name in MatmulSpec.table}).replace(**descs)

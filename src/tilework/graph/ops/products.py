@@ -107,16 +107,15 @@ class Attention(Primitive):
         return replace(self, extras=tuple(named)[3:])(*named.values())
 
     def spec(self, **descs: Any) -> Spec:
-        fields: dict[str, Any] = {"scales": {}, "zero_points": {}}
-        parameters = {}
+        quantization, parameters = [], {}
         for name, kind in itertools.product(("query", "key", "value"), (Scales, ZeroPoints)):
             if given := descs.pop(f"{name}_{kind.field}", None):
                 mask = sum(1 << axis for axis, size in enumerate(given.shape) if not sizes.same(size, 1))
                 groups = [descs[name].shape[-1] // given.shape[-1]] if mask >> 3 else []
-                fields[kind.field][name] = kind(mask, groups, given.dtype)
+                quantization.append((name, kind(mask, groups, given.dtype)))
                 parameters[f"{name}_{kind.field}"] = given
         options = self.causal, self.scale, self.window, self.softcap, self.zero_if_masked
-        return AttentionSpec(Attr(**fields), *options, **descs).replace(**parameters)
+        return AttentionSpec(Attr.quantized(quantization), *options, **descs).replace(**parameters)
 
 
 @dataclass(frozen=True)

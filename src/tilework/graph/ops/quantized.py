@@ -115,16 +115,18 @@ class Quantized(Primitive):
         return super().preparation(accepted, name, given)
 
     def spec(self, post_ops: Sequence[PostOp] = (), **descs: Any) -> Spec:
-        hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
+        hows = []
         parameters = {name: descs.pop(name) for name in self.parameters}
         for name, desc in parameters.items():
             operand, _, field = name.partition("_")
             mask = sum(1 << axis for axis, size in enumerate(desc.shape) if not sizes.same(size, 1))
             groups = (self.group, 1) if self.group and operand == "weights" and desc.shape[-2] != 1 else ()
-            hows[field][operand] = (Scales if field == Scales.field else ZeroPoints)(mask, groups, desc.dtype)
+            kind = Scales if field == Scales.field else ZeroPoints
+            hows.append((operand, kind(mask, groups, desc.dtype)))
         if self.stored and descs["weights"].is_any:
             descs["weights"] = descs["weights"].with_dtype(self.stored)
-        attr = Attr(post_ops, quantize_src=(self.group or "row") if self.rounds_rows else None, **hows)
+        quantize_src = (self.group or "row") if self.rounds_rows else None
+        attr = Attr.quantized(hows, post_ops=post_ops, quantize_src=quantize_src)
         if isinstance(self.core, Conv):
             return ConvolutionSpec(attr, self.core.window, self.core.groups, **descs).replace(**parameters)
         return MatmulSpec(attr, **descs).replace(**parameters)
