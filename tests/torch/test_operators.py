@@ -170,6 +170,9 @@ FAMILIES = {
         F.interpolate(x, scale_factor=2),
         F.interpolate(x[None], (7, 4), mode="bilinear"),
         F.interpolate(x[None], (7, 9), mode="bicubic", align_corners=True),
+        F.grid_sample(x[None], x[None, ..., :2], align_corners=False),
+        F.grid_sample(x[None], x[None, ..., :2], "bicubic", "reflection", align_corners=True),
+        F.grid_sample(x[None, None], x[None, None, ..., :3], "nearest", "border", align_corners=False),
     ),
 }
 

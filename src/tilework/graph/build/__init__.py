@@ -31,6 +31,7 @@ from tilework.graph.build.quantization import (
     quantized_matmul,
     unpack,
 )
+from tilework.graph.build.sampling import grid_sample
 from tilework.graph.build.shapes import (
     axis_of,
     broadcast,
@@ -72,6 +73,7 @@ __all__ = [
     "expand",
     "flip",
     "full",
+    "grid_sample",
     "group_norm",
     "index",
     "input",

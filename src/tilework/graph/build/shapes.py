@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 
 from tilework.errors import InvalidArguments
@@ -107,15 +108,12 @@ def concat(xs: Sequence[Node], axis: int) -> Node:
 
 def tile(x: Node, repeats: Sequence[int]) -> Node:
     x = with_rank(x, len(repeats))
-    for axis, count in enumerate(repeats):
-        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        if sizes.same(size, 1):
-            x = expand(x, (*before, count, *after))
-        elif not sizes.same(count, 1):
-            x = reshape(
-                expand(unsqueeze(x, axis), (*before, count, size, *after)), (*before, count * size, *after)
-            )
-    return x
+    given, wide = list[int](), list[int]()
+    for count, size in zip(repeats, x.shape, strict=True):
+        is_one_axis = sizes.same(count, 1) or sizes.same(size, 1)
+        given += [size] if is_one_axis else [1, size]
+        wide += [count * size] if is_one_axis else [count, size]
+    return reshape(expand(reshape(x, given), wide), [*map(operator.mul, repeats, x.shape)])
 
 
 def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Node | str) -> Node:

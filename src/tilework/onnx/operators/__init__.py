@@ -10,7 +10,6 @@ from tilework.onnx.operators import (  # noqa: F401 (each registers its own)
     quantization,
     recurrent,
     reductions,
-    sampling,
     shapes,
     signals,
     transformers,

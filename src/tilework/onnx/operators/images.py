@@ -187,3 +187,10 @@ def upsample(at: Site, x: Node, scales: Node | Sequence[float], *, mode: str) ->
     factors = dict(zip(range(x.ndim), at.array(scales).tolist(), strict=True))
     lengths = {axis: _scaled(x.shape[axis], factor) for axis, factor in factors.items()}
     return _resampled(x, lengths, factors, (mode, "asymmetric", "floor"), -0.75)
+
+
+@operator("GridSample")
+def grid_sample(at: Site, x: Node, grid: Node, *, mode: str, padding_mode: str, align_corners: int) -> Node:
+    modes = {name: name.removeprefix("bi") for name in ("nearest", "linear", "bilinear", "cubic", "bicubic")}
+    padding = choose("padding_mode", padding_mode, {name: name for name in ("zeros", "border", "reflection")})
+    return build.grid_sample(x, grid, choose("mode", mode, modes), padding, bool(align_corners))

@@ -11,7 +11,7 @@ from tilework.graph.ops.images import ImageBackward, Pool, Resample
 from tilework.graph.ops.leaves import Pick
 from tilework.layout import sizes
 from tilework.specs.window import Window
-from tilework.torch.aten.table import TRANSLATIONS, Call, require, require_floats
+from tilework.torch.aten.table import TRANSLATIONS, Call, require, require_floats, translates
 
 # From the spatial sizes of the input and of the output, and the operator's parameters.
 Pooling = Callable[..., Pool]
@@ -108,3 +108,10 @@ RESAMPLINGS: dict[str, Resampling] = {
 for _name, _kind in RESAMPLINGS.items():
     TRANSLATIONS[f"{_name}.default"] = partial(_resample, _kind)
     TRANSLATIONS[f"{_name}_backward.default"] = partial(_unsample, _kind)
+
+
+@translates("grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(call: Call, x: Node, grid: Node, mode: int, padding: int, align_corners: bool) -> Node:
+    require_floats(x, grid)
+    rules = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return build.grid_sample(x, grid, *rules, align_corners)
