@@ -10,6 +10,7 @@ from ops.samples import BF16, F32, FLOATS, assert_exact, assert_same_bits, integ
 
 import tilework as tw
 from tilework import RUNTIME, MemoryDesc
+from tilework.cpu import sharing
 from tilework.primitives import Reorder
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 5, 8, 16, 17, 33]), min_size=1, max_size=3).map(tuple)
@@ -52,6 +53,24 @@ def test_few_channels(target, rng, channels):
     for side in SIDES:
         check_reorder(values, "abcd", "acdb", side=side)
         check_reorder(values, "acdb", "abcd", side=side)
+
+
+@pytest.mark.parametrize(("channels", "source"), [(3, "abcd"), (3, "acdb"), (17, "acdb"), (11, "aBcd8b")])
+def test_padding_is_stored_with_the_last_channels(target, rng, channels, source):
+    values = reals(rng, (2, channels, 5, 7), BF16 if channels == 17 else F32)
+    check_reorder(values, source, "aBcd16b")
+    pd = Reorder(*(MemoryDesc(values.shape, values.dtype, tag) for tag in (source, "aBcd16b")))
+    assert all(step.program.kernel.name.startswith("reorder") for step in pd._plan.schedule.steps)
+
+
+@pytest.mark.parametrize(
+    ("shape", "source", "destination"),
+    [((3, 1001), "ab", "ab"), ((48, 35), "ab", "ba"), ((2, 3, 50), "abc", "aBc8b")],
+)
+def test_results_too_large_for_the_cache_are_streamed(monkeypatch, rng, shape, source, destination):
+    monkeypatch.setattr(sharing, "outgrows_the_cache", lambda *_: True)
+    for side in SIDES:
+        check_reorder(reals(rng, shape, F32), source, destination, BF16, side)
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,18 @@ def test_bits_do_not_depend_on_threads(shape, axis, set_threads):
     assert len(results) == 1
 
 
+@pytest.mark.parametrize(("shape", "axes"), [((3, 70_001), [1]), ((5, 1, 20_011), [0, 2])])
+def test_threads_that_share_rows_get_the_bits_of_one(shape, axes, set_threads):
+    x, results = normal(*shape[:-1], shape[-1] + 3)[..., 3:], set()
+    x[0] += 100  # which takes the variance's second pass
+    for threads in (1, 2, 7):
+        set_threads(threads)
+        found = run([rows.softmax(X) * expr.apply("exp", X / 100)], [rows.variance(X)], [x], axes)
+        results.add(b"".join(each.tobytes() for each in found))
+    assert len(results) == 1
+    check([rows.softmax(X) * expr.apply("exp", X / 100)], [rows.variance(X)], [x], axes)
+
+
 def test_empty_rows_give_the_identities():
     formulas = [rows.total(X), expr.apply("row_product", X), rows.mean(X)]
     results = run([], formulas, [np.zeros((2, 0), np.float32)], [1])

@@ -48,6 +48,13 @@ def test_attention(set_threads, queries, keys):
     assert busy_share(8 * int(panels) * int(ranges)) > 0.8
 
 
+@pytest.mark.parametrize("problem", ["softmax 8x151936", "gnorm g8mb1ic64ih160"])
+def test_few_long_rows(set_threads, problem):
+    set_threads(THREADS)
+    text = read_cases(problem.split())[0].problem.primitive_desc().explain()
+    assert int(re.search(r"threads (\d+), which share rows", text)[1]) >= THREADS // 2
+
+
 def test_rows(set_threads):
     set_threads(THREADS)
     assert f"threads {THREADS}" in read_cases(["softmax", "4096x1024"])[0].problem.primitive_desc().explain()

@@ -11,7 +11,7 @@ from cpu.memories import buffer_of, laid_out, memory_holding, memory_of_nans
 import tilework as tw
 from tilework import MemoryDesc, expr, post_ops
 from tilework import primitives as P
-from tilework.cpu.rows.nests import Work
+from tilework.cpu import sharing
 from tilework.expr.derivatives import FROM_RESULT
 
 bf16 = ml_dtypes.bfloat16
@@ -244,7 +244,7 @@ def test_long_sums_in_place_and_on_any_number_of_threads(kind, shape, tag, set_t
 
 
 def test_results_too_large_for_the_cache_are_streamed(monkeypatch):
-    monkeypatch.setattr(Work, "outgrows_the_cache", True)
+    monkeypatch.setattr(sharing, "outgrows_the_cache", lambda *_: True)
     forward, backward, inputs = norm_passes("LayerNorm", MemoryDesc((2, 19, 100), "f32"))
     assert backward._plan.schedule.steps[0].parameters.row.streams
     check(forward, backward, lambda src, scale, shift: NORMS["LayerNorm"][2](src, scale, shift), 10, **inputs)

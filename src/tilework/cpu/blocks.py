@@ -6,14 +6,19 @@ A block is a few rows of one vector each. However a matrix lies in memory, `load
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from tilework import expr, jit
 from tilework.expr import Expr
 from tilework.jit import Int, Value, View
-from tilework.layout import DataType, boolean, f32
+from tilework.layout import DataType, bf16, boolean, f32
 
 COPY, ZERO = expr.operand(0), expr.constant(0)
 
+_CHOOSING = ("where", "max", "min", "abs", "neg")
+_LONG_ROW = 16  # vectors: enough to repay a short one at the start
 _CHEAP = 8  # instructions: so few that the loop around them shows
 
 
@@ -25,7 +30,20 @@ def compute(
         return jit.constant(0, dtype, lanes)
     if formula is COPY and arithmetic.is_float:
         return jit.convert(operands[0], dtype)
-    return jit.convert_wrapping(jit.evaluate(formula, leaves(operands, arithmetic), lanes, arithmetic), dtype)
+    result = jit.evaluate(formula, leaves(operands, arithmetic), lanes, arithmetic)
+    if arithmetic is f32 and dtype is bf16 and lanes > 1 and _is_exact_in_bf16(formula, operands):
+        return jit.pick([result.bitcast(bf16)], range(1, 2 * lanes, 2))
+    return jit.convert_wrapping(result, dtype)
+
+
+def _is_exact_in_bf16(node: Expr, operands: Sequence[Value]) -> bool:
+    """Whether the formula only chooses among such values, as ReLU does. Rounding would cost more than it."""
+    if node.op == "operand":
+        return operands[int(node.value)].dtype is bf16
+    if node.op == "constant":
+        return not np.float32(node.value).view(np.uint32) & 0xFFFF
+    choices = node.args[1:] if node.op == "where" else node.args
+    return node.op in _CHOOSING and all(_is_exact_in_bf16(choice, operands) for choice in choices)
 
 
 def leaves(operands: Sequence[Value], arithmetic: DataType = f32) -> dict[Expr, Value]:
@@ -64,15 +82,17 @@ def load_block(view: View, rows: int, lanes: int, height: Int | None, width: Int
     return [view.at(_row(i, height), 0).load(lanes, width) for i in range(rows)]
 
 
-def store_block(view: View, block: Sequence[Value], height: Int | None, width: Int | None) -> None:
+def store_block(
+    view: View, block: Sequence[Value], height: Int | None, width: Int | None, streams: bool = False
+) -> None:
     rows, lanes = len(block), block[0].lanes
     if _is_woven(view, rows):
         for (piece, count), value in zip(_pieces(view, rows, lanes, width), jit.weave(block), strict=True):
-            piece.store(value, count)
+            piece.store(value, count, streams)
         return
     for i, value in enumerate(block):
         with jit.when(True if height is None else height > i):
-            view.at(i, 0).store(value, width)
+            view.at(i, 0).store(value, width, streams)
 
 
 def spans(size: Int, lanes: int, visit: Callable[[Int, Int | None], None], unroll: int = 1) -> None:
@@ -98,71 +118,111 @@ def _squares(rows: Int, columns: Int, side: int) -> Iterator[tuple[Value, Value,
                 yield row, column, height, width
 
 
-def map_matrix(
-    formula: Expr, output: View, inputs: Sequence[View], rows: Int, columns: Int, arithmetic: DataType = f32
-) -> None:
-    """output = formula(inputs), for matrices of any layout."""
-    views = [output, *inputs]
-    lanes = jit.target().lanes * 32 // max(arithmetic.bits, *(view.dtype.bits for view in views))
+class Mapper(NamedTuple):
+    """Traces output = formula(inputs), for matrices of any layout."""
 
-    def block(height: int, row: Int, column: Int, rows_left: Int | None, width: Int | None) -> None:
-        loaded = [load_block(view.at(row, column), height, lanes, rows_left, width) for view in inputs]
-        results = [
-            compute(formula, [each[i] for each in loaded], output.dtype, lanes, arithmetic)
-            for i in range(height)
-        ]
-        store_block(output.at(row, column), results, rows_left, width)
+    formula: Expr
+    output: View
+    inputs: Sequence[View]
+    arithmetic: DataType = f32
+    streams: bool = False  # whether whole lines of the output pass the caches by
+    padding: int = 0  # zeros to store after the rows or the columns, whichever are a plain int
 
-    if isinstance(rows, int):  # a few channels, against many pixels
-        spans(columns, lanes, lambda column, width: block(rows, 0, column, None, width))
-    elif any(map(is_transposed, inputs)):
+    @property
+    def lanes(self) -> int:
+        widest = max(self.arithmetic.bits, *(view.dtype.bits for view in (self.output, *self.inputs)))
+        return jit.target().lanes * 32 // widest
+
+    def trace(self, rows: Int, columns: Int) -> None:
+        if isinstance(rows, int):  # a few channels, against many pixels
+            spans(columns, self.lanes, lambda column, width: self._block(rows, 0, column, None, width))
+        elif any(map(is_transposed, self.inputs)):
+            self._transpose(rows, columns)
+        elif isinstance(columns, int):
+            self._short_rows(rows, columns)
+        else:
+            self._rows(rows, columns)
+
+    def _compute(self, operands: Sequence[Value], lanes: int) -> Value:
+        return compute(self.formula, operands, self.output.dtype, lanes, self.arithmetic)
+
+    def _block(self, height: int, row: Int, column: Int, rows_left: Int | None, width: Int | None) -> None:
+        lanes, place = self.lanes, self.output.at(row, column)
+        loaded = [load_block(view.at(row, column), height, lanes, rows_left, width) for view in self.inputs]
+        results = [self._compute([each[i] for each in loaded], lanes) for i in range(height)]
+        if width is not None and rows_left is None:  # small matrices end to end may have no whole block
+            for view in (*self.inputs, self.output):
+                for line in range(0, height * lanes * view.dtype.itemsize, jit.CACHE_LINE):
+                    view._replace(base=view.at(row, column).base + line).prefetch_ahead()
+        results += [jit.constant(0, place.dtype, lanes)] * self.padding
+        store_block(place, results, rows_left, width, self.streams and width is None)
+
+    def _transpose(self, rows: Int, columns: Int) -> None:
+        lanes = self.lanes
         for row, column, height, width in _squares(rows, columns, lanes):
             with jit.when((height == lanes) & (width == lanes)):
-                for view, line in itertools.product(filter(is_transposed, inputs), range(lanes)):
+                for view, line in itertools.product(filter(is_transposed, self.inputs), range(lanes)):
                     (view.at(row, column + line).base + jit.CACHE_LINE).prefetch()
-                block(lanes, row, column, None, None)
+                self._block(lanes, row, column, None, None)
             with jit.otherwise():
-                block(lanes, row, column, height, width)
-    else:
-        _map_rows(formula, output, inputs, rows, columns, arithmetic, lanes)
+                self._block(lanes, row, column, height, width)
 
-
-def _map_rows(
-    formula: Expr,
-    output: View,
-    inputs: Sequence[View],
-    rows: Int,
-    columns: Int,
-    arithmetic: DataType,
-    lanes: int,
-) -> None:
-    """Several registers at a time, as one wide vector, and what is left of each row by single ones."""
-
-    def run(row: Int, column: Int, count: int, width: Int | None = None) -> None:
-        loaded = [view.at(row, column).load(count, width) for view in inputs]
-        output.at(row, column).store(compute(formula, loaded, output.dtype, count, arithmetic), width)
-
-    if isinstance(columns, int):
+    def _short_rows(self, rows: Int, columns: int) -> None:
+        length = columns + self.padding
+        lanes = min(length, self.lanes * (1 if self.padding else 2))
         for row in jit.loop(rows):
-            for first in range(0, columns, 2 * lanes):
-                run(row, first, min(columns, 2 * lanes))
-        return
-    cost, is_dense = (
-        jit.cost(formula),
-        all(view.is_contiguous or view.is_broadcast for view in (output, *inputs)),
-    )
-    several = 4 if cost < _CHEAP or jit.target().lanes == 8 else 2  # AVX2's formulas are long chains
-    wide = lanes * (several if is_dense and cost < 2 * jit.target().registers else 1)
-    wide_end, whole_end, rest = columns // wide * wide, columns // lanes * lanes, columns % lanes
-    jit.first_lanes(rest, lanes)  # made here, the mask serves every row
-    for row in jit.loop(rows):
-        for column in jit.loop(0, wide_end, wide):
-            run(row, column, wide)
-        if cost < _CHEAP:
-            for column in jit.loop(wide_end, whole_end, lanes) if wide > lanes else ():
-                run(row, column, lanes)
-            with jit.when(rest > 0):
-                run(row, whole_end, lanes, rest)
-        else:  # less code, and the masks cost little beside the formula
-            for column in jit.loop(wide_end, columns, lanes):
-                run(row, column, lanes, columns - column)
+            for first in range(0, length, lanes):
+                count = min(length - first, lanes)
+                value = self._filled_up([view.at(row, first) for view in self.inputs], count, columns - first)
+                self.output.at(row, first).store(value, streams=self.streams)
+
+    def _filled_up(self, inputs: Sequence[View], lanes: int, count: int) -> Value:
+        """A vector of results, with zeros from lane `count` on."""
+        if count >= lanes:
+            return self._compute([view.load(lanes) for view in inputs], lanes)
+        zeros = jit.constant(0, self.output.dtype, lanes)
+        if count <= 0:
+            return zeros
+        for view in inputs:
+            view.prefetch_ahead()
+        results = self._compute([view.load(lanes, count) for view in inputs], lanes)
+        return jit.pick([results, zeros], [lane if lane < count else lanes for lane in range(lanes)])
+
+    def _rows(self, rows: Int, columns: Int) -> None:
+        """Several registers at a time, as one wide vector, and what is left of each row by single ones."""
+        lanes, cost = self.lanes, jit.cost(self.formula)
+        is_dense = all(view.is_contiguous or view.is_broadcast for view in (self.output, *self.inputs))
+        several = 4 if cost < _CHEAP or jit.target().lanes == 8 else 2  # AVX2's formulas are long chains
+        wide = lanes * (several if is_dense and cost < 2 * jit.target().registers else 1)
+
+        def run(column: Int, count: int, width: Int | None = None) -> None:
+            value = self._compute([view.at(column).load(count, width) for view in inputs], count)
+            output.at(column).store(value, width, self.streams and width is None)
+
+        def ends(head: Int) -> tuple[Int, Int]:
+            """Where the wide vectors end, and the length of the last short one."""
+            return columns - (columns - head & wide - 1), columns - head & lanes - 1
+
+        jit.first_lanes(ends(0)[1], lanes)  # made here, the mask serves every row
+        for row in jit.loop(rows):
+            output, *inputs = (view.at(row, 0) for view in (self.output, *self.inputs))
+            head: Int = 0
+            if self.streams and output.is_contiguous:  # which only aligned vectors can
+                head = jit.select(columns >= _LONG_ROW * lanes, output.elements_to_alignment(lanes), 0)
+                with jit.when(head > 0):
+                    run(0, lanes, head)
+            wide_end, rest = ends(head)
+            for column in jit.loop(head, wide_end, wide):
+                run(column, wide)
+            if cost < _CHEAP:
+                for column in jit.loop(wide_end, columns - rest, lanes) if wide > lanes else ():
+                    run(column, lanes)
+                with jit.when(rest > 0):
+                    run(columns - rest, lanes, rest)
+            else:  # less code, and the masks cost little beside the formula
+                for column in jit.loop(wide_end, columns, lanes):
+                    run(column, lanes, columns - column)
+
+
+def map_matrix(formula: Expr, output: View, inputs: Sequence[View], rows: Int, columns: Int) -> None:
+    Mapper(formula, output, inputs).trace(rows, columns)

@@ -11,29 +11,23 @@ from dataclasses import dataclass
 
 from tilework import expr, jit
 from tilework.cpu import blocks, sharing
+from tilework.cpu.arrangement import (
+    BLOCK_WIDTHS,
+    arrange,
+    arrange_padded,
+    in_output_order,
+    padding_after,
+    read_forwards,
+)
 from tilework.cpu.stacks import Nest, Part, layout_class, share_matrices
 from tilework.cpu.tensors import BITS, Tensor, product, views_of
 from tilework.expr import Expr
 from tilework.jit import Int, Pointer, View
-from tilework.layout import (
-    RUNTIME,
-    Axis,
-    Box,
-    DataType,
-    boxes,
-    f32,
-    merge_axes,
-    padding_boxes,
-)
-from tilework.layout.sizes import common_factor, is_symbolic, same
+from tilework.layout import RUNTIME, Axis, Box, DataType, boxes, f32, merge_axes, padding_boxes
+from tilework.layout.sizes import common_factor, example, is_symbolic, same
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 
-_BLOCK_WIDTHS = (4, 8, 16, 32, 64)  # the rows of blocked layouts: so short that a loop would show
-
-
-def cycles(formula: Expr, nest: Nest, lanes: int) -> Int:
-    per_vector = sharing.cycles_per_vector([view.dtype for view in nest.views], jit.cost(formula), lanes)
-    return product((*nest.outer, nest.rows, jit.ceil_div(nest.columns, lanes))) * per_vector
+_PAGE = 4 << 10
 
 
 @dataclass(frozen=True)
@@ -41,126 +35,98 @@ class _Map(PlainKernel):
     formula: Expr
     template: Nest
     arithmetic: DataType
+    streams: bool
+    padding: int
 
     @property
     def name(self) -> str:
         kind = "reorder" if self.formula is blocks.COPY else "map"
         return "_".join([kind, *(view.dtype.name for view in reversed(self.template.views[:3]))])
 
+    def cycles(self, nest: Nest, lanes: int) -> Int:
+        each = sharing.cycles_per_vector([view.dtype for view in nest.views], jit.cost(self.formula), lanes)
+        rows = nest.rows + (0 if jit.is_constant(self.template.rows, RUNTIME) else self.padding)
+        return product((*nest.outer, rows, jit.ceil_div(nest.columns, lanes))) * each
+
     def define(self, symbol: str) -> None:
         lanes = jit.target().lanes
-        units = 1, lanes if any(map(blocks.is_transposed, self.template.views)) else 1, max(_BLOCK_WIDTHS)
+        units = 1, lanes if any(map(blocks.is_transposed, self.template.views)) else 1, max(BLOCK_WIDTHS)
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             nest = jit.fetch(self.template, parameters)
             share_matrices(
-                Frame(place), self.template, nest, cycles(self.formula, nest, lanes), units, self._visit
+                Frame(place), self.template, nest, self.cycles(nest, lanes), units, self._visit, self.streams
             )
 
     def _visit(self, part: Part) -> None:
         output, *inputs = part.views
-        blocks.map_matrix(self.formula, output, inputs, part.rows, part.columns, self.arithmetic)
+        mapper = blocks.Mapper(self.formula, output, inputs, self.arithmetic, self.streams, self.padding)
+        mapper.trace(part.rows, part.columns)
 
 
-def _is_few(size: int, lanes: int) -> bool:
-    """Whether weaving so many rows takes fewer shuffles than transposing a whole block."""
-    return not is_symbolic(size) and size < lanes and size // (size & -size) <= 9
-
-
-def _is_like_pixels(few: Axis, many: Axis, lanes: int) -> bool:
-    """Whether rows would fill few lanes, and every operand can move by whole vectors down the columns."""
-    pairs = zip(few.strides, many.strides, strict=True)
-    is_tiny = not is_symbolic(few.size) and few.size <= lanes // 4
-    return is_tiny and all(
-        same(down, 0) or same(down, 1) or same((step, down), (1, few.size)) for step, down in pairs
-    )
-
-
-def _arrange(axes: Sequence[Axis], lanes: int) -> tuple[list[Axis], bool]:
-    """The loops in the order to run them, and whether the last but one is a few woven rows."""
-    unit = Axis(1, (0,) * len(axes[0].strides))
-    *outer, columns = merge_axes(axes) or [Axis(1, (1,) * len(unit.strides))]
-    strided = [index for index, stride in enumerate(columns.strides) if stride not in (0, 1)]
-    across = [axis for axis in reversed(outer) for index in strided if axis.strides[index] == 1]
-    rows = across[0] if across else outer[-1] if outer else unit
-    outer = [axis for axis in outer if axis is not rows] or [unit]
-
-    def woven(few: Axis, many: Axis) -> bool:
-        dense = (same(strides, (1, few.size)) for strides in zip(few.strides, many.strides, strict=True))
-        is_worth = bool(across) or (few is columns and _is_like_pixels(few, many, lanes))
-        return _is_few(few.size, lanes) and any(dense) and is_worth
-
-    if woven(columns, rows) and rows.size >= columns.size:
-        return [*outer, columns, rows], True
-    return [*outer, rows, columns], woven(rows, columns)
-
-
-def _as_bits(tensors: Sequence[Tensor], box: Box) -> tuple[DataType, int]:
-    """For a plain copy: the widest integer, up to a lane, that it can move, and the elements in one."""
-    itemsize = tensors[0].desc.dtype.itemsize
-    *outer, inner = merge_axes(box.axes) or [Axis(1, (0, 0))]
+def _in_words(axes: list[Axis], itemsize: int) -> tuple[list[Axis], int]:
+    """For a plain copy: its loops over the widest integers up to a lane, and the elements in one of those."""
+    *outer, inner = merge_axes(axes) or [Axis(1, (0, 0))]
     together = common_factor(inner.size, max(4 // itemsize, 1), *(s for axis in outer for s in axis.strides))
-    together = together if inner.strides == (1, 1) else 1
-    return BITS[itemsize * together], together
+    if together == 1 or inner.strides != (1, 1):
+        return axes, 1
+    outer = [Axis(size, (a // together, b // together)) for size, (a, b) in outer]
+    return [*outer, Axis(inner.size // together, inner.strides)], together
 
 
-def _read_forwards(box: Box) -> Box:
-    """Axes that the first input holds backwards are walked from their ends, but for the innermost."""
-    axes, offsets = [], box.offsets
-    for size, strides in box.axes:
-        if len(strides) > 1 and not any(map(is_symbolic, strides[:2])) and strides[1] < 0 and strides[0] > 1:
-            offsets = tuple(
-                offset + (size - 1) * stride for offset, stride in zip(offsets, strides, strict=True)
-            )
-            strides = tuple(-stride for stride in strides)
-        axes.append(Axis(size, strides))
-    return Box(tuple(axes), offsets)
+def _template(nest: Nest, is_woven: bool, padding: int) -> Nest:
+    """What the kernel compiles in: each view's class of layout, and the length of an axis that is short."""
+
+    def classify(view: View, rows: Int) -> View:
+        template, dense = layout_class(view), (view.dtype.itemsize, rows * view.dtype.itemsize)
+        is_dense = is_woven and same(view.strides[-2:], dense)
+        return template._replace(strides=(*template.strides[:-2], *dense)) if is_dense else template
+
+    (output, *inputs), rows, columns = nest.views, jit.known(nest.rows), jit.known(nest.columns)
+    views = classify(output, rows + padding), *(classify(view, rows) for view in inputs)
+    is_block = not is_symbolic(columns) and columns in BLOCK_WIDTHS and rows >= 64
+    is_short = not is_woven if padding else is_block and not any(map(blocks.is_transposed, nest.views))
+    outer = (RUNTIME,) * len(nest.outer)
+    return Nest(outer, rows if is_woven else RUNTIME, columns if is_short else RUNTIME, views)
+
+
+def _streams(axes: Sequence[Axis], nest: Nest) -> bool:
+    """Whether the output should pass the caches by. Not if it is transposed into rows that share a bank."""
+    crowds = (
+        any(map(blocks.is_transposed, nest.views[1:]))
+        and example(jit.known(nest.views[0].strides[-2])) % _PAGE == 0
+    )
+    return not crowds and sharing.outgrows_the_cache(axes, [view.dtype for view in nest.views])
 
 
 def _step(
-    formula: Expr, tensors: Sequence[Tensor], box: Box, target: jit.Target, arithmetic: DataType = f32
+    formula: Expr,
+    tensors: Sequence[Tensor],
+    box: Box,
+    target: jit.Target,
+    arithmetic: DataType = f32,
+    padding: int = 0,
 ) -> Step:
-    box = _read_forwards(box)
-    axes = sorted(box.axes, key=lambda axis: -abs(axis.strides[0])) or [Axis(1, (1,) * len(tensors))]
+    box = read_forwards(box)
+    axes = in_output_order(box.axes) or [Axis(1, (1,) * len(tensors))]
     bases = [view.base for view in views_of(tensors, (), box.offsets)]
     dtypes = [tensor.desc.dtype for tensor in tensors]
     if formula is blocks.COPY and dtypes[0] is dtypes[1]:
-        bits, together = _as_bits(tensors, Box(tuple(axes), box.offsets))
-        dtypes, arithmetic = [bits, bits], f32
-        if together > 1:
-            *outer, inner = merge_axes(axes)
-            axes = [Axis(size, (a // together, b // together)) for size, (a, b) in outer]
-            axes.append(Axis(inner.size // together, inner.strides))
+        axes, together = (axes, 1) if padding else _in_words(axes, dtypes[0].itemsize)
+        dtypes, arithmetic = [BITS[dtypes[0].itemsize * together]] * 2, f32
     elif formula is blocks.ZERO:
         dtypes = [BITS[dtypes[0].itemsize]]
 
-    axes, woven = _arrange(axes, target.lanes)
+    axes, is_woven = arrange_padded(axes, padding, target.lanes) if padding else arrange(axes, target.lanes)
     views = tuple(
         View(base, dtype, tuple(axis.strides[index] * dtype.itemsize for axis in axes))
         for index, (base, dtype) in enumerate(zip(bases, dtypes, strict=True))
     )
-    *outer_sizes, rows, columns = (axis.size for axis in axes)
-    nest = Nest(tuple(outer_sizes), rows, columns, views)
-
-    def classify(view: View) -> View:
-        template, dense = layout_class(view), (view.dtype.itemsize, rows * view.dtype.itemsize)
-        is_woven = woven and same(view.strides[-2:], dense)
-        return template._replace(strides=(*template.strides[:-2], *dense)) if is_woven else template
-
-    short = (
-        not is_symbolic(columns)
-        and columns in _BLOCK_WIDTHS
-        and rows >= 64
-        and not any(map(blocks.is_transposed, views))
-    )
-    sizes = rows if woven else RUNTIME, columns if short else RUNTIME
-    template = Nest((RUNTIME,) * len(outer_sizes), *sizes, tuple(map(classify, views)))
-    return Step(
-        program(_Map(formula, template, arithmetic), target),
-        nest,
-        jit.known(cycles(formula, nest, target.lanes)),
-    )
+    *outer, rows, columns = (axis.size for axis in axes)
+    nest = Nest(tuple(outer), rows, columns, views)
+    kernel = _Map(formula, _template(nest, is_woven, padding), arithmetic, _streams(axes, nest), padding)
+    return Step(program(kernel, target), nest, jit.known(kernel.cycles(nest, target.lanes)))
 
 
 def map_steps(
@@ -170,9 +136,9 @@ def map_steps(
     read = sorted(int(node.value) for node in expr.walk(formula) if node.op == "operand")
     formula = expr.rewrite(formula, {expr.operand(old): expr.operand(new) for new, old in enumerate(read)})
     tensors = [output, *(inputs[index].broadcast_to(output.desc.shape) for index in read)]
-    descs = [tensor.desc for tensor in tensors]
-    steps = [_step(formula, tensors, box, target, arithmetic) for box in boxes(descs)]
-    return steps + padding_steps(output, target)
+    parts = [(box, padding_after(box, output.desc, target.lanes)) for box in boxes([t.desc for t in tensors])]
+    steps = [_step(formula, tensors, box, target, arithmetic, padding) for box, padding in parts]
+    return steps if any(padding for _, padding in parts) else steps + padding_steps(output, target)
 
 
 def padding_steps(output: Tensor, target: jit.Target) -> list[Step]:

@@ -1,10 +1,12 @@
 """How much work is worth a thread, and how it is cut into even shares."""
 
+import math
 from collections.abc import Sequence
 
 from tilework import jit
 from tilework.jit import Int
-from tilework.layout import DataType
+from tilework.layout import Axis, DataType
+from tilework.layout.sizes import example, same
 
 _BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
 _INSTRUCTIONS_PER_CYCLE = 3
@@ -19,6 +21,16 @@ def cycles_per_vector(moved: Sequence[DataType], instructions: int, lanes: int) 
     """For a formula that streams through arrays of these types. Narrow ones trade bytes for conversions."""
     nbytes = sum(max(dtype.itemsize, 4) for dtype in moved) * lanes
     return max(nbytes // _BYTES_PER_CYCLE + instructions // _INSTRUCTIONS_PER_CYCLE, 1)
+
+
+def outgrows_the_cache(axes: Sequence[Axis], dtypes: Sequence[DataType]) -> bool:
+    """For the operands of a loop nest. Results had then better go straight to memory."""
+    counts = (
+        math.prod(example(axis.size) for axis in axes if not same(axis.strides[index], 0))
+        for index in range(len(dtypes))
+    )
+    nbytes = sum(count * dtype.itemsize for count, dtype in zip(counts, dtypes, strict=True))
+    return nbytes > jit.cache_sizes().l3
 
 
 def threads_for(cycles: Int, available: Int) -> Int:

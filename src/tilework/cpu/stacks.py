@@ -57,7 +57,13 @@ class Part(NamedTuple):
 
 
 def share_matrices(
-    frame: Frame, template: Nest, nest: Nest, cycles: Int, units: Units, visit: Callable[[Part], None]
+    frame: Frame,
+    template: Nest,
+    nest: Nest,
+    cycles: Int,
+    units: Units,
+    visit: Callable[[Part], None],
+    streams: bool = False,
 ) -> None:
     """Traces `visit` for every part of every matrix, on as many threads as `cycles` are worth."""
 
@@ -82,3 +88,5 @@ def share_matrices(
             visit(
                 Part([view.at(top, left) for view in views], bottom - top, right - left, nest.extras, thread)
             )
+        if streams:
+            jit.fence()

@@ -86,6 +86,17 @@ def _fills_avx2(value: Value) -> bool:
 
 
 def _widen_bf16(value: Value) -> Value:
+    if target().has("avx512bw") and value.lanes % 32 == 0:  # a shuffle for each half, and no shift
+        zeros = constant(0, s16, 32)
+        orders = [
+            constants([first + at // 2 if at % 2 else 32 for at in range(32)], s16) for first in (0, 16)
+        ]
+        halves = (
+            intrinsic("x86.avx512.vpermi2var.hi.512", s16, 32, words, order, zeros)
+            for words in pieces(value.bitcast(s16), 32)
+            for order in orders
+        )
+        return join(list(halves)).bitcast(f32)
     if not _fills_avx2(value):
         return (value.cast(s32) << 16).bitcast(f32)
     # A load can fill both halves of a register for free, and then one shuffle of bytes does the rest.

@@ -14,10 +14,11 @@ from tilework.jit.partial import load_first, store_first
 from tilework.jit.pointers import Pointer
 from tilework.jit.templates import ADDRESS
 from tilework.jit.values import Int, Value, as_value, clamp, constants, minimum, splat
-from tilework.jit.vectors import first_lanes, pick, shuffle
+from tilework.jit.vectors import first_lanes, pick, pieces, shuffle
 from tilework.layout import RUNTIME, DataType, s32, s64
 
 SPACINGS = (-1, 2, 3, 4)
+_AHEAD = 2048  # bytes: what a core streams while it waits for memory once
 
 
 def is_constant(number: Int, value: int) -> bool:
@@ -89,11 +90,16 @@ class View(NamedTuple):
             return pick(vectors, [held.index(element) for element in range(lanes)])
         return self.base.gather(self.dtype, *self._lanes(lanes, count))
 
-    def store(self, value: Value, count: Int | None = None) -> None:
-        """Writes a vector along the last axis, or only its first `count` elements."""
+    def store(self, value: Value, count: Int | None = None, streams: bool = False) -> None:
+        """Writes a vector along the last axis, or only its first `count` elements.
+
+        If it `streams`, a vector that is whole and aligned passes the caches by, and needs a `fence`.
+        """
         if value.dtype is not self.dtype:
             raise TypeError(f"a view of {self.dtype} cannot store {value.dtype}")
-        if value.lanes == 1 or self.is_contiguous:
+        if streams and value.lanes > 1 and self.is_contiguous:
+            self._stream(value, count)
+        elif value.lanes == 1 or self.is_contiguous:
             store_first(self.base, value, count)
         elif self.spacing:
             for place, elements, mask in self._covers(value.lanes, count):
@@ -101,14 +107,22 @@ class View(NamedTuple):
         else:
             self.base.scatter(value, *self._lanes(value.lanes, count))
 
-    def stream(self, value: Value, count: Int | None = None) -> None:
-        """As `store` along a contiguous axis, but past the caches if the vector is whole and aligned."""
-        nbytes = value.lanes * value.dtype.itemsize
+    def _stream(self, value: Value, count: Int | None) -> None:
+        lanes = min(value.lanes, target().lanes * 4 // value.dtype.itemsize)
         is_whole = True if count is None else count >= value.lanes
-        with when((self.base.address % nbytes == 0) & is_whole):
-            self.base.stream(value)
+        with when((self.base.address % (lanes * value.dtype.itemsize) == 0) & is_whole):
+            for index, piece in enumerate(pieces(value, lanes)):
+                self.at(index * lanes).base.stream(piece)
         with otherwise():
             self.store(value, count)
+
+    def elements_to_alignment(self, lanes: int) -> Value:
+        """How many contiguous elements lie before the first vector that straddles no cache lines."""
+        return (-self.base.address & lanes * self.dtype.itemsize - 1) // self.dtype.itemsize
+
+    def prefetch_ahead(self) -> None:
+        """For a stream of masked moves, which the hardware's prefetchers do not follow."""
+        (self.base + _AHEAD).prefetch()
 
     def _covers(self, lanes: int, count: Int | None) -> list[tuple[Pointer, list[int], Value]]:
         """The vectors that hold a spaced one: where each is, its elements (`lanes` for none), its mask."""

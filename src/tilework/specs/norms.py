@@ -201,6 +201,11 @@ class _ImageNormSpec(NormSpec):
         if self["src"].ndim < 2:
             self.fail(f"src must be [N, C, ...], got {self['src']}")
 
+    def _about_own_mean(self, x: Expr, inverse_deviation: Expr, given: Mapping[str, Expr]) -> Expr:
+        """A channel's pixels share the scale and the shift, so each takes one multiply-add."""
+        at_centre = normalised(-rows.excess(x), inverse_deviation, given)
+        return normalised(x - rows.centre(x), inverse_deviation, {**given, "shift": at_centre})
+
 
 class GroupNormSpec(_ImageNormSpec):
     """A row is one group of the channels of one image."""
@@ -237,11 +242,6 @@ class BatchNormSpec(_ImageNormSpec):
     @property
     def row_axes(self) -> Shape:
         return 0, *range(2, self["src"].ndim)
-
-    def _about_own_mean(self, x: Expr, inverse_deviation: Expr, given: Mapping[str, Expr]) -> Expr:
-        """The scale and the shift are the row's too, so an element takes one multiply-add."""
-        at_centre = normalised(-rows.excess(x), inverse_deviation, given)
-        return normalised(x - rows.centre(x), inverse_deviation, {**given, "shift": at_centre})
 
     def _updates(self, values: Mapping[str, Expr]) -> dict[str, Expr]:
         """As in PyTorch, the running variance is the unbiased one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu.rows.flights import Flight
 from tilework.expr import Expr, constant
-from tilework.jit import Value, Var
+from tilework.jit import Pointer, Value, Var
 from tilework.jit.vectors import Combine
 from tilework.layout import DataType
 
@@ -66,6 +67,19 @@ class Accumulators:
                 for register, addend in zip(registers, other._registers[node], strict=True):
                     register.value = _REDUCERS[node.op].combine(register.value, addend.value)
         return self
+
+    def store(self, place: Pointer) -> None:
+        for register, address in self._laid_out(place):
+            address.store(register.value)
+
+    def load(self, place: Pointer) -> Accumulators:
+        for register, address in self._laid_out(place):
+            register.value = address.load(register.value.dtype, register.value.lanes)
+        return self
+
+    def _laid_out(self, place: Pointer) -> Iterator[tuple[Var[Value], Pointer]]:
+        for index, register in enumerate(itertools.chain(*self._registers.values())):
+            yield register, place + index * register.value.lanes * register.value.dtype.itemsize
 
     def results(self) -> Iterator[tuple[Expr, list[Value]]]:
         """Each reduction, with its row values."""

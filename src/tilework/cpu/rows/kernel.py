@@ -1,6 +1,4 @@
-"""The step that runs formulas over a nest of whole rows. A row belongs to one thread, so its bits
-cannot depend on their number.
-"""
+"""The step that runs formulas over a nest of whole rows."""
 
 from __future__ import annotations
 
@@ -10,17 +8,20 @@ from typing import NamedTuple
 
 from tilework import forking, jit
 from tilework.cpu import sharing
-from tilework.cpu.rows.flights import Across, Flight
+from tilework.cpu.rows.flights import Across, Along, Flight
 from tilework.cpu.rows.method import Method, is_per_row
+from tilework.cpu.rows.stretches import Stretch, StretchSweeps, subtotal_bytes, subtotals_in_run
 from tilework.cpu.rows.sweeps import Row, Sweeps
 from tilework.cpu.tensors import product
 from tilework.expr import Expr
 from tilework.jit import Int, Pointer, Value, View
-from tilework.layout import RUNTIME, DataType
+from tilework.layout import RUNTIME, DataType, s64
+from tilework.runtime.kernels import Kernel
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 
 _CYCLES_PER_PASS = 8  # for each slot, to enter a sweep and fold its accumulator
 _IN_STEP, _FLIGHTS_APART = 512, 2  # steps of a sweep, and the flights that each thread then has at least
+_LEAST_BUSY = 80  # percent of the threads' time: if whole rows would fill less, they are shared
 ROWS_IN_A_SUM = 32  # their partial sums then add a few percent to the traffic
 
 _method_for = functools.lru_cache(512)(Method)  # each new shape asks again
@@ -38,8 +39,14 @@ class RowNest(NamedTuple):
 class _Job(NamedTuple):
     nest: RowNest
     tasks: Int
+    threads: Int
     scratch: Pointer
-    scratch_stride: Int
+
+
+class _Division(NamedTuple):
+    is_shared: jit.Truth  # whether threads share rows
+    threads: Int
+    scratch: Int  # bytes
 
 
 @dataclass(frozen=True)
@@ -96,15 +103,46 @@ class RowKernel(PlainKernel):
         per_step = len(self._method.kept_in_scratch) * self.slots * lanes * self.arithmetic.itemsize
         return sharing.apart(jit.round_up(steps * per_step, jit.CACHE_LINE), threads) if per_step else 0
 
+    @property
+    def variants(self) -> int:  # type: ignore[override]
+        """Long rows can be shared."""
+        return int(
+            self.flight is Along and self.slots == 1 and not (self.template.row.is_short or self.summed)
+        )
+
+    def variant(self, index: int) -> Kernel:
+        return _SharedRows(self)
+
+    def _division(self, nest: RowNest, lanes: int, available: Int) -> _Division:
+        threads = self._threads(nest, lanes, available)
+        whole = threads * self._kept_bytes(nest, lanes, threads)
+        if not self.variants:
+            return _Division(False, threads, whole)
+        rows, turns = (
+            self._counts(nest, lanes)[0],
+            max(sum(not each.conditions for each in self._method.passes), 1),
+        )
+        team = sharing.threads_for(self._cycles(nest, lanes) // turns, available)
+        is_shared = (team > 1) & (100 * rows < _LEAST_BUSY * jit.round_up(rows, team))
+        shared = rows * self._shared_bytes(nest, lanes)
+        return _Division(
+            is_shared, jit.select(is_shared, team, threads), jit.select(is_shared, shared, whole)
+        )
+
+    def _shared_bytes(self, nest: RowNest, lanes: int) -> Int:
+        """What one row keeps, and then its subtotals."""
+        subtotals = nest.row.runs * subtotals_in_run(nest.row, lanes) * subtotal_bytes(self._method, lanes)
+        return self._kept_bytes(nest, lanes, 1) + jit.round_up(subtotals, jit.CACHE_LINE)
+
     def step(self, nest: RowNest, target: jit.Target) -> Step:
         lanes, passes = target.lanes, len(self._method.passes)
 
         def scratch(available: int) -> dict[str, int]:
-            threads = self._threads(nest, lanes, available)
-            return {"kept": jit.known(threads * self._kept_bytes(nest, lanes, threads))}
+            return {"kept": jit.known(self._division(nest, lanes, available).scratch)}
 
         def explain(available: int) -> str:
-            return f"passes {passes}, threads {self._threads(nest, lanes, available)}"
+            is_shared, threads, _ = self._division(nest, lanes, available)
+            return f"passes {passes}, threads {threads}{', which share rows' if is_shared else ''}"
 
         return Step(program(self, target), nest, jit.known(self._cycles(nest, lanes)), scratch, explain)
 
@@ -114,28 +152,38 @@ class RowKernel(PlainKernel):
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             nest, frame = jit.fetch(self.template, parameters), Frame(place)
-            threads = self._threads(nest, lanes, frame.threads)
+            is_shared, threads, nbytes = self._division(nest, lanes, frame.threads)
+            scratch = frame.book(nbytes)
+            if self.variants:
+                with jit.when(is_shared):
+                    jit.return_(jit.call(frame.kernel(0), parameters, place, threads))
             tasks = sharing.tasks_for(self._cycles(nest, lanes), threads)
-            kept = self._kept_bytes(nest, lanes, threads)
-            job = _Job(nest, tasks, frame.book(threads * kept), kept)
+            job = _Job(nest, tasks, threads, scratch)
 
-            @frame.parallel(tasks, threads, _Job(self.template, RUNTIME, jit.ADDRESS, RUNTIME), job)
+            @frame.parallel(tasks, threads, _Job(self.template, RUNTIME, RUNTIME, jit.ADDRESS), job)
             def reduce_share(job: _Job, task: Value, thread: Value) -> None:
                 flights, _ = self._counts(job.nest, lanes)
-                scratch = job.scratch + thread * job.scratch_stride
+                scratch = job.scratch + thread * self._kept_bytes(job.nest, lanes, job.threads)
                 for index in jit.loop(*sharing.share(flights, self._together, task, job.tasks)):
                     self._fly(job.nest, index, scratch)
                 if self.template.row.streams:
                     jit.fence()
 
-    def _fly(self, nest: RowNest, index: Int, scratch: Pointer) -> None:
+    def _locate(self, nest: RowNest, index: Int) -> tuple[list[View], Int]:
+        """A flight's views, and the rows from its first to the end of the stack."""
         height, _ = self.flight.extent(self.slots, jit.target().lanes)
-        position, part, is_first = list[Int](), index // self._together, index % self._together == 0
+        position = list[Int]()
         for size in reversed((*nest.outer, jit.ceil_div(nest.rows, height))[1:]):
             position.insert(0, index % size)
             index //= size
         *outer, flight = index, *position
-        views = [view.at(*outer, flight * height, 0, 0).last(3) for view in nest.views]
+        return [
+            view.at(*outer, flight * height, 0, 0).last(3) for view in nest.views
+        ], nest.rows - flight * height
+
+    def _fly(self, nest: RowNest, index: Int, scratch: Pointer) -> None:
+        views, count = self._locate(nest, index)
+        part, is_first = index // self._together, index % self._together == 0
         if self.summed:
             nbytes = jit.round_up(nest.row.columns * self.arithmetic.itemsize, jit.CACHE_LINE)
             for number in self.summed:
@@ -143,5 +191,41 @@ class RowKernel(PlainKernel):
                 for column in jit.loop(0, jit.select(is_first, nest.row.columns, 0), jit.target().lanes):
                     zeros = jit.constant(0, self.arithmetic, jit.target().lanes)
                     sums.at(column).store(zeros, nest.row.columns - column)
-        count = nest.rows - flight * height if self.is_ragged else None
-        Sweeps(self._method, self.flight(self.slots, count), nest.row, views, scratch).trace()
+        flight = self.flight(self.slots, count if self.is_ragged else None)
+        Sweeps(self._method, flight, nest.row, views, scratch).trace()
+
+
+@dataclass(frozen=True)
+class _SharedRows:
+    """The variant in which each thread takes an even stretch of all the rows end to end, pass by pass."""
+
+    rows: RowKernel
+
+    @property
+    def name(self) -> str:
+        return f"shared_{self.rows.name}"
+
+    def define(self, symbol: str) -> None:
+        kernel, method = self.rows, self.rows._method
+        stores_row_values = any(map(is_per_row, kernel.template.views[: len(kernel.formulas)]))
+
+        @jit.function(symbol, Pointer, Pointer, s64)
+        def entry(parameters: Pointer, place: Pointer, team: Value) -> None:
+            nest, frame = jit.fetch(kernel.template, parameters), Frame(place)
+            template: tuple[_Job, Int] = _Job(kernel.template, RUNTIME, RUNTIME, jit.ADDRESS), RUNTIME
+            for turn in jit.loop(len(method.passes) + stores_row_values):
+                threads = jit.select(turn < len(method.passes), team, 1)
+                job = _Job(nest, threads, threads, frame.scratch), turn
+                frame.parallel(threads, threads, template, job)(self._take_turn)
+
+    def _take_turn(self, shared: tuple[_Job, Int], task: Value, thread: Value) -> None:
+        ((nest, tasks, _, scratch), turn), kernel, lanes = shared, self.rows, jit.target().lanes
+        in_row = nest.row.runs * subtotals_in_run(nest.row, lanes)
+        first, stop = sharing.share(kernel._counts(nest, lanes)[0] * in_row, 1, task, tasks)
+        for index in jit.loop(first // in_row, jit.ceil_div(stop, in_row)):
+            kept = scratch + index * kernel._shared_bytes(nest, lanes)
+            bounds = jit.maximum(first - index * in_row, 0), jit.minimum(stop - index * in_row, in_row)
+            stretch = Stretch(turn, *bounds, kept + kernel._kept_bytes(nest, lanes, 1))
+            StretchSweeps(kernel._method, nest.row, kernel._locate(nest, index)[0], kept, stretch).trace()
+        if nest.row.streams:
+            jit.fence()

@@ -50,6 +50,14 @@ class Method:
         found = nodes(each.formulas, stop={*self.graph.per_row, *each.recalled})
         return [node for node in found if node not in self.graph.per_row]
 
+    def choices(self, each: Pass) -> list[Expr]:
+        """The `where` nodes whose first branch is all that a conditional pass is made for."""
+        return [
+            node
+            for node in nodes(self.formulas)
+            if node.op == "where" and node.args[0] in each.conditions and node in self.graph.per_row
+        ]
+
     def _cost(self, each: Pass) -> int:
         """Instructions for each vector of the row."""
         return sum(1 + self.graph.cost(formula, each.recalled) for formula in each.formulas)

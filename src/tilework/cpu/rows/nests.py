@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tilework import expr, jit
+from tilework.cpu import sharing
 from tilework.cpu.rows.flights import Across, Along, Flight
 from tilework.cpu.rows.kernel import RowKernel, RowNest
 from tilework.cpu.rows.passes import as_sums, nodes
@@ -84,16 +85,6 @@ class Work(NamedTuple):
     def reduces(self) -> bool:
         return any(node.op in expr.REDUCTIONS for node in nodes(self.results.values()))
 
-    @property
-    def outgrows_the_cache(self) -> bool:
-        axes = [*self.kept, *self.reduced]
-        elements = (
-            math.prod(example(axis.size) for axis in axes if not same(axis.strides[index], 0))
-            for index in range(len(self.places))
-        )
-        nbytes = sum(count * place.dtype.itemsize for count, place in zip(elements, self.places, strict=True))
-        return nbytes > jit.cache_sizes().l3
-
     def steps_per_row(self, lanes: int) -> int:
         _, width = self.flight.extent(1, lanes)
         *runs, columns = [axis.size for axis in self.reduced] or [1]
@@ -111,11 +102,13 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     slots = min(wanted, target.registers // 4, target.lanes)
     while slots > rows:
         slots //= 2
+    if steps > _SHORT_ROW and not _fits_beside_the_next(work, slots, target.lanes):
+        slots = 1
     return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
 
 
-def _is_worth_prefetching(work: Work, slots: int, lanes: int) -> bool:
-    """Whether the next flight fits the cache beside this one. Short mapped rows gain nothing."""
+def _fits_beside_the_next(work: Work, slots: int, lanes: int) -> bool:
+    """Whether the first-level cache holds a flight, and the inputs of the next."""
     steps, per_step = work.steps_per_row(lanes), 0
     for index, place in enumerate(work.places):
         if any(axis.strides[index] for axis in work.reduced):
@@ -125,7 +118,15 @@ def _is_worth_prefetching(work: Work, slots: int, lanes: int) -> bool:
                 * place.dtype.itemsize
                 * (1 if is_shared else slots if index in work.results else 2 * slots)
             )
-    return steps * per_step <= _FIRST_LEVEL and (work.reduces or slots == 1 or work.flight is Across)
+    return steps * per_step <= _FIRST_LEVEL
+
+
+def _is_mostly_masked(work: Work, in_lanes: Axis, lanes: int) -> bool:
+    """Whether the axis that the lanes lie along is so short, and so odd, that most moves are masked."""
+    length = example(in_lanes.size)
+    if work.flight is Across:
+        return length % lanes != 0 and length < _CHAINS * lanes
+    return length % lanes != 0 and length < 2 * lanes and not work.reduces
 
 
 def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> Step:
@@ -140,9 +141,12 @@ def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> St
     )
     steps = work.steps_per_row(target.lanes)
     is_short = runs is unit and steps <= _SHORT_ROW
-    prefetches = _is_worth_prefetching(work, slots, target.lanes)
+    is_brief = not work.reduces and slots > 1 and work.flight is Along  # then prefetching gains nothing
+    prefetches = not is_brief and _fits_beside_the_next(work, slots, target.lanes)
+    is_masked = _is_mostly_masked(work, stack if work.flight is Across else columns, target.lanes)
+    streams = sharing.outgrows_the_cache(axes, [place.dtype for place in work.places])
 
-    row = Row(runs.size, columns.size, chains, is_short, prefetches, work.outgrows_the_cache)
+    row = Row(runs.size, columns.size, chains, is_short, prefetches and not is_masked, is_masked, streams)
     nest = RowNest(tuple(axis.size for axis in outer), stack.size, row, views)
 
     def classify(view: View) -> View:

@@ -23,17 +23,17 @@ def _moments(x: Expr) -> dict[str, Expr]:
     """
     mean, square = rows.mean(x), rows.mean_square(x)
     is_sound = expr.apply("and", mean * mean <= square * _MOST_CANCELLED, square < math.inf)
+    cancels = expr.apply("not", is_sound)
     distance = x - mean
     error, spread = (
-        expr.apply("row_sum", term, expr.apply("not", is_sound)) / rows.LENGTH
-        for term in (distance, distance * distance)
+        expr.apply("row_sum", term, cancels) / rows.LENGTH for term in (distance, distance * distance)
     )
-    variance = expr.where(
-        is_sound, expr.apply("multiply_add", -mean, mean, square), abs(spread - error * error)
-    )
-    centre = expr.where(is_sound, mean, mean + error)
-    excess = expr.where(is_sound, 0, mean - centre + error)
-    return {"row_centre": centre, "row_excess": excess, "row_variance": variance}
+    centre, variance = mean + error, abs(spread - error * error)
+    return {
+        "row_centre": expr.where(cancels, centre, mean),
+        "row_excess": expr.where(cancels, mean - centre + error, 0),
+        "row_variance": expr.where(cancels, variance, expr.apply("multiply_add", -mean, mean, square)),
+    }
 
 
 def as_sums(formula: Expr) -> Expr:
@@ -57,7 +57,8 @@ class Pass(NamedTuple):
     def conditions(self) -> list[Expr]:
         """If there are any, the pass can be skipped for rows where none holds.
 
-        A reduction may have a second argument, which tells in which rows its result is needed.
+        A reduction may have a second argument, which tells in which rows its result is needed. It is
+        used only in the first branch of a `where` on that.
         """
         found = [condition for node in self.reductions for condition in node.args[1:]]
         return found if len(found) == len(self.reductions) else []

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from tilework import expr, jit
-from tilework.cpu.rows.flights import Along
+from tilework.cpu.rows.flights import Across, Along
 from tilework.cpu.rows.nests import Place, Work, registers, step_for
 from tilework.cpu.rows.passes import Dependencies
 from tilework.expr import Expr, rewrite, rows
@@ -22,7 +22,7 @@ from tilework.runtime.steps import Address, Step
 
 # These fix the order of summation, so they are constants and not the sizes of this machine's caches.
 _CACHE = 1 << 20  # bytes: a second-level cache, which later passes should find their rows in
-_FEW_FLIGHTS = 4  # fewer cannot keep even two threads evenly busy
+_FEW_FLIGHTS = 4  # fewer cannot keep even two threads evenly busy, unless they can share rows
 _PART = 1 << 16  # bytes in flight: its partial results are then too few to matter
 _STREAMS = 32  # far-apart lines that prefetchers can follow at once
 _PAGE = 4 << 10
@@ -96,7 +96,7 @@ def reach(work: Work, target: jit.Target) -> dict[int, int] | None:
         return {last: _STREAMS * min(_PAGE // min(abs(work.reduced[-1].strides[work.main]), _PAGE), 4)}
     slots = 1 if work.flight is Along else registers(work, target)[0]
     height, width = work.flight.extent(slots, target.lanes)
-    is_few = math.prod(axis.size for axis in work.kept) <= (_FEW_FLIGHTS - 1) * height
+    is_few = work.flight is Across and math.prod(a.size for a in work.kept) <= (_FEW_FLIGHTS - 1) * height
     step_bytes = height * width * work.arithmetic.itemsize
     fits = work.steps_per_row(target.lanes) * step_bytes <= _CACHE // (4 if is_few else 1)
     if fits and len(sizes) <= 2 and math.prod(sizes[:-1]) <= _MOST_RUNS:
@@ -134,13 +134,16 @@ def _even_length(size: int, most: int) -> int:
     return next((length for length in lengths if size % length == 0), min(most, size))
 
 
-def _merged(node: Expr, partial: Callable[[Expr], Expr]) -> Expr:
+def _merged(node: Expr, partial: Callable[[Expr], Expr], is_even: bool) -> Expr:
     """A reduction over the row, as a formula over its parts. `partial` gives a formula's value in each."""
     if node.op not in expr.MOMENTS:
         return expr.apply(node.op, partial(node))
-    (x,), count = node.args, partial(rows.LENGTH)
+    (x,) = node.args
 
     def average(term: Expr) -> Expr:
+        if is_even:
+            return rows.mean(term)
+        count = partial(rows.LENGTH)
         return rows.total(term * count) / rows.total(count)
 
     def distance(origin: Expr) -> Expr:
@@ -169,6 +172,8 @@ class _Parts:
 
         self.varying = [p for p in range(len(work.places)) if any(axis.strides[p] for axis in work.reduced)]
         self.graph = Dependencies(work.results.values(), list(map(expr.operand, self.varying)))
+        in_part = [p for p in self.varying if any(axis.strides[p] for axis in (self.cut, *self.whole))]
+        self.part_graph = Dependencies(work.results.values(), list(map(expr.operand, in_part)))
         self.merged: dict[Expr, Expr] = {}  # each reduction, in terms of partial results
         self.partials: dict[Expr, Expr] = {}  # the operand that holds each of those
         self.pending: dict[int, Expr] = {}  # those that no step works out yet, by place
@@ -181,7 +186,8 @@ class _Parts:
         for level in graph.levels:
             copies = self._merge([node.args[0] for node in level], {})
             for node in level:
-                self.merged[node] = _merged(Expr(node.op, (rewrite(node.args[0], copies),)), self._partial)
+                in_part = Expr(node.op, (rewrite(node.args[0], copies),))
+                self.merged[node] = _merged(in_part, self._partial, same(self.cut.size % self.length, 0))
         elementwise = {place: formula for place, formula in work.results.items() if place in self.varying}
         per_row = {place: formula for place, formula in work.results.items() if place not in self.varying}
         if graph.can_store_at_once(elementwise.values()):
@@ -197,8 +203,8 @@ class _Parts:
         return self.partials[formula]
 
     def _merge(self, formulas: Iterable[Expr], results: dict[int, Expr]) -> dict[Expr, Expr]:
-        """Stores per-row `results`, and gives each part a copy of the row values that `formulas` need."""
-        needed = [node for node in self.graph.row_values(formulas) if node.op != "operand"]
+        """Stores per-row `results`, and gives each part what stays the same in it of `formulas`."""
+        needed = [node for node in self.part_graph.row_values(formulas) if node.op != "operand"]
         # Parts along the cut share a copy. Along other axes it is repeated, as the lanes may lie there.
         copies = {node: self._new_array(results, node, len(self.grid) - 1) for node in needed}
         if results:

@@ -27,7 +27,12 @@ class Row(NamedTuple):
     chains: int  # independent accumulators for each slot, which take the steps in turn
     is_short: bool  # too short to need subtotals
     prefetches: bool  # whether the next flight is fetched during this one
-    streams: bool = False  # whether results pass the caches by
+    is_masked: bool  # whether most moves are, so that the hardware would not prefetch for them
+    streams: bool  # whether results pass the caches by
+
+    @property
+    def steps_per_subtotal(self) -> int:
+        return _STEPS_PER_SUBTOTAL * self.chains
 
 
 def _store(vectors: Sequence[Vector], values: Sequence[Value], streams: bool = False) -> None:
@@ -36,10 +41,12 @@ def _store(vectors: Sequence[Vector], values: Sequence[Value], streams: bool = F
     if dtype is bf16 and lanes > 1:  # several registers are rounded as cheaply as one
         values = jit.pieces(jit.convert(jit.join(values), dtype), lanes)
     for (view, count), value in reversed(list(zip(vectors, values, strict=True))):
-        if streams and view.is_contiguous and lanes > 1:
-            view.stream(jit.convert_wrapping(value, dtype), count)
-        else:
-            view.store(jit.convert_wrapping(value, dtype), count)
+        view.store(jit.convert_wrapping(value, dtype), count, streams)
+
+
+def _is_streamed(view: View) -> bool:
+    """Whether each step of each row has elements of its own, unlike a weight or a mean."""
+    return not (is_per_row(view) or jit.is_constant(view.strides[0], 0))
 
 
 class Sweeps:
@@ -70,6 +77,9 @@ class Sweeps:
                 self._reduce(each)
             else:
                 self._write(each)
+        self._store_row_values()
+
+    def _store_row_values(self) -> None:
         for view, formula in self.outputs:
             if is_per_row(view):
                 _store(self.flight.row_vectors(view), self._per_row(formula))
@@ -83,45 +93,47 @@ class Sweeps:
         return [self.evaluate(formula, known, lanes) for known, lanes in pairs]
 
     def _reduce(self, each: Pass) -> None:
-        fresh = functools.partial(Accumulators, each.reductions, self.flight, self.method.arithmetic)
-        row, totals = self.row, fresh()
-
-        def subtotal(run: Int, steady: Steady, start: Int, stop: Int) -> Accumulators:
-            chains = [fresh() for _ in range(row.chains)]
-            for spots in self._steps(run, start, stop):
-                steps = []
-                for chain, spot in zip(chains, spots, strict=False):
-                    steps.append(self._elements(each, steady, spot))
-                    chain.add_elements(steps[-1], spot.width)
-                if each.stores:
-                    self._store_results(spots, steps)
-            return chains[0].add(*chains[1:])
-
-        for run, steady in self._runs(each):
-            if row.is_short:
-                totals = subtotal(run, steady, 0, row.columns)
-                continue
-            for start, length in jit.blocks(
-                0, row.columns, _STEPS_PER_SUBTOTAL * row.chains * self.flight.width
-            ):
-                totals.add(subtotal(run, steady, start, start + length))
-        for node, vectors in totals.results():
+        for node, vectors in self._totals(each).results():
             self._learn(node, vectors)
+
+    def _accumulators(self, each: Pass) -> Accumulators:
+        return Accumulators(each.reductions, self.flight, self.method.arithmetic)
+
+    def _totals(self, each: Pass) -> Accumulators:
+        totals = self._accumulators(each)
+        for _, _, subtotal in self._subtotals(each):
+            totals = subtotal if self.row.is_short else totals.add(subtotal)
+        return totals
+
+    def _subtotals(self, each: Pass) -> Iterator[tuple[Int, Int, Accumulators]]:
+        """Loops over the subtotals, giving the run and the column at which each starts."""
+        length = self.row.steps_per_subtotal * self.flight.width
+        for run, left, right, steady in self._runs(each):
+            for start, count in [(left, right)] if self.row.is_short else jit.blocks(left, right, length):
+                chains = [self._accumulators(each) for _ in range(self.row.chains)]
+                for spots in self._steps(run, start, start + count):
+                    steps = []
+                    for chain, spot in zip(chains, spots, strict=False):
+                        steps.append(self._elements(each, steady, spot))
+                        chain.add_elements(steps[-1], spot.width)
+                    if each.stores:
+                        self._store_results(spots, steps)
+                yield run, start, chains[0].add(*chains[1:])
 
     def _reduce_if_needed(self, each: Pass) -> None:
         needed = [jit.any_lane(vector != 0) for node in each.conditions for vector in self._per_row(node)]
-        results = {node: list(map(Var, self._per_row(expr.constant(0)))) for node in each.reductions}
+        results = {node: list(map(Var, self._per_row(node.args[2]))) for node in self.method.choices(each)}
         with jit.when(functools.reduce(operator.or_, needed)):
             self._reduce(each)
             for node, registers in results.items():
-                for register, known in zip(registers, self.row_values, strict=True):
-                    register.value = known[node]
+                for register, vector in zip(registers, self._per_row(node), strict=True):
+                    register.value = vector
         for node, registers in results.items():
             self._learn(node, [register.value for register in registers])
 
     def _write(self, each: Pass) -> None:
-        for run, steady in self._runs(each):
-            for spots in self._steps(run, 0, self.row.columns):
+        for run, left, right, steady in self._runs(each):
+            for spots in self._aligned_steps(run, left, right):
                 self._store_results(spots, [self._elements(each, steady, spot) for spot in spots])
 
     def _store_results(self, spots: Sequence[Spot], steps: Sequence[Sequence[Known]]) -> None:
@@ -153,19 +165,21 @@ class Sweeps:
                 total = jit.select(rows_left > row, grown, total)
         place.store(total, width)
 
-    def _runs(self, each: Pass) -> Iterator[tuple[Int, Steady]]:
-        """Loops over the runs of the row."""
+    def _ranges(self, each: Pass) -> Iterator[tuple[Int, Int, Int]]:
+        """Loops over the runs to sweep, giving each with its first column and its end."""
+        for run in [0] if jit.is_constant(self.row.runs, 1) else jit.loop(self.row.runs):
+            yield run, 0, self.row.columns
+
+    def _runs(self, each: Pass) -> Iterator[tuple[Int, Int, Int, Steady]]:
         needed = self.method.graph.row_values(each.formulas)
         steady = {node: self.flight.spread(self._per_row(node)) for node in needed}
         views = {node: self.inputs[node] for node in self.method.computed(each) if node in self.inputs}
-        for run in [0] if jit.is_constant(self.row.runs, 1) else jit.loop(self.row.runs):
+        for run, left, right in self._ranges(each):
             start = Spot(run, 0, None)
             for view in (*views.values(), *self.kept.values(), *(view for view, _ in self.outputs)):
                 self.flight.vectors(view, start)  # made here, each slot's address serves every step
-            yield (
-                run,
-                steady | {node: self._load(view, start) for node, view in views.items() if view.is_broadcast},
-            )
+            repeated = {node: self._load(view, start) for node, view in views.items() if view.is_broadcast}
+            yield run, left, right, steady | repeated
 
     def _steps(self, run: Int, start: Int, stop: Int) -> Iterator[list[Spot]]:
         """Loops over some columns of a run, giving a step for each chain, and at the end single ones."""
@@ -175,6 +189,17 @@ class Sweeps:
             yield [Spot(run, column + chain * width, None) for chain in range(chains)]
         for column in jit.loop(unrolled, stop, width) if width * chains > 1 else ():
             yield [Spot(run, column, stop - column if width > 1 else None)]
+
+    def _aligned_steps(self, run: Int, start: Int, stop: Int) -> Iterator[list[Spot]]:
+        """`_steps`, after a short one that lets the others store to whole cache lines, if the row is long."""
+        view = next(view for view, _ in self.outputs if not is_per_row(view))
+        is_long = self.flight.height == 1 and not self.row.is_short
+        if is_long and view.is_contiguous and not self.method.kept_in_scratch:
+            head = jit.minimum(view.at(run, start).elements_to_alignment(self.flight.lanes), stop - start)
+            with jit.when(head > 0):
+                yield [Spot(run, start, head)]
+            start += head
+        yield from self._steps(run, start, stop)
 
     def _elements(self, each: Pass, steady: Steady, spot: Spot) -> list[Known]:
         """What each slot knows at one step. What later passes will recall is kept for them now."""
@@ -194,6 +219,11 @@ class Sweeps:
                 _store(self.flight.vectors(*self._keeping(node, spot)), [known[node] for known in slots])
         if each is self.method.prefetching and self.row.prefetches:
             self._prefetch(spot)
+        if self.row.is_masked:
+            outputs = [view for view, _ in self.outputs if each.stores]
+            for view in (*(self.inputs[node] for node in computed if node in self.inputs), *outputs):
+                for place, _ in self.flight.vectors(view, spot) if _is_streamed(view) else ():
+                    place.prefetch_ahead()
         return slots
 
     def _keeping(self, node: Expr, spot: Spot) -> tuple[View, Spot]:
@@ -208,6 +238,6 @@ class Sweeps:
 
     def _prefetch(self, spot: Spot) -> None:
         for view in self.inputs.values():
-            if not (is_per_row(view) or jit.is_constant(view.strides[0], 0)):
+            if _is_streamed(view):
                 for place, _ in self.flight.vectors(view.at(self.flight.height, 0, 0), spot):
                     place.base.prefetch()
