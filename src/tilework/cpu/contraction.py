@@ -119,9 +119,9 @@ def plain_columns(
 ) -> Loader:
     """Vectors of a plain matrix, interleaved on the way. `width` gives the columns in a short vector.
 
-    A caller that asks for `vectors` of them in order gets bytes from loads of whole registers.
+    A caller that asks for `vectors` of them in order gets narrow types from loads of whole registers.
     """
-    lanes, woven = jit.target().lanes, list[Value]()
+    lanes, woven = jit.target().lanes, dict[str, list[Value]]()  # by k, since two steps may take turns
 
     def rows(k: Int, first: int, spanned: int, count: Int | None) -> Iterator[Value]:
         last = width(first + spanned - 1)
@@ -132,11 +132,12 @@ def plain_columns(
             yield values if count is None else jit.select(jit.as_value(count) > offset, values, 0)
 
     def load(k: Int, vector: int, count: Int | None) -> Value:
-        if dot.depth < 4 or vector >= vectors // 4 * 4:
+        if vector >= vectors // dot.depth * dot.depth:
             return jit.interleave([*rows(k, vector, 1, count)])
-        if vector % 4 == 0:
-            woven[:] = jit.weave_bytes([*rows(k, vector, 4, count)])
-        return woven[vector % 4]
+        if vector % dot.depth == 0:
+            weave = jit.weave_bytes if dot.depth == 4 else jit.weave
+            woven[str(k)] = weave([*rows(k, vector, dot.depth, count)])
+        return woven[str(k)][vector % dot.depth]
 
     return load
 
