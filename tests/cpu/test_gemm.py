@@ -62,8 +62,8 @@ def around(*sizes):
 def problems_on(route, rng, dtype, count):
     """Random sizes and layouts of weights that take the route."""
     sizes = (1, 2, 7, 15, 16, 17, 31, 32, 48, 63, 65, 130), (5, 64, 301, 1024, 2501), (1, 3, 17, 64, 131, 520)
-    if route is Route.WOVEN:
-        sizes = (*sizes[:2], (2, 3, 4, 5, 8))
+    if route in (Route.NARROW, Route.WOVEN):
+        sizes = (*sizes[:2], (2, 3, 4, 5, 8, 11))
     candidates = ((*map(rng.choice, sizes), rng.choice(list(WEIGHTS))) for _ in range(2000))
     on_route = (c for c in candidates if explained(plan(*c, dtype), r"(\w+) route") == route.name.lower())
     found = list(itertools.islice(on_route, count))
@@ -157,6 +157,16 @@ def test_with_packed_weights_a_rows_bits_do_not_depend_on_the_other_rows(target,
     for m in (1, 2, 7, 64, 1000):
         for copy_of_row_0 in tw.linear(x[:m], packed, bias, out_dtype="f32")[::67]:
             assert_same_bits(copy_of_row_0, alone)
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_nor_do_they_if_the_rows_are_transposed(rng, n):
+    x, w = reals(rng, (301, 70), BF16).T, reals(rng, (n, 301), BF16)
+    packed = tw.pack(w)
+    together = tw.linear(guarded(x.T).T, packed, out_dtype="f32")
+    np.testing.assert_allclose(together, wide(x) @ wide(w).T, atol=2e-3)
+    for m in (1, 2, 20):
+        assert_same_bits(tw.linear(x[:m], packed, out_dtype="f32"), together[:m])
 
 
 @pytest.mark.parametrize("outputs", [2, 24])

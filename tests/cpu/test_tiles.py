@@ -11,9 +11,11 @@ from tilework import Attr, MemoryDesc, jit
 from tilework.cpu import prefetch
 from tilework.cpu.blocks import COPY
 from tilework.cpu.gemm.kernels import Kernels
+from tilework.cpu.gemm.outer import Fetch
 from tilework.cpu.gemm.product import Matrices, Product
+from tilework.cpu.gemm.program import Gemm
 from tilework.cpu.gemm.routes import Method, Route
-from tilework.cpu.gemm.tiles import Block
+from tilework.cpu.gemm.tiles import Ahead, Block
 from tilework.cpu.quantized.blocking import expands
 from tilework.cpu.quantized.tiles import Tiles
 from tilework.layout import RUNTIME, bf16, f32, s8, u8
@@ -24,13 +26,13 @@ from tilework.specs.matmul import MatmulSpec
 TARGETS = {target.name: target for target in jit.TARGETS}
 
 
-def tile_of(target, a, b, height):
+def tile_of(target, a, b, height, route=Route.PANELS):
     """One that is short of columns, and ends in a short step."""
     dot = jit.choose_dot(target, a, b) if a.is_float else jit.byte_dot(target, a, b)
     views = [jit.View(jit.ADDRESS, t, (RUNTIME, RUNTIME, t.itemsize)) for t in (dot.a, dot.b, dot.total)]
     product = Product((RUNTIME,), RUNTIME, RUNTIME, RUNTIME, Matrices(*views, ()))
-    method = Method(Route.PANELS, target, dot, product, None)
-    return Kernels(method).tiles(COPY, height, method.nr // target.lanes, True, True, streams=False)
+    method = Method(route, target, dot, product, None)
+    return Kernels(method).tiles(COPY, height, method.nr // target.lanes, True, True, Fetch.NOTHING)
 
 
 def busiest_kernel(target, a, b, columns):
@@ -39,9 +41,11 @@ def busiest_kernel(target, a, b, columns):
     spec = MatmulSpec(Attr(), src=src, weights=MemoryDesc((768, columns), b, "any"), dst=dst)
     (step,) = dispatch.plan(spec, target).schedule.steps
     gemm = step.program.kernel
-    if a.is_float:
+    if isinstance(gemm, Gemm):
         method = gemm.method(jit.known(gemm.route(step.parameters)))
-        return Kernels(method).tiles(gemm.epilogue, method.mr, method.nr // target.lanes, False, False, False)
+        return Kernels(method).tiles(
+            gemm.epilogue, method.mr, method.nr // target.lanes, False, False, Fetch.NEXT
+        )
     form = gemm.form
     return Tiles(form, form.nr // target.lanes, False, gemm.epilogue, form.mr, expands(form, 768), False)
 
@@ -94,20 +98,21 @@ def multiply(target, tile, a, b):
     dot, width, first = tile.dot, tile.width * target.lanes, 8 * tile.dot.depth
     padded = np.pad(b, [(0, -len(b) % dot.depth), (0, width - b.shape[1])])
     panel = padded.reshape(-1, dot.depth, width).swapaxes(1, 2).reshape(padded.shape).copy()
+    panel, b_strides = (panel, (0, 0)) if tile.panel_depth else (b, (0, b.strides[0]))
     c, partial = np.full((2, len(a), width), -1, dot.total.numpy)
 
     def trace(a_place, b_place, c_place, partial_place):
         form, cursor = tile.template, prefetch.Cursor.idle().pointer
         views = Matrices(
             form.views.a.filled(a_place, 0, a.strides[0]),
-            form.views.b.filled(b_place, 0, 0),
+            form.views.b.filled(b_place, *b_strides),
             form.views.c.filled(c_place, 0, c.strides[0]),
             (),
         )
         tile.define("tile")
         for k, depth in (0, first), (first, len(b) - first):
             totals = form.partial.filled(partial_place, 0)
-            block = Block(1, len(a), b.shape[1], depth, k, k, depth, cursor, totals, views.at(k=k))
+            block = Block(1, 0, len(a), b.shape[1], depth, k, k, Ahead(cursor, depth), totals, views.at(k=k))
             jit.call(jit.Pointer("@tile"), jit.stash(form, block))
 
     run(target, trace, a, panel, c, partial)
@@ -124,8 +129,9 @@ def full_range(rng, dtype, shape):
 
 
 @pytest.mark.parametrize(("a", "b", "height"), [(f32, f32, 6), (bf16, bf16, 5), (u8, s8, 6), (s8, s8, 5)])
-def test_a_ragged_tile_is_exact(any_target, rng, a, b, height):
-    tile = tile_of(any_target, a, b, height)
+@pytest.mark.parametrize("route", [Route.PANELS, Route.DIRECT], ids=lambda route: route.name)
+def test_a_ragged_tile_is_exact(any_target, rng, a, b, height, route):
+    tile = tile_of(any_target, a, b, height if route is Route.PANELS else 2, route)
     depth, columns = 16 * tile.dot.depth - 1, tile.width * any_target.lanes - 1
     x, w = full_range(rng, tile.dot.a, (2 * height, depth)), full_range(rng, tile.dot.b, (depth, columns))
     np.testing.assert_array_equal(multiply(any_target, tile, x, w), x.astype(float) @ w.astype(float))

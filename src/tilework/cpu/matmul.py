@@ -31,6 +31,9 @@ ChooseDot = Callable[[Spec, jit.Target], Dot]
 _FLOATS = (f32, bf16, f16, f8_e4m3, f8_e5m2)
 _LONGEST_SUM = 1 << 40  # only a broadcast is longer, and the size of its scratch memory would overflow
 _ROWS_IN_PLACE = (6, 10)  # against bytes that each tile must interleave, and against those that run along K
+_FEW_WEIGHTS = (
+    2048  # a row takes longer to pack than to multiply by them, even in steps of several instructions
+)
 _ROWS_WORTH_ROUNDING = 32  # with fewer, converting the weights takes longer than the narrow products save
 
 
@@ -42,15 +45,18 @@ def _exact(spec: Spec, target: jit.Target) -> Dot:
 
 
 def _in_place(spec: Spec, target: jit.Target) -> Dot:
-    """Plain bytes, for products that would not repay packing both sides."""
+    """Bytes, for products that would not repay packing the rows."""
     require_types(spec, ["src", "weights"], (s8, u8))
-    require(spec["weights"].is_plain and not spec.is_runtime, "the weights are packed, or sizes are open")
+    require(not spec.is_runtime, "sizes are open")
     (*batch, rows, depth), (*items, _, columns) = spec["src"].shape, spec["weights"].shape
     dot = jit.byte_dot(target, spec["src"].dtype, spec["weights"].dtype)
     rows *= math.prod(batch) if math.prod(items) == 1 else 1
-    most = _ROWS_IN_PLACE[spec["weights"].strides[-2] == 1]
     # The target's own signs need no correction, so that src is read where it lies however many rows it has.
     is_native = dot.is_single and dot.a is u8 and dot.b is s8
+    if not spec["weights"].is_plain:
+        require(is_native or depth * columns <= _FEW_WEIGHTS, "packing the rows is faster")
+        return dot
+    most = _ROWS_IN_PLACE[spec["weights"].strides[-2] == 1]
     require(is_native or rows <= most or is_narrow(target, dot, columns, depth), "packing is faster")
     return dot
 
@@ -67,7 +73,8 @@ def _rounded(spec: Spec, target: jit.Target) -> Dot:
 
 def _packings(spec: Spec, target: jit.Target, dot: Dot) -> list[Dot]:
     """The dots whose packed layouts `dot` can read: its own, and that of `pack`, which sees no src."""
-    return [dot, jit.choose_dot(target, spec["weights"].dtype, spec["weights"].dtype)]
+    stored = spec["weights"].dtype
+    return [dot, jit.choose_dot(target, stored, stored)] if stored.is_float else [dot]
 
 
 def _accept(spec: Spec, packed: list[MemoryDesc]) -> Spec:

@@ -4,8 +4,6 @@ Requests go out a few at a time between short runs of arithmetic. A long burst w
 miss queue, and stall it as surely as the misses themselves.
 """
 
-from typing import Literal
-
 from tilework import jit
 from tilework.jit import CACHE_LINE, Int, IntField, Pointer, PointerField, Var
 
@@ -30,13 +28,11 @@ class Cursor(jit.Record):
     run_stride = IntField()
     left = IntField()
     pace = IntField()
-    is_passing = IntField()  # whether the lines will not be read again soon enough to be kept
 
     @classmethod
-    def idle(cls, is_passing: Int = 0) -> "Cursor":
+    def idle(cls) -> "Cursor":
         cursor = cls(jit.stack(cls.nbytes))
         cursor.left = cursor.pace = 0
-        cursor.is_passing = is_passing
         return cursor
 
     def aim(self, start: Pointer, runs: Int, run_bytes: Int, run_stride: Int, turns: Int) -> None:
@@ -54,22 +50,19 @@ class Cursor(jit.Record):
         """Asks for the next few lines, into the second-level cache."""
         count = jit.minimum(self.left, self.pace)
         with jit.when(count > 0):
-            with jit.when(self.is_passing != 0):
-                self._ask(count, "passing")
-            with jit.otherwise():
-                self._ask(count, 2)
+            self._ask(count)
             self.left -= count
 
-    def _ask(self, count: Int, level: Literal[2, "passing"]) -> None:
+    def _ask(self, count: Int) -> None:
         run, line, run_lines, run_stride = Var(self.run), Var(self.line), self.run_lines, self.run_stride
         with jit.when(run_stride == 0):  # the only run, whose lines cost one instruction each
             for first in jit.loop(line.value, line.value + count, _TOGETHER):
                 for offset in range(_TOGETHER):
-                    (run.value + first * CACHE_LINE + offset * CACHE_LINE).prefetch(level)
+                    (run.value + first * CACHE_LINE + offset * CACHE_LINE).prefetch(level=2)
             line.value += count
         with jit.otherwise():
             for _ in jit.loop(count):
-                (run.value + line.value * CACHE_LINE).prefetch(level)
+                (run.value + line.value * CACHE_LINE).prefetch(level=2)
                 at_end = line.value + 1 == run_lines
                 line.value = jit.select(at_end, 0, line.value + 1)
                 run.value += jit.select(at_end, run_stride, 0)

@@ -17,6 +17,7 @@ from tilework.cpu import prefetch
 from tilework.cpu.tensors import Tensor
 from tilework.errors import OutOfMemory
 from tilework.graph import arena
+from tilework.graph.lookahead import chained
 from tilework.graph.lowering import NUMBERS, Callback, Lowering, Native, Temporary
 from tilework.graph.nodes import Node, Values
 from tilework.layout import MemoryDesc, sizes
@@ -70,7 +71,7 @@ class Executable:
     """A call's slots are the addresses of the inputs, the outputs and the arena, and then `wanted`."""
 
     def __init__(self, operation: str, lowering: Lowering) -> None:
-        self.operation, self.work = operation, lowering.work
+        self.operation, self.work = operation, chained(lowering.work)
         graph = lowering.graph
         buffers = [*graph.inputs, *range(len(graph.outputs)), Temporary, NUMBERS]
         self._slots: dict[Any, int] = {buffer: slot for slot, buffer in enumerate(buffers)}

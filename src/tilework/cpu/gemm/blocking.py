@@ -5,9 +5,9 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.gemm import packing
+from tilework.cpu.gemm.outer import STREAMED_ROWS, side_by_side
 from tilework.cpu.gemm.product import Product
 from tilework.cpu.gemm.routes import Method, Route
-from tilework.cpu.gemm.tiles import STREAMED_STEPS, side_by_side
 from tilework.cpu.tensors import product
 from tilework.jit import Int, Truth, ceil_div, clamp, maximum, minimum, round_up, select
 from tilework.layout import DataType
@@ -17,6 +17,7 @@ _ANY_DEPTH = 4  # values of k that every dot step and packed layout divides
 _REPACK_EVERY = 384  # rows or columns over which packing the other operand costs about 2%
 _MOST_ROWS = 512  # of C in progress: each is another page to keep in the TLB
 _WIDE_ROWS = 64  # of a wide B in one panel: with more, a stride of a power of two overflows its sets in L2
+_SAME_SETS = 1024  # bytes: rows at multiples of this evict what the hardware prefetches for a lone tile
 _ONE_STREAM = 4 * jit.CACHE_LINE  # rows that are no further apart look like one to a prefetcher
 _BYTES_PER_CYCLE = 32
 
@@ -31,6 +32,10 @@ class Blocking(NamedTuple):
     column_unit: Int
     kc: Int
     prefetches: Int
+
+    @property
+    def tasks(self) -> Int:
+        return self.batch_parts * self.row_parts * self.column_parts
 
 
 class Scratch(NamedTuple):
@@ -65,7 +70,8 @@ def _kc(method: Method, p: Product) -> Int:
     itemsize = (method.dot.b if method.packs_b else p.views.b.dtype).itemsize
     most: Int = jit.cache_sizes().l2 // 4 // (method.nr * itemsize)
     if method.route is Route.DIRECT:
-        most = select(is_wide(p), STREAMED_STEPS * method.stride, most)
+        collides = (p.m <= method.mr) & (p.views.b.strides[-2] % _SAME_SETS == 0)
+        most = select(is_wide(p), select(collides, STREAMED_ROWS, _WIDE_ROWS), most)
     elif method.packs_b and method.template.views.b.is_contiguous:
         most = select(is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS, most)
     elif not (method.packs_b or method.packs_a):  # one tile reads each panel only once
@@ -75,8 +81,12 @@ def _kc(method: Method, p: Product) -> Int:
 
 def _prefetches(method: Method, p: Product) -> Truth:
     """A lone tile follows a stream as fast as memory allows; several would find it idle in between."""
-    outgrows_cache = product(p.batch) * p.k * p.n * p.views.b.dtype.itemsize > jit.cache_sizes().l2 // 2
-    return outgrows_cache & (p.m > method.mr) & method.in_panels
+    (a, b, _, _), caches = p.views, jit.cache_sizes()
+    if method.route is Route.SWAPPED:  # whose weights are A
+        return product(p.batch) * p.m * p.k * a.dtype.itemsize > caches.l2 // 4
+    is_worth_a_call = True if method.in_panels else item_bytes(p) > caches.l1 // 4  # small items go together
+    outgrows_cache = product(p.batch) * p.k * p.n * b.dtype.itemsize > caches.l2 // 4
+    return outgrows_cache & is_worth_a_call & (p.m > method.mr) & (not method.along_k)
 
 
 def block(method: Method, p: Product, available: Int) -> Blocking:
@@ -107,6 +117,9 @@ def block(method: Method, p: Product, available: Int) -> Blocking:
     rows = select(small_b, maximum(most_rows, cached_rows), cached_rows)
     columns = clamp(ceil_div(wanted, rows), cached_columns, ceil_div(p.n, least_columns))
     rows = clamp(ceil_div(wanted, columns), cached_rows, most_rows)
+    # Each further part of the rows reads B again, so whole panels that come out even are left whole.
+    is_even = (p.n % method.nr == 0) & (panels >= 4 * needed) & (panels * cached_rows % needed == 0)
+    rows = select(is_even & (columns == panels), cached_rows, rows)
     # Too few tasks to even out: make their number a multiple of the threads, even if packing repeats.
     uneven = (rows * columns < 4 * needed) & (rows * columns % needed != 0)
     columns = minimum(select(uneven & (panels >= 4 * needed), round_up(columns, needed), columns), panels)

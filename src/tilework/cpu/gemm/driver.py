@@ -3,60 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import prefetch, sharing
+from tilework.cpu import sharing
 from tilework.cpu.blocks import COPY
-from tilework.cpu.gemm import blocking
-from tilework.cpu.gemm.blocking import Blocking, Scratch
+from tilework.cpu.gemm import blocking, lookahead
+from tilework.cpu.gemm.job import Job, Task, Tiling
 from tilework.cpu.gemm.kernels import PACK_A, PACK_B, TILE_KINDS, TILES, UNPACK_C, Kernels
 from tilework.cpu.gemm.packing import Copy
 from tilework.cpu.gemm.product import Matrices, Product
-from tilework.cpu.gemm.routes import Method, Route
+from tilework.cpu.gemm.routes import Method
 from tilework.cpu.gemm.tiles import Block, within_panel
 from tilework.cpu.tensors import product, runs
-from tilework.jit import ADDRESS, Int, Pointer, Truth, Value, View, ceil_div, select, when
-from tilework.layout import RUNTIME, s64
+from tilework.jit import Int, Pointer, Truth, Value, View, ceil_div, select, when
+from tilework.layout import s64
 from tilework.runtime.steps import Frame
-
-_STEPS_PER_TURN = 16  # of prefetching
-_FEW_TILES = 4  # that are done with a panel before its passing lines leave L2
-
-
-class _Tiling(NamedTuple):
-    """The kernels for panels of one width: whole tiles, then one for the rows left at the end of M."""
-
-    tiles: Pointer
-    last_rows: Int
-    last_tile: Pointer
-
-
-class _Job(NamedTuple):
-    """What the tasks of one call share."""
-
-    product: Product
-    cut: Blocking
-    scratch: Pointer
-    scratch_sizes: Scratch
-    pack_a: Pointer
-    pack_b: Pointer
-    unpack_c: Pointer
-    whole_panels: _Tiling
-    last_panel: _Tiling
-    streams: Int  # whether B comes from memory, and only one task reads each part of it
-
-
-class _Task(NamedTuple):
-    """One task's rows and columns, and its thread's scratch memory."""
-
-    top: Int
-    rows: Int
-    left: Int
-    right: Int
-    packed_a: Pointer
-    packed_b: Pointer
-    partial: Pointer
 
 
 @dataclass(frozen=True)
@@ -72,18 +33,15 @@ class Driver:
         return f"matmul_{self.method.route.name.lower()}_{self.method.given.views.b.dtype}"
 
     def define(self, symbol: str) -> None:
-        method, tiling = self.method, _Tiling(ADDRESS, RUNTIME, ADDRESS)
-        cut, sizes = Blocking._make([RUNTIME] * len(Blocking._fields)), Scratch(RUNTIME, RUNTIME, RUNTIME)
-        template = _Job(
-            method.template, cut, ADDRESS, sizes, ADDRESS, ADDRESS, ADDRESS, tiling, tiling, RUNTIME
-        )
+        method, template = self.method, Job.template(self.method.template)
 
         @jit.function(symbol, Pointer, Pointer, s64)
         def entry(parameters: Pointer, place: Pointer, first: Value) -> None:
             p, frame = method.orient(jit.fetch(method.given, parameters)), Frame(place)
             cut = blocking.block(method, p, frame.threads)
             sizes = blocking.scratch(method, p, cut)
-            job = _Job(
+            fetch = lookahead.fetch(method, p, cut, frame.streams)
+            job = Job(
                 product=p,
                 cut=cut,
                 scratch=frame.book(cut.threads * sharing.apart(sum(sizes), cut.threads)),
@@ -91,40 +49,36 @@ class Driver:
                 pack_a=frame.kernel(first + PACK_A) if method.packs_a else jit.NULL,
                 pack_b=frame.kernel(first + PACK_B) if method.packs_b else jit.NULL,
                 unpack_c=frame.kernel(first + UNPACK_C) if method.unpacks_c else jit.NULL,
-                whole_panels=self._tiling(frame, first, p, method.nr, needed=p.n >= method.nr),
-                last_panel=self._tiling(frame, first, p, p.n % method.nr, needed=p.n % method.nr != 0),
-                streams=select((cut.row_parts == 1) & (p.m <= _FEW_TILES * method.mr), frame.streams, 0)
-                if method.panels
-                else 0,
+                whole_panels=self._tiling(frame, first, p, fetch, method.nr, needed=p.n >= method.nr),
+                last_panel=self._tiling(frame, first, p, fetch, p.n % method.nr, needed=p.n % method.nr != 0),
             )
 
-            @frame.parallel(cut.batch_parts * cut.row_parts * cut.column_parts, cut.threads, template, job)
-            def multiply(job: _Job, task: Value, thread: Value) -> None:
+            @frame.parallel(cut.tasks, cut.threads, template, job)
+            def multiply(job: Job, task: Value, thread: Value) -> None:
                 self._run_task(job, task, thread)
 
-    def _tiling(self, frame: Frame, first: Int, p: Product, columns: Int, needed: Truth) -> _Tiling:
+    def _tiling(
+        self, frame: Frame, first: Int, p: Product, fetch: Int, columns: Int, needed: Truth
+    ) -> Tiling:
         method = self.method
         width = jit.maximum(ceil_div(columns, method.unit), 1)
         height = method.height(width, p.m)
         masked, ragged = (select(size != 0, 1, 0) for size in (columns % method.unit, p.k % method.stride))
-        streams = select(p.m <= method.mr, frame.streams, 0) if method.panels else 0
-        if method.route is Route.DIRECT:
-            streams = select(blocking.is_wide(p), 1, 0)
 
         def tiles(rows: Int, needed: Truth) -> Pointer:
             index: Int = 0
             for digit, base in zip(
-                (jit.maximum(rows - 1, 0), width - 1, masked, ragged, streams), TILE_KINDS, strict=True
+                (jit.maximum(rows - 1, 0), width - 1, masked, ragged, fetch), TILE_KINDS, strict=True
             ):
                 index = index * base + digit
             return frame.kernel(first + TILES + index, needed)
 
         last_rows = p.m % height
-        return _Tiling(
+        return Tiling(
             tiles(height, needed & (p.m >= height)), last_rows, tiles(last_rows, needed & (last_rows != 0))
         )
 
-    def _run_task(self, job: _Job, number: Value, thread: Value) -> None:
+    def _run_task(self, job: Job, number: Value, thread: Value) -> None:
         p, cut = job.product, job.cut
         parts, rows_first = cut.row_parts * cut.column_parts, cut.rows_first != 0
         inner = select(rows_first, cut.row_parts, cut.column_parts)
@@ -133,9 +87,8 @@ class Driver:
         left, right = sharing.share(p.n, cut.column_unit, select(rows_first, slow, fast), cut.column_parts)
         packed_a = job.scratch + thread * sharing.apart(sum(job.scratch_sizes), cut.threads)
         packed_b = packed_a + job.scratch_sizes.packed_a
-        task = _Task(
-            top, bottom - top, left, right, packed_a, packed_b, packed_b + job.scratch_sizes.packed_b
-        )
+        partial = packed_b + job.scratch_sizes.packed_b
+        task = Task(number, thread, top, bottom - top, left, right, packed_a, packed_b, partial)
 
         # Small items that need no scratch memory go to the tiles together, as many as stay in L1.
         together = select(sum(job.scratch_sizes) == 0, jit.cache_sizes().l1 // 2 // blocking.item_bytes(p), 0)
@@ -145,18 +98,17 @@ class Driver:
             for k in jit.loop(0, jit.maximum(p.k, 1), cut.kc):
                 self._run_k_block(job, task, views.at(row=top), items, k)
 
-    def _run_k_block(self, job: _Job, task: _Task, views: Matrices, items: Int, k: Int) -> None:
+    def _run_k_block(self, job: Job, task: Task, views: Matrices, items: Int, k: Int) -> None:
         method, form, p = self.method, self.kernels.block, job.product
-        depth, cursor = jit.minimum(p.k - k, job.cut.kc), prefetch.Cursor.idle(job.streams)
-        is_last, prefetches = k + depth >= p.k, job.cut.prefetches != 0
-        a = views.a.at(0, k)
+        depth, a = jit.minimum(p.k - k, job.cut.kc), views.a.at(0, k)
+        is_last, fetching = k + depth >= p.k, lookahead.Lookahead(method, job, task, a, views.b, k, depth)
         if method.packs_a:
             a = form.views.a.filled(task.packed_a, blocking.packed_row_bytes(method.dot.a, job.cut.kc))
             Copy(task.rows, depth, a, (views.a.at(0, k),)).run(job.pack_a, self.kernels.pack_a.template)
 
         # All whole panels at once, unless something has to be done for each.
         whole = (task.right - task.left) // method.nr * method.nr
-        column, one_by_one = jit.Var(task.left), prefetches | method.packs_b
+        column, one_by_one = jit.Var(task.left), (job.cut.prefetches != 0) | method.packs_b
         with jit.repeat(until=lambda: column.value >= task.right):
             columns = select(
                 one_by_one | (column.value > task.left), method.nr, jit.maximum(whole, method.nr)
@@ -164,16 +116,11 @@ class Driver:
             columns = jit.minimum(task.right - column.value, columns)
             here = views.at(column=column.value, k=k)
             here = here._replace(a=a, b=self._panel(job, task, here.b, depth, columns))
-            if method.in_panels:
-                with when(prefetches):
-                    self._aim(cursor, job, task, views.b, k, depth, column.value + method.nr)
+            ahead = fetching.during(column.value, columns)
             totals = form.partial.filled(task.partial, task.rows * method.dot.total.itemsize).at(
                 column.value - task.left
             )
-            turn = select(prefetches, _STEPS_PER_TURN * method.stride, depth)
-            block = Block(
-                items, task.rows, columns, depth, k, select(is_last, 1, 0), turn, cursor.pointer, totals, here
-            )
+            block = Block(items, 0, task.rows, columns, depth, k, select(is_last, 1, 0), ahead, totals, here)
             self._run_tiles(job, block, reaches_end=task.top + task.rows == p.m)
             if method.unpacks_c:
                 with when(is_last):
@@ -183,7 +130,7 @@ class Driver:
                     )
             column.value += columns
 
-    def _panel(self, job: _Job, task: _Task, b: View, depth: Int, columns: Int) -> View:
+    def _panel(self, job: Job, task: Task, b: View, depth: Int, columns: Int) -> View:
         """This block of B as the tiles read it."""
         method, form = self.method, self.kernels.block.views.b
         if not method.packs_b:
@@ -197,24 +144,7 @@ class Driver:
         copy.run(job.pack_b, self.kernels.pack_b.template)
         return packed
 
-    def _aim(
-        self, cursor: prefetch.Cursor, job: _Job, task: _Task, b: View, k: Int, depth: Int, column: Int
-    ) -> None:
-        """Points the cursor at the panel that this thread is likely to need next."""
-        method, p, itemsize = self.method, job.product, b.dtype.itemsize
-        next_task = b.at(0, column).base.if_else(column < p.n, b.at(1, 0, 0).base)
-        next_block = b.at(k + depth, task.left).base.if_else(k + depth < p.k, next_task)
-        start = b.at(k, column).base.if_else(column < task.right, next_block)
-        width = jit.minimum(p.n, method.nr)
-        turns = ceil_div(task.rows, method.mr) * jit.maximum(depth // (_STEPS_PER_TURN * method.stride), 1)
-        if method.panels:
-            cursor.aim(start, 1, depth * method.nr * itemsize, 0, turns)
-        elif b.is_contiguous:
-            cursor.aim(start, depth, width * itemsize, b.strides[-2], turns)
-        else:
-            cursor.aim(start, width, depth * itemsize, b.strides[-1], turns)
-
-    def _run_tiles(self, job: _Job, block: Block, reaches_end: Truth) -> None:
+    def _run_tiles(self, job: Job, block: Block, reaches_end: Truth) -> None:
         is_whole, whole, last = block.columns >= self.method.nr, job.whole_panels, job.last_panel
         last_rows = select(reaches_end, select(is_whole, whole.last_rows, last.last_rows), 0)
         rows = block.rows - last_rows

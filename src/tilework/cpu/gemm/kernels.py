@@ -5,16 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilework.cpu.blocks import COPY, is_transposed
+from tilework.cpu.gemm.inner import InnerTiles
+from tilework.cpu.gemm.outer import Fetch, OuterTiles
 from tilework.cpu.gemm.packing import Copy, MapBlock, PackPanel, PackTransposedRows
 from tilework.cpu.gemm.routes import Method, Route
-from tilework.cpu.gemm.tiles import Block, InnerTiles, OuterTiles, within_panel
+from tilework.cpu.gemm.tiles import Ahead, Block, within_panel
 from tilework.expr import Expr
 from tilework.jit import ADDRESS, View
 from tilework.layout import RUNTIME, DataType
 
-# Their numbers within a route. The tiles follow in order of height, width, masked, ragged and streams.
+# Their numbers within a route. The tiles follow in order of height, width, masked, ragged and fetch.
 DRIVER, PACK_A, PACK_B, UNPACK_C, TILES = range(5)
-TILE_KINDS = (12, 8, 2, 2, 2)
+TILE_KINDS = (12, 12, 2, 2, len(Fetch))
 
 
 def _rows(dtype: DataType) -> View:
@@ -39,10 +41,10 @@ class Kernels:
         elif method.packs_b:
             views = views._replace(b=_rows(dot.b).transposed)
         partial = self._panels(dot.total).last(2)
-        return Block(RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, RUNTIME, ADDRESS, partial, views)
+        return Block._make([*[RUNTIME] * 7, Ahead(ADDRESS, RUNTIME), partial, views])
 
     def tiles(
-        self, epilogue: Expr, height: int, width: int, masked: bool, ragged: bool, streams: bool
+        self, epilogue: Expr, height: int, width: int, masked: bool, ragged: bool, fetch: Fetch
     ) -> InnerTiles | OuterTiles:
         method = self.method
         if method.along_k:
@@ -50,7 +52,18 @@ class Kernels:
             return InnerTiles(method.dot, epilogue, self.block, height, width, masked, ragged, woven)
         depth = (method.panels or method.dot).depth if method.in_panels else None
         fused = None if method.unpacks_c else epilogue
-        return OuterTiles(method.dot, fused, self.block, height, width, masked, ragged, depth, streams)
+        return OuterTiles(
+            method.dot,
+            fused,
+            self.block,
+            height,
+            width,
+            masked,
+            ragged,
+            depth,
+            fetch,
+            method.packs_b and method.in_panels,
+        )
 
     @property
     def pack_a(self) -> MapBlock | PackTransposedRows:

@@ -7,9 +7,9 @@ from tilework import jit
 from tilework.cpu import blocks, sharing
 from tilework.cpu.gemm import blocking, routes, weights
 from tilework.cpu.gemm.blocking import Blocking
-from tilework.cpu.gemm.product import Matrices, Product
+from tilework.cpu.gemm.product import Matrices, Panels, Product, Upcoming
 from tilework.cpu.gemm.program import Gemm
-from tilework.cpu.gemm.routes import Method
+from tilework.cpu.gemm.routes import Method, Route
 from tilework.cpu.tensors import Tensor, views_of
 from tilework.expr import Expr
 from tilework.jit import Dot, Int, View
@@ -76,6 +76,26 @@ def _is_better_transposed(target: jit.Target, dot: Dot, p: Product) -> bool:
     return c.transposed.is_contiguous and (bool(p.n == 1) or not c.is_contiguous)
 
 
+def _for_packed(p: Product, panels: Panels | None) -> tuple[Route, bool]:
+    """The route, and whether it takes the transposed product. The order of a sum never depends on M."""
+    a, _, c, _ = p.views
+    if panels:
+        return Route.PANELS, False
+    if not a.is_contiguous:  # making rows of it would take several times as long as so narrow a product
+        return Route.DIRECT, True
+    is_vector = bool(p.n == 1) and c.transposed.is_contiguous
+    return Route.DOTS if is_vector else Route.NARROW, is_vector
+
+
+def _class_of_b(b: View, panels: Panels | None) -> View:
+    template = b.template()
+    if panels:
+        return template._replace(strides=(RUNTIME,) * len(b.strides))
+    if b.spacing and not b.transposed.is_contiguous:  # which loads without a gather
+        return template._replace(strides=(*template.strides[:-1], b.strides[-1]))
+    return template
+
+
 def gemm_step(
     target: jit.Target, dot: Dot, a: Tensor, b: Tensor, c: Tensor, epilogue: Expr, operands: Sequence[Tensor]
 ) -> Step:
@@ -85,15 +105,18 @@ def gemm_step(
     """
     plain, panels = weights.unblocked(b.desc)
     p = _product(a, b._replace(desc=plain), c, operands)
-    if b.desc.is_plain and _is_better_transposed(target, dot, p):
+    route, turns = (
+        (None, _is_better_transposed(target, dot, p)) if b.desc.is_plain else _for_packed(p, panels)
+    )
+    if turns:
         p, dot = p.transposed, dot.swapped
     p = p._replace(views=_settled(p)._replace(b=p.views.b) if panels else _settled(p))
-    classes = p.views.map(View.template)
+    classes = p.views.map(View.template)._replace(b=_class_of_b(p.views.b, panels))
+    template = Product((RUNTIME,) * len(p.batch), RUNTIME, RUNTIME, RUNTIME, classes)
     if panels:
-        classes = classes._replace(b=classes.b._replace(strides=(RUNTIME,) * len(classes.b.strides)))
-    kernel = Gemm(
-        target, dot, epilogue, Product((RUNTIME,) * len(p.batch), RUNTIME, RUNTIME, RUNTIME, classes), panels
-    )
+        template = template._replace(upcoming=Upcoming(jit.ADDRESS, RUNTIME))
+        p = p._replace(upcoming=Upcoming(p.views.b.base, 0))
+    kernel = Gemm(target, dot, epilogue, template, panels, route)
 
     def cut(threads: int) -> tuple[Method, Blocking]:
         method = kernel.method(jit.known(kernel.route(p)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilework.jit import Int, View
+from tilework.jit import Int, Pointer, View
 
 
 class Panels(NamedTuple):
@@ -29,12 +29,20 @@ class Matrices(NamedTuple):
         return Matrices(self.a.at(row, k), self.b.at(k, column), self.c.at(row, column), operands)
 
 
+class Upcoming(NamedTuple):
+    """The packed weights of the product that runs next, if it is known. They are only ever prefetched."""
+
+    place: Pointer
+    nbytes: Int
+
+
 class Product(NamedTuple):
     batch: tuple[Int, ...]
     m: Int
     n: Int
     k: Int
     views: Matrices
+    upcoming: Upcoming | None = None  # only products of panels have a use for it
 
     @property
     def transposed(self) -> Product:

@@ -11,6 +11,7 @@ from tilework import jit
 from tilework.cpu.gemm import routes
 from tilework.cpu.gemm.driver import Driver
 from tilework.cpu.gemm.kernels import DRIVER, TILE_KINDS, TILES, Kernels
+from tilework.cpu.gemm.outer import Fetch
 from tilework.cpu.gemm.product import Panels, Product
 from tilework.cpu.gemm.routes import Method, Route
 from tilework.expr import Expr
@@ -30,6 +31,7 @@ class Gemm:
     epilogue: Expr
     template: Product
     panels: Panels | None
+    fixed: Route | None  # packed weights have one route, so that a row's bits do not depend on the others
     variants = len(Route) * _PER_ROUTE
 
     @property
@@ -37,7 +39,9 @@ class Gemm:
         return f"matmul_{self.template.views.b.dtype}"
 
     def route(self, p: Product) -> Int:
-        return routes.choose(self.target, self.dot, self.template, self.panels, p)
+        return (
+            routes.choose(self.target, self.dot, self.template, p) if self.fixed is None else int(self.fixed)
+        )
 
     def method(self, route: int) -> Method:
         return Method(Route(route), self.target, self.dot, self.template, self.panels)
@@ -47,8 +51,8 @@ class Gemm:
         kernels = Kernels(self.method(route))
         if index < TILES:
             return (Driver(kernels), kernels.pack_a, kernels.pack_b, kernels.unpack_c(self.epilogue))[index]
-        height, width, *flags = map(int, np.unravel_index(index - TILES, TILE_KINDS))
-        return kernels.tiles(self.epilogue, height + 1, width + 1, *map(bool, flags))
+        height, width, masked, ragged, fetch = map(int, np.unravel_index(index - TILES, TILE_KINDS))
+        return kernels.tiles(self.epilogue, height + 1, width + 1, bool(masked), bool(ragged), Fetch(fetch))
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer, Pointer)

@@ -11,13 +11,16 @@ from tilework.cpu.contraction import tile_height
 from tilework.cpu.gemm.product import Panels, Product
 from tilework.jit import Dot, Int, Truth, select
 
+_LANE_SUM = 3  # instructions for each register, when several add up their lanes together
+
 
 class Route(IntEnum):
     PANELS = 0  # outer products over panels of B, packed beforehand or as they are needed
     DIRECT = 1  # outer products over B where it lies: for few rows, or a small B
-    DOTS = 2  # dot products along K: for few columns, or few rows against a transposed B
+    DOTS = 2  # dot products along K: for few rows against a transposed B
     SWAPPED = 3  # PANELS on the transposed product, so that A and C are transposed instead of a large B
-    WOVEN = 4  # DOTS for few rows, with the columns of a dense, narrow B taken apart in registers
+    NARROW = 4  # DOTS for so few columns that one tile takes them all
+    WOVEN = 5  # NARROW for few rows, with the columns of a dense, narrow B taken apart in registers
 
 
 def panel_vectors(target: jit.Target) -> int:
@@ -25,9 +28,17 @@ def panel_vectors(target: jit.Target) -> int:
     return target.registers // 8
 
 
+def _most_narrow(target: jit.Target) -> int:
+    return target.lanes * 3 // 4
+
+
 def is_narrow(target: jit.Target, dot: Dot, n: Int, k: Int) -> Truth:
-    """Whether a vector of columns would be half empty, while a vector along K would be full."""
-    return (n <= target.lanes // 2) & (k >= 2 * target.lanes * dot.depth)
+    """Whether vectors along K take fewer instructions than a vector of columns that is partly empty."""
+    steps = jit.ceil_div(k, dot.depth)
+    # Beyond half a vector a tile has only two rows, which the second-level cache could not keep fed.
+    is_fed = (n <= target.lanes // 2) | (4 * n * steps <= jit.cache_sizes().l1 * 2 // 3)
+    along_k = n * (jit.ceil_div(steps, target.lanes) + _LANE_SUM)
+    return (n <= _most_narrow(target)) & is_fed & (along_k < steps * 4 // 3)  # there, every step loads
 
 
 class Method(NamedTuple):
@@ -49,7 +60,7 @@ class Method(NamedTuple):
     @property
     def along_k(self) -> bool:
         """Whether vectors run along K."""
-        return self.route in (Route.DOTS, Route.WOVEN)
+        return self.route in (Route.DOTS, Route.NARROW, Route.WOVEN)
 
     @property
     def unit(self) -> int:
@@ -58,6 +69,8 @@ class Method(NamedTuple):
 
     @property
     def nr(self) -> int:
+        if self.route is Route.NARROW:
+            return _most_narrow(self.target)
         if self.along_k:
             return min(2 * panel_vectors(self.target), self.target.lanes)
         return self.panels.width if self.panels else panel_vectors(self.target) * self.unit
@@ -82,7 +95,7 @@ class Method(NamedTuple):
 
     @property
     def packs_b(self) -> bool:
-        if self.route is Route.DOTS:
+        if self.route in (Route.DOTS, Route.NARROW):
             return not self.template.views.b.transposed.is_contiguous
         return self.in_panels and not self.panels
 
@@ -100,12 +113,11 @@ class Method(NamedTuple):
 
 
 def _for_plain_b(target: jit.Target, dot: Dot, p: Product) -> Int:
-    """Reading B in place repeats any conversion for each tile, and one past the cache streams badly."""
+    """Reading B in place repeats any conversion for each tile, and its rows lie less well in the caches."""
     b, mr = p.views.b, tile_height(target, panel_vectors(target))
-    in_place = p.m <= 2 * mr
+    in_place = p.m <= 3 * mr
     if b.dtype is dot.b and dot.depth == 1:
-        room = jit.cache_sizes().l2 // select(p.m <= 6 * mr, 2, 4)
-        in_place |= jit.magnitude(b.strides[-2]) * p.k <= room
+        in_place = (p.m <= 16 * mr) | (jit.magnitude(b.strides[-2]) * p.k <= jit.cache_sizes().l2 // 4)
     return select(in_place, int(Route.DIRECT), int(Route.PANELS))
 
 
@@ -114,7 +126,7 @@ def _for_narrow_b(target: jit.Target, p: Product) -> Int:
     b = p.views.b
     is_dense = (b.strides[-2] == p.n * b.dtype.itemsize) & (p.n <= 2 * panel_vectors(target))
     in_place = select(is_dense, int(Route.WOVEN), int(Route.DIRECT))
-    return select(p.m <= 6 * tile_height(target, panel_vectors(target)), in_place, int(Route.DOTS))
+    return select(p.m <= 6 * tile_height(target, panel_vectors(target)), in_place, int(Route.NARROW))
 
 
 def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
@@ -134,14 +146,14 @@ def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
     return select(dots <= rows, int(Route.DOTS), route)
 
 
-def choose(target: jit.Target, dot: Dot, template: Product, panels: Panels | None, p: Product) -> Int:
-    """The route for these sizes. With packed weights it depends on N and K alone."""
+def choose(target: jit.Target, dot: Dot, template: Product, p: Product) -> Int:
+    """The route for a plain B of these sizes."""
     route: Int = int(Route.PANELS)
-    narrow: Int = int(Route.DOTS)
-    if panels:
-        return route
+    narrow: Int = int(Route.NARROW)
     if template.views.b.is_contiguous:
         route, narrow = _for_plain_b(target, dot, p), _for_narrow_b(target, p)
+    elif template.views.b.spacing:
+        route = select(p.m <= 2 * tile_height(target, panel_vectors(target)), int(Route.DIRECT), route)
     elif blocks.is_transposed(template.views.b):
         route = _for_transposed_b(target, dot, p)
     return select(is_narrow(target, dot, p.n, p.k), narrow, route)

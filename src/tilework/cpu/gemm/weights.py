@@ -10,6 +10,17 @@ from tilework.jit import Dot
 from tilework.layout import MemoryDesc
 
 _LETTERS = "abcdefghijkl"
+_LONG_ROW = 64  # vectors of columns, beside which one narrow panel does not matter
+
+
+def panel_width(target: jit.Target, columns: int, tall: int = 3) -> int:
+    """Three vectors make a tile of eight rows, which reads a quarter less of B than one of six.
+
+    Panels have those `tall` vectors unless that would leave one of only a few panels narrow.
+    """
+    needed = max(-(-columns // target.lanes), 1)
+    widest = tall if needed % tall == 0 or needed > _LONG_ROW else needed
+    return min(needed, widest, routes.panel_vectors(target)) * target.lanes
 
 
 @functools.lru_cache(maxsize=1024)  # every new batch size asks again about the same weights
@@ -26,8 +37,9 @@ def packed_layout(
         k_block = target.lanes * dot.depth
         tag = f"{batch}{n}{''.join(outer_k)}{k.upper()}{k_block}{k}"
     else:
-        k_block, widest = dot.depth, routes.panel_vectors(target) * target.lanes
-        width = jit.clamp(jit.round_up(columns, target.lanes), target.lanes, widest)
+        # Floats that are multiplied by lane wait in a register for each row, so eight rows are too many.
+        tall = 4 if target.multiplies_by_lane and dot.total.is_float else 3
+        k_block, width = dot.depth, panel_width(target, columns, tall)
         tag = f"{batch}{n.upper()}{''.join(outer_k)}{k.upper()}{width}{n}{k_block}{k}"
     if outer_k and weights.shape[k_axes[-1]] % k_block:  # padding would fall in the middle of K
         tag = f"{batch}{n}{''.join(outer_k)}{k}"

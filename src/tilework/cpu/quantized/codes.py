@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from tilework import jit
+from tilework.cpu.gemm import weights
 from tilework.cpu.nibbles import BYTES
 from tilework.cpu.quantized.form import Form
 from tilework.jit import Dot, Int, Value
@@ -32,7 +33,6 @@ CODES = (s8, u8, s4, u4, f8_e4m3, f8_e5m2, f4_e2m1)
 MOST_VECTORS = 4  # in a panel
 _F4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 _LETTERS = "abcdefghijkl"
-_LONG_ROW = 64  # vectors of columns, beside which one narrow panel does not matter
 
 Decoder = Callable[[Value, int, int], Value]  # from words, their vector's number and a phase
 
@@ -47,12 +47,13 @@ def panel_width(target: jit.Target, columns: int, is_grouped: bool, is_integer: 
 
     But a lone row has only a sum for each vector to hide the dot step's latency with.
     """
-    needed = max(-(-columns // target.lanes), 1)
     if target.registers < 32:
         widest = 2 if is_integer else 3
+    elif is_grouped:
+        widest = 2
     else:
-        widest = 2 if is_grouped else 3 if needed % 3 == 0 or needed > _LONG_ROW else MOST_VECTORS
-    return min(needed, widest) * target.lanes
+        return weights.panel_width(target, columns)
+    return min(max(-(-columns // target.lanes), 1), widest) * target.lanes
 
 
 def panel_layout(desc: MemoryDesc, width: int, depth: int) -> MemoryDesc:
