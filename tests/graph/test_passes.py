@@ -12,6 +12,7 @@ from tilework.graph import build as g
 from tilework.graph.ops.primitive import Fused
 from tilework.graph.ops.quantized import QuantizedLinear
 from tilework.layout import bf16, boolean, f16, f32, s8, s32, s64
+from tilework.specs.window import Window
 
 
 def steps_of(node):
@@ -43,6 +44,24 @@ def test_other_constants_are_not_taken_for_gelu():
     model = Model(lambda x: mul(mul(x, add(unary("erf", div(x, 1.4142)), 1)), 0.5), ("rows", 40))
     model.check(random(5, 40))
     assert "erf" in steps_of(model.operations[0])
+
+
+def test_a_norm_takes_its_residual_scale_and_shift_into_one_step():
+    model = Model(lambda x, y: g.layer_norm(add(x, y), [-1], weights(40), weights(40), 1e-5), *[(5, 40)] * 2)
+    model.check(random(5, 40), random(5, 40, seed=1))
+    assert len(model.kernels) == 1
+
+
+@pytest.mark.parametrize(("fill", "channels"), [(0, 0), (1, 0), (0, 2)])
+def test_only_a_border_of_zeros_becomes_a_convolutions_padding(fill, channels):
+    def function(x):
+        padded = g.pad(x, [(0, 0), (0, channels), (0, 1), (2, -1)], g.scalar(fill, f32))
+        return g.conv(padded, weights(8, 4 + channels, 3, 3), None, Window.of("conv", (9, 9), 3, 2, 1))
+
+    model = Model(function, (2, 4, "height", "width"))
+    for size in (9, 12):
+        model.check(random(2, 4, size, size + 1))
+    assert ("update" in [node.op.name for node in model.operations]) == bool(fill or channels)
 
 
 def test_a_spelled_norm_does_not_cancel():

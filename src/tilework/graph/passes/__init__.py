@@ -8,6 +8,7 @@ from tilework.graph.passes import (
     attention,
     attention_inputs,
     batches,
+    borders,
     broadcasts,
     chains,
     epilogues,
@@ -32,6 +33,7 @@ def _optimise_body(old: Node, node: Node) -> Node | None:
 PASSES: dict[str, Callable[[Graph], Graph]] = {
     "integers": integers.use_codes,
     "scalars": scalars.inline,
+    "borders": borders.absorb,
     "broadcasts": broadcasts.delay,
     "positions": positions.fold,
     "batches": batches.unflatten,

@@ -40,7 +40,8 @@ def _kind(node: Node) -> object:
 
 
 def _reductions(op: Formula) -> int:
-    return sum(node.op in expr.REDUCTIONS for node in expr.walk(op.formula))
+    """The excess of a mean is found with the mean."""
+    return sum(node.op in expr.REDUCTIONS - {"row_excess"} for node in expr.walk(op.formula))
 
 
 @dataclass(eq=False)
