@@ -1,12 +1,23 @@
-"""From totals to dst."""
+"""Totals on their way from registers to memory."""
 
 from collections.abc import Sequence
 
 from tilework import jit
 from tilework.cpu import blocks
+from tilework.cpu.totals import Totals
 from tilework.expr import Expr
-from tilework.jit import Dot, Int, Value, View
+from tilework.jit import Dot, Int, Value, Var, View
 from tilework.layout import bf16
+
+Variables = list[list[Var[Value]]]
+
+
+def variables(totals: Totals) -> Variables:
+    return [[Var(total) for total in row] for row in totals]
+
+
+def values(totals: Variables) -> Totals:
+    return [[total.value for total in row] for row in totals]
 
 
 def finish_pixel(

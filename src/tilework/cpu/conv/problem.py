@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.jit import ADDRESS, Int, Pointer, View
 from tilework.layout import RUNTIME, u64
+
+_SAMPLED_TAPS = 32
 
 
 class Sweep(NamedTuple):
@@ -29,6 +32,17 @@ class Sweep(NamedTuple):
     def holds(self, position: Int) -> jit.Value:
         """Whether `position` lies in the image, and not in the padding."""
         return jit.as_value(position).cast(u64) < jit.as_value(self.inputs).cast(u64)
+
+    def on_image(self) -> float:
+        """About what share of all outputs' taps falls on the image. All do, if its size is open."""
+        inputs, outputs, kernel, stride, dilation, before = map(jit.known, self)
+        if type(inputs) is not int or type(outputs) is not int:
+            return 1
+        starts = [tap * dilation - before for tap in range(0, kernel, kernel // _SAMPLED_TAPS + 1)]
+        spans = (
+            (max(-(start // stride), 0), min(-((start - inputs) // stride), outputs)) for start in starts
+        )
+        return sum(max(stop - first, 0) for first, stop in spans) / max(len(starts) * outputs, 1)
 
 
 class Problem(NamedTuple):
@@ -55,6 +69,26 @@ class Problem(NamedTuple):
     def taps(self) -> Int:
         depth, height, width = self.axes
         return depth.kernel * height.kernel * width.kernel
+
+    def on_image(self) -> float:
+        return math.prod(axis.on_image() for axis in self.axes)
+
+    def is_pointwise(self) -> bool:
+        return all((a.kernel, a.stride, a.before, a.inputs) == (1, 1, 0, a.outputs) for a in self.axes)
+
+    def lies_evenly(self, image: View) -> bool:
+        """Whether an image with the pixels of dst is a matrix."""
+        sizes, pitch = (self.batch, *(axis.outputs for axis in self.axes)), image.strides[3]
+        return all(
+            image.strides[i] == pitch * math.prod(sizes[i + 1 :]) or n == 1 for i, n in enumerate(sizes)
+        )
+
+    def flattened(self) -> Problem:
+        """With all pixels in one row if they can be, which is the quickest to list."""
+        if not (self.is_pointwise() and all(map(self.lies_evenly, (self.src, *self.results)))):
+            return self
+        single = Sweep(1, 1, 1, 1, 1, 0)
+        return self._replace(batch=1, axes=(single, single, Sweep(self.pixels, self.pixels, 1, 1, 1, 0)))
 
     def template(self) -> Problem:
         dst, *operands = self.results

@@ -75,7 +75,7 @@ class Driver:
         is_last, height = divmod(index, self.tallest)
         width = self.panels.last if is_last else self.panels.whole
         return Tiles(
-            self.dot, self.lanes, self.epilogue, self._block, height + 1, width, self.ragged, self.prefetches
+            self._block, self.dot, self.lanes, self.epilogue, height + 1, width, self.ragged, self.prefetches
         )
 
     @property

@@ -27,6 +27,7 @@ from tilework.runtime.steps import Step, program
 _TALLEST = 10  # each row takes a general register for its address
 _COPIED_BYTES_PER_CYCLE = 12  # of src, to write out its padding
 _HANDOVER_CYCLES = 40_000  # for the further steps, whose lines then pass from one core to another
+_MOSTLY = 0.75  # of the taps fall on the image, or else even short ones are worth skipping
 _FEW_CHANNELS = 16  # with more, a tap is long enough to hide the start of the next
 
 
@@ -103,13 +104,11 @@ class Direct:
             vectors = groups * -(-outputs // self.panels.per_vector)
             steps = math.prod(taps) * (-(-inputs // self._stride) + 1) + self.lanes.closing_steps
             arithmetic = layer.pixels(phase) * (vectors * steps * step) // (4 * height * width)
+            if (share := math.prod(axis.on_image() for axis in phase.axes[:2])) < _MOSTLY:
+                arithmetic = arithmetic * round(16 * share + 1) // 16
             weight_bytes = self.elements(filter, phase.kernel) * self.dot.b.itemsize
             total += cycles_with_weights(arithmetic, weight_bytes)
-        if any(map(any, self.margins(layer))) and not layer.copies_src:
-            image = math.prod(jit.known(axis.inputs) for axis in layer.phases[0].axes)
-            nbytes = layer.batch * image * filter.inputs * self.dot.a.itemsize
-            total += nbytes // _COPIED_BYTES_PER_CYCLE + jit.known(jit.minimum(total // 4, _HANDOVER_CYCLES))
-        return total
+        return total + margin_cycles(layer, total) if self.folds else total
 
     def _tallest(self, sums_src: bool) -> int:
         vectors = self.panels.whole.vectors + sums_src + (self.lanes.groups_per_vector > 1)
@@ -118,14 +117,14 @@ class Direct:
     def step(self, p: Problem, epilogue: Expr) -> Step:
         from tilework.cpu.conv.direct.driver import Driver  # late, since costs are asked of every method
 
-        p = folded(p) if self.folds else p
+        p = folded(p) if self.folds else p.flattened()
         if not jit.known(p.inputs):  # however many taps there are, none needs listing
             p = p._replace(axes=tuple(axis._replace(kernel=0) for axis in p.axes))
         joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
         p = p._replace(groups=p.groups // joined, inputs=p.inputs * joined, outputs=p.outputs * joined)
         # A tap must be long enough to repay the test, and a branch that is hard to predict.
         is_long = jit.known(p.inputs) >= _FEW_CHANNELS * self.dot.depth * joined
-        skips = is_long and any(jit.known(axis.before) > 0 for axis in p.axes)
+        skips = (is_long and any(jit.known(axis.before) > 0 for axis in p.axes)) or p.on_image() < _MOSTLY
         tallest = self._tallest(p.weights_zero_points is not None)
         # Each request takes a turn from the loads, which narrow tiles have none to spare of.
         caches, weights = jit.cache_sizes(), p.groups * p.outputs * p.inputs * p.taps * self.dot.b.itemsize
@@ -163,6 +162,15 @@ class Direct:
 def row_margins(layer: Layer) -> Margins:
     row = layer.slides[-1]
     return [(max(row.before, 0), max(row.after, 0))]
+
+
+def margin_cycles(layer: Layer, total: int) -> int:
+    """What writing out the padding of rows adds to so many cycles."""
+    if layer.copies_src or not any(*row_margins(layer)):
+        return 0
+    image = math.prod(jit.known(axis.inputs) for axis in layer.phases[0].axes)
+    nbytes = layer.batch * image * layer.filter.inputs * layer.dot.a.itemsize
+    return nbytes // _COPIED_BYTES_PER_CYCLE + jit.known(jit.minimum(total // 4, _HANDOVER_CYCLES))
 
 
 def folded(p: Problem) -> Problem:

@@ -13,17 +13,16 @@ from tilework.cpu import contraction
 from tilework.cpu.contraction import Term, Totals
 from tilework.cpu.conv.direct import table
 from tilework.cpu.conv.direct.lanes import Outputs
-from tilework.cpu.conv.finish import finish_pixel
+from tilework.cpu.conv.finish import Variables, finish_pixel, values, variables
 from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
 from tilework.cpu.conv.panels import Width
 from tilework.cpu.conv.problem import varies_by_pixel
+from tilework.cpu.conv.stage import Stage
 from tilework.expr import Expr
-from tilework.jit import Dot, Int, Pointer, Value, Var, View, loop, when
+from tilework.jit import Dot, Int, Value, View, loop, when
 from tilework.layout import s32
 
 _INLINE_EPILOGUE = 6  # instructions; a longer one runs in a loop, as unrolling it only slows compiling
-
-Variables = list[list[Var[Value]]]
 
 
 class Block(NamedTuple):
@@ -50,11 +49,10 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiles:
+class Tiles(Stage[Block]):
     dot: Dot
     lanes: Outputs
     epilogue: Expr
-    template: Block
     height: int
     width: Width
     ragged: bool  # whether a tap's channels end in a short step
@@ -70,13 +68,10 @@ class Tiles:
         """In a row. A further one sums the window, to multiply the weights' zero points with."""
         return self.width.vectors + (self.template.weights_zero_points is not None)
 
-    def define(self, symbol: str) -> None:
-        @jit.function(symbol, Pointer)
-        def entry(arguments: Pointer) -> None:
-            block = jit.fetch(self.template, arguments)
-            prefetcher = Prefetcher(block.lookahead, self.width.vectors)
-            for row in loop(0, block.rows, self.height):
-                self._tile(block.from_row(row), prefetcher)
+    def run(self, block: Block) -> None:
+        prefetcher = Prefetcher(block.lookahead, self.width.vectors)
+        for row in loop(0, block.rows, self.height):
+            self._tile(block.from_row(row), prefetcher)
 
     def _tile(self, block: Block, prefetcher: Prefetcher) -> None:
         with when(block.finishes != 0):
@@ -90,24 +85,24 @@ class Tiles:
             _store(block.partial, totals)
 
     def _multiply(self, block: Block, prefetcher: Prefetcher) -> Totals:
-        start = _variables(contraction.zeros(self.dot, self.height, self._registers))
+        start = variables(contraction.zeros(self.dot, self.height, self._registers))
         with when(block.resumes != 0):
             self._reload(start, block.partial)
-        return contraction.contract(self.dot, _values(start), self._taps(block, prefetcher))
+        return contraction.contract(self.dot, values(start), self._taps(block, prefetcher))
 
     def _mended(self, block: Block, totals: Totals, prefetcher: Prefetcher) -> Totals:
         """A weight that is not finite spoils every row, also those in which it meets only padding.
 
         Which pixels share a tile depends on the threads, so each is then done again on its own.
         """
-        mended, single = _variables(totals), replace(self, height=1)
+        mended, single = variables(totals), replace(self, height=1)
         probe = functools.reduce(operator.add, totals[0])
         with when(jit.rarely(jit.any_lane(probe - probe != 0))):
             for row in loop(self.height):
                 pixel = block.from_row(row)
                 _store(pixel.partial, single._multiply(pixel, prefetcher))
             self._reload(mended, block.partial)
-        return _values(mended)
+        return values(mended)
 
     def _reload(self, totals: Variables, view: View) -> None:
         for i, row in enumerate(totals):
@@ -146,8 +141,8 @@ class Tiles:
         if self.height == 1 or (
             jit.cost(self.epilogue) <= _INLINE_EPILOGUE and not block.weights_zero_points
         ):
-            for i, values in enumerate(totals):
-                self._finish_row(block, i, values)
+            for i, vectors in enumerate(totals):
+                self._finish_row(block, i, vectors)
             return
         vector_bytes = 4 * jit.target().lanes
         row_bytes = vector_bytes * self._registers
@@ -176,15 +171,7 @@ class Tiles:
         return [row.at(j * lanes).load(lanes) for j in range(self._registers)]
 
 
-def _variables(totals: Totals) -> Variables:
-    return [[Var(total) for total in row] for row in totals]
-
-
-def _values(totals: Variables) -> Totals:
-    return [[total.value for total in row] for row in totals]
-
-
 def _store(view: View, totals: Totals) -> None:
-    for i, values in enumerate(totals):
-        for j, total in enumerate(values):
+    for i, row in enumerate(totals):
+        for j, total in enumerate(row):
             view.at(i, j * total.lanes).store(total)

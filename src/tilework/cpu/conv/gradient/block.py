@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tilework import jit
@@ -40,26 +39,39 @@ class Extent(NamedTuple):
 class Block(NamedTuple):
     """The arguments of every stage. The problem's one result is diff_dst, which is only read."""
 
-    problem: Problem  # its images and weights start at the group
+    problem: Problem  # its images start at the group
     items: Span
     rows: Span
     columns: Span
     adds: Int  # whether earlier items have left their sums in `totals`
+    finishes: Int  # whether these items are the part's last, so that the sums go to `result`
     padding: Pointer
     table: View
     left: View  # operands by point, step and row; each word holds the items of one step
     right: View  # by point, step and column
     totals: View  # by point, row and column
+    result: View  # by row and column of the weights as the method lays them out, from the group on
     upcoming: tuple[Stream, Stream]  # the next block's pixels
     is_spoilt: Pointer  # a word to set if the result must be computed again, directly
 
     @classmethod
-    def of(cls, template: Problem) -> Block:
+    def of(cls, template: Problem, dtype: DataType) -> Block:
         span, words = Span(RUNTIME, RUNTIME), View(ADDRESS, s32, (RUNTIME, RUNTIME, 4))
-        table, totals = View(ADDRESS, s64, (RUNTIME, WORD)), words._replace(dtype=f32)
-        streams = ANY_STREAM, ANY_STREAM
         return cls(
-            template, span, span, span, RUNTIME, ADDRESS, table, words, words, totals, streams, ADDRESS
+            template,
+            span,
+            span,
+            span,
+            RUNTIME,
+            RUNTIME,
+            ADDRESS,
+            View(ADDRESS, s64, (RUNTIME, WORD)),
+            words,
+            words,
+            words._replace(dtype=f32),
+            View(ADDRESS, dtype, (RUNTIME, dtype.itemsize)),
+            (ANY_STREAM, ANY_STREAM),
+            ADDRESS,
         )
 
     def segments(self) -> Iterator[tuple[Value, Span, Int]]:
@@ -69,19 +81,6 @@ class Block(NamedTuple):
             first = jit.maximum(columns.first, tap * inputs)
             stop = jit.minimum(columns.stop, (tap + 1) * inputs)
             yield tap, Span(first - tap * inputs, stop - first), first - columns.first
-
-
-@dataclass(frozen=True)
-class Stage:
-    template: Block
-
-    def define(self, symbol: str) -> None:
-        @jit.function(symbol, Pointer)
-        def entry(arguments: Pointer) -> None:
-            self.run(jit.fetch(self.template, arguments))
-
-    def run(self, block: Block) -> None:
-        raise NotImplementedError
 
 
 class Method(Protocol):
@@ -95,8 +94,15 @@ class Method(Protocol):
         """Blocks are cut at its multiples."""
 
     @property
+    def is_by_tap(self) -> bool:
+        """Whether the result has a row for each tap and input channel, and not for each output channel."""
+
+    @property
     def depth(self) -> int:
         """The items in one step of an operand; 0 if the stages need no operands."""
+
+    def for_images(self, p: Problem) -> Method:
+        """The method that makes the most of how these lie. It gives the same bits."""
 
     def extent(self, p: Problem) -> Extent: ...
 
@@ -105,14 +111,11 @@ class Method(Protocol):
 
     def table_lines(self, p: Problem) -> Int: ...
 
-    def channels(self, block: Block) -> tuple[Span, Span]:
+    def channels_read(self, block: Block) -> tuple[Span, Span]:
         """Those of diff_dst and of src that a block reads."""
 
     def cycles(self, p: Problem) -> Int:
         """An estimate for one core."""
 
     def stages(self, template: Block) -> Sequence[Kernel]:
-        """In turn they add a block's items to its totals."""
-
-    def finish(self, template: Block, dtype: DataType) -> Kernel:
-        """Stores the totals in the problem's weights."""
+        """In turn they add a block's items to its totals, or to its result."""

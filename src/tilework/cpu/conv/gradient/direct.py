@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilework import jit
-from tilework.cpu import blocks
 from tilework.cpu.conv.direct import table
 from tilework.cpu.conv.gradient import products
-from tilework.cpu.conv.gradient.block import Block, Extent, Size, Span, Stage
+from tilework.cpu.conv.gradient.block import Block, Extent, Size, Span
+from tilework.cpu.conv.gradient.streams import Walker, is_worthwhile
 from tilework.cpu.conv.problem import Problem
-from tilework.cpu.tensors import product
+from tilework.cpu.conv.stage import Stage
 from tilework.jit import Dot, Int, View, ceil_div, loop, select
-from tilework.layout import DataType, f32, s32
+from tilework.layout import f32, s32
 from tilework.runtime.kernels import Kernel
 
 _STEPS = 96  # in a block: a panel of the right operand then takes half of L1
@@ -21,6 +21,7 @@ _MOST_ROWS, _MOST_COLUMNS = 256, 768
 _CYCLES_TO_MOVE = 5  # a vector into an operand
 _CYCLES_PER_TAP = 3
 _CLASHING_PITCH = 4096  # bytes: pixels so far apart all fall into one set of L1
+_REPAYING_ROWS = 128  # so many repay the copy of a panel whose pixels fall into four sets
 
 
 @dataclass(frozen=True)
@@ -29,30 +30,25 @@ class Direct:
     dot: Dot
     tile: Size
     in_place: tuple[bool, bool] = (False, False)  # whether diff_dst and src serve as operands where they lie
+    prefetches: bool = False
     name = "direct"
+    is_by_tap = False
 
     @classmethod
     def of(cls, p: Problem, dot: Dot, target: jit.Target) -> Direct:
-        size, may_spare = Size(p.outputs, p.taps * p.inputs), dot.depth == 1 and jit.known(p.taps) == 1
-        return cls(target, dot, products.tile_for(target, size, prefers_whole=may_spare))
+        size = Size(p.outputs, p.taps * p.inputs)
+        return cls(target, dot, Size(*map(jit.minimum, products.tile_for(target, size), size)))
 
-    def sparing_copies(self, p: Problem) -> Direct:
-        """With single taps, an image in f32 is a matrix already, if its pixels lie evenly and tiles fit."""
-        is_pointwise = all((a.kernel, a.stride, a.before, a.inputs) == (1, 1, 0, a.outputs) for a in p.axes)
+    def for_images(self, p: Problem) -> Direct:
+        """With single taps, an image in f32 is a matrix already, if its pixels lie evenly."""
 
-        def serves(image: View, channels: Int, unit: Int) -> bool:
-            sizes, pitch = (p.batch, *(axis.outputs for axis in p.axes)), image.strides[3]
-            is_even = all(
-                n == 1 or image.strides[i] == pitch * product(sizes[i + 1 :]) for i, n in enumerate(sizes)
-            )
-            return bool(
-                image.dtype is f32 and is_even and channels % unit == 0 and pitch % _CLASHING_PITCH != 0
-            )
+        def serves(image: View, clashing: int) -> bool:
+            is_matrix = image.dtype is f32 and self.depth == 1 and p.is_pointwise() and p.lies_evenly(image)
+            return bool(is_matrix and image.strides[3] % clashing != 0)
 
-        if not is_pointwise or self.depth > 1:
-            return self
-        in_place = serves(p.results[0], p.outputs, self.tile.rows), serves(p.src, p.inputs, self.tile.columns)
-        return replace(self, in_place=in_place)
+        clashing = _CLASHING_PITCH // (4 if p.outputs >= _REPAYING_ROWS else 1)
+        in_place = serves(p.results[0], _CLASHING_PITCH), serves(p.src, clashing)
+        return replace(self, in_place=in_place, prefetches=is_worthwhile(p))
 
     @property
     def depth(self) -> int:
@@ -70,7 +66,7 @@ class Direct:
     def table_lines(self, p: Problem) -> Int:
         return 1 + p.taps
 
-    def channels(self, block: Block) -> tuple[Span, Span]:
+    def channels_read(self, block: Block) -> tuple[Span, Span]:
         return block.rows, inputs_read(block, block.problem.taps)
 
     def cycles(self, p: Problem) -> Int:
@@ -78,15 +74,13 @@ class Direct:
         moved = ceil_div(size.rows, lanes) * ceil_div(size.columns, most.columns)
         moved += p.taps * ceil_div(p.inputs, lanes) * ceil_div(size.rows, most.rows)
         vectors = products.padded_vectors(self.tile, size, lanes)
-        step = vectors // 2 + moved * _CYCLES_TO_MOVE + p.taps * _CYCLES_PER_TAP
+        copying = select((p.taps * p.axes[-1].stride * self.depth == 1), 0, moved * _CYCLES_TO_MOVE)
+        step = vectors // 2 + copying + p.taps * _CYCLES_PER_TAP
         return p.groups * (p.pixels * step // self.depth + vectors * _CYCLES_TO_MOVE)
 
     def stages(self, template: Block) -> Sequence[Kernel]:
         gather = [] if all(self.in_place) else [Gather(template, self.dot, self.in_place)]
-        return [*gather, products.Multiply(template, self.dot, self.tile, 1, self.in_place)]
-
-    def finish(self, template: Block, dtype: DataType) -> Kernel:
-        return Store(template, dtype)
+        return [*gather, Multiply(template, self.dot, self.tile, self.in_place, self.prefetches)]
 
 
 def inputs_read(block: Block, taps: Int) -> Span:
@@ -98,7 +92,7 @@ def inputs_read(block: Block, taps: Int) -> Span:
 
 
 @dataclass(frozen=True)
-class Gather(Stage):
+class Gather(Stage[Block]):
     dot: Dot
     spared: tuple[bool, bool]
 
@@ -119,29 +113,58 @@ class Gather(Stage):
         lanes, depth, offsets = jit.target().lanes, self.dot.depth, block.table.at(line, 0)
         if depth > 1:  # an odd pixel's partner
             offsets.at(block.items.length).store(block.padding.address - image.base.address)
-        first = image.last(1).at(channels.first)
-        for step in loop(ceil_div(block.items.length, depth)):
-            pixels = [
-                first._replace(base=first.base + offsets.at(step * depth + i).load()) for i in range(depth)
-            ]
+        first, whole = image.last(1).at(channels.first), channels.length // lanes * lanes
 
-            def move(channel: Int, count: Int | None) -> None:
-                values = [jit.convert(pixel.at(channel).load(lanes, count), self.dot.a) for pixel in pixels]  # noqa: B023
-                operand.at(step, channel).store(jit.interleave(values).bitcast(s32))  # noqa: B023
+        def move(step: Int, starts: Iterable[Int], count: Int | None) -> None:
+            places = [first.base + offsets.at(step * depth + i).load() for i in range(depth)]
+            for channel in starts:
+                loaded = (first._replace(base=place).at(channel).load(lanes, count) for place in places)
+                values = [jit.convert(value, self.dot.a) for value in loaded]
+                operand.at(step, channel).store(jit.interleave(values).bitcast(s32))
 
-            blocks.spans(channels.length, lanes, move)
+        steps, rest = ceil_div(block.items.length, depth), channels.length - whole
+        for step in loop(select(whole > 0, steps, 0)):
+            move(step, loop(0, whole, lanes), None)
+        jit.first_lanes(rest, lanes)  # the loop then finds its mask made
+        for step in loop(select(rest > 0, steps, 0)):
+            move(step, [whole], rest)
 
 
 @dataclass(frozen=True)
-class Store(Stage):
-    dtype: DataType
+class Multiply(Stage[Block]):
+    dot: Dot
+    tile: Size
+    in_place: tuple[bool, bool]
+    prefetches: bool
 
     @property
     def name(self) -> str:
-        return f"conv_gradient_store_{self.dtype}"
+        return f"conv_gradient_{self.dot.a}_{self.tile.rows}x{self.tile.columns}"
 
     def run(self, block: Block) -> None:
-        p, size = block.problem, self.dtype.itemsize
-        out = View(p.weights, self.dtype, (p.taps * p.inputs * size, size))
-        out, totals = out.at(block.rows.first, block.columns.first), block.totals.last(2)
-        blocks.map_matrix(blocks.COPY, out, [totals], block.rows.length, block.columns.length)
+        (height, width), steps = map(jit.known, self.tile), ceil_div(block.items.length, self.dot.depth)
+        (left, right), rows, columns = self._operands(block), block.rows, block.columns
+        tiles = ceil_div(rows.length, height) * ceil_div(columns.length, width)
+        walkers = [Walker(stream, tiles, steps) for stream in block.upcoming if self.prefetches]
+        for column in loop(0, columns.length, width):
+            for row in loop(0, rows.length, height):
+                y, x = jit.minimum(row, rows.length - height), jit.minimum(column, columns.length - width)
+                corner = block.result.at(rows.first + y, columns.first + x)
+                results = [corner.at(i, 0) for i in range(height)]
+                outlet = products.Outlet(
+                    block.totals.at(row, column), results, width, block.adds, block.finishes
+                )
+                outlet.prefetch()
+                prefetchers = [walker.next_tile() for walker in walkers]
+                outlet.take(
+                    products.multiply(self.dot, self.tile, left.at(y), right.at(x), steps, prefetchers)
+                )
+
+    def _operands(self, block: Block) -> tuple[View, View]:
+        def pixels(image: View, channel: Int) -> View:
+            return View(image.at(block.items.first, channel).base, s32, image.strides[-2:])
+
+        p, (is_left, is_right) = block.problem, self.in_place
+        left = pixels(p.results[0], block.rows.first) if is_left else block.left
+        right = block.right._replace(strides=block.left.strides)  # they are equal, and this saves a register
+        return left, pixels(p.src, block.columns.first) if is_right else right

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.conv.direct import table
+from tilework.cpu.conv.gradient import bias
 from tilework.cpu.conv.gradient.block import Block, Method, Size, Span
 from tilework.cpu.conv.gradient.streams import Stream
 from tilework.cpu.conv.problem import Problem
@@ -19,9 +20,10 @@ from tilework.layout import RUNTIME, DataType, f32, s32
 from tilework.runtime.kernels import Kernel
 from tilework.runtime.steps import Frame
 
-# Storing and adding a part costs as much as about 16 items. With n items there are up to sqrt(n / 48)
-# tasks, so that this takes a smaller share, and more threads find work, the larger the problem is.
-_ITEMS_PER_SQUARED_TASK = 48
+# Parts may take a share of up to 1 / (3 * tasks) of the time. So the larger the problem is, the more threads
+# find work, and the less that costs.
+_PART_CYCLES, _PART_SHARE = 8, 3  # the first to store and add a vector of one
+_READ_PER_STORED = 3  # elements. Threads had better share a part that reads fewer
 _MOST_PARTS = 128
 _EVEN_ENOUGH = 8  # tasks for each thread, beyond which it matters little if some have one more
 _SUMMED_PER_TASK = 2048  # elements
@@ -30,6 +32,7 @@ _SUMMED_PER_TASK = 2048  # elements
 class Parameters(NamedTuple):
     problem: Problem
     is_spoilt: Pointer
+    diff_bias: View | None = None
 
 
 class _Cut(NamedTuple):
@@ -43,7 +46,6 @@ class _Job(NamedTuple):
     cut: _Cut
     scratch: Pointer  # the padding, the parts' results, and then a `_Workspace` for each thread
     stages: tuple[Pointer, ...]
-    finish: Pointer
 
 
 class _Workspace(NamedTuple):
@@ -54,6 +56,7 @@ class _Workspace(NamedTuple):
     operand_strides: tuple[Int, Int]
     totals: Int
     total_strides: tuple[Int, Int]
+    bias: Int
     nbytes: Int
 
 
@@ -62,7 +65,8 @@ class Driver:
     target: jit.Target
     method: Method
     dtype: DataType  # of the result
-    problem: Problem  # its class
+    template: Parameters
+    bias_columns: int = 0
     is_retry: bool = False  # whether it runs only if the step before has spoilt the result
 
     @property
@@ -70,14 +74,16 @@ class Driver:
         return f"conv_gradient_{self.method.name}"
 
     @property
-    def template(self) -> Parameters:
-        return Parameters(self.problem, ADDRESS)
-
-    @property
     def _kernels(self) -> list[Kernel]:
-        """The stages, and how to finish one of several parts, or the only one."""
-        block = Block.of(self.problem)
-        return [*self.method.stages(block), *(self.method.finish(block, to) for to in (f32, self.dtype))]
+        """The stages for one of several parts, and then those for the only one."""
+        (p, _, diff_bias), kernels = self.template, list[Kernel]()
+        for dtype, bias_type in ((f32, f32), (self.dtype, diff_bias and diff_bias.dtype)):
+            kernels += self.method.stages(Block.of(p, dtype))
+            if diff_bias and bias_type:
+                kernels.append(
+                    bias.SumPixels(bias.Pixels.of(p.results[0].dtype, bias_type), self.bias_columns)
+                )
+        return kernels
 
     @property
     def variants(self) -> int:
@@ -90,30 +96,34 @@ class Driver:
 
     def cut(self, p: Problem, available: Int) -> _Cut:
         """The parts follow from the shape. Blocks may follow the threads, as they share no sums."""
-        (items, groups, _, size), (_, most) = self.method.extent(p), self.method.largest(p)
-        threads, tiles = (
-            sharing.threads_for(self.method.cycles(p), available),
-            _divided(size, self.method.tile),
+        (items, groups, points, size), (_, most) = self.method.extent(p), self.method.largest(p)
+        cycles, tiles = self.method.cycles(p), _divided(size, self.method.tile)
+        threads, (rows, columns) = (
+            sharing.threads_for(cycles, available),
+            _divided(tiles, _divided(most, self.method.tile)),
         )
-        rows, columns = _divided(tiles, _divided(most, self.method.tile))
+        vectors = ceil_div(groups * points * product(size), self.target.lanes)
+        affordable = cycles // (vectors * _PART_CYCLES * _PART_SHARE)
+        repaid = p.pixels * (p.inputs + p.outputs) // (_READ_PER_STORED * p.taps * p.inputs * p.outputs)
         parts: Int = 1
-        for power in range(1, _MOST_PARTS.bit_length()):
-            tasks = groups * rows * columns * 2**power
-            parts = select(items // tasks >= tasks * _ITEMS_PER_SQUARED_TASK, 2**power, parts)
-        tasks = groups * rows * columns * parts
-        is_uneven = (tasks % threads != 0) & (tasks < _EVEN_ENOUGH * threads)
+        for count in (2**power for power in range(1, _MOST_PARTS.bit_length())):
+            tasks = groups * rows * columns * count
+            parts = select(
+                (tasks <= affordable // tasks) & (count <= jit.minimum(repaid, items)), count, parts
+            )
 
-        def evened(count: Int, limit: Int, condition: jit.Truth) -> Int:
-            others = tasks // count
+        def evened(count: Int, others: Int, limit: Int, condition: jit.Truth = True) -> Int:
+            others *= groups * parts
+            is_uneven = (count * others % threads != 0) & (count * others < _EVEN_ENOUGH * threads)
             multiple = select(threads % others == 0, jit.maximum(threads // others, 1), threads)
             return select(is_uneven & condition, jit.minimum(jit.round_up(count, multiple), limit), count)
 
-        height, width = size.rows // rows, size.columns // columns
-        rows, columns = (
-            evened(rows, tiles.rows, height >= width),
-            evened(columns, tiles.columns, height < width),
+        cuts_evenly = (tiles.columns % threads == 0) | (tiles.columns >= _EVEN_ENOUGH * threads)
+        columns = evened(
+            columns, rows, tiles.columns, cuts_evenly & (size.rows // rows < size.columns // columns)
         )
-        return _Cut(threads, parts, Size(rows, columns))
+        rows = evened(rows, columns, tiles.rows)
+        return _Cut(threads, parts, Size(rows, evened(columns, rows, tiles.columns)))
 
     def _workspace(self, p: Problem, cut: _Cut) -> _Workspace:
         (_, _, points, size), (items, _) = self.method.extent(p), self.method.largest(p)
@@ -124,7 +134,9 @@ class Driver:
         step = odd_lines(right + 4 * (columns + lanes))
         point, row = odd_lines(steps * step), odd_lines(4 * columns)
         totals, matrix = operands + points * point, odd_lines(rows * row)
-        return _Workspace(operands, right, (point, step), totals, (matrix, row), totals + points * matrix)
+        sums = totals + points * matrix
+        end = sums + jit.round_up(4 * (p.groups * p.outputs + 2 * self.bias_columns), CACHE_LINE)
+        return _Workspace(operands, right, (point, step), totals, (matrix, row), sums, end)
 
     def scratch(self, p: Problem, cut: _Cut) -> Mapping[str, Int]:
         pixel = jit.round_up(4 * p.groups * jit.maximum(p.inputs, p.outputs), CACHE_LINE)
@@ -135,8 +147,8 @@ class Driver:
     # The kernel
 
     def define(self, symbol: str) -> None:
-        stages, cut = self.variants - 2, _Cut(RUNTIME, RUNTIME, Size(RUNTIME, RUNTIME))
-        template = _Job(self.template, cut, ADDRESS, (ADDRESS,) * stages, ADDRESS)
+        stages, cut = self.variants // 2, _Cut(RUNTIME, RUNTIME, Size(RUNTIME, RUNTIME))
+        template = _Job(self.template, cut, ADDRESS, (ADDRESS,) * stages)
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(words: Pointer, place: Pointer) -> None:
@@ -147,12 +159,11 @@ class Driver:
             p = parameters.problem
             cut = self.cut(p, frame.threads)
             sizes = self.scratch(p, cut)
-            scratch, kernels = frame.book(sum(sizes.values())), tuple(map(frame.kernel, range(stages)))
-            job = _Job(
-                parameters, cut, scratch, kernels, frame.kernel(select(cut.parts > 1, stages, stages + 1))
-            )
+            scratch, first = frame.book(sum(sizes.values())), select(cut.parts > 1, 0, stages)
+            job = _Job(parameters, cut, scratch, tuple(frame.kernel(first + i) for i in range(stages)))
             parameters.is_spoilt.store(0)
-            _clear(View(scratch, s32, (4,)), 0, sizes["padding"] // 4)
+            for offset in loop(0, sizes["padding"], 4 * self.target.lanes):
+                (scratch + offset).store(jit.constant(0, s32, self.target.lanes))
             tasks = cut.parts * self.method.extent(p).groups * product(cut.blocks)
 
             @frame.parallel(tasks, cut.threads, template, job)
@@ -167,66 +178,73 @@ class Driver:
                     self._add_parts(job, task * _SUMMED_PER_TASK)
 
     def _run_task(self, job: _Job, task: Value, thread: Value) -> None:
-        (p, is_spoilt), cut, form = job.parameters, job.cut, Block.of(self.problem)
+        p, cut, form = job.parameters.problem, job.cut, Block.of(self.template.problem, self.dtype)
         (items, groups, _, size), (most, _) = self.method.extent(p), self.method.largest(p)
         sizes, space = self.scratch(p, cut), self._workspace(p, cut)
-        results = job.scratch + sizes["padding"]
-        own = results + sizes["parts"] + thread * sharing.apart(space.nbytes, cut.threads)
+        own = (
+            job.scratch
+            + sizes["padding"]
+            + sizes["parts"]
+            + thread * sharing.apart(space.nbytes, cut.threads)
+        )
         unit, where = task // product(cut.blocks), task % product(cut.blocks)
-        part, group, position = (
-            unit // groups,
-            unit % groups,
-            (where // cut.blocks.columns, where % cut.blocks.columns),
-        )
+        part, group = unit // groups, unit % groups
+        position = where // cut.blocks.columns, where % cut.blocks.columns
         rows, columns = map(_share, size, self.method.tile, position, cut.blocks)
-        before = group * p.outputs * p.taps * p.inputs
-        here = p._replace(
-            src=p.src.at(group * p.inputs),
-            results=(p.results[0].at(group * p.outputs),),
-            weights=(results + part * _part_bytes(p) + 4 * before).if_else(
-                cut.parts > 1, p.weights + before * self.dtype.itemsize
-            ),
+        length = (
+            p.groups * p.outputs if self.method.is_by_tap else p.taps * p.inputs
+        )  # of a row of the result
+        pitch = length * select(cut.parts > 1, 4, self.dtype.itemsize)
+        result = self._parts(job).at(part, 0).base.if_else(cut.parts > 1, p.weights)
+        left, mine = (
+            form.left.filled(own + space.operands, *space.operand_strides),
+            _share(items, 1, part, cut.parts),
         )
-        left = form.left.filled(own + space.operands, *space.operand_strides)
-        mine = _share(items, 1, part, cut.parts)
         block = form._replace(
-            problem=here,
-            items=mine,
+            problem=p._replace(src=p.src.at(group * p.inputs), results=(p.results[0].at(group * p.outputs),)),
             rows=rows,
             columns=columns,
-            adds=0,
             padding=job.scratch,
             table=form.table.filled(own, table.line_bytes(most + 1)),
             left=left,
             right=left._replace(base=left.base + space.right),
             totals=form.totals.filled(own + space.totals, *space.total_strides),
-            is_spoilt=is_spoilt,
+            result=form.result.filled(result, pitch).at(group * p.outputs, 0),
+            is_spoilt=job.parameters.is_spoilt,
         )
-        if self.method.depth:
-            self._clear_edges(block, ceil_div(jit.minimum(most, mine.length), self.method.depth))
         count = ceil_div(mine.length, most)
         for number in loop(count):
             span = _share(mine.length, 1, number, count)
             span = span._replace(first=mine.first + span.first)
             upcoming = self._upcoming(block, Span(span.stop, span.length), items)
-            arguments = jit.stash(form, block._replace(items=span, adds=number, upcoming=upcoming))
-            for stage in job.stages:
+            turn = block._replace(items=span, adds=number, finishes=select(number == count - 1, 1, 0))
+            arguments = jit.stash(form, turn._replace(upcoming=upcoming))
+            for stage in job.stages[: -1 if self.bias_columns else None]:
                 jit.call(stage, arguments)
-            with when(number == count - 1):
-                jit.call(job.finish, arguments)
+            if self.bias_columns:
+                self._sum_pixels(job, turn, part, group, where, own + space.bias)
 
-    def _clear_edges(self, block: Block, steps: Int) -> None:
-        """What tiles read past the operands' edges is never used, but denormals there would be slow."""
-        edges = zip((block.left, block.right), (block.rows, block.columns), self.method.tile, strict=True)
-        for operand, (_, length), unit in edges:
-            with when(length % unit != 0):
-                for point in loop(self.method.extent(block.problem).points):
-                    for step in loop(steps):
-                        _clear(operand.at(point, step, 0), length, jit.round_up(length, unit))
+    def _sum_pixels(
+        self, job: _Job, block: Block, part: Int, group: Int, where: Int, totals: Pointer
+    ) -> None:
+        """A part's blocks share out the channels. Patches stand for as large a share of the pixels."""
+        (p, _, diff_bias), cut, diff_dst = job.parameters, job.cut, block.problem.results[0]
+        assert diff_bias
+        items, groups, *_ = self.method.extent(p)
+        first, stop = (item * p.pixels // items for item in (block.items.first, block.items.stop))
+        channels = _share(p.groups * p.outputs // groups, self.bias_columns, where, product(cut.blocks))
+        partial = self._parts(job).at(part, _elements(p) + group * p.outputs).base
+        result = partial.if_else(cut.parts > 1, diff_bias.at(group * p.outputs).base)
+        form = bias.Pixels.of(diff_dst.dtype, diff_bias.dtype)
+        places = form.totals.filled(totals), form.result.filled(result)
+        pixels = bias.Pixels(
+            diff_dst.last(2), Span(first, stop - first), channels, *places, block.adds, block.finishes
+        )
+        jit.call(job.stages[-1], jit.stash(form, pixels))
 
     def _upcoming(self, block: Block, following: Span, items: Int) -> tuple[Stream, Stream]:
         """Roughly, taking the images for dense. What src's windows reach ahead has been read already."""
-        p, (outputs, inputs) = block.problem, self.method.channels(block)
+        p, (outputs, inputs) = block.problem, self.method.channels_read(block)
 
         def stream(image: View, pixels: Int, channels: Span) -> Stream:
             pitch, lines = image.strides[3], ceil_div(channels.length * image.dtype.itemsize, CACHE_LINE)
@@ -237,15 +255,28 @@ class Driver:
         pixels = select(p.axes[1].kernel < p.axes[1].stride, 0, p.batch * product([a.inputs for a in p.axes]))
         return stream(p.results[0], p.pixels, outputs), stream(ahead, pixels, inputs)
 
+    def _parts(self, job: _Job) -> View:
+        """Each holds the weights' gradient, and then the bias's."""
+        p = job.parameters.problem
+        return View(job.scratch + self.scratch(p, job.cut)["padding"], f32, (_part_bytes(p), 4))
+
     def _add_parts(self, job: _Job, first: Value) -> None:
-        p, lanes = job.parameters.problem, self.target.lanes
-        parts = View(job.scratch + self.scratch(p, job.cut)["padding"], f32, (_part_bytes(p), 4))
-        out = View(p.weights, self.dtype, (self.dtype.itemsize,))
-        for element, count in jit.blocks(first, jit.minimum(first + _SUMMED_PER_TASK, _elements(p)), lanes):
-            total = Var(parts.at(element).load(lanes, count))
-            for part in loop(1, job.cut.parts):
-                total.value += parts.at(part, element).load(lanes, count)
-            out.at(element).store(jit.convert(total.value, self.dtype), count)
+        (p, _, diff_bias), parts = job.parameters, self._parts(job)
+        out = View(p.weights, self.dtype, (self.dtype.itemsize,)).at(first)
+        _add(parts.at(first), job.cut.parts, out, jit.minimum(_SUMMED_PER_TASK, _elements(p) - first))
+        if diff_bias:
+            _add(
+                parts.at(_elements(p)), job.cut.parts, diff_bias, select(first == 0, p.groups * p.outputs, 0)
+            )
+
+
+def _add(parts: View, count: Int, out: View, length: Int) -> None:
+    lanes = jit.target().lanes
+    for element, left in jit.blocks(0, length, lanes):
+        total = Var(parts.at(element).load(lanes))
+        for part in loop(1, count):
+            total.value += parts.at(part, element).load(lanes)
+        out.at(element).store(jit.convert(total.value, out.dtype), left)
 
 
 def _divided(size: Size, unit: Size) -> Size:
@@ -253,7 +284,9 @@ def _divided(size: Size, unit: Size) -> Size:
 
 
 def _share(size: Int, unit: Int, part: Int, parts: Int) -> Span:
+    """One that would be shorter than a unit steps back, unless it is empty."""
     first, stop = sharing.share(size, unit, part, parts)
+    first = select(first < stop, jit.clamp(stop - unit, 0, first), stop)
     return Span(first, stop - first)
 
 
@@ -262,10 +295,4 @@ def _elements(p: Problem) -> Int:
 
 
 def _part_bytes(p: Problem) -> Int:
-    return odd_lines(4 * _elements(p))
-
-
-def _clear(words: View, first: Int, stop: Int) -> None:
-    lanes = jit.target().lanes
-    for word, count in jit.blocks(first, stop, lanes):
-        words.at(word).store(jit.constant(0, s32, lanes), count)
+    return odd_lines(4 * (_elements(p) + p.groups * p.outputs) + CACHE_LINE)

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import cast
+from typing import NamedTuple, cast
 
 from tilework import expr, jit
 from tilework.cpu.blocks import COPY, ZERO
 from tilework.cpu.conv import staging
-from tilework.cpu.conv.direct.method import can_fold, folded, row_margins
+from tilework.cpu.conv.direct.method import can_fold, folded, margin_cycles, row_margins
+from tilework.cpu.conv.gradient import bias
 from tilework.cpu.conv.gradient.block import Method
+from tilework.cpu.conv.gradient.depthwise import Depthwise
 from tilework.cpu.conv.gradient.direct import Direct
 from tilework.cpu.conv.gradient.driver import Driver, Parameters
-from tilework.cpu.conv.gradient.in_place import Depthwise, FewInputs, InPlace
+from tilework.cpu.conv.gradient.in_place import FewInputs, SmallGroups
 from tilework.cpu.conv.gradient.winograd import Winograd
 from tilework.cpu.conv.layer import Layer
 from tilework.cpu.conv.method import Arena
@@ -32,23 +34,26 @@ from tilework.cpu.tensors import Tensor, view_of
 from tilework.errors import Unimplemented
 from tilework.expr import rows
 from tilework.jit import ADDRESS, View
-from tilework.layout import MemoryDesc, bf16, f16, f32, s64
+from tilework.layout import DataType, MemoryDesc, bf16, f16, f32, s64
 from tilework.runtime.steps import Step, program
 from tilework.specs.convolution_backward import BackwardWeightsSpec
 from tilework.specs.spec import Spec
 
+_REORDERED_PER_CYCLE = 2  # elements of a gradient that is wanted in another layout
 
-def _problem(layer: Layer, folds: bool = False) -> Problem:
+
+class _Offer(NamedTuple):
+    cycles: int
+    method: Method
+    folds: bool  # whether it reads a row of taps as one run of channels
+
+
+def _problem(layer: Layer, folds: bool) -> Problem:
     """Its sizes, without its arrays."""
     filter, nowhere = layer.filter, View(ADDRESS, f32, ())
     channels = filter.groups, filter.inputs, filter.outputs
     p = Problem(layer.batch, layer.phases[0].axes, *channels, nowhere, ADDRESS, ())
     return folded(p) if folds else p
-
-
-def _folds(family: str, layer: Layer) -> bool:
-    """Whether a row of taps is read as one run of channels."""
-    return family in ("few_inputs", "direct") and can_fold(layer)
 
 
 def _winograd(p: Problem, layer: Layer, target: jit.Target) -> list[Winograd]:
@@ -57,7 +62,8 @@ def _winograd(p: Problem, layer: Layer, target: jit.Target) -> list[Winograd]:
 
 
 _FAMILIES: dict[str, Callable[[Problem, Layer, jit.Target], Sequence[Method]]] = {
-    "depthwise": lambda p, layer, target: Depthwise.all(p, target),
+    "depthwise": lambda p, layer, target: Depthwise.all(p, layer.slides[-1], target),
+    "small_groups": lambda p, layer, target: SmallGroups.all(p, target),
     "few_inputs": lambda p, layer, target: FewInputs.all(p, target),
     "winograd": _winograd,
     "direct": lambda p, layer, target: [Direct.of(p, layer.dot, target)],
@@ -68,49 +74,58 @@ def _is_empty(spec: BackwardWeightsSpec) -> bool:
     return any(spec[name].size == 0 for name in ("src", "diff_dst"))
 
 
-def _best(family: str, spec: BackwardWeightsSpec, target: jit.Target) -> tuple[int, Method]:
-    """The family's fastest method, and its cycles."""
-    wanted, layer = spec.algorithm, Layer.of(spec.convolution, target)
-    require(
-        wanted == "auto" or wanted.startswith("winograd") == (family == "winograd"),
-        f"the algorithm is {wanted}",
-    )
-    p = _problem(layer, _folds(family, layer))
-    methods = [m for m in _FAMILIES[family](p, layer, target) if "_" not in wanted or m.name == wanted]
-    require(methods, f"the kernel is too large for {wanted}")
-    offers = ((jit.known(method.cycles(p)), method) for method in methods)
-    return min(offers, key=lambda offer: offer[0])
+def _result(weights: MemoryDesc, method: Method) -> MemoryDesc:
+    """The gradient as the method lays it out."""
+    tag = "cde"[: weights.ndim - 2] + "ba" if method.is_by_tap else staging.CHANNELS_LAST
+    return MemoryDesc(weights.shape, weights.dtype, tag)
+
+
+def _best(family: str, spec: BackwardWeightsSpec, target: jit.Target) -> _Offer:
+    wanted, layer, weights = spec.algorithm, Layer.of(spec.convolution, target), spec["diff_weights"]
+    is_winograd, offers = family == "winograd", []
+    require(wanted == "auto" or wanted.startswith("winograd") == is_winograd, f"the algorithm is {wanted}")
+    for folds in (False, True)[: 1 + (can_fold(layer) and not is_winograd)]:
+        p = _problem(layer, folds)
+        methods = [m for m in _FAMILIES[family](p, layer, target) if "_" not in wanted or m.name == wanted]
+        require(methods, f"the kernel is too large for {wanted}")
+        cycles, method = min(((jit.known(m.cycles(p)), m) for m in methods), key=lambda pair: pair[0])
+        cycles += margin_cycles(layer, cycles) if folds else 0
+        if not (weights.is_any or _lie_alike(weights, _result(weights, method))):
+            cycles += weights.size // _REORDERED_PER_CYCLE
+        offers.append(_Offer(cycles, method, folds))
+    return min(offers, key=lambda offer: offer.cycles)
 
 
 def _implementation(family: str) -> Implementation:
     def accept(given: Spec, target: jit.Target) -> Spec:
         spec, names = cast(BackwardWeightsSpec, given), list(_FAMILIES)
         require_types(spec, spec.descs, (f32, bf16, f16))
+        images = (name for name, desc in spec.descs.items() if desc.is_any and desc.ndim > 1)
+        chosen = {name: spec[name].with_layout(staging.CHANNELS_LAST) for name in images}
         if not _is_empty(spec):
-            cycles, method = _best(family, spec, target)
+            cycles, method, _ = _best(family, spec, target)
             for later in names[names.index(family) + 1 :]:
                 fewer = cycles
                 with suppress(Unimplemented):
-                    fewer, _ = _best(later, spec, target)
-                if fewer < cycles:
-                    raise Unimplemented(
-                        f"{method.name} would take about {cycles} cycles, and {later} {fewer}"
-                    )
-        images = (name for name, desc in spec.descs.items() if desc.is_any and desc.ndim > 1)
-        return dense_where_open(
-            spec.replace(**{n: spec[n].with_layout(staging.CHANNELS_LAST) for n in images})
-        )
+                    fewer = _best(later, spec, target).cycles
+                require(
+                    fewer >= cycles, f"{method.name} would take about {cycles} cycles, and {later} {fewer}"
+                )
+            if spec["diff_weights"].is_any:
+                chosen["diff_weights"] = _result(spec["diff_weights"], method)
+        return dense_where_open(spec.replace(**chosen))
 
     def schedule(given: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         spec, arena = cast(BackwardWeightsSpec, given), Arena(arena_end(tensors))
+        unsummed: Tensor | None
         if _is_empty(spec):
-            steps, gradient = map_steps(ZERO, tensors["diff_weights"], [], target), tensors["diff_dst"]
+            steps, unsummed = map_steps(ZERO, tensors["diff_weights"], [], target), tensors["diff_dst"]
         else:
-            steps, gradient = _weights_steps(spec, _best(family, spec, target)[1], tensors, arena, target)
-        if "diff_bias" not in tensors:
+            steps, unsummed = _weights_steps(spec, _best(family, spec, target), tensors, arena, target)
+        if "diff_bias" not in tensors or unsummed is None:
             return Schedule(steps, arena.end)
-        bias = bias_schedule(gradient, tensors["diff_bias"], arena.end, target)
-        return Schedule([*steps, *bias.steps], bias.arena)
+        sums = bias_schedule(unsummed, tensors["diff_bias"], arena.end, target)
+        return Schedule([*steps, *sums.steps], sums.arena)
 
     return Implementation(family, accept, schedule)
 
@@ -130,42 +145,48 @@ def bias_schedule(diff_dst: Tensor, diff_bias: Tensor, arena: int, target: jit.T
 
 
 def _weights_steps(
-    spec: BackwardWeightsSpec, method: Method, tensors: Tensors, arena: Arena, target: jit.Target
-) -> tuple[list[Step], Tensor]:
-    """Also gives diff_dst, or its channels-last copy."""
+    spec: BackwardWeightsSpec, offer: _Offer, tensors: Tensors, arena: Arena, target: jit.Target
+) -> tuple[list[Step], Tensor | None]:
+    """Also gives diff_dst in a plain layout, unless these steps sum it for the bias."""
     layer, (image, gradient) = Layer.of(spec.convolution, target), (tensors[name] for name in spec.images)
-    folds = _folds(method.name, layer)
+    _, method, folds = offer
     dtype = (
         f32 if isinstance(method, FewInputs) else image.desc.dtype
-    )  # an element is then broadcast as it is
+    )  # which broadcasts elements as they are
     steps, gradient = staging.channels_last(gradient, gradient.desc.dtype, arena, target)
     if folds:
         copies, src = staging.dense_rows(image, dtype, row_margins(layer), None, arena, target)
     else:
         copies, src = staging.channels_last(image, dtype, arena, target)
-    p, steps = _problem(layer, folds), steps + copies
+    steps += copies
 
-    final = tensors["diff_weights"]
-    tag = "cde"[: layer.rank] + "ba" if isinstance(method, InPlace) else staging.CHANNELS_LAST
-    dense = MemoryDesc(final.desc.shape, final.desc.dtype, tag)
+    final, diff_bias = tensors["diff_weights"], tensors.get("diff_bias")
+    dense = _result(final.desc, method)
     result = final if _lie_alike(final.desc, dense) else arena.take(dense)
-    p = p._replace(
+    p = _problem(layer, folds)._replace(
         src=staging.image_view(src), weights=view_of(result).base, results=(staging.image_view(gradient),)
     )
-    method = method.sparing_copies(p) if isinstance(method, Direct) else method
-    parameters = Parameters(p, view_of(arena.take(MemoryDesc((), s64))).base)
-    steps.append(_step(Driver(target, method, dense.dtype, p.template()), parameters))
+    p = p if isinstance(method, Depthwise) else p.flattened()
+    method = method.for_images(p)
+    parameters = bare = Parameters(p, view_of(arena.take(MemoryDesc((), s64))).base)
+    is_dense = diff_bias and _lie_alike(diff_bias.desc, diff_bias.desc.with_layout(None))
+    if diff_bias and is_dense and spec.images[1] == "diff_dst" and p.lies_evenly(p.results[0]):
+        parameters = bare._replace(
+            diff_bias=view_of(diff_bias)._replace(strides=(diff_bias.desc.dtype.itemsize,))
+        )
+    steps.append(_step(method, dense.dtype, parameters, target))
     if isinstance(method, Winograd):
-        direct = Direct.of(p, layer.dot, target)
-        retry = _step(Driver(target, direct, dense.dtype, p.template(), is_retry=True), parameters)
+        retry = _step(Direct.of(p, layer.dot, target), dense.dtype, bare, target, is_retry=True)
         steps.append(retry._replace(cycles=0, explain=lambda threads: "only if that is not finite"))
     if result is not final:
         steps += map_steps(COPY, final, [result], target)
+    if not diff_bias or parameters.diff_bias:
+        return steps, None
     if spec.images[1] == "diff_dst":
         return steps, gradient
-    copies, plain = (
-        ([], image) if image.desc.is_plain else staging.channels_last(image, image.desc.dtype, arena, target)
-    )
+    if image.desc.is_plain:
+        return steps, image
+    copies, plain = staging.channels_last(image, image.desc.dtype, arena, target)
     return steps + copies, plain
 
 
@@ -174,8 +195,20 @@ def _lie_alike(desc: MemoryDesc, dense: MemoryDesc) -> bool:
     return desc.is_plain and all(size == 1 or stride == wanted for size, stride, wanted in axes)
 
 
-def _step(driver: Driver, parameters: Parameters) -> Step:
-    p, method = parameters.problem, driver.method
+def _step(
+    method: Method, dtype: DataType, parameters: Parameters, target: jit.Target, is_retry: bool = False
+) -> Step:
+    p, _, diff_bias = parameters
+    channels = jit.known(p.groups * p.outputs // method.extent(p).groups)
+    template = Parameters(p.template(), ADDRESS, diff_bias and diff_bias.template())
+    driver = Driver(
+        target,
+        method,
+        dtype,
+        template,
+        min(channels, bias.VECTORS * target.lanes) if diff_bias else 0,
+        is_retry,
+    )
 
     def scratch(threads: int) -> dict[str, int]:
         return {name: jit.known(size) for name, size in driver.scratch(p, driver.cut(p, threads)).items()}

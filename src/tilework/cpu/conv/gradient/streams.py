@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+from tilework import jit
 from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
+from tilework.cpu.conv.problem import Problem
 from tilework.jit import ADDRESS, CACHE_LINE, Int, Pointer, Var, select
 from tilework.layout import RUNTIME
+from tilework.layout.sizes import example
 
 
 class Stream(NamedTuple):
@@ -19,6 +23,17 @@ class Stream(NamedTuple):
 
 
 ANY_STREAM = Stream(ADDRESS, RUNTIME, RUNTIME, RUNTIME)
+
+
+def footprint(p: Problem) -> int:
+    """The bytes of both images."""
+    src = p.batch * math.prod(axis.inputs for axis in p.axes) * p.inputs * p.src.dtype.itemsize
+    return example(jit.known(p.groups * (src + p.pixels * p.outputs * p.results[0].dtype.itemsize)))
+
+
+def is_worthwhile(p: Problem) -> bool:
+    """Requests cost a tile some speed, which images that stay in the cache do not repay."""
+    return footprint(p) > 4 * jit.cache_sizes().l2
 
 
 class Walker:

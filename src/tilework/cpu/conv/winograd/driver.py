@@ -83,14 +83,14 @@ class Driver:
     def variant(self, index: int) -> Kernel:
         is_last, height = divmod(index, self._tallest + 1)
         if index == self.variants - 1:
-            return TransformInputs(self.grid, self._block(self._without_results), self.masked)
+            return TransformInputs(self._block(self._without_results), self.grid, self.masked)
         width = self.panels.last if is_last else self.panels.whole
         if height and self.is_live:
             block = self._block(self._without_results)
-            return TransformAndMultiply(self.grid, block, height, width.vectors, self._live_channels)
+            return TransformAndMultiply(block, self.grid, height, width.vectors, self._live_channels)
         if height:
-            return Multiply(self.grid, self._block(self._without_results), height, width.vectors)
-        return TransformTotals(self.grid, self._block(self.template), self.epilogue, width)
+            return Multiply(self._block(self._without_results), self.grid, height, width.vectors)
+        return TransformTotals(self._block(self.template), self.grid, self.epilogue, width)
 
     @property
     def _without_results(self) -> Problem:

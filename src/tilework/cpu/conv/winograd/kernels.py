@@ -16,6 +16,7 @@ from tilework.cpu.conv.finish import add_to, finish_pixel
 from tilework.cpu.conv.lookahead import Lookahead, Prefetcher
 from tilework.cpu.conv.panels import Width
 from tilework.cpu.conv.problem import Problem, distance
+from tilework.cpu.conv.stage import Stage
 from tilework.cpu.conv.winograd import schemes
 from tilework.cpu.conv.winograd.errands import Runner
 from tilework.cpu.conv.winograd.patches import Grid, Patch
@@ -46,17 +47,8 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _Stage(Stage[Block]):
     grid: Grid
-    template: Block
-
-    def define(self, symbol: str) -> None:
-        @jit.function(symbol, Pointer)
-        def entry(arguments: Pointer) -> None:
-            self.run(jit.fetch(self.template, arguments))
-
-    def run(self, block: Block) -> None:
-        raise NotImplementedError
 
     @property
     def _size(self) -> str:
