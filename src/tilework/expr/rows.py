@@ -7,7 +7,7 @@ whole row, which elementwise nodes may use like any other.
 from collections.abc import Callable
 
 from tilework.expr.formulas import power
-from tilework.expr.graph import Expr, apply
+from tilework.expr.graph import Expr, apply, where
 
 LENGTH = Expr("row_length")
 
@@ -56,6 +56,12 @@ def softmax(x: Expr) -> Expr:
 
 def log_softmax(x: Expr) -> Expr:
     return _below_peak(x) - apply("log", total(apply("exp", _below_peak(x))))
+
+
+def log_sum_exp(x: Expr) -> Expr:
+    peak = apply("row_max", x)
+    shift = where(apply("isinf", peak), 0, peak)
+    return apply("log", total(apply("exp", x - shift))) + shift
 
 
 def softmax_gradient(y: Expr, diff: Expr) -> Expr:

@@ -118,8 +118,7 @@ def _plan(
     if transposed and isinstance(padding, str):
         arguments.fail(f"the padding must be given in numbers, got {padding!r}")
     window = Window.of(name, src.shape[2:], weights.shape[2:], stride, padding, dilation)
-    extra = zip(window.axes, per_axis(name, "output_padding", output_padding, window.rank, 0), strict=True)
-    window = Window(tuple(axis._replace(after=axis.after - more) for axis, more in extra))
+    window = window.with_output_padding(per_axis(name, "output_padding", output_padding, window.rank, 0))
     shape = (
         src.shape[0],
         channels,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,11 @@ class Window(NamedTuple):
     def in_3d(self) -> tuple[Slide, ...]:
         """Depth, height and width, where the missing ones have one tap."""
         return (Slide(),) * (MAX_RANK - self.rank) + self.axes
+
+    def with_output_padding(self, extra: Iterable[int]) -> Window:
+        """A deconvolution's, whose result is that much longer at the end of each axis."""
+        pairs = zip(self.axes, extra, strict=True)
+        return Window(tuple(axis._replace(after=axis.after - more) for axis, more in pairs))
 
     def output_shape(self, operation: str, sizes: Sequence[int]) -> tuple[int, ...]:
         """The spatial sizes of the result. Raises if the kernel does not fit into the padded input."""

@@ -1,11 +1,11 @@
 """oneDNN Graph's backward operations of convolution, its transpose and the bias."""
 
-from typing import Literal
+from typing import Literal, Unpack
 
 from tilework.errors import InvalidArguments
 from tilework.graph import build
 from tilework.graph.api import images
-from tilework.graph.api.images import Accumulation, AutoPad, Format
+from tilework.graph.api.images import Accumulation, Format, Geometry
 from tilework.graph.api.schema import Builder, Ints
 from tilework.graph.nodes import Node, describe
 from tilework.layout import DataType
@@ -27,11 +27,11 @@ def stand_in(name: str, shape: Ints, like: Node) -> Node:
     return build.full(shape, 0, like.dtype)
 
 
-def _window(transposed: bool, x: Node, y: Node, kernel: Ints, geometry: images.Geometry) -> Window:
+def _window(transposed: bool, x: Node, y: Node, kernel: Ints, geometry: Geometry) -> Window:
     """That of the forward pass from x to y. An output padding is implied by their sizes."""
     if not transposed:
-        return images.window_over(x, kernel, *geometry)
-    window = images.transposed_window(x, kernel, geometry, (0,))
+        return images.window_over(x, kernel, **geometry)
+    window = images.transposed_window(x, kernel, (0,), **geometry)
     extra = tuple(
         int(size - axis.transposed_size(n))
         for axis, n, size in zip(window.axes, x.shape[2:], y.shape[2:], strict=False)
@@ -40,7 +40,7 @@ def _window(transposed: bool, x: Node, y: Node, kernel: Ints, geometry: images.G
         raise InvalidArguments(
             f"the gradient {describe(y.shape)} is too small for the image {describe(x.shape)}"
         )
-    return images.transposed_window(x, kernel, geometry, extra)
+    return images.transposed_window(x, kernel, extra, **geometry)
 
 
 def _backward_data(transposed: bool) -> Builder:
@@ -49,25 +49,19 @@ def _backward_data(transposed: bool) -> Builder:
         diff_dst: Node,
         weights: Node,
         *,
-        strides: Ints = (1,),
-        pads_begin: Ints = (0,),
-        pads_end: Ints = (0,),
-        dilations: Ints = (1,),
-        auto_pad: AutoPad = "none",
         output_padding: Ints = (0,),
         groups: int = 1,
         data_format: Format = "NXC",
         weights_format: WeightsFormat = "XIO",
         dst_shape: Ints = (),
         accumulation_mode: Accumulation = "strict",
+        **geometry: Unpack[Geometry],
     ) -> Node:
-        y, weights = (
-            images.channels_first(diff_dst, data_format),
-            images.spatial_last(weights, weights_format),
-        )
-        geometry, kernel = (strides, pads_begin, pads_end, dilations, auto_pad), weights.shape[2:]
+        y = images.channels_first(diff_dst, data_format)
+        weights = images.spatial_last(weights, weights_format)
+        kernel = weights.shape[2:]
         if transposed or not dst_shape:
-            window = images.transposed_window(y, kernel, geometry, output_padding)
+            window = images.transposed_window(y, kernel, output_padding, **geometry)
             result = images.convolved(dtype, y, weights, None, window, groups, not transposed)
             result = images.restored(result, data_format)
             if dst_shape and result.shape != tuple(dst_shape):
@@ -76,7 +70,7 @@ def _backward_data(transposed: bool) -> Builder:
                 )
             return result
         x = images.channels_first(stand_in("dst_shape", dst_shape, y), data_format)
-        window = images.window_over(x, kernel, *geometry)
+        window = images.window_over(x, kernel, **geometry)
         return images.restored(
             build.conv_backward_data(y, weights, x.shape, window, groups, dtype=dtype), data_format
         )
@@ -90,20 +84,16 @@ def _backward_weights(transposed: bool) -> Builder:
         src: Node,
         diff_dst: Node,
         *,
-        strides: Ints = (1,),
-        pads_begin: Ints = (0,),
-        pads_end: Ints = (0,),
-        dilations: Ints = (1,),
-        auto_pad: AutoPad = "none",
         groups: int = 1,
         data_format: Format = "NXC",
         weights_format: WeightsFormat = "XIO",
         weights_shape: Ints = (),
         accumulation_mode: Accumulation = "strict",
+        **geometry: Unpack[Geometry],
     ) -> Node:
         x, y = (images.channels_first(image, data_format) for image in (src, diff_dst))
         shape = images.spatial_last(stand_in("weights_shape", weights_shape, x), weights_format).shape
-        window = _window(transposed, x, y, shape[2:], (strides, pads_begin, pads_end, dilations, auto_pad))
+        window = _window(transposed, x, y, shape[2:], geometry)
         result = build.conv_backward_weights(x, y, window, groups, transposed, dtype)
         if result.shape != shape:
             raise InvalidArguments(

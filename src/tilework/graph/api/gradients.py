@@ -1,17 +1,16 @@
 """oneDNN Graph's backward operations, other than those of the convolutions and their bias."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Unpack
 
 from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import Expr, derivatives, rows
 from tilework.graph import build
-from tilework.graph.api import images
+from tilework.graph.api import images, norms
 from tilework.graph.api.convolution_gradients import stand_in
-from tilework.graph.api.images import AutoPad, Format, channels_first, restored
+from tilework.graph.api.images import DilatedPadding, Format, Padding, channels_first, restored
 from tilework.graph.api.schema import Builder, Floats, Ints
-from tilework.graph.build.training import norm_backward
 from tilework.graph.nodes import Node, describe
 from tilework.graph.ops.images import ImageBackward, Pool
 from tilework.graph.ops.leaves import Pick
@@ -96,50 +95,6 @@ def _softmax(gradient: Callable[[Expr, Expr], Expr], default_axis: int) -> Build
     return builder
 
 
-def _norm(kind: str, dtype: DataType, *given: Node | None, **parameters: float) -> list[Node]:
-    inputs = dict(zip(("src", "diff_dst", "mean", "variance", "scale"), given, strict=True))
-    affine = f32 if inputs["scale"] else None
-    results = {"diff_src": dtype, "diff_scale": affine, "diff_shift": affine}
-    return [*filter(None, norm_backward(kind, inputs, results, **parameters))]
-
-
-def _layer_norm(
-    dtype: DataType,
-    src: Node,
-    diff_dst: Node,
-    mean: Node,
-    variance: Node,
-    gamma: Node | None = None,
-    beta: Node | None = None,
-    *,
-    begin_norm_axis: int = -1,
-    use_affine: bool = True,
-    epsilon: float = 1e-5,
-) -> list[Node]:
-    axis, gamma = build.axis_of(src, begin_norm_axis), gamma if use_affine else None
-    scale = gamma and build.reshape(gamma, src.shape[axis:])
-    diff_src, *others = _norm(
-        "layer_norm", dtype, src, diff_dst, mean, variance, scale, eps=epsilon, axis=axis
-    )
-    return [diff_src, *(build.reshape(diff, gamma.shape) for diff in others if gamma)]
-
-
-def _batch_norm(
-    dtype: DataType,
-    src: Node,
-    diff_dst: Node,
-    mean: Node,
-    variance: Node,
-    gamma: Node | None = None,
-    *,
-    epsilon: float,
-    data_format: Format = "NXC",
-) -> list[Node]:
-    x, diff = (channels_first(image, data_format) for image in (src, diff_dst))
-    diff_src, *others = _norm("batch_norm", dtype, x, diff, mean, variance, gamma, eps=epsilon)
-    return [restored(diff_src, data_format), *others]
-
-
 def _rounded_like(window: Window, size: Ints, diff: Node) -> Window:
     """These operations have no `rounding_type`: the shape of diff_dst tells it."""
     return window._replace(ceil_mode=window.output_shape("window", size) != diff.shape[2:])
@@ -152,14 +107,11 @@ def _max_pool(
     *,
     kernel: Ints,
     strides: Ints,
-    pads_begin: Ints = (0,),
-    pads_end: Ints = (0,),
-    dilations: Ints = (1,),
-    auto_pad: AutoPad = "none",
     data_format: Format = "NXC",
+    **geometry: Unpack[DilatedPadding],
 ) -> Node:
     x, diff = (channels_first(image, data_format) for image in (src, diff_dst))
-    window = images.window_over(x, kernel, strides, pads_begin, pads_end, dilations, auto_pad)
+    window = images.window_over(x, kernel, strides=strides, **geometry)
     pool = Pool("max", _rounded_like(window, x.shape[2:], diff), numbering="image")
     _check_alike(pool(x), diff)
     return restored(ImageBackward(pool, x.shape[2:])(diff, Pick(1)(pool(x))), data_format)
@@ -173,15 +125,11 @@ def _avg_pool(
     kernel: Ints,
     strides: Ints,
     exclude_pad: bool,
-    pads_begin: Ints = (0,),
-    pads_end: Ints = (0,),
-    auto_pad: AutoPad = "none",
     data_format: Format = "NXC",
+    **geometry: Unpack[Padding],
 ) -> Node:
     x, diff = (channels_first(t, data_format) for t in (stand_in("src_shape", src_shape, diff_dst), diff_dst))
-    window = _rounded_like(
-        images.window_over(x, kernel, strides, pads_begin, pads_end, (1,), auto_pad), x.shape[2:], diff
-    )
+    window = _rounded_like(images.window_over(x, kernel, strides=strides, **geometry), x.shape[2:], diff)
     pool = Pool("avg_exclude_padding" if exclude_pad else "avg_include_padding", window)
     result = restored(ImageBackward(pool, x.shape[2:])(diff), data_format)
     if result.shape != src_shape:
@@ -222,8 +170,8 @@ BUILDERS: dict[str, Builder] = {
         "PReLU": _prelu,
         "SoftMax": _softmax(rows.softmax_gradient, 1),
         "LogSoftmax": _softmax(rows.log_softmax_gradient, -1),
-        "LayerNorm": _layer_norm,
-        "BatchNormTraining": _batch_norm,
+        "LayerNorm": norms.layer_norm_backward,
+        "BatchNormTraining": norms.batch_norm_backward,
         "MaxPool": _max_pool,
         "AvgPool": _avg_pool,
         "Interpolate": _interpolate,

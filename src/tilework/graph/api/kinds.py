@@ -1,29 +1,24 @@
 """oneDNN Graph's operations, by its names and with its attributes, as nodes."""
 
-import math
 from collections.abc import Callable
 from typing import Literal, TypeAlias
-
-import numpy as np
 
 from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.expr import Expr, rows
 from tilework.graph import build
-from tilework.graph.api import convolution_gradients, gradients, images
+from tilework.graph.api import convolution_gradients, gradients, images, norms, quantization
 from tilework.graph.api.schema import Builder, Floats, Ints
 from tilework.graph.nodes import Node, describe
 from tilework.graph.ops.training import DropoutMask
-from tilework.layout import DataType, f32, s32, s64
+from tilework.layout import DataType, f32, s64
 from tilework.specs.draws import Dropout
 
 Broadcast: TypeAlias = Literal["numpy", "none"]
-Granularity: TypeAlias = Literal["per_tensor", "per_channel", "per_group"]
 
 
-def convert(dtype: DataType, src: Node) -> Node:
-    """Integers are rounded to even, and saturate."""
-    return build.apply(lambda x: x, src, dtype=dtype)
+def _convert(dtype: DataType, src: Node) -> Node:
+    return build.convert(src, dtype)
 
 
 def _eltwise(dtype: DataType, src: Node, algorithm: str, alpha: float = 0, beta: float = 0) -> Node:
@@ -93,47 +88,14 @@ def _matmul(
     a = build.transpose(src) if transpose_a and src.ndim > 1 else src
     b = build.transpose(weights) if transpose_b and weights.ndim > 1 else weights
     y = build.matmul(a, b, f32 if bias else dtype)
-    return build.apply(lambda y, b: y + b, y, build.expand(bias, y.shape), dtype=dtype) if bias else y
-
-
-def _row_parameter(src: Node, axes: list[int], values: Node | None) -> Node | None:
-    return values and build.reshape(values, src.shape[axes[0] :])
-
-
-def _layer_norm(
-    dtype: DataType,
-    src: Node,
-    gamma: Node | None = None,
-    beta: Node | None = None,
-    *,
-    begin_norm_axis: int = -1,
-    epsilon: float = 1e-5,
-    keep_stats: bool = True,
-    use_affine: bool = True,
-) -> list[Node]:
-    axes = [*range(build.axis_of(src, begin_norm_axis), src.ndim)]
-    gamma, beta = (_row_parameter(src, axes, values if use_affine else None) for values in (gamma, beta))
-    y = build.layer_norm(src, axes, gamma, beta, epsilon)
-    return [y, *images.statistics(src, axes)[: 2 * keep_stats]]
-
-
-def _rms_norm(
-    dtype: DataType, src: Node, gamma: Node | None = None, *, begin_norm_axis: int = -1, epsilon: float = 1e-5
-) -> Node:
-    axes = [*range(build.axis_of(src, begin_norm_axis), src.ndim)]
-    return build.rms_norm(src, axes, _row_parameter(src, axes, gamma), epsilon)
-
-
-def _log_sum_exp(x: Expr) -> Expr:
-    peak = expr.apply("max", expr.apply("row_fmax", x), float(np.finfo(np.float32).min))
-    return peak + expr.apply("log", rows.total(expr.apply("exp", x - peak)))
+    return build.biased(y, bias and build.expand(bias, y.shape), dtype)
 
 
 def _softmax(
     dtype: DataType, src: Node, *, axis: int = 1, mode: Literal["none", "inf_as_zero"] = "none"
 ) -> list[Node]:
     y = build.softmax(src, axis, zero_if_masked=mode == "inf_as_zero")
-    return [y, build.reduce(_log_sum_exp, src, [axis], dtype=f32)]
+    return [y, build.reduce(rows.log_sum_exp, src, [axis], dtype=f32)]
 
 
 def _log_softmax(dtype: DataType, src: Node, *, axis: int = -1) -> Node:
@@ -150,7 +112,7 @@ def _reduction(algorithm: str, p: float = 2) -> Builder:
 
 
 def _concat(dtype: DataType, first: Node, *others: Node, axis: int) -> Node:
-    return build.concat([convert(dtype, x) for x in (first, *others)], axis)
+    return build.concat([build.convert(x, dtype) for x in (first, *others)], axis)
 
 
 def _reshape(dtype: DataType, src: Node, *, shape: Ints, special_zero: bool = False) -> Node:
@@ -165,79 +127,16 @@ def _transpose(dtype: DataType, src: Node, *, order: Ints) -> Node:
 
 
 def _gen_index(dtype: DataType, src: Node, *, axis: int) -> Node:
-    axis = build.axis_of(src, axis)
-    along = build.reshape(
-        build.iota(src.shape[axis], dtype), (src.shape[axis], *(1,) * (src.ndim - axis - 1))
-    )
-    return build.expand(along, src.shape)
+    return build.expand(build.positions(src, axis, dtype), src.shape)
 
 
 def _dropout(dtype: DataType, src: Node, seed: Node, offset: Node, *, probability: Floats = ()) -> list[Node]:
     if len(probability) != 1 or seed.size != 1 or offset.size != 1:
         raise InvalidArguments("it takes one seed, one offset and one probability")
-    factor, counters = (
-        Dropout(probability[0]).factor,
-        (build.reshape(build.cast(x, s64), (1,)) for x in (seed, offset)),
-    )
+    factor = Dropout(probability[0]).factor
+    counters = (build.reshape(build.cast(x, s64), (1,)) for x in (seed, offset))
     kept = build.reshape(DropoutMask((src.size,), probability[0])(*counters), src.shape)
     return [build.apply(lambda x, kept: expr.where(kept, x * factor, 0), src, kept, dtype=dtype), kept]
-
-
-def _coded(
-    is_encoding: bool, dtype: DataType, src: Node, scales: Node, zps: Node | None, *where: int
-) -> Node:
-    """`where` is the axis that the parameters vary along, and the length of its blocks."""
-    if not where and any(values.size != 1 for values in (scales, zps) if values):
-        raise InvalidArguments(f"per_tensor takes one scale and one zero point, got {scales.size} scales")
-    return (build.quantize if is_encoding else build.dequantize)(src, scales, zps, dtype, *where)
-
-
-def _static(is_encoding: bool) -> Builder:
-    def builder(
-        dtype: DataType,
-        src: Node,
-        *,
-        scales: Floats,
-        zps: Ints = (),
-        qtype: Literal["per_tensor", "per_channel"] = "per_tensor",
-        axis: int = 1,
-    ) -> Node:
-        factors = build.constant(np.array(scales, np.float32))
-        offsets = convert(s32, build.constant(np.array(zps, np.int64))) if any(zps) else None
-        return _coded(is_encoding, dtype, src, factors, offsets, *[axis] * (qtype == "per_channel"))
-
-    return builder
-
-
-def _repeated(values: Node, counts: Ints) -> Node:
-    spaced = build.reshape(values, [n for size in values.shape for n in (size, 1)])
-    pairs = [*zip(values.shape, counts, strict=True)]
-    return build.reshape(build.expand(spaced, [n for pair in pairs for n in pair]), [*map(math.prod, pairs)])
-
-
-def _dynamic(is_encoding: bool) -> Builder:
-    def builder(
-        dtype: DataType,
-        src: Node,
-        scales: Node,
-        zps: Node | None = None,
-        *,
-        qtype: Granularity = "per_tensor",
-        axis: int = 1,
-        group_shape: Ints = (),
-    ) -> Node:
-        if qtype != "per_group":
-            return _coded(is_encoding, dtype, src, scales, zps, *[axis] * (qtype == "per_channel"))
-        if not 0 < len(group_shape) == src.ndim == scales.ndim or min(group_shape) < 1:
-            raise InvalidArguments(
-                f"groups {group_shape} and scales {describe(scales.shape)} do not fit {describe(src.shape)}"
-            )
-        axis = group_shape.index(max(group_shape))
-        others = (*group_shape[:axis], 1, *group_shape[axis + 1 :])
-        zps = _repeated(zps, others) if zps and zps.ndim == src.ndim else zps
-        return _coded(is_encoding, dtype, src, _repeated(scales, others), zps, axis, group_shape[axis])
-
-    return builder
 
 
 BUILDERS: dict[str, Builder] = {
@@ -264,15 +163,9 @@ BUILDERS: dict[str, Builder] = {
     "MatMul": _matmul,
     "Convolution": images.convolution,
     "ConvTranspose": images.conv_transpose,
-    **convolution_gradients.BUILDERS,
     "MaxPool": images.max_pool,
     "AvgPool": images.avg_pool,
     "Interpolate": images.interpolate,
-    "BatchNormInference": images.batch_norm_inference,
-    "BatchNormForwardTraining": images.batch_norm_training,
-    "GroupNorm": images.group_norm,
-    "LayerNorm": _layer_norm,
-    "RMSNorm": _rms_norm,
     "SoftMax": _softmax,
     "LogSoftmax": _log_softmax,
     **{f"Reduce{name}": _reduction(name.lower()) for name in ("Max", "Mean", "Min", "Sum")},
@@ -280,16 +173,15 @@ BUILDERS: dict[str, Builder] = {
     "ReduceL1": _reduction("norm_lp_sum", 1),
     "ReduceL2": _reduction("norm_lp_sum", 2),
     "Concat": _concat,
-    "Reorder": convert,
-    "TypeCast": convert,
+    "Reorder": _convert,
+    "TypeCast": _convert,
     "StaticReshape": _reshape,
     "StaticTranspose": _transpose,
     "GenIndex": _gen_index,
     "Dropout": _dropout,
-    "Quantize": _static(is_encoding=True),
-    "Dequantize": _static(is_encoding=False),
-    "DynamicQuantize": _dynamic(is_encoding=True),
-    "DynamicDequantize": _dynamic(is_encoding=False),
+    **norms.BUILDERS,
+    **quantization.BUILDERS,
+    **convolution_gradients.BUILDERS,
     **gradients.BUILDERS,
 }
 

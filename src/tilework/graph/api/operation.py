@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilework.errors import InvalidArguments
+from tilework.graph import build
 from tilework.graph.api import kinds
 from tilework.graph.api.convolution_gradients import SHAPES
 from tilework.graph.api.schema import schema
@@ -132,7 +133,7 @@ class Op:
                 raise InvalidArguments(
                     f"{len(self.outputs)} outputs are more than its {len(results)} results"
                 )
-            return [kinds.convert(t.dtype, node) for t, node in zip(self.outputs, results, strict=False)]
+            return [build.convert(node, t.dtype) for t, node in zip(self.outputs, results, strict=False)]
 
 
 def _rebuilt(kind: str, inputs: Any, outputs: Any, keywords: dict[str, Any]) -> Op:

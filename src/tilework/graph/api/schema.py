@@ -1,6 +1,7 @@
 """What an operation takes, read from the signature of the function that builds it.
 
-That function's parameters are the result's type, then the inputs, then by keyword the attributes.
+That function's parameters are the result's type, then the inputs, then by keyword the attributes. Optional
+ones that several kinds share are an unpacked `TypedDict`.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ import inspect
 import numbers
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -46,18 +46,18 @@ def schema(builder: Builder) -> Schema:
     inputs = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
     most = _LARGEST - 1 if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(inputs)
+    types = {p.name: p.annotation for p in attributes}
+    if parameters[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        types |= typing.get_type_hints(*typing.get_args(parameters[-1].annotation))
     return Schema(
         range(sum(p.default is p.empty for p in inputs), most + 1),
-        {p.name: p.annotation for p in attributes},
+        types,
         frozenset(p.name for p in attributes if p.default is p.empty),
     )
 
 
 def _converted(name: str, value: Any, wanted: Any) -> Any:
     origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
-    if origin is UnionType:
-        (wanted,) = {*arguments} - {NoneType}
-        return None if value is None else _converted(name, value, wanted)
     if origin is tuple and (isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1):
         return tuple(_converted(f"each of {name}", item, arguments[0]) for item in value)
     if origin is Literal and isinstance(value, str):

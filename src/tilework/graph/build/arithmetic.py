@@ -1,16 +1,16 @@
-"""Elementwise functions, reductions and norms: all of them formulas."""
+"""Elementwise functions and reductions: all of them formulas."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from tilework import expr
-from tilework.errors import InvalidArguments
 from tilework.expr import Expr, rows
-from tilework.graph.build.leaves import number, scalar
-from tilework.graph.build.shapes import axis_of, reshape, squeeze, with_rank
-from tilework.graph.nodes import Node, describe
-from tilework.graph.ops.formula import Formula, operands
-from tilework.layout import DataType, boolean, f32, f64, sizes
+from tilework.graph.build.leaves import number, results
+from tilework.graph.build.shapes import axis_of, squeeze, with_rank
+from tilework.graph.nodes import Node
+from tilework.graph.ops.formula import Formula, is_per_row, operands
+from tilework.graph.ops.norms import RowFormulas
+from tilework.layout import DataType, boolean, f64, sizes
 
 Operand: TypeAlias = Node | float  # a number may be a symbolic size
 
@@ -37,19 +37,39 @@ def apply(
     is_integer = not any(type.is_float for type in types) and not any(isinstance(x, float) for x in given)
     if axes is None:
         return Formula(formula, dtype, is_integer)(*inputs)
-    outside = expr.walk(formula, stop=lambda node: node.op in expr.REDUCTIONS)
-    reduces = all(node.op != "operand" for node in outside)
-    return Formula(formula, dtype, is_integer, tuple(sorted({axis_of(inputs[0], a) for a in axes})), reduces)(
-        *inputs
-    )
+    return Formula(formula, dtype, is_integer, _sorted_axes(inputs[0], axes), is_per_row(formula))(*inputs)
+
+
+def apply_several(
+    function: Callable[..., Sequence[Expr]], *given: Node, dtypes: Sequence[DataType], axes: Iterable[int]
+) -> list[Node]:
+    """As `apply`, for floats, with several results from one step. Only the first may keep its rows whole."""
+    rank = max(x.ndim for x in given)
+    inputs, leaves = operands([with_rank(x, rank) for x in given])
+    op = RowFormulas(tuple(function(*leaves)), tuple(dtypes), _sorted_axes(inputs[0], axes))
+    return results(op(*inputs))
+
+
+def _sorted_axes(x: Node, axes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted({axis_of(x, axis) for axis in axes}))
+
+
+def biased(x: Node, bias: Node | None, dtype: DataType | None = None) -> Node:
+    return x if bias is None else apply(lambda x, bias: x + bias, x, bias, dtype=dtype)
+
+
+def convert(x: Node, dtype: DataType) -> Node:
+    """As a store does: on the way to an integer it rounds to even, and saturates."""
+    return apply(lambda x: x, x, dtype=dtype)
 
 
 def cast(x: Node, dtype: DataType) -> Node:
     """As in C: a float is truncated on its way to an integer."""
     if dtype is boolean and x.dtype is not boolean:
         return apply(lambda x: expr.apply("ne", x, 0), x, dtype=dtype)
-    truncates = x.dtype.is_float and not dtype.is_float
-    return apply(lambda x: expr.apply("trunc", x) if truncates else x, x, dtype=dtype)
+    if x.dtype.is_float and not dtype.is_float:
+        return apply(lambda x: expr.apply("trunc", x), x, dtype=dtype)
+    return convert(x, dtype)
 
 
 def reduce(
@@ -76,59 +96,3 @@ def masked_softmax(x: Expr) -> Expr:
     weight = expr.apply("exp", x - expr.apply("max", expr.apply("row_fmax", x), -3.4028234e38))
     total = rows.total(weight)
     return weight * expr.where(expr.apply("eq", total, 0), 0, 1 / total)
-
-
-def _affine(x: Node, scale: Node | None, shift: Node | None, dtype: DataType) -> Node:
-    if scale is not None and shift is not None:
-        return apply(lambda x, a, b: expr.apply("multiply_add", x, a, b), x, scale, shift, dtype=dtype)
-    if scale is not None:
-        return apply(lambda x, a: x * a, x, scale, dtype=dtype)
-    return cast(x, dtype) if shift is None else apply(lambda x, b: x + b, x, shift, dtype=dtype)
-
-
-def _wide(x: Node) -> DataType:
-    return f64 if x.dtype is f64 else f32
-
-
-def _standardised(x: Node, axes: Iterable[int], eps: float) -> Node:
-    def formula(x: Expr) -> Expr:
-        return rows.standardised(x, expr.apply("rsqrt", rows.variance(x) + eps))
-
-    return apply(formula, x, dtype=_wide(x), axes=axes)
-
-
-def layer_norm(x: Node, axes: Iterable[int], scale: Node | None, shift: Node | None, eps: float) -> Node:
-    return _affine(_standardised(x, axes, eps), scale, shift, x.dtype)
-
-
-def rms_norm(x: Node, axes: Iterable[int], scale: Node | None, eps: float) -> Node:
-    normed = apply(lambda x: x * expr.apply("rsqrt", rows.mean_square(x) + eps), x, dtype=_wide(x), axes=axes)
-    return _affine(normed, scale, None, x.dtype)
-
-
-def _per_channel(x: Node, values: Node | None) -> Node | None:
-    return values and reshape(values, (-1, *(1,) * (x.ndim - 2)))
-
-
-def group_norm(x: Node, groups: int, scale: Node | None, shift: Node | None, eps: float) -> Node:
-    """`x` is [N, C, ...], with a scale and a shift for each channel."""
-    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
-        raise InvalidArguments(
-            f"group_norm: the channels of {describe(x.shape)} are not {groups} equal groups"
-        )
-    split = (groups, x.shape[1] // groups)
-    grouped = reshape(x, (x.shape[0], *split, *x.shape[2:]))
-    scale, shift = (v and reshape(v, (*split, *(1,) * (x.ndim - 2))) for v in (scale, shift))
-    return reshape(
-        _affine(_standardised(grouped, range(2, grouped.ndim), eps), scale, shift, x.dtype), x.shape
-    )
-
-
-def batch_norm(
-    x: Node, mean: Node, variance: Node, scale: Node | None, shift: Node | None, eps: float
-) -> Node:
-    """With given statistics. They fold into one multiply-add, which a convolution takes as its epilogue."""
-    wide = _wide(x)
-    factor = _affine(apply(lambda v: expr.apply("rsqrt", v + eps), variance, dtype=wide), scale, None, wide)
-    offset = apply(lambda b, m, a: b - m * a, shift or scalar(0, wide), mean, factor, dtype=wide)
-    return _affine(x, _per_channel(x, factor), _per_channel(x, offset), x.dtype)

@@ -3,16 +3,36 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilework import expr
 from tilework.errors import InvalidArguments
-from tilework.graph.build.shapes import axis_of, narrow, permute, reshape, select, with_rank
+from tilework.graph.build.arithmetic import Operand, apply
+from tilework.graph.build.shapes import axis_of, narrow, permute, reshape, select, unsqueeze, with_rank
 from tilework.graph.nodes import Node, describe
 from tilework.graph.ops.assembly import Update
 from tilework.graph.ops.indexing import Gather, Iota, Scatter
-from tilework.layout import DataType, s64, sizes
+from tilework.layout import DataType, boolean, s64, sizes
 
 
 def iota(length: int, dtype: DataType = s64, start: int = 0, step: int = 1) -> Node:
     return Iota(length, dtype, start, step)()
+
+
+def positions(x: Node, axis: int, dtype: DataType = s64) -> Node:
+    """Each element's coordinate along an axis, in a shape that broadcasts to `x`."""
+    axis = axis_of(x, axis)
+    return reshape(iota(x.shape[axis], dtype), [n if a == axis else 1 for a, n in enumerate(x.shape)])
+
+
+def on_diagonals(x: Node, comparison: str, offset: Operand) -> Node:
+    """Where an element's distance above the main diagonal of the last two axes compares so with `offset`."""
+    rows, columns = x.shape[-2:]
+    distances = apply(lambda i, j: j - i, unsqueeze(iota(rows), 1), iota(columns))
+    return apply(expr.BINARY[comparison], distances, offset, dtype=boolean)
+
+
+def triangle(x: Node, offset: Operand, is_upper: bool) -> Node:
+    kept = on_diagonals(x, "ge" if is_upper else "le", offset)
+    return apply(lambda x, kept: expr.where(kept, x, 0), x, kept, dtype=x.dtype)
 
 
 def _view(x: Node, axes: Sequence[int | None]) -> Node:

@@ -7,7 +7,7 @@ import numpy as np
 from tilework.graph.constants import SMALL
 from tilework.graph.nodes import Node, Type, Values
 from tilework.graph.ops.formula import IDENTITY, Formula
-from tilework.graph.ops.leaves import Constant, Input, Literal, Number
+from tilework.graph.ops.leaves import Constant, Input, Literal, Number, Pick
 from tilework.graph.ops.views import Expand, Reshape
 from tilework.layout import DataType, data_type, sizes
 
@@ -38,3 +38,8 @@ def scalar(value: float, dtype: DataType) -> Node:
 
 def full(shape: Sequence[int], value: float, dtype: DataType) -> Node:
     return Expand(tuple(shape))(Reshape((1,) * len(shape))(scalar(value, dtype)))
+
+
+def results(node: Node) -> list[Node]:
+    """All those of its operation."""
+    return [Pick(index)(node) for index in range(len(node.types))]

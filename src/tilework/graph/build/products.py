@@ -2,8 +2,8 @@
 
 from tilework.errors import InvalidArguments
 from tilework.expr import rows
-from tilework.graph.build.arithmetic import apply, reduce
-from tilework.graph.build.shapes import reshape, squeeze, transpose, unsqueeze, with_rank
+from tilework.graph.build.arithmetic import biased, reduce
+from tilework.graph.build.shapes import per_channel, reshape, squeeze, transpose, unsqueeze, with_rank
 from tilework.graph.nodes import Node, Shape, describe
 from tilework.graph.ops.images import Conv, ConvBackwardWeights
 from tilework.graph.ops.products import Attention, MatMul
@@ -22,20 +22,16 @@ def matmul(a: Node, b: Node, dtype: DataType | None = None) -> Node:
     return MatMul(dtype or a.dtype)(a, b)
 
 
-def _biased(x: Node, bias: Node | None) -> Node:
-    return x if bias is None else apply(lambda x, bias: x + bias, x, bias)
-
-
 def linear(x: Node, weights: Node, bias: Node | None = None) -> Node:
     """`weights` is [out, in]."""
-    return _biased(matmul(x, weights if weights.ndim == 1 else transpose(weights)), bias)
+    return biased(matmul(x, weights if weights.ndim == 1 else transpose(weights)), bias)
 
 
 def conv(
     x: Node, weights: Node, bias: Node | None, window: Window, groups: int = 1, transposed: bool = False
 ) -> Node:
     result = Conv(x.dtype, window, groups, transposed)(x, weights)
-    return _biased(result, bias and reshape(bias, (-1, *(1,) * window.rank)))
+    return biased(result, bias and per_channel(x, bias))
 
 
 def conv_backward_data(

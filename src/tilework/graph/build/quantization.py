@@ -14,12 +14,11 @@ from tilework.errors import InvalidArguments
 from tilework.expr import Expr
 from tilework.graph import constants
 from tilework.graph.build.arithmetic import apply
-from tilework.graph.build.leaves import constant
+from tilework.graph.build.leaves import constant, results
 from tilework.graph.build.shapes import axis_of, expand, narrow, reshape, squeeze, unsqueeze, with_rank
 from tilework.graph.nodes import Node, describe
 from tilework.graph.ops.formula import Unpack
 from tilework.graph.ops.images import Conv
-from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.products import MatMul
 from tilework.graph.ops.quantized import Quantized, QuantizeDynamically
 from tilework.layout import DataType, f8_e4m3, f8_e5m2, f32, s4, sizes, u4
@@ -67,8 +66,8 @@ def quantize(
 
 def quantize_dynamically(x: Node) -> list[Node]:
     """Codes of u8, with the one scale and zero point that make them span the tensor's range and zero."""
-    codes = QuantizeDynamically()(with_rank(x, max(x.ndim, 1)))
-    return [reshape(codes, x.shape), *(reshape(Pick(index)(codes), ()) for index in (1, 2))]
+    codes, scale, zero_point = results(QuantizeDynamically()(with_rank(x, max(x.ndim, 1))))
+    return [reshape(codes, x.shape), reshape(scale, ()), reshape(zero_point, ())]
 
 
 def unpack(packed: Node, bits: int) -> Node:
@@ -105,9 +104,8 @@ def _simplest(zero_points: Node | None) -> Node | None:
 
 def _on_codes(core: MatMul | Conv, a: Coded, b: Coded, rounds_rows: bool = False) -> Node:
     if a.scale and b.scale and a.scale.is_constant and sizes.same(a.scale.size, 1) and not b.group:
-        both = apply(
-            lambda x, y: x * y, b.scale, reshape(a.scale, ()), dtype=f32
-        )  # one step less for each sum
+        # One product less for each sum.
+        both = apply(lambda x, y: x * y, b.scale, reshape(a.scale, ()), dtype=f32)
         a, b = a._replace(scale=None), b._replace(scale=both)
     parameters = a.parameters("src") | b.parameters("weights")
     op = Quantized(core, tuple(parameters), b.group, b.stored, rounds_rows)

@@ -20,6 +20,10 @@ def axis_of(x: Node, axis: int, extra: int = 0) -> int:
     return axis % rank
 
 
+def axes_from(x: Node, axis: int) -> range:
+    return range(axis_of(x, axis), x.ndim)
+
+
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     """One size may be -1."""
     rest = [size for size in shape if not sizes.same(size, -1)]
@@ -33,6 +37,17 @@ def with_rank(x: Node, rank: int) -> Node:
     if isinstance(x.op, Expand):  # kept outermost, where passes look for it
         return Expand((1,) * (rank - x.ndim) + x.shape)(with_rank(x.inputs[0], rank))
     return Reshape((1,) * (rank - x.ndim) + x.shape)(x)
+
+
+def per_channel(x: Node, values: Node) -> Node:
+    """In a shape that broadcasts along the second axis of `x`."""
+    return reshape(values, (values.size, *(1,) * (x.ndim - 2)))
+
+
+def unflatten(x: Node, axis: int, parts: int) -> Node:
+    """With an axis cut into equal parts, which a new axis before it counts."""
+    axis = axis_of(x, axis)
+    return reshape(x, (*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :]))
 
 
 def unsqueeze(x: Node, *axes: int) -> Node:
@@ -56,6 +71,12 @@ def transpose(x: Node, a: int = -2, b: int = -1) -> Node:
     return permute(x, (swaps.get(axis, axis) for axis in range(x.ndim)))
 
 
+def moveaxis(x: Node, source: int, destination: int) -> Node:
+    axes = [axis for axis in range(x.ndim) if axis != axis_of(x, source)]
+    axes.insert(axis_of(x, destination), source)
+    return permute(x, axes)
+
+
 def expand(x: Node, shape: Sequence[int]) -> Node:
     return Expand(tuple(shape))(with_rank(x, len(shape)))
 
@@ -74,18 +95,26 @@ def select(x: Node, axis: int, index: int) -> Node:
     return squeeze(narrow(x, axis, index + x.shape[axis] if index < 0 else index, 1), axis)
 
 
+def clamped(index: int, size: int, step: int = 1) -> int:
+    """A slice's start or stop, counted from the front and kept to the axis."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    return min(max(index + size if index < 0 else index, low), high)
+
+
+def range_length(start: int, stop: int, step: int) -> int:
+    """`len(range(start, stop, step))`, which would pin symbolic sizes."""
+    return max((stop - start + step + (-1 if step > 0 else 1)) // step, 0)
+
+
 def slice(x: Node, axis: int, start: int | None = None, stop: int | None = None, step: int = 1) -> Node:
     """As Python's `x[start:stop:step]` along `axis`."""
     if step == 0:
         raise InvalidArguments("slice: the step cannot be 0")
     size = x.shape[axis_of(x, axis)]
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def clamped(index: int | None, default: int) -> int:
-        return default if index is None else min(max(index + size if index < 0 else index, low), high)
-
-    first, last = clamped(start, low if step > 0 else high), clamped(stop, high if step > 0 else low)
-    length = max((last - first + step + (-1 if step > 0 else 1)) // step, 0)
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    first = first if start is None else clamped(start, size, step)
+    last = last if stop is None else clamped(stop, size, step)
+    length = range_length(first, last, step)
     return narrow(x, axis, first if length else 0, length, step)
 
 

@@ -28,7 +28,6 @@ from tilework.graph.ops.indexing import Embedding
 from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.products import Attention, Rotary
 from tilework.graph.ops.quantized import QuantizedOperandLinear
-from tilework.graph.ops.recurrent import recurrent, split_gates
 from tilework.layout import DataType, MemoryDesc, data_type, f32, sizes
 from tilework.ops.kv_cache import KVCache
 from tilework.runtime.calls import Call, Interceptor
@@ -37,7 +36,7 @@ from tilework.specs.rnn import PARAMETERS, role_of
 from tilework.specs.sparse import SparseMatmulSpec
 
 _NUMBER_OPERANDS = ("a", "b", "x", "condition")  # the parameters where a number stands for an array
-_OUTPUTS = ("out", "sum_out", "indices")
+_OUTPUTS = ("out", "sum_out")
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -59,7 +58,7 @@ def _example(name: str, item: Any) -> Any:
         isinstance(item, float | np.floating) or sizes.is_symbolic(item)
     )
     if isinstance(item, Tracer) or is_array(item) or is_operand:
-        if name in _OUTPUTS[:2] and not isinstance(item, Tracer):
+        if name in _OUTPUTS and not isinstance(item, Tracer):
             fail(f"{name} must be an array that the function was given or has computed")
         tracer = Tracer.of(item)
         return _Example(tracer) if tracer.format is None else tracer.format
@@ -184,9 +183,7 @@ def _reduction(call: _Planned) -> Node:
 
 
 def _row_norm(call: _Planned) -> Node:
-    spec, x = call.spec, call.real()
-    if residual := call.get("residual"):
-        x = build.apply(lambda a, b: a + b, x, residual, dtype=f32)
+    spec, x = call.spec, build.biased(call.real(), call.get("residual"), f32)
     scale, shift = call.get("scale"), call.get("shift")
     if "sum" in spec.descs:
         call.tracer("sum").assign(x)
@@ -208,14 +205,10 @@ def _batch_norm(call: _Planned) -> Node:
     if spec.global_stats:
         mean, variance = call["mean"], call["variance"]
     else:
-        mean, variance = (build.reduce(f, x, spec.row_axes, False, f32) for f in (rows.mean, rows.variance))
-        count = x.size // x.shape[1]
-        unbiased = build.apply(lambda v, n: v * (n / (n - 1)), variance, count)
-        for name, latest in (("running_mean", mean), ("running_variance", unbiased)):
+        mean, variance = build.batch_moments(x)
+        for name, latest in (("running_mean", mean), ("running_variance", build.unbiased(x, variance))):
             if old := call.get(name):
-                call.tracer(name).assign(
-                    build.apply(lambda a, b: a * (1 - spec.momentum) + b * spec.momentum, old, latest)
-                )
+                call.tracer(name).assign(build.running_average(old, latest, spec.momentum))
     return call.finished(
         lambda dtype: build.batch_norm(x, mean, variance, call.get("scale"), call.get("shift"), spec.eps)
     )
@@ -225,10 +218,8 @@ def _pooling(call: _Planned) -> Node | tuple[Node, Tracer]:
     spec, x = call.spec, _image(call, call["src"] if call.spec.algorithm == "max" else call.real())
     if spec.window is None and isinstance(kept := call.given["output_size"], tuple | list) and None in kept:
         sizes.pinned(x.shape[2:])
-    size, numbering = (
-        () if spec.window else spec["dst"].shape[2:],
-        "image" if "indices" in spec.descs else None,
-    )
+    size = () if spec.window else spec["dst"].shape[2:]
+    numbering = "image" if "indices" in spec.descs else None
     y = Pool(spec.algorithm, spec.window, size, spec.p, spec.divisor, numbering)(x)
     if numbering is None:
         return y
@@ -264,17 +255,12 @@ def _network(call: _Planned) -> list[Node]:
         if name.startswith("src_iter"):
             inputs[name] = build.reshape(given, (*spec[name].shape[:2], x.shape[1], given.shape[-1]))
         elif role_of(name) in PARAMETERS:
-            inputs[name] = split_gates(role_of(name), given, len(spec.cell.gates))
-    y, *finals = recurrent(spec.cell, spec.direction, inputs, spec.outputs, joins=True)
+            inputs[name] = build.split_gates(role_of(name), given, len(spec.cell.gates))
+    y, *finals = build.recurrent(spec.cell, spec.direction, inputs, spec.outputs, joins=True)
     results = [y, *(build.reshape(each, (math.prod(each.shape[:2]), *each.shape[2:])) for each in finals)]
     if is_single:
         return [build.select(each, 1, 0) for each in results]
     return [build.transpose(y, 0, 1), *results[1:]] if swaps else results
-
-
-def _converted(x: Node, dtype: DataType) -> Node:
-    """As a store does: integers are rounded and saturate."""
-    return build.apply(lambda x: x, x, dtype=dtype)
 
 
 _BUILDERS: dict[str, Callable[[_Planned], Any]] = {  # by the descriptor's kind
@@ -295,7 +281,7 @@ _BUILDERS: dict[str, Callable[[_Planned], Any]] = {  # by the descriptor's kind
     "embedding": lambda call: Embedding()(call["src"], call["weights"]),
     "rotary": lambda call: Rotary(call.spec.interleaved)(call.real(), call["cos"], call["sin"]),
     "concat": lambda call: build.concat(
-        [_converted(call[n], call.dtype) for n in call.spec.sources], call.spec.axis
+        [build.convert(call[n], call.dtype) for n in call.spec.sources], call.spec.axis
     ),
     "reorder": lambda call: call["src"],
 }
@@ -308,12 +294,10 @@ def call(plan: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, A
     given = dict(bound.arguments)
     if callable(epilogue := given.get("epilogue")):
         bound.arguments.update(epilogue=None, out=None, out_dtype=f32)
-        value, source = (
-            Tracer.of(epilogue(call(plan, bound.args, bound.kwargs))).node,
-            Tracer.of(given["x"]).node,
-        )
+        value = Tracer.of(epilogue(call(plan, bound.args, bound.kwargs))).node
+        source = Tracer.of(given["x"]).node
         dtype = data_type(given["out_dtype"] or (source.dtype if source.dtype.is_float else f32))
-        return Tracer(_converted(value, dtype)) if given["out"] is None else _stored(given["out"], value)
+        return Tracer(build.convert(value, dtype)) if given["out"] is None else _stored(given["out"], value)
     if given.get("layout") is not None:
         raise Unimplemented("fuse: the compiler chooses layouts, so layout= cannot be traced")
     bound.arguments.update({name: _example(name, item) for name, item in given.items()})
@@ -325,7 +309,7 @@ def call(plan: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, A
         raise Unimplemented(f"fuse: {plan.__name__.lstrip('_')} cannot be traced")
     made = _BUILDERS[planned.spec.kind](planned)
     y, *others = [made] if isinstance(made, Node) else made
-    result = Tracer(_converted(y, planned.dtype)) if given.get("out") is None else _stored(given["out"], y)
+    result = Tracer(build.convert(y, planned.dtype)) if given.get("out") is None else _stored(given["out"], y)
     others = [Tracer(x) if isinstance(x, Node) else x for x in others]
     return (result, *others) if others else result
 
@@ -333,4 +317,4 @@ def call(plan: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, A
 def _stored(out: Any, value: Node) -> Tracer:
     if not isinstance(out, Tracer):
         fail("out must be an array that the function was given or has computed")
-    return out.assign(_converted(value, out.node.dtype))
+    return out.assign(build.convert(value, out.node.dtype))

@@ -73,8 +73,7 @@ class Key:
         for size, span in zip(self._spaced, self._slices, strict=True):
             if span.step not in (None, 1):
                 fail(f"a slice that is written to cannot have a step, got {span}")
-            start = span.start or 0
-            starts.append(min(max(start + size if start < 0 else start, 0), size))
+            starts.append(build.clamped(span.start or 0, size))
         part = (
             build.index(part, self._indices).scatter(value)
             if self.has_arrays

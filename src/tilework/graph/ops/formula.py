@@ -29,6 +29,11 @@ def largest(inputs: Sequence[Node]) -> Node:
     return max(inputs, key=weight)
 
 
+def is_per_row(formula: Expr) -> bool:
+    """Whether it reads its operands only through reductions."""
+    return all(part.op != "operand" for part in expr.walk(formula, lambda part: part.op in expr.REDUCTIONS))
+
+
 @dataclass(frozen=True)
 class Formula(Primitive):
     """`formula` of inputs that have one rank and broadcast, computed as `FusedSpec` says.

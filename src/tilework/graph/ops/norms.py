@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilework import expr
 from tilework.expr import Expr
 from tilework.graph.nodes import Node, Order, Type, broadcast_shape
-from tilework.graph.ops.formula import largest
+from tilework.graph.ops.formula import is_per_row, largest
 from tilework.graph.ops.primitive import Primitive
 from tilework.layout import DataType, MemoryDesc
 from tilework.specs.fused import FusedSpec
@@ -30,12 +29,8 @@ class RowFormulas(Primitive):
         full = broadcast_shape(self, [x.shape for x in inputs])
         per_row = tuple(1 if axis in self.axes else size for axis, size in enumerate(full))
 
-        def reduces(formula: Expr) -> bool:
-            return all(node.op != "operand" for node in expr.walk(formula, lambda n: n.op in expr.REDUCTIONS))
-
-        return [
-            Type(per_row if reduces(f) else full, t) for f, t in zip(self.formulas, self.dtypes, strict=True)
-        ]
+        shapes = (per_row if is_per_row(formula) else full for formula in self.formulas)
+        return [*map(Type, shapes, self.dtypes)]
 
     def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
         return orders[largest(node.inputs)]

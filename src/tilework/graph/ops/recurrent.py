@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilework.graph import build
 from tilework.graph.layouts import dense
 from tilework.graph.nodes import Node, Order, Type
-from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.primitive import Primitive
 from tilework.layout import u8
-from tilework.specs.rnn import MATRICES, Cell, RnnBackwardSpec, RnnSpec, has_gates, role_of
+from tilework.specs.rnn import MATRICES, Cell, RnnBackwardSpec, RnnSpec, role_of
 
 
 @dataclass(frozen=True)
@@ -59,18 +57,3 @@ class Recurrent(Primitive):
 
     def prepares(self, name: str) -> bool:
         return role_of(name) in MATRICES and not self.is_backward
-
-
-def recurrent(
-    cell: Cell, direction: str, inputs: Mapping[str, Node | None], outputs: Sequence[str], joins: bool = False
-) -> list[Node]:
-    given = {name: x for name, x in inputs.items() if x is not None}
-    node = Recurrent(cell, direction, joins, tuple(given), tuple(outputs))(*given.values())
-    return [Pick(index)(node) for index in range(len(outputs))]
-
-
-def split_gates(role: str, parameter: Node, gates: int) -> Node:
-    """PyTorch's [gates * hidden, in] or [gates * hidden], with the axes that the primitive gives it."""
-    rows, *columns = map(int, parameter.shape)
-    split = build.reshape(parameter, (gates, rows // gates, *columns)) if has_gates(role) else parameter
-    return build.permute(split, (-1, *range(split.ndim - 1))) if columns else split

@@ -44,11 +44,6 @@ class _Packed(NamedTuple):
     axis: int  # of the positions. The batch is axis 0, so 0 stands for the two flattened into one
 
 
-def _moved(x: Node, source: int, destination: int) -> Node:
-    axes = [axis for axis in range(x.ndim) if axis != source]
-    return build.permute(x, [*axes[:destination], source, *axes[destination:]])
-
-
 class _Packer:
     def __init__(self, tokens: Tokens) -> None:
         self.tokens, (self.batch, self.length) = tokens, tokens.places.shape
@@ -71,26 +66,30 @@ class _Packer:
         x = self.spread[old]
         if sizes.same((x.shape[0], x.shape[axis]), (1, 1)):
             return x
-        grid = _moved(x, axis, 1) if axis else build.reshape(x, (self.batch, self.length, *x.shape[1:]))
+        grid = (
+            build.moveaxis(x, axis, 1) if axis else build.reshape(x, (self.batch, self.length, *x.shape[1:]))
+        )
         if sizes.same(grid.shape[0], 1):
             rows = build.take(build.select(grid, 0, 0), self.tokens.positions)
         elif sizes.same(grid.shape[1], 1):
             rows = build.take(build.select(grid, 1, 0), self.tokens.sequences)
         else:
             rows = build.index(grid, [self.tokens.sequences, self.tokens.positions]).gather()
-        return _moved(build.with_rank(rows, x.ndim), 1, axis) if axis else rows
+        return build.moveaxis(build.with_rank(rows, x.ndim), 1, axis) if axis else rows
 
     def unpack(self, packed: _Packed, shape: Shape) -> Node:
         x, axis = packed
-        grid = build.take(build.select(_moved(x, axis, 1), 0, 0) if axis else x, self.tokens.places)
-        return _moved(grid, 1, axis) if axis else build.reshape(grid, shape)
+        grid = build.take(build.select(build.moveaxis(x, axis, 1), 0, 0) if axis else x, self.tokens.places)
+        return build.moveaxis(grid, 1, axis) if axis else build.reshape(grid, shape)
 
     def _in_order(self, mask: Node) -> Node:
         """The kernel counts a mask's queries and keys among a sequence's real tokens."""
         mask = unexpanded(mask)
         for axis in (2, 3):
             if self.tokens.order is not None and not sizes.same(mask.shape[axis], 1):
-                order = _moved(build.reshape(self.tokens.order, (self.batch, 1, 1, self.length)), 3, axis)
+                order = build.moveaxis(
+                    build.reshape(self.tokens.order, (self.batch, 1, 1, self.length)), 3, axis
+                )
                 mask = build.expand(mask, (self.batch, *mask.shape[1:]))
                 mask = build.along(mask, build.expand(order, mask.shape), axis).gather()
         return mask

@@ -74,5 +74,5 @@ def _part(family: list[Node], biases: list[Node | None], index: int, new: dict[N
             build.cast(b, f32) if b else build.full([n], -0.0, f32)
             for b, n in zip(biases, widths, strict=True)
         ]
-        joined = build.apply(lambda x, bias: x + bias, joined, build.concat(parts, 0))
+        joined = build.biased(joined, build.concat(parts, 0))
     return build.narrow(joined, -1, [0, *itertools.accumulate(widths)][index], widths[index])

@@ -6,6 +6,7 @@ from tilework.onnx.operators import (  # noqa: F401 (each registers its own)
     elementwise,
     images,
     indexing,
+    norms,
     products,
     quantization,
     recurrent,

@@ -16,7 +16,7 @@ def in_heads(x: Node, heads: int) -> Node:
         return x
     if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
         raise InvalidArguments(f"{describe(x.shape)} cannot be split into {heads} heads")
-    return build.transpose(build.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
+    return build.transpose(build.unflatten(x, 2, heads), 1, 2)
 
 
 def joined(x: Node, rank: int = 3) -> Node:

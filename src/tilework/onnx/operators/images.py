@@ -10,7 +10,6 @@ from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph import build
 from tilework.graph.nodes import Node, describe
 from tilework.graph.ops.images import Lrn, Pool, Resample
-from tilework.graph.ops.leaves import Pick
 from tilework.onnx.operators.registry import operator
 from tilework.onnx.operators.site import Site, choose
 from tilework.specs import resampling
@@ -76,10 +75,8 @@ def conv_transpose(
 
 @operator("MaxPool", like=window)
 def max_pool(at: Site, x: Node, *, storage_order: int = 0, **options: Any) -> list[Node]:
-    if not at.wants(1):
-        return [Pool("max", window(x, **options))(x)]
-    peaks = Pool("max", window(x, **options), numbering="tensor_by_columns" if storage_order else "tensor")(x)
-    return [peaks, Pick(1)(peaks)]
+    numbering = "tensor_by_columns" if storage_order else "tensor"
+    return build.results(Pool("max", window(x, **options), numbering=numbering if at.wants(1) else None)(x))
 
 
 @operator("AveragePool", like=window)

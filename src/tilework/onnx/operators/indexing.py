@@ -8,7 +8,7 @@ from tilework.expr import rows
 from tilework.graph import build
 from tilework.graph.nodes import Node, describe
 from tilework.graph.ops.indexing import ArgExtreme, Cumulative, TopK
-from tilework.graph.ops.leaves import Literal, Pick
+from tilework.graph.ops.leaves import Literal
 from tilework.layout import boolean, s64
 from tilework.onnx.operators.registry import operator
 from tilework.onnx.operators.shapes import flattened
@@ -59,18 +59,12 @@ def scatter_nd(at: Site, x: Node, indices: Node, values: Node, *, reduction: str
     return build.coordinates(x, indices).scatter(values, choose("reduction", reduction, _REDUCTIONS))
 
 
-def positions(x: Node, axis: int) -> Node:
-    """Each element's coordinate along an axis, in a shape that broadcasts to `x`."""
-    axis = build.axis_of(x, axis)
-    return build.reshape(build.iota(x.shape[axis]), [n if a == axis else 1 for a, n in enumerate(x.shape)])
-
-
 @operator("TensorScatter")
 def tensor_scatter(
     at: Site, cache: Node, new: Node, starts: Node | None = None, *, axis: int, mode: str
 ) -> Node:
     first = build.reshape(starts, (-1, *(1,) * (cache.ndim - 1))) if starts else 0
-    places = build.apply(expr.BINARY["add"], positions(new, axis), first)
+    places = build.apply(expr.BINARY["add"], build.positions(new, axis), first)
     if choose("mode", mode, {"linear": False, "circular": True}):
         places = build.apply(lambda i, n: expr.apply("mod", i, n), places, cache.shape[axis])
     return build.along(cache, build.expand(places, new.shape), axis).scatter(new)
@@ -78,8 +72,8 @@ def tensor_scatter(
 
 @operator("ReverseSequence")
 def reverse_sequence(at: Site, x: Node, lengths: Node, *, batch_axis: int, time_axis: int) -> Node:
-    ends = build.reshape(lengths, positions(x, batch_axis).shape)
-    sources = build.apply(lambda t, n: expr.where(t < n, n - 1 - t, t), positions(x, time_axis), ends)
+    ends = build.reshape(lengths, build.positions(x, batch_axis).shape)
+    sources = build.apply(lambda t, n: expr.where(t < n, n - 1 - t, t), build.positions(x, time_axis), ends)
     return build.along(x, build.expand(sources, x.shape), time_axis).gather()
 
 
@@ -109,7 +103,7 @@ def arg_extreme(at: Site, x: Node, *, axis: int, keepdims: int, select_last_inde
 def hardmax(at: Site, x: Node, *, axis: int) -> Node:
     lines, axis = (x, build.axis_of(x, axis)) if at.version >= 13 else (flattened(x, axis), 1)
     is_peak = build.apply(
-        expr.BINARY["eq"], ArgExtreme(axis, "max")(lines), positions(lines, axis), dtype=boolean
+        expr.BINARY["eq"], ArgExtreme(axis, "max")(lines), build.positions(lines, axis), dtype=boolean
     )
     return build.reshape(build.cast(is_peak, x.dtype), x.shape)
 
@@ -119,8 +113,7 @@ def top_k(at: Site, x: Node, k: Ints, *, axis: int, largest: int = 1, sorted: in
     axis = build.axis_of(x, axis)
     if not 0 <= (count := at.number(k)) <= x.shape[axis]:
         raise InvalidArguments(f"k is {count}, but axis {axis} of {describe(x.shape)} is not as long")
-    values = TopK(axis, count, bool(largest))(x)
-    return [values, Pick(1)(values)]
+    return build.results(TopK(axis, count, bool(largest))(x))
 
 
 @operator("CumSum", "CumProd")

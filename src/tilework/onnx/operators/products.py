@@ -46,10 +46,7 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Node:
-    a, b = (
-        build.permute(x, (*range(1, x.ndim - 1), 0, -1)) if moves else x
-        for x, moves in ((a, transBatchA), (b, transBatchB))
-    )
+    a, b = (build.moveaxis(x, 0, -2) if moves else x for x, moves in ((a, transBatchA), (b, transBatchB)))
     a, b = (build.transpose(x) if turns and x.ndim > 1 else x for x, turns in ((a, transA), (b, transB)))
     return _times(product(a, b), alpha)
 
@@ -74,7 +71,7 @@ def gemm(
     if c is None or not beta:
         return result
     build.expand(c, result.shape)  # raises unless it fits
-    return build.apply(lambda x, c: x + c, result, _times(c, beta))
+    return build.biased(result, _times(c, beta))
 
 
 class _Term(NamedTuple):

@@ -76,7 +76,7 @@ def matmul_to_float(
     bias: Node | None = None,
 ) -> Node:
     left = Coded(a, _per_row(a, a_scale), _per_row(a, a_zero))
-    return _plus(build.quantized_matmul(left, Coded(b, b_scale, b_zero), a_scale.dtype), bias)
+    return build.biased(build.quantized_matmul(left, Coded(b, b_scale, b_zero), a_scale.dtype), bias)
 
 
 @operator(MICROSOFT + "DynamicQuantizeMatMul")
@@ -85,10 +85,6 @@ def dynamic_matmul(
 ) -> Node:
     codes, scale, zero_point = build.quantize_dynamically(a)
     return matmul_to_float(at, codes, b, scale, b_scale, zero_point, b_zero, bias)
-
-
-def _plus(x: Node, bias: Node | None) -> Node:
-    return build.apply(lambda x, bias: x + bias, x, bias) if bias else x
 
 
 def _requantized(x: Node, scale: Node | None, zero_point: Node | None, like: Node) -> Node:
@@ -244,9 +240,7 @@ def qlinear_softmax(
     axis: int = -1,
 ) -> Node:
     real = build.dequantize(x, x_scale, x_zero)
-    result = build.apply(
-        rows.softmax, real, axes=[axis] if opset >= 13 else range(build.axis_of(x, axis), x.ndim)
-    )
+    result = build.apply(rows.softmax, real, axes=[axis] if opset >= 13 else build.axes_from(x, axis))
     return _requantized(result, scale, zero_point, x)
 
 
@@ -288,4 +282,6 @@ def matmul_n_bits(
     codes = _unpacked(b, bits, N, K)
     offsets = _unpacked(zero_points, bits, N, blocks) if zero_points else build.scalar(1 << bits - 1, u8)
     weights = Coded(codes, build.transpose(build.reshape(scales, (N, blocks))), offsets, block_size, stored)
-    return _plus(build.quantized_matmul(Coded(a), weights, a.dtype, rounds_rows=accuracy_level == 4), bias)
+    return build.biased(
+        build.quantized_matmul(Coded(a), weights, a.dtype, rounds_rows=accuracy_level == 4), bias
+    )

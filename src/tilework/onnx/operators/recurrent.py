@@ -7,7 +7,6 @@ from tilework.errors import InvalidArguments
 from tilework.expr import Expr
 from tilework.graph import build
 from tilework.graph.nodes import Node, describe
-from tilework.graph.ops.recurrent import recurrent
 from tilework.layout import sizes
 from tilework.onnx.operators.elementwise import FORMULAS
 from tilework.onnx.operators.registry import operator
@@ -98,7 +97,7 @@ def layer(
         for role, label, given, depth in (("weights", "W", w, inputs), ("weights_iter", "R", r, width))
     }
     biases = stacked("B", b, (2 * gates * width,), 2 * gates, width)
-    stacks = {role: matrix and build.permute(matrix, (0, 1, 4, 2, 3)) for role, matrix in matrices.items()}
+    stacks = {role: matrix and build.moveaxis(matrix, 4, 2) for role, matrix in matrices.items()}
     stacks |= zip(("bias", "bias_iter"), build.split(biases, 2, [gates] * 2) if biases else (), strict=False)
     stacks["weights_peephole"] = stacked("P", peepholes, (3 * width,), 3, width)
     for role, state in (("src_iter", initial_h), ("src_iter_c", initial_c)):
@@ -116,11 +115,11 @@ def layer(
     cells = [plain._replace(functions=tuple(functions[way * count :][:count])) for way in range(ways)]
     shared, results = {"src": x, "lengths": lengths}, RESULTS[: 2 + plain.is_lstm]
     if cells[0] == cells[-1]:
-        y, *finals = recurrent(cells[0], direction, shared | stacks, results)
+        y, *finals = build.recurrent(cells[0], direction, shared | stacks, results)
     else:
         halves = [{role: t and build.narrow(t, 1, way, 1) for role, t in stacks.items()} for way in (0, 1)]
         pairs = (
-            recurrent(cells[way], one_way, shared | halves[way], results)
+            build.recurrent(cells[way], one_way, shared | halves[way], results)
             for way, one_way in enumerate(("left2right", "right2left"))
         )
         y, *finals = (

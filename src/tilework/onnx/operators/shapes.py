@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from tilework import expr
 from tilework.errors import InvalidArguments
 from tilework.graph import build
 from tilework.graph.nodes import Node, broadcast_shape, describe
 from tilework.graph.ops.views import Expand
-from tilework.layout import boolean, f32, f64, sizes
+from tilework.layout import f32, f64, sizes
 from tilework.onnx import folding
 from tilework.onnx.operators.registry import operator
 from tilework.onnx.operators.site import Ints, Site, Value, choose
@@ -130,8 +129,7 @@ def arange(at: Site, start: Node, limit: Node, delta: Node, *, stash_type: int =
     if not step:
         raise InvalidArguments("delta cannot be 0")
     if not any(isinstance(number, float) for number in (first, last, step)):
-        length = (last - first + step + (-1 if step > 0 else 1)) // step
-        return build.iota(max(length, 0), start.dtype, first, step)
+        return build.iota(build.range_length(first, last, step), start.dtype, first, step)
     counts = build.iota(max(math.ceil((last - first) / step), 0), f64 if start.dtype is f64 else f32)
     return build.apply(
         lambda i, a, d: a + i * d,
@@ -155,22 +153,14 @@ def pad(
     )
 
 
-def _diagonals(x: Node) -> Node:
-    """For each element of the last two axes, how far it lies above the main diagonal."""
-    rows, columns = x.shape[-2:]
-    return build.apply(lambda i, j: j - i, build.unsqueeze(build.iota(rows), 1), build.iota(columns))
-
-
 @operator("Trilu")
 def triangle(at: Site, x: Node, k: Node | None = None, *, upper: int) -> Node:
-    kept = build.apply(expr.BINARY["ge" if upper else "le"], _diagonals(x), k or 0, dtype=boolean)
-    return build.apply(lambda kept, x: expr.where(kept, x, 0), kept, x)
+    return build.triangle(x, k or 0, bool(upper))
 
 
 @operator("EyeLike")
 def eye_like(at: Site, x: Node, *, k: int, dtype: int = 0) -> Node:
-    ones = build.apply(expr.BINARY["eq"], _diagonals(x), k, dtype=boolean)
-    return build.cast(ones, element_type(dtype) if dtype else x.dtype)
+    return build.cast(build.on_diagonals(x, "eq", k), element_type(dtype) if dtype else x.dtype)
 
 
 @operator("DepthToSpace")

@@ -127,7 +127,7 @@ def _masked_attention(
         _refuse(padding.ndim > 3, "a mask of four axes")
         keep = build.reshape(padding, (padding.shape[0], 1, -1, padding.shape[-1]))
         penalty = build.apply(lambda keep: expr.where(keep > 0, 0, fill), keep, dtype=f32)
-        bias = build.apply(BINARY["add"], penalty, bias) if bias else penalty
+        bias = build.biased(penalty, bias)
     return joined(
         build.attention(q, k, v, bias, scale=scale or None, causal="bottom_right" if is_causal else False)
     )
@@ -156,7 +156,7 @@ def multi_head_attention(
     if bias:  # keys and values that are in heads already have had theirs
         widths = [query.shape[2], query.shape[2], bias.size - 2 * query.shape[2]]
         biases = zip(parts, build.split(bias, 0, widths), strict=True)
-        parts = [build.apply(BINARY["add"], x, b) if x.ndim == 3 else x for x, b in biases]
+        parts = [build.biased(x, b) if x.ndim == 3 else x for x, b in biases]
     q, k, v = (in_heads(x, num_heads) for x in parts)
     _refuse(unidirectional and q.shape[2] != k.shape[2], "causal cross attention")
     k, v = after(past_key, k), after(past_value, v)

@@ -11,7 +11,6 @@ import torch
 
 from tilework.graph import build
 from tilework.graph.nodes import Node
-from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.training import AttentionBackward, AttentionForward
 from tilework.primitives.descriptor import PrimitiveDesc
 from tilework.runtime.calls import Operand
@@ -40,8 +39,7 @@ def _nodes(
 ) -> list[Node]:
     require_floats(*inputs)
     options, extras = _options(*more)
-    node = kind(*options)(*inputs, *extras)
-    return [Pick(index)(node) for index in range(len(node.types))]
+    return build.results(kind(*options)(*inputs, *extras))
 
 
 @translates("tilework.attention")

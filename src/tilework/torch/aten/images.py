@@ -8,7 +8,6 @@ from typing import Any
 from tilework.graph import build
 from tilework.graph.nodes import Node, Shape
 from tilework.graph.ops.images import ImageBackward, Pool, Resample
-from tilework.graph.ops.leaves import Pick
 from tilework.layout import sizes
 from tilework.specs.window import Window
 from tilework.torch.aten.table import TRANSLATIONS, Call, require, require_floats, translates
@@ -44,7 +43,7 @@ def _pool(pooling: Pooling, rank: int, call: Call, x: Node, *parameters: Any) ->
     require_floats(x)
     pool = pooling(x.shape[-rank:], call.shape[-rank:], *parameters)
     pooled = (pool if 1 in call.used else replace(pool, numbering=None))(_image(x, rank))
-    results = [build.reshape(Pick(index)(pooled), call.shape) for index in range(len(pooled.types))]
+    results = [build.reshape(each, call.shape) for each in build.results(pooled)]
     return results if pool.numbering else results[0]
 
 

@@ -8,7 +8,6 @@ from tilework import expr
 from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.graph.ops.indexing import ArgExtreme, Cumulative, TopK
-from tilework.graph.ops.leaves import Pick
 from tilework.layout import s32, s64
 from tilework.torch.aten.table import TRANSLATIONS, Call, require, translates
 
@@ -94,7 +93,7 @@ def unfold(call: Call, x: Node, axis: int, size: int, step: int) -> Node:
     axis = build.axis_of(x, axis)
     starts = build.unsqueeze(build.iota(call.shape[axis], step=step), 1)
     windows = build.take(x, build.apply(expr.BINARY["add"], starts, build.iota(size)), axis)
-    return build.permute(windows, [*(a for a in range(windows.ndim) if a != axis + 1), axis + 1])
+    return build.moveaxis(windows, axis + 1, -1)
 
 
 @translates("diagonal")
@@ -121,14 +120,13 @@ for _name in ("max", "min"):
 
 
 @translates("topk")
-def top_k(call: Call, x: Node, k: int, axis: int, largest: bool, is_sorted: bool = True) -> tuple[Node, Node]:
+def top_k(call: Call, x: Node, k: int, axis: int, largest: bool, is_sorted: bool = True) -> list[Node]:
     require(x.ndim, "the tensor has no axes")
-    best = TopK(build.axis_of(x, axis), k, largest)(x)
-    return best, Pick(1)(best)
+    return build.results(TopK(build.axis_of(x, axis), k, largest)(x))
 
 
 @translates("sort")
-def sort(call: Call, x: Node, dim: int, descending: bool, stable: bool | None = None) -> tuple[Node, Node]:
+def sort(call: Call, x: Node, dim: int, descending: bool, stable: bool | None = None) -> list[Node]:
     return top_k(call, x, x.shape[dim] if x.ndim else 1, dim, descending)
 
 

@@ -38,8 +38,7 @@ def _window(x: Node, weights: Node, *geometry: Any) -> Window:
     window = Window.of("convolution", x.shape[2:], [*map(int, weights.shape[2:])], stride, padding, dilation)
     if not transposed:
         return window
-    extra = [*output_padding] * (window.rank // len(output_padding))
-    return Window(tuple(a._replace(after=a.after - n) for a, n in zip(window.axes, extra, strict=True)))
+    return window.with_output_padding([*output_padding] * (window.rank // len(output_padding)))
 
 
 @translates("convolution")

@@ -1,13 +1,11 @@
 """The norms: for inference, with the statistics that training saves, and backward."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from tilework import expr
 from tilework.expr import Expr, rows
 from tilework.graph import build
-from tilework.graph.build.training import apply_several, norm_backward
 from tilework.graph.nodes import Node
 from tilework.layout import f32
 from tilework.specs.norms import affine, normalised
@@ -27,12 +25,6 @@ def _as_inferred(call: Call, results: Sequence[Node | None]) -> list[Node | None
     return [x and type and build.reshape(build.cast(x, type.dtype), type.shape) for x, type in pairs]
 
 
-def _moments(x: Node, axes: Sequence[int]) -> list[Node]:
-    """The mean and the variance, without the reduced axes."""
-    found = apply_several(lambda x: (rows.centre(x), rows.variance(x)), x, dtypes=(f32, f32), axes=axes)
-    return [build.squeeze(moment, *axes) for moment in found]
-
-
 @translates("native_layer_norm")
 def layer_norm(
     call: Call, x: Node, shape: Sequence[int], scale: Node | None, shift: Node | None, eps: float
@@ -48,18 +40,18 @@ def layer_norm(
         y = affine(rows.standardised(x, inverse), dict(zip(given, values, strict=True)))
         return [y, rows.centre(x), inverse]
 
-    results = apply_several(formulas, x, *given.values(), dtypes=(x.dtype, f32, f32), axes=axes)
+    results = build.apply_several(formulas, x, *given.values(), dtypes=(x.dtype, f32, f32), axes=axes)
     return _as_inferred(call, results)
 
 
 @translates("native_group_norm")
 def group_norm(call: Call, x: Node, scale: Node | None, shift: Node | None, *more: Any) -> list[Node | None]:
     require_floats(x)
-    batch, channels, _, groups, eps = more
+    batch, _, _, groups, eps = more
     if call.used <= {0}:
         return [build.group_norm(x, groups, scale, shift, eps), None, None]
-    grouped = build.reshape(x, (batch, groups, channels // groups, *x.shape[2:]))
-    mean, variance = _moments(grouped, range(2, grouped.ndim))
+    grouped = build.unflatten(x, 1, groups)
+    mean, variance = build.moments(grouped, range(2, grouped.ndim))
     inverse = build.apply(_inverse_deviation, variance, eps)
     ones, given = (1,) * (x.ndim - 2), _parameters(scale, shift)
 
@@ -91,7 +83,7 @@ def batch_norm(
 def _with_own_statistics(x: Node, scale: Node | None, shift: Node | None, eps: float) -> list[Node]:
     """The result, the mean, the inverse deviation and the variance. The first can fuse with what follows."""
     require_floats(x)
-    mean, variance = _moments(x, [0, *range(2, x.ndim)])
+    mean, variance = build.batch_moments(x)
     y = build.batch_norm(x, mean, variance, scale, shift, eps)
     return [y, mean, build.apply(_inverse_deviation, variance, eps), variance]
 
@@ -113,12 +105,8 @@ def batch_norm_tracked(
         results = batch_norm(call, x, scale, shift, old_mean, old_variance, momentum, eps)
         return [*results, old_mean, old_variance]
     y, mean, inverse, variance = _with_own_statistics(x, scale, shift, eps)
-    count = x.shape[0] * math.prod(x.shape[2:])
-    unbiased = build.apply(lambda variance, count: variance * (count / (count - 1)), variance, count)
-    running = [
-        build.apply(lambda old, new: old * (1 - momentum) + new * momentum, old, new)
-        for old, new in ((old_mean, mean), (old_variance, unbiased))
-    ]
+    pairs = (old_mean, mean), (old_variance, build.unbiased(x, variance))
+    running = (build.running_average(old, new, momentum) for old, new in pairs)
     return _as_inferred(call, [y, mean, inverse, *running])
 
 
@@ -126,7 +114,7 @@ def _gradients(call: Call, kind: str, inputs: dict[str, Node | None], **paramete
     require_floats(*filter(None, inputs.values()))
     dtypes = (type.dtype if type and index in call.used else None for index, type in enumerate(call.types))
     results = dict(zip(("diff_src", "diff_scale", "diff_shift"), dtypes, strict=True))
-    return norm_backward(kind, inputs, results, **parameters)
+    return build.norm_backward(kind, inputs, results, **parameters)
 
 
 @translates("native_layer_norm_backward")

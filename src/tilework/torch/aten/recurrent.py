@@ -11,7 +11,6 @@ from torch.utils import _pytree as pytree
 from tilework.graph import build
 from tilework.graph.function import Function
 from tilework.graph.nodes import Graph, Node
-from tilework.graph.ops.recurrent import recurrent, split_gates
 from tilework.layout import data_type
 from tilework.specs.rnn import MATRICES, PYTORCH_CELLS, PYTORCH_ROLES, RESULTS, has_gates, part_name, role_of
 from tilework.torch.aten.library import define
@@ -32,7 +31,7 @@ def _named(mode: str, layers: int, ways: int, inputs: Sequence[Node]) -> dict[st
         named[name] = build.reshape(state, (layers, ways, *state.shape[1:]))
     parts = itertools.product(range(layers), range(ways), PYTORCH_ROLES[len(parameters) // (layers * ways)])
     for (layer, way, role), given in zip(parts, parameters, strict=True):
-        named[part_name(role, layer, way)] = split_gates(role, given, gates)
+        named[part_name(role, layer, way)] = build.split_gates(role, given, gates)
     return named
 
 
@@ -40,12 +39,14 @@ def _as_in_pytorch(name: str, x: Node) -> Node:
     """The inverse of `_named`, also for results."""
     if (role := role_of(name)) in ("src", "dst", "workspace"):
         return x
-    x = build.permute(x, (*range(1, x.ndim), 0)) if role in MATRICES else x
+    x = build.moveaxis(x, 0, -1) if role in MATRICES else x
     return build.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:])) if has_gates(role) else x
 
 
 def _node(mode: str, ways: int, inputs: Mapping[str, Node | None], outputs: Sequence[str]) -> list[Node]:
-    results = recurrent(PYTORCH_CELLS[mode], ("left2right", "concat")[ways - 1], inputs, outputs, joins=True)
+    results = build.recurrent(
+        PYTORCH_CELLS[mode], ("left2right", "concat")[ways - 1], inputs, outputs, joins=True
+    )
     return [_as_in_pytorch(name.removeprefix("diff_"), x) for name, x in zip(outputs, results, strict=True)]
 
 

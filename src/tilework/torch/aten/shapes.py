@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tilework import expr
 from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.graph.ops.assembly import Update
-from tilework.layout import boolean, f64, s64, sizes
+from tilework.layout import f64, sizes
 from tilework.torch.aten.table import TRANSLATIONS, Call, require, translates
 
 
@@ -41,8 +40,7 @@ TRANSLATIONS["unbind"] = lambda call, x, axis: [build.select(x, axis, i) for i i
 
 
 def _start(x: Node, axis: int, start: int | None) -> int:
-    size = x.shape[axis]
-    return 0 if start is None else min(max(start + size if start < 0 else start, 0), size)
+    return 0 if start is None else build.clamped(start, x.shape[axis])
 
 
 @translates("slice")
@@ -132,11 +130,5 @@ def iota(call: Call, length: int, start: int, step: int, **options: Any) -> Node
     return build.iota(length, call.dtype, start, step)
 
 
-def _triangle(call: Call, x: Node, diagonal: int, comparison: str) -> Node:
-    rows, columns = build.iota(x.shape[-2], s64, diagonal), build.iota(x.shape[-1], s64)
-    kept = build.apply(expr.BINARY[comparison], columns, build.unsqueeze(rows, 1), dtype=boolean)
-    return build.apply(lambda x, kept: expr.where(kept, x, 0), x, kept, dtype=x.dtype)
-
-
-TRANSLATIONS["tril"] = lambda call, x, diagonal: _triangle(call, x, diagonal, "le")
-TRANSLATIONS["triu"] = lambda call, x, diagonal: _triangle(call, x, diagonal, "ge")
+TRANSLATIONS["tril"] = lambda call, x, diagonal: build.triangle(x, diagonal, is_upper=False)
+TRANSLATIONS["triu"] = lambda call, x, diagonal: build.triangle(x, diagonal, is_upper=True)
