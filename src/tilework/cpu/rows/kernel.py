@@ -17,11 +17,11 @@ from tilework.expr import Expr
 from tilework.jit import Int, Pointer, Value, View
 from tilework.layout import RUNTIME, DataType, s64
 from tilework.runtime.kernels import Kernel
-from tilework.runtime.steps import Frame, PlainKernel, Step, program
+from tilework.runtime.steps import Frame, Step, program
 
 _CYCLES_PER_PASS = 8  # for each slot, to enter a sweep and fold its accumulator
 _IN_STEP, _FLIGHTS_APART = 512, 2  # steps of a sweep, and the flights that each thread then has at least
-_LEAST_BUSY = 80  # percent of the threads' time: if whole rows would fill less, they are shared
+_MOST_ROUNDS = 4  # of whole rows: from so many on, threads idle for a fifth of the time at most
 ROWS_IN_A_SUM = 32  # their partial sums then add a few percent to the traffic
 
 _method_for = functools.lru_cache(512)(Method)  # each new shape asks again
@@ -50,7 +50,7 @@ class _Division(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowKernel(PlainKernel):
+class RowKernel:
     formulas: tuple[Expr, ...]
     arithmetic: DataType
     template: RowNest
@@ -104,11 +104,10 @@ class RowKernel(PlainKernel):
         return sharing.apart(jit.round_up(steps * per_step, jit.CACHE_LINE), threads) if per_step else 0
 
     @property
-    def variants(self) -> int:  # type: ignore[override]
+    def variants(self) -> int:
         """Long rows can be shared."""
-        return int(
-            self.flight is Along and self.slots == 1 and not (self.template.row.is_short or self.summed)
-        )
+        is_long = self.flight is Along and self.slots == 1 and not self.template.row.is_short
+        return int(is_long and not self.summed)
 
     def variant(self, index: int) -> Kernel:
         return _SharedRows(self)
@@ -118,16 +117,14 @@ class RowKernel(PlainKernel):
         whole = threads * self._kept_bytes(nest, lanes, threads)
         if not self.variants:
             return _Division(False, threads, whole)
-        rows, turns = (
-            self._counts(nest, lanes)[0],
-            max(sum(not each.conditions for each in self._method.passes), 1),
-        )
-        team = sharing.threads_for(self._cycles(nest, lanes) // turns, available)
-        is_shared = (team > 1) & (100 * rows < _LEAST_BUSY * jit.round_up(rows, team))
-        shared = rows * self._shared_bytes(nest, lanes)
-        return _Division(
-            is_shared, jit.select(is_shared, team, threads), jit.select(is_shared, shared, whole)
-        )
+        rows, _ = self._counts(nest, lanes)
+        turns = sum(not each.conditions for each in self._method.passes)
+        team = sharing.threads_for(self._cycles(nest, lanes) // max(turns, 1), available)
+        rounds = jit.ceil_div(rows, jit.maximum(threads, 1))
+        is_shared = (team > 1) & (rows * (_MOST_ROUNDS + 1) < team * rounds * _MOST_ROUNDS)
+        # The same scratch memory must do for fewer threads, which may share where these do not.
+        shared = jit.select((team > 1) & (rows < team * _MOST_ROUNDS), rows * self._shared_bytes(nest, lanes), 0)
+        return _Division(is_shared, jit.select(is_shared, team, threads), jit.maximum(shared, whole))
 
     def _shared_bytes(self, nest: RowNest, lanes: int) -> Int:
         """What one row keeps, and then its subtotals."""
