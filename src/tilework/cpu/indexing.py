@@ -17,7 +17,8 @@ from tilework.cpu.implementation import Implementation, Schedule, Tensors, plain
 from tilework.cpu.stacks import Nest, Part, Units, share_matrices
 from tilework.cpu.tensors import Tensor, axes_of, product
 from tilework.jit import Int, Pointer, Value, Var, View
-from tilework.layout import RUNTIME, Axis, boolean, f32, merge_axes, s32, s64, u64
+from tilework.layout import RUNTIME, Axis, boolean, f16, f32, merge_axes, s32, s64, u64
+from tilework.layout.sizes import same
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 from tilework.specs.indexing import GatherSpec, IndexingSpec, ScatterSpec
 from tilework.specs.spec import Spec
@@ -121,7 +122,7 @@ class _Walk(PlainKernel):
                     offset = _offset([view.at(column) for view in indices], part.extras)  # noqa: B023
                     self._move(walked.at(column), _moved(table.at(column), offset), 1, None)  # noqa: B023
 
-                blocks.spans(part.columns, 1, move, unroll=4)
+                blocks.spans(part.columns, 1, move, unroll=8)
 
     def _move_row(self, walked: View, found: View, columns: Int) -> None:
         lanes = jit.target().lanes * 32 // max(walked.dtype.bits, found.dtype.bits)
@@ -134,7 +135,10 @@ class _Walk(PlainKernel):
         if self.algorithm in expr.BINARY:
             formula = expr.BINARY[self.algorithm](expr.operand(0), expr.operand(1))
             arithmetic = dtype if dtype.bits >= 32 else f32 if dtype.is_float else s32
-            value = blocks.compute(formula, [place.load(lanes, width), value], dtype, lanes, arithmetic)
+            # One f16 would be loaded into a lane of the register that the last one used, and wait for that.
+            wide = 8 if lanes == 1 and dtype is f16 else lanes
+            operands = [jit.splat(operand, wide) for operand in (place.load(lanes, width), value)]
+            value = jit.extract(blocks.compute(formula, operands, dtype, wide, arithmetic), 0, lanes)
         place.store(jit.convert(value, dtype), width)
 
 
@@ -184,7 +188,9 @@ def _walk_step(spec: IndexingSpec, tensors: Tensors, target: jit.Target) -> Step
     axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[0])) if algorithm == "gather" else axes)
     nest = Nest.over(axes, parts, tuple(zip(table.shape[:count], table.byte_strides, strict=False)))
     units = (1, 1, _COLUMN_UNIT) if algorithm == "gather" else _units(axes)
-    kernel = _Walk(nest.template(((RUNTIME, RUNTIME),) * count), algorithm, units)
+    size = table.dtype.itemsize  # as a stride, it is part of an address and takes no multiplication
+    extras = tuple((RUNTIME, size if same(stride, size) else RUNTIME) for _, stride in nest.extras)
+    kernel = _Walk(nest.template(extras), algorithm, units)
     return Step(program(kernel, target), nest, jit.known(kernel.cycles(nest)))
 
 
