@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tilework.cli.cases import read_cases
+from tilework.cpu.attention.program import Cut
 
 THREADS = 64
 
@@ -53,6 +54,22 @@ def test_few_long_rows(set_threads, problem):
     set_threads(THREADS)
     text = read_cases(problem.split())[0].problem.primitive_desc().explain()
     assert int(re.search(r"threads (\d+), which share rows", text)[1]) >= THREADS // 2
+
+
+def test_attention_whose_panels_do_not_divide(set_threads):
+    problem = "1x12x384x64:1x12x64x384:1x12x384x64"
+    assert "cut into even shares" in explained(set_threads, f"sdpa {problem}")
+    assert "0 whole chains and 72 panels in waves" in explained(set_threads, f"sdpa --dir=BWD_D {problem}")
+
+
+@pytest.mark.parametrize("tasks", [26, 48, 72, 129])
+def test_shares_of_attention_cover_each_vector_once(tasks):
+    cut, shares = Cut(THREADS, 1, 0, 1, turns=tasks // THREADS + 2), [[] for _ in range(THREADS)]
+    for number in range(THREADS * cut.turns):
+        task, first, stop = cut.piece(number, tasks, vectors=4)
+        shares[number // cut.turns] += [4 * task + vector for vector in range(first, stop)]
+    assert [vector for share in shares for vector in share] == [*range(4 * tasks)]
+    assert max(map(len, shares)) == math.ceil(4 * tasks / THREADS)
 
 
 def test_rows(set_threads):

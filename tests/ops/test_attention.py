@@ -102,7 +102,7 @@ def test_every_combination_of_options(queries, causal):
         assert_matches(q, k, v, causal=causal, scale=-0.3, **named)
 
 
-@pytest.mark.parametrize("dtype", [bool, F32, BF16], ids=str)
+@pytest.mark.parametrize("dtype", [bool, F32, BF16, F16], ids=str)
 def test_masks_broadcast_along_any_axes(target, dtype):
     rng = np.random.default_rng(4)
     q, k, v = inputs(rng, 2, 4, 2, 19, 110, 16)
@@ -121,6 +121,22 @@ def test_keys_split_among_tasks(target, set_threads, queries):
         set_threads(threads)
         results.append(tw.attention(q, k, v))
         assert_same_bits(results[-1], results[0])
+
+
+@pytest.mark.parametrize(("dtype", "keys"), [(F32, 801), (BF16, 301)], ids=str)
+def test_panels_cut_into_pieces_keep_their_bits(set_threads, dtype, keys):
+    """Rows that are masked wholly, but finitely, depend on where their panel cuts the keys into runs."""
+    rng = np.random.default_rng(5)
+    q, k, v = inputs(rng, 1, 6, 2, 59, keys, 32, dtype=dtype)
+    mask = np.where(np.arange(keys) < rng.integers(0, keys, (59, 1)), 0, -200).astype(F32)
+    mask[::9] = -200
+    for options in ({}, {"causal": "bottom_right", "window": 131}):
+        results = []
+        for threads in (1, 5, 17):
+            set_threads(threads)
+            results.append(tw.attention(q, k, v, mask=mask, return_lse=True, **options))
+            for found, expected in zip(results[-1], results[0], strict=True):
+                assert_same_bits(found, expected)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)

@@ -17,12 +17,13 @@ class Dropping:
 
     def __init__(self, dropped: Dropped, rows: Rows, padded: int) -> None:
         p, self._dropped, self._padded, self._lanes = rows.problem, dropped, padded, jit.target().lanes
-        self._counters = View(jit.stack(padded * s64.itemsize), s64, (s64.itemsize,))  # each row's first
         self._room = View(jit.stack((MOST_KEYS + 2 * PER_COUNTER) * padded), boolean, (padded, 1))
-        self.factor = as_float(dropped.factor)
-        for row, head, query in rows.each(padded):
-            number = (rows.batch * p.kv_heads * p.group + head) * p.queries + query
-            self._counters.at(row).store(number * jit.ceil_div(p.keys, PER_COUNTER))
+        self.factor, per_row = as_float(dropped.factor), jit.ceil_div(p.keys, PER_COUNTER)
+
+        def first_counter(head: Value, query: Value) -> Value:
+            return (query + (rows.batch * p.kv_heads * p.group + head) * p.queries) * per_row
+
+        self._counters = rows.listed(padded, s64, first_counter)
 
     def draw(self, start: Int, count: Int) -> None:
         """Decides on a run of keys, which then count from its start."""

@@ -32,9 +32,7 @@ class Few(Form):
             return softmax.scaled_queries(self.problem, self.dot, q.at(column).load(self.lanes, width))
 
         for row in loop(self.size):
-            fill_row(
-                self.space.queries.at(row, 0), self.shape.depth, partial(scaled, self.places.of("q", row))
-            )
+            fill_row(self.space.queries.at(row, 0), self.shape.depth, partial(scaled, self.queries[row]))
             for column in loop(0, self.shape.value_depth, self.lanes):
                 self.sums.values.at(row, column).store(jit.constant(0, f32, self.lanes))
 
@@ -46,7 +44,7 @@ class Few(Form):
             return values.at(column).load(self.lanes)
 
         for row in loop(jit.select(is_result, self.size, 0)):
-            out, weight = self.places.of("out", row), self.sums.weight.at(row).load()
+            out, weight = self.outs[row], self.sums.weight.at(row).load()
             write_row(self.problem, out, weight, partial(total, self.sums.values.at(row, 0)))
 
     def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
@@ -68,7 +66,7 @@ class Few(Form):
         width = min(width, 8)  # each key takes a register for its address
         queries = contraction.runs_along_k(dot, self.space.queries, dot.a)
         for first in loop(0, count, width):
-            prefetch_rows(values, first, width, self.shape.value_depth, level=2)
+            prefetch_rows(values, first, width, self.shape.value_depth)
             rows = clamped_rows(
                 partial(contraction.runs_along_k, dot, dtype=dot.b), keys, first, width, count
             )
@@ -82,13 +80,14 @@ class Few(Form):
         lanes, space, sums = self.lanes, self.space, self.sums
         before = sums.largest.at(row).load()
         running = Var(jit.splat(before, lanes))
-        low, high = bias.visible(self.places.lags.at(row).load())
+        low, high = bias.visible(row, 1)
         high = jit.minimum(high, jit.as_value(count).cast(s32))
         for key, width in jit.blocks(0, count, lanes):
             scores = Var(softmax.capped(self.problem, space.row_scores.at(row, key).load(lanes)))
             if self.problem.mask is not None:
                 with jit.when(key + width > bias.mask_from):
-                    scores.value = softmax.biased(self.problem, scores.value, bias.mask(row, key, width))
+                    addend = bias.addend(bias.mask(row, key).load(lanes, width))
+                    scores.value = softmax.biased(self.problem, scores.value, addend)
             index = jit.constants(list(range(lanes))) + key.cast(s32)
             scores.value = jit.select((index >= low) & (index < high), scores.value, softmax.MASKED)
             space.row_scores.at(row, key).store(scores.value)
@@ -119,7 +118,7 @@ class Few(Form):
 
         def weights(k: Int, row: int, left: Int | None) -> Value:
             if row == 0 and next_keys is not None:
-                prefetch_rows(next_keys, k, dot.depth, self.shape.depth, level=2)
+                prefetch_rows(next_keys, k, dot.depth, self.shape.depth)
             return contraction.broadcast_rows(dot, self.space.row_weights)(k, row, left)
 
         columns = contraction.plain_columns(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 from tilework import jit
 from tilework.cpu import blocks
@@ -12,16 +11,19 @@ from tilework.cpu.attention.problem import Problem, Shape, as_float, times
 from tilework.cpu.attention.rows import Places, Rows
 from tilework.cpu.attention.workspace import Sums, Workspace
 from tilework.cpu.contraction import Loader, stacked
-from tilework.jit import Dot, Int, Value, View
+from tilework.jit import Dot, Int, Pointer, Value, View
 
 
 class Form:
     """Traces one task. `size` is the register tile's extent along the rows, in the form's own unit."""
 
-    def __init__(self, shape: Shape, size: int, rows: Rows, space: Workspace, sums: Sums) -> None:
-        self.shape, self.size, self.rows, self.space, self.sums = shape, size, rows, space, sums
+    def __init__(self, shape: Shape, size: int, rows: Rows, space: Pointer, sums: Sums) -> None:
+        self.shape, self.size, self.rows, self.sums = shape, size, rows, sums
         self.problem, self.lanes = rows.problem, shape.target.lanes
-        self.places = Places(rows, self.padded_rows)
+        self.space = Workspace(shape, space, self.padded_rows)
+        self.queries, self.outs = (
+            Places(rows, self.padded_rows, each) for each in (self.problem.q, self.problem.out)
+        )
 
     @property
     def padded_rows(self) -> int:
@@ -81,11 +83,13 @@ def write_row(p: Problem, out: Matrix, weight: Value, total: Callable[[Int], Val
     fill_row(out, p.value_depth, lambda column, _: jit.select(is_empty, empty, total(column) * inverse))
 
 
-def prefetch_rows(matrix: Matrix, first: Int, rows: int, columns: int, level: Literal[1, 2]) -> None:
-    elements = stored(matrix)
-    for row in (elements.at(first + row, 0) for row in range(rows)):
-        start = row.bytes if isinstance(row, Nibbles) else row
-        for offset in range(
-            0, columns * elements.dtype.bits // 8 if start.is_contiguous else 0, jit.CACHE_LINE
-        ):
-            (start.base + offset).prefetch(level)
+def prefetch_row(row: Matrix, columns: int) -> None:
+    elements = stored(row)
+    start = elements.bytes if isinstance(elements, Nibbles) else elements
+    for offset in range(0, columns * elements.dtype.bits // 8 if start.is_contiguous else 0, jit.CACHE_LINE):
+        (start.base + offset).prefetch()
+
+
+def prefetch_rows(matrix: Matrix, first: Int, rows: int, columns: int) -> None:
+    for row in range(rows):
+        prefetch_row(matrix.at(first + row, 0), columns)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilework import jit
 from tilework.cpu import blocks
@@ -12,9 +12,12 @@ from tilework.cpu.attention import softmax
 from tilework.cpu.attention.coded import Matrix
 from tilework.cpu.attention.rows import Places, Rows
 from tilework.cpu.attention.softmax import MASKED
-from tilework.cpu.attention.workspace import MOST_KEYS, Sums
-from tilework.jit import Dot, Int, Pointer, Value, Var, select, when
+from tilework.cpu.attention.workspace import MOST_KEYS
+from tilework.jit import Int, Pointer, Value, Var, View, select, when
 from tilework.layout import boolean, f32, s32, s64
+
+if TYPE_CHECKING:
+    from tilework.cpu.attention.form import Form
 
 _FAR = 1 << 20  # keys: beyond any block and panel, and well within 32 bits
 _NEARLY_ZERO = 1e-30
@@ -32,13 +35,19 @@ class Bias(NamedTuple):
     def is_one_row(self) -> Value:
         return self.masking.is_one_row
 
-    def visible(self, lag: Value) -> tuple[Value, Value]:
-        """The range of keys for queries that come `lag` after the first."""
+    def visible(self, row: Int, lanes: int) -> tuple[Value, Value]:
+        """The range of keys for each of some rows."""
+        lag = self.masking.lags.at(self.masking.skipped + row).load(lanes)
         low, high = (edge - self.start for edge in self.masking.edges)
         return lag + _narrow(jit.clamp(low, -_FAR, _FAR)), lag + _narrow(jit.clamp(high, -_FAR, _FAR))
 
-    def mask(self, row: Int, key: Int, width: Int | None = None, lanes: int | None = None) -> Value:
-        return self.masking.addend(row, self.start + key, width, lanes)
+    def mask(self, row: Int, key: Int) -> View:
+        found = self.masking.places[self.masking.skipped + row].at(self.start + key)
+        assert isinstance(found, View)
+        return found
+
+    def addend(self, given: Value) -> Value:
+        return self.masking.addend(given)
 
 
 class _Summary(NamedTuple):
@@ -77,26 +86,23 @@ def largest_magnitude(matrix: Matrix, rows: Int, columns: int) -> Value:
 
 
 class Masking:
-    """Traces the masks of one task. Some row sees each key from `start` to `stop`."""
+    """Traces the masks of one task. Some row of its panel sees each key from `start` to `stop`.
 
-    def __init__(
-        self, dot: Dot, rows: Rows, places: Places, sums: Sums, largest_query: Callable[[], Value]
-    ) -> None:
-        self.dot, self.rows, self.places, self.sums, self.largest_query = (
-            dot,
-            rows,
-            places,
-            sums,
-            largest_query,
-        )
-        p = self.problem = rows.problem
-        self.lanes, length = jit.target().lanes, p.length(rows.batch)
-        position = rows.top // p.group + select(p.ends_aligned != 0, length - p.queries, 0)
+    The whole panel decides how keys are cut into runs, so a row has the same bits in any piece of it.
+    """
+
+    def __init__(self, form: Form, panel: Rows) -> None:
+        self.form, self.panel, self.skipped = form, panel, form.rows.top - panel.top
+        p = self.problem = form.rows.problem
+        self.lanes, length, first_query = jit.target().lanes, p.length(panel.batch), panel.top // p.group
+        position = first_query + select(p.ends_aligned != 0, length - p.queries, 0)
         self.edges = position - p.before, position + p.after + 1  # of the keys that the first query sees
-        self.last_lag = places.lags.at(rows.size - 1).load().cast(s64)
+        self.lags = panel.listed(form.shape.panel, s32, lambda _, query: query - first_query)
+        self.last_lag = self.lags.at(panel.size - 1).load().cast(s64)
         self.start = jit.maximum(self.edges[0], 0)
         self.stop = jit.maximum(jit.minimum(self.edges[1] + self.last_lag, length), self.start)
         if p.mask is not None:  # as with padding, one row of the mask may serve them all
+            self.places = Places(panel, form.shape.panel, p.mask)
             _, by_head, by_query, _ = map(jit.as_value, p.mask.strides)
             self.is_one_row = ((by_head == 0) | (p.group == 1)) & (by_query == 0)
             self._query_bound = Var(jit.constant(-1, f32))  # found when it is first needed
@@ -104,8 +110,7 @@ class Masking:
         if p.fill is not None:  # zero stands for a key that is left as it is
             self._off = select(p.fill.load() == 0, _NEARLY_ZERO, p.fill.load())
 
-    def addend(self, row: Int, key: Int, width: Int | None, lanes: int | None = None) -> Value:
-        given = self.places.of("mask", row).at(key).load(lanes or self.lanes, width)
+    def addend(self, given: Value) -> Value:
         return select(given, 0.0, self._off) if given.dtype is boolean else jit.convert(given, f32)
 
     def runs(self, keys: Matrix, start: Int, count: Int, shared: Pointer) -> Iterator[tuple[Int, Int, Bias]]:
@@ -143,8 +148,8 @@ class Masking:
         ceiling = Var(jit.constant(MASKED, f32, lanes))
         for key, width in jit.blocks(0, count, lanes):
             largest, bits = Var(jit.constant(MASKED, f32, lanes)), Var(jit.constant(0, s32, lanes))
-            for row in jit.loop(select(self.is_one_row, 1, self.rows.size)):
-                values = self.addend(row, start + key, width)
+            for row in jit.loop(select(self.is_one_row, 1, self.panel.size)):
+                values = self.addend(self.places[row].at(start + key).load(lanes, width))
                 largest.value = jit.maximum_or_nan(largest.value, values)
                 bits.value |= values.bitcast(s32)
             index, exists = jit.constants(list(range(lanes))) + _narrow(key), jit.first_lanes(width, lanes)
@@ -165,12 +170,14 @@ class Masking:
             return negligible.value
         with when(is_low & ~negligible.value):
             floor = Var(jit.constant(-MASKED, f32, lanes))
-            for row, size in jit.blocks(0, self.rows.size, lanes):
-                lower = jit.minimum(floor.value, self.sums.largest.at(row).load(lanes))
+            for row, size in jit.blocks(0, self.form.rows.size, lanes):
+                lower = jit.minimum(floor.value, self.form.sums.largest.at(row).load(lanes))
                 floor.value = select(jit.first_lanes(size, lanes), lower, floor.value)
             with when(self._query_bound.value < 0):
                 terms = 2.0 * p.depth  # twice their number, to cover rounding
-                self._query_bound.value = abs(softmax.scaled(p, self.dot, self.largest_query())) * terms
+                self._query_bound.value = (
+                    abs(softmax.scaled(p, self.form.dot, self.form.largest_query())) * terms
+                )
             score = ceiling + self._query_bound.value * largest_magnitude(keys, count, p.depth)
             negligible.value = score < jit.reduce_lanes(floor.value, jit.minimum) - softmax.UNDERFLOW
         return negligible.value

@@ -246,6 +246,7 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
             f"{p.rows - cut.few_rows} rows in the wide form with {dot}, "
             f"{cut.few_rows} in the few with {few_dot}; "
             f"each KV head in {cut.panels} panels of rows and {cut.parts} ranges of keys, "
+            f"{'cut into even shares ' if cut.turns else ''}"
             f"on {cut.threads} of {threads} threads"
         )
 

@@ -87,9 +87,14 @@ class Shape(NamedTuple):
     value_depth: int
 
     @property
+    def vectors(self) -> int:
+        """The width of the matrix product's tile."""
+        return self.target.registers // 8
+
+    @property
     def panel(self) -> int:
-        """The most rows in a task: the width of the matrix product's tile."""
-        return self.target.registers // 8 * self.target.lanes
+        """The most rows in a task."""
+        return self.vectors * self.target.lanes
 
     @property
     def few(self) -> int:
@@ -100,5 +105,5 @@ class Shape(NamedTuple):
         return size + -size % self.target.lanes
 
     def tile_height(self, vectors: int) -> int:
-        """No more than 8, which divides the usual depths and short lengths."""
-        return min(contraction.tile_height(self.target, vectors), 8)
+        """8 divides the usual depths and short lengths, but so few totals would wait for bf16's slow step."""
+        return min(contraction.tile_height(self.target, vectors), 12 if vectors == 1 < self.dot.depth else 8)

@@ -31,10 +31,20 @@ class Cut(NamedTuple):
     panels: Int  # of rows, for each KV head
     few_rows: Int  # in a last panel of their own, if there are any
     parts: Int  # of keys
+    turns: Int = 0  # if panels are cut into pieces, the most that a thread has; see `piece`
 
     @property
     def wide_panels(self) -> Int:
         return self.panels - jit.minimum(self.few_rows, 1)
+
+    def piece(self, number: Int, tasks: Int, vectors: int) -> tuple[Int, Int, Int]:
+        """Each thread has an equal share of the tasks, counted in the `vectors` of a full panel.
+
+        This gives one of the tasks that a share touches, and which of its vectors are in the share, if any.
+        """
+        first, stop = sharing.share(tasks * vectors, 1, number // self.turns, self.threads)
+        task = first // vectors + number % self.turns
+        return task, jit.maximum(first - task * vectors, 0), jit.minimum(stop - task * vectors, vectors)
 
     def workspace_bytes(self, shape: Shape) -> Int:
         return sharing.apart(Workspace(shape).nbytes, self.threads)
@@ -49,16 +59,19 @@ def cycles(shape: Shape, p: Problem, keys: Int) -> Int:
 
 
 def cut(shape: Shape, p: Problem, keys: Int, available: Int) -> Cut:
-    """`keys` is the longest sequence. Only sizes decide the cut, so threads cannot change the bits."""
+    """`keys` is the longest sequence. Only sizes decide panels and parts, on which the bits depend."""
     # Rows that would leave most of a vector empty are cheaper apart, as the 33rd or the 197th token is.
     odd = 0 if p.dropout else p.rows % shape.target.lanes  # only the wide form drops
     few_rows = select((p.rows <= shape.few) | (3 * odd <= shape.target.lanes), odd, 0)
     is_triangle = (p.after == 0) & (keys * p.group <= _SHORT * shape.panel)
-    panels = ceil_div(p.rows - few_rows, select(is_triangle, shape.panel // 2, shape.panel)) + jit.minimum(
-        few_rows, 1
-    )
+    widest = select(is_triangle, shape.panel // 2, shape.panel)
+    panels = ceil_div(p.rows - few_rows, widest) + jit.minimum(few_rows, 1)
     parts = jit.clamp(keys // _KEYS_PER_PART, 1, _ENOUGH_TASKS // (p.batch * p.kv_heads * panels))
-    return Cut(sharing.threads_for(cycles(shape, p, keys), available), panels, few_rows, parts)
+    threads = sharing.threads_for(cycles(shape, p, keys), available)
+    tasks = p.batch * p.kv_heads * panels * parts
+    # Pieces need narrower kernels, whose compiling two threads would seldom repay.
+    is_whole = sharing.is_even(tasks, threads) | (threads <= 2) | (p.rows - few_rows <= shape.target.lanes)
+    return Cut(threads, panels, few_rows, parts, select(is_whole, 0, tasks // threads + 2))
 
 
 def summaries_per_panel(p: Problem) -> Int:
@@ -101,6 +114,11 @@ class Job(NamedTuple):
     sums: Pointer
     summaries: Pointer
 
+    @property
+    def panels(self) -> Int:
+        """Of all heads."""
+        return self.problem.batch * self.problem.kv_heads * self.cut.panels
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -115,12 +133,12 @@ class Attention:
 
     @property
     def variants(self) -> int:
-        return self.shape.few + self.shape.panel // self.shape.target.lanes
+        return self.shape.few + self.shape.vectors
 
     @property
     def _task(self) -> Task:
         rows = Rows(self.template, RUNTIME, RUNTIME, RUNTIME, RUNTIME)
-        return Task(rows, RUNTIME, RUNTIME, ADDRESS, ADDRESS, ADDRESS)
+        return Task(rows, RUNTIME, RUNTIME, RUNTIME, RUNTIME, ADDRESS, ADDRESS, ADDRESS)
 
     def variant(self, index: int) -> TaskKernel:
         if index < self.shape.few:
@@ -140,18 +158,24 @@ class Attention:
 
     def define(self, symbol: str) -> None:
         shape, lanes = self.shape, self.shape.target.lanes
-        division = Cut(RUNTIME, RUNTIME, RUNTIME, RUNTIME)
+        division = Cut._make([RUNTIME] * len(Cut._fields))
         template = Job(self.template, division, ADDRESS, ADDRESS, ADDRESS, ADDRESS)
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
             p, frame = jit.fetch(self.template, parameters), Frame(place)
             job = self._prepare(with_scalars(p), frame)
-            threads, parts, panels = job.cut.threads, job.cut.parts, p.batch * p.kv_heads * job.cut.panels
+            threads, parts, panels = job.cut.threads, job.cut.parts, job.panels
+            tasks = select(job.cut.turns > 0, threads * job.cut.turns, panels * parts)
 
-            @frame.parallel(panels * parts, threads, template, job)
+            @frame.parallel(tasks, threads, template, job)
             def attend(job: Job, number: Value, thread: Value) -> None:
-                self.attend(job, number, thread)
+                task, first, stop = Var(number), Var(0), Var(shape.vectors)
+                with when(job.cut.turns > 0):
+                    piece = job.cut.piece(number, job.panels * job.cut.parts, shape.vectors)
+                    task.value, first.value, stop.value = piece
+                with when(first.value < stop.value):
+                    self.attend(job, task.value, thread, first.value, stop.value)
 
             with when(parts > 1):
                 work = panels * parts * jit.minimum(p.rows, shape.panel) * (p.value_depth // lanes + 20)
@@ -164,33 +188,36 @@ class Attention:
         lanes = self.shape.target.lanes
         vectors, wide = ceil_div(p.rows - division.few_rows, lanes), jit.maximum(division.wide_panels, 1)
         frame.kernel(self._variant_for(jit.maximum(division.few_rows, 1), True), needed=division.few_rows > 0)
-        for width in (vectors // wide, ceil_div(vectors, wide)):
-            frame.kernel(self._variant_for(width * lanes, False), needed=width > 0)
+        narrowest = select(division.turns > 0, 1, jit.maximum(vectors // wide, 1))
+        for width in loop(narrowest, ceil_div(vectors, wide) + 1):
+            frame.kernel(self._variant_for(width * lanes, False))
 
     def _prepare(self, p: Problem, frame: Frame) -> Job:
         division = cut(self.shape, p, longest(p, frame), frame.threads)
         self.ask_for_kernels(p, division, frame)
         return Job(p, division, frame.kernels, *book(frame, scratch(self.shape, p, division)))
 
-    def attend(self, job: Job, number: Value, thread: Value) -> None:
-        _, panels, _, parts = job.cut
+    def attend(self, job: Job, number: Value, thread: Value, first: Int, stop: Int) -> None:
+        """Takes the rows that correspond to vectors `first` to `stop` of a full panel."""
+        panels, parts, lanes = job.cut.panels, job.cut.parts, self.shape.target.lanes
         rows = self._rows(job, number // parts)
         workspace = job.workspaces + thread * job.cut.workspace_bytes(self.shape)
         sums = job.sums + select(parts > 1, number, thread) * job.cut.sums_bytes(self.shape)
         summaries = summaries_of(job.problem, job.summaries, rows.batch * panels + number // parts % panels)
-        task = Task(rows, number % parts, parts, workspace, sums, summaries)
-        is_few = rows.top == job.problem.rows - job.cut.few_rows
-        kernel = job.kernels.word(self._variant_for(rows.size, is_few)).load_pointer()
-        jit.call(kernel, jit.stash(self._task, task))
+        top, bottom = (
+            jit.minimum(ceil_div(rows.size, lanes) * edge // self.shape.vectors * lanes, rows.size)
+            for edge in (first, stop)
+        )
+        with when(top < bottom):
+            task = Task(rows, rows.top + top, bottom - top, number % parts, parts, workspace, sums, summaries)
+            is_few = rows.top == job.problem.rows - job.cut.few_rows
+            kernel = job.kernels.word(self._variant_for(task.size, is_few)).load_pointer()
+            jit.call(kernel, jit.stash(self._task, task))
 
     def _join(self, job: Job, number: Value) -> None:
         """Brings each part's sums to the largest score of them all, and adds them in order."""
-        shape, lanes, rows, parts = (
-            self.shape,
-            self.shape.target.lanes,
-            self._rows(job, number),
-            job.cut.parts,
-        )
+        shape, lanes = self.shape, self.shape.target.lanes
+        rows, parts = self._rows(job, number), job.cut.parts
 
         def each_part() -> Iterator[Sums]:
             for part in loop(number * parts, (number + 1) * parts):

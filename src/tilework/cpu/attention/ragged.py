@@ -40,7 +40,7 @@ class Sequences(NamedTuple):
 
 def _cut(shape: Shape, p: Problem, threads: Int) -> Cut:
     """Keys are never cut: a sequence with many of them has as many rows."""
-    return cut(shape, p, p.keys, threads)._replace(threads=threads, parts=1)
+    return cut(shape, p, p.keys, threads)._replace(threads=threads, parts=1, turns=0)
 
 
 def even_cycles(shape: Shape, s: Sequences) -> Int:
@@ -97,7 +97,7 @@ class RaggedAttention:
                 with when(task < p.kv_heads * division.panels):
                     summaries = job.summaries + sequence * job.summary_bytes
                     own = Job(p, division, job.kernels, job.workspaces, job.sums, summaries)
-                    self._each.attend(own, task, thread)
+                    self._each.attend(own, task, thread, 0, self.shape.vectors)
 
     def _prepare(self, s: Sequences, frame: Frame) -> _Job:
         shape, work, panels, summary_bytes = self.shape, Var(0), Var(0), Var(0)

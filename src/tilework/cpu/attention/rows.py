@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.attention.coded import Matrix, map_views
 from tilework.cpu.attention.problem import Problem
-from tilework.jit import Int, Pointer, Value, Var, View
-from tilework.layout import s32, s64
+from tilework.jit import Int, Value, Var, View
+from tilework.layout import DataType, s64
 
 
 class Rows(NamedTuple):
@@ -22,42 +21,51 @@ class Rows(NamedTuple):
     top: Int
     size: Int
 
-    def each(self, count: Int | None = None) -> Iterator[tuple[Value, Value, Value]]:
-        """Loops over the rows, giving each one's number, head and query. Past `size` the last repeats."""
+    def each(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Loops over the rows a head at a time, giving each one's number, head and query."""
         group = self.problem.group
-        head, query = Var(self.kv_head * group + self.top % group), Var(self.top // group)
-        end = (self.kv_head + 1) * group
-        for row in jit.loop(self.size if count is None else count):
-            yield row, head.value, query.value
-            following = head.value + (1 if count is None else (row + 1 < self.size).cast(s64))
-            wraps = following == end
-            head.value = jit.select(wraps, end - group, following)
-            query.value += wraps.cast(s64)
+        first_query, skipped = self.top // group, self.top % group
+        for first in jit.loop(jit.minimum(group, self.size)):
+            wraps = skipped + first >= group
+            head = self.kv_head * group + skipped + first - jit.select(wraps, group, 0)
+            query = Var(first_query + wraps.cast(s64))
+            for row in jit.loop(first, self.size, group):
+                yield row, jit.as_value(head), query.value
+                query.value += 1
+
+    def distance_to_next(self, strides: Sequence[Int]) -> Int:
+        """A guess at where the next task's rows lie: tasks run down a head's panels, and up the heads."""
+        p, (_, by_head, by_query, _) = self.problem, strides
+        to_next_head = p.group * by_head + p.queries * by_query
+        return jit.select(self.top > 0, 0, to_next_head) - self.size // p.group * by_query
+
+    def listed(self, padded: int, dtype: DataType, entry: Callable[[Value, Value], Value]) -> View:
+        """`entry(head, query)` for each row, and then copies of the last to fill its vector or `padded`.
+
+        Those compute what the last row does and store it in the same place, so no code tells them apart.
+        """
+        table = View(jit.stack(padded * dtype.itemsize), dtype, (dtype.itemsize,))
+        for row, head, query in self.each():
+            table.at(row).store(entry(head, query).cast(dtype))
+        last = table.at(self.size - 1).load()
+        for row in jit.loop(self.size, jit.minimum(jit.round_up(self.size, jit.target().lanes), padded)):
+            table.at(row).store(last)
+        return table
 
 
 class Places:
-    """The address of each row in the arguments, listed once for a task.
+    """Where each row lies in one argument, listed once for a task."""
 
-    The list is `padded` to whole vectors with copies of the last row. These compute what that row
-    does and store it in the same place, so no code has to tell them apart.
-    """
+    def __init__(self, rows: Rows, padded: int, matrix: Matrix) -> None:
+        self._matrix = matrix.at(rows.batch, 0, 0, 0)
+        self._lists: list[View] = []  # one for each view in it
 
-    def __init__(self, rows: Rows, padded: int) -> None:
-        p, first_query = rows.problem, rows.top // rows.problem.group
-        self.lags = View(jit.stack(padded * s32.itemsize), s32, (s32.itemsize,))  # queries after the first
-        views = {"q": p.q, "out": p.out, "mask": p.mask, "lse": p.lse}
-        self._views = {name: view.at(rows.batch, 0, 0, 0) for name, view in views.items() if view is not None}
-        self._lists: dict[str, list[Pointer]] = {name: [] for name in self._views}  # one for each view in it
+        def note(view: View) -> View:
+            self._lists.append(rows.listed(padded, s64, lambda *at: view.at(*at, 0).base.address))
+            return view
 
-        def note(name: str, row: Int, view: View) -> None:
-            self._lists[name].append(jit.stack(padded * jit.WORD))
-            self._lists[name][-1].word(row).store(view.base)
+        map_views(self._matrix, note)
 
-        for row, head, query in rows.each(padded):
-            self.lags.at(row).store((query - first_query).cast(s32))
-            for name, matrix in self._views.items():
-                map_views(matrix.at(head, query, 0), partial(note, name, row))
-
-    def of(self, argument: str, row: Int) -> Matrix:
-        addresses = (each.word(row).load_pointer() for each in self._lists[argument])
-        return map_views(self._views[argument].last(1), lambda view: view._replace(base=next(addresses)))
+    def __getitem__(self, row: Int) -> Matrix:
+        addresses = (each.at(row).base.load_pointer() for each in self._lists)
+        return map_views(self._matrix.last(1), lambda view: view._replace(base=next(addresses)))

@@ -12,13 +12,15 @@ from tilework.cpu.attention.form import Form
 from tilework.cpu.attention.masks import Masking
 from tilework.cpu.attention.problem import Shape
 from tilework.cpu.attention.rows import Rows
-from tilework.cpu.attention.workspace import KEYS, MOST_KEYS, Sums, Workspace
-from tilework.jit import Int, Pointer
+from tilework.cpu.attention.workspace import KEYS, MOST_KEYS, Sums
+from tilework.jit import Int, Pointer, View
 from tilework.layout import f32
 
 
 class Task(NamedTuple):
-    rows: Rows
+    panel: Rows
+    top: Int  # of the piece of it that this task takes
+    size: Int
     part: Int  # of the keys
     parts: Int
     workspace: Pointer
@@ -35,33 +37,40 @@ class TaskKernel:
 
     @property
     def name(self) -> str:
-        return f"attention_{self.form.__name__.lower()}{self.size}_{self.template.rows.problem.name}"
+        return f"attention_{self.form.__name__.lower()}{self.size}_{self.template.panel.problem.name}"
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer)
         def entry(arguments: Pointer) -> None:
             task, lanes = jit.fetch(self.template, arguments), self.shape.target.lanes
-            rows, space, sums = task.rows, Workspace(self.shape, task.workspace), Sums(self.shape, task.sums)
-            form, is_result = (
-                self.form(self.shape, self.size, rows, space, sums),
-                jit.as_value(task.parts) == 1,
-            )
+            rows, is_result = task.panel._replace(top=task.top, size=task.size), jit.as_value(task.parts) == 1
+            sums = Sums(self.shape, task.sums).from_row(task.top - task.panel.top)
+            form = self.form(self.shape, self.size, rows, task.workspace, sums)
             for first in range(0, form.padded_rows, lanes):
                 sums.largest.at(first).store(jit.constant(softmax.MASKED, f32, lanes))
                 sums.weight.at(first).store(jit.constant(0, f32, lanes))
             form.begin()
-            add_keys(form, task.part, task.parts, task.summaries)
+            add_keys(form, task.panel, task.part, task.parts, task.summaries)
             form.end(is_result)
             if rows.problem.lse is not None:
-                for row in jit.loop(jit.select(is_result, rows.size, 0)):
-                    largest, weight = sums.largest.at(row).load(), sums.weight.at(row).load()
-                    form.places.of("lse", row).store(softmax.log_sum(largest, weight))
+                with jit.when(is_result):
+                    _write_lse(rows, sums, rows.problem.lse)
 
 
-def add_keys(form: Form, part: Int, parts: Int, summaries: Pointer) -> None:
+def _write_lse(rows: Rows, sums: Sums, lse: View) -> None:
+    """The logarithms take the place of the weights."""
+    lanes = jit.target().lanes
+    for row in jit.loop(0, rows.size, lanes):
+        largest, weight = sums.largest.at(row).load(lanes), sums.weight.at(row).load(lanes)
+        sums.weight.at(row).store(softmax.log_sum(largest, weight))
+    for row, head, query in rows.each():
+        lse.at(rows.batch, head, query, 0).store(sums.weight.at(row).load())
+
+
+def add_keys(form: Form, panel: Rows, part: Int, parts: Int, summaries: Pointer) -> None:
     """Hands the form each block, in one part of the keys, that its rows may see."""
     rows, p = form.rows, form.problem
-    masking = Masking(form.dot, rows, form.places, form.sums, form.largest_query)
+    masking = Masking(form, panel)
     all_keys, all_values = (view.at(rows.batch, rows.kv_head, 0, 0).last(2) for view in (p.k, p.v))
     first, stop = sharing.share(masking.stop - masking.start, KEYS, part, parts)
     done = jit.Var(first)

@@ -4,27 +4,37 @@ It computes the transposes: scores = K @ Q^T and totals = V^T @ weights. The sof
 work across lanes, K is read where it lies, and only Q and the result are ever transposed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from tilework import jit
 from tilework.cpu import blocks, contraction
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.coded import Coded, Matrix, decoded_as
+from tilework.cpu.attention.coded import Coded, Matrix, decoded_as, stored
 from tilework.cpu.attention.dropout import Dropping
-from tilework.cpu.attention.form import Form, clamped_rows, prefetch_rows
+from tilework.cpu.attention.form import Form, clamped_rows, prefetch_row, prefetch_rows
 from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.attention.problem import as_float, times
 from tilework.cpu.contraction import Term
 from tilework.cpu.gemm.packing import pack_panel
+from tilework.cpu.tensors import BITS
 from tilework.jit import Dot, Int, Value, Var, View, loop
-from tilework.layout import DataType, bf16, boolean, f32, s32
+from tilework.layout import DataType, bf16, boolean, f32, s16, s32
 
 
 def _vectors(size: int, lanes: int, visit: Callable[[Int, Int | None], None]) -> None:
     """`blocks.spans` with one copy of a long body: if the last vector is short, all are masked."""
     for first in loop(0, size, lanes):
         visit(first, size - first if size % lanes else None)
+
+
+def _element(words: Value, index: int, dtype: DataType) -> Value:
+    """One of the narrow elements in each lane."""
+    if dtype is boolean:
+        return words & jit.constant(0xFF, s32) << 8 * index != 0
+    if dtype is bf16:
+        return (words & -0x1_0000 if index else words << 16).bitcast(f32)
+    return (words >> 16 * index).cast(s16).bitcast(dtype)
 
 
 class Wide(Form):
@@ -51,7 +61,7 @@ class Wide(Form):
         dot, run = self.dot, self.lanes * self.dot.depth
 
         def transpose(row: Int, k: Int, count: Int | None) -> None:
-            rows = (decoded_as(self.places.of("q", row + i), dot.b) for i in range(self.lanes))
+            rows = (decoded_as(self.queries[row + i], dot.b) for i in range(self.lanes))
             runs = [queries.at(k).load(run, count) for queries in rows]
             runs = [softmax.scaled_queries(self.problem, dot, queries).bitcast(s32) for queries in runs]
             for step, vector in enumerate(jit.transpose(runs)):
@@ -59,6 +69,7 @@ class Wide(Form):
 
         for row in loop(0, self.padded_rows, self.lanes):
             _vectors(self.shape.depth, run, partial(transpose, row))
+        self._to_next = self.rows.distance_to_next(stored(self.problem.q).strides)
         self._has_totals = Var(jit.constant(False, boolean))
         dropped = self.problem.dropout
         self.dropping = dropped and Dropping(dropped, self.rows, self.padded_rows)
@@ -70,15 +81,23 @@ class Wide(Form):
 
     def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
         scores = self.space.scores
-        self.score(keys, values, count, scores)
+        self.score(keys, count, scores)
         if self.problem.softcap is not None:
             for key in loop(count):
                 for column in self._columns:
                     place = scores.at(key, column)
                     place.store(softmax.capped(self.problem, place.load(self.lanes)))
         self.mask(scores, bias, count)
-        self._weigh(count)
+        self._weigh(values, count)
         self.gather(values, self.space.weights, count)
+
+    def fetch_row(self, key: Int) -> None:
+        """For each key of a first block, fetches a row of the result and one of the next task's queries."""
+        p, row = self.problem, jit.select(self._has_totals.value, 0, jit.minimum(key, self.rows.size - 1))
+        queries = stored(self.queries[row])
+        assert isinstance(queries, View)
+        prefetch_row(self.outs[row], p.value_depth)
+        prefetch_row(queries._replace(base=queries.base + self._to_next), p.depth)
 
     def mask(self, scores: View, bias: Bias, count: Int) -> None:
         """Applies the masks to the scores, and draws the dropout."""
@@ -127,7 +146,7 @@ class Wide(Form):
             block = jit.transpose([jit.select(weight == 0, empty, total * inverse) for total in totals])
             with jit.when(is_result):
                 for i, vector in enumerate(block):
-                    out = self.places.of("out", row + i).at(column)
+                    out = self.outs[row + i].at(column)
                     out.store(self._narrow(vector, out.dtype), width)
             with jit.otherwise():
                 blocks.store_block(self.sums.values.at(row, column), block, None, None)
@@ -139,17 +158,15 @@ class Wide(Form):
         """The bf16 dot step has flushed subnormals already."""
         return (jit.convert_flushing if self.dot.a is bf16 else jit.convert)(results, dtype)
 
-    def score(self, keys: Matrix, values: Matrix | None, count: Int, scores: View) -> None:
-        """Leaves the scaled products in `scores`. Meanwhile it fetches `values`."""
+    def score(self, keys: Matrix, count: Int, scores: View) -> None:
+        """Leaves the scaled products in `scores`."""
         dot, depth = self.dot, self.shape.depth
         if not (isinstance(keys, View) and keys.is_contiguous and keys.dtype is dot.a):
             keys = self.copy_keys(keys, count, self.space.keys)
         queries = contraction.packed_columns(dot, self.space.query_panel, dot.depth)
         for first in loop(0, count, self._height):
             # The rows of a projection lie too far apart for the hardware to follow.
-            prefetch_rows(keys, first + self._height, self._height, depth, level=1)
-            if values is not None:
-                prefetch_rows(values, first, self._height, self.shape.value_depth, level=1)
+            prefetch_rows(keys, first + self._height, self._height, depth)
             rows = clamped_rows(partial(contraction.broadcast_rows, dot), keys, first, self._height, count)
             term = Term(rows, queries, 0, depth, dot.depth, ragged=depth % dot.depth != 0)
             products = contraction.contract(dot, contraction.zeros(dot, self._height, self.size), [term])
@@ -158,26 +175,41 @@ class Wide(Form):
                     scores.at(first + i, column).store(softmax.scaled(self.problem, dot, product))
 
     def _add_mask(self, scores: View, bias: Bias, count: Int) -> None:
-        lanes = self.lanes
-
-        def add(key: Int, row: Int, vector: Value) -> None:
+        def add(key: Int, row: Int, given: Value) -> None:
             place = scores.at(key, row)
-            place.store(softmax.biased(self.problem, place.load(lanes), vector))
+            place.store(softmax.biased(self.problem, place.load(self.lanes), bias.addend(given)))
 
         with jit.when(bias.is_one_row):
             for key in loop(bias.mask_from, count):
                 for column in self._columns:
-                    add(key, column, jit.splat(bias.mask(0, key, lanes=1), lanes))
+                    add(key, column, jit.splat(bias.mask(0, key).load(), self.lanes))
         with jit.otherwise():
-            for key, width in jit.blocks(bias.mask_from, count, lanes):
-                for row in loop(0, self.padded_rows, lanes):
-                    block = [bias.mask(row + i, key, width) for i in range(lanes)]
-                    for i, vector in enumerate(jit.transpose(block)):
-                        add(key + i, row, vector)
+            for row in loop(0, self.padded_rows, self.lanes):
+                for position, given in self._transposed_mask(bias, row, count):
+                    add(position, row, given)
+
+    def _transposed_mask(self, bias: Bias, row: Int, count: Int) -> Iterator[tuple[Int, Value]]:
+        """Loops over the keys, for a vector of rows. Narrow elements are transposed as whole lanes."""
+        lanes, mask, words = self.lanes, self.problem.mask, self.space.mask_block
+        assert mask is not None
+        together = s32.itemsize // mask.dtype.itemsize if mask.is_contiguous else 1
+        for first, width in jit.blocks(bias.mask_from, count, lanes * together):
+            rows = [bias.mask(row + i, first) for i in range(lanes)]
+            if together == 1:
+                for i, given in enumerate(jit.transpose([each.load(lanes, width) for each in rows])):
+                    yield first + i, given
+                continue
+            runs = [
+                each._replace(dtype=BITS[mask.dtype.itemsize]).load(lanes * together, width) for each in rows
+            ]
+            blocks.store_block(words, jit.transpose([run.bitcast(s32) for run in runs]), None, None)
+            for key in loop(0, width, together):
+                for i in range(together):
+                    yield first + key + i, _element(words.at(key // together, 0).load(lanes), i, mask.dtype)
 
     def _hide_unseen(self, scores: View, bias: Bias, count: Int) -> None:
         for column in loop(0, self.padded_rows, self.lanes):
-            low, high = bias.visible(self.places.lags.at(column).load(self.lanes))
+            low, high = bias.visible(column, self.lanes)
             for key in loop(bias.edges_from, count):
                 place, is_seen = (
                     scores.at(key, column),
@@ -193,7 +225,7 @@ class Wide(Form):
                 var.value = jit.maximum(var.value, scores.at(key, column).load(self.lanes))
         return {column: var.value for column, var in found.items()}
 
-    def _weigh(self, count: Int) -> None:
+    def _weigh(self, values: Matrix, count: Int) -> None:
         """Turns scores into weights, relative to the largest score so far."""
         dot, lanes, space, sums = self.dot, self.lanes, self.space, self.sums
         before = {column: sums.largest.at(column).load(lanes) for column in self._columns}
@@ -203,9 +235,14 @@ class Wide(Form):
         origins = {column: softmax.origin(score) for column, score in largest.items()}
         totals = {column: Var(jit.constant(0, f32, lanes)) for column in self._columns}
         for key in loop(0, count, dot.depth):
+            for i in range(dot.depth):  # nothing else here reads memory
+                prefetch_row(values.at(key + i, 0), self.shape.value_depth)
+                self.fetch_row(key + i)
+            scores = [space.scores.at(key + i, 0).load(self.padded_rows) for i in range(dot.depth)]
+            origin = jit.join([jit.join([*origins.values()])] * dot.depth)
+            every = jit.pieces(softmax.weight_for(self.problem, dot, jit.join(scores), origin), lanes)
             for column, total in totals.items():
-                scores = [space.scores.at(key + i, column).load(lanes) for i in range(dot.depth)]
-                weights = [softmax.weight_for(self.problem, dot, score, origins[column]) for score in scores]
+                weights = every[column // lanes :: self.size]
                 total.value += sum(weights[1:], start=weights[0])
                 if self.dropping:
                     weights = [self.dropping(weight, key + i, column) for i, weight in enumerate(weights)]

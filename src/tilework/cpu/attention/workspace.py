@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+import copy
 
 from tilework import jit
 from tilework.cpu.attention.problem import Shape
 from tilework.jit import Int, Pointer, View
-from tilework.layout import DataType, f32
-
-L = TypeVar("L", bound="Layout")
+from tilework.layout import DataType, f32, s32
 
 KEYS = 96  # in a block: vectors and tiles of every height divide it, and its scores fill half of L1
 MOST_KEYS = KEYS * 3 // 2  # in the last block, which takes in a short remainder
@@ -23,17 +20,19 @@ class Layout:
         self._base = base
         self.nbytes: Int = 0
 
-    def _take(self, nbytes: Int) -> Pointer | None:
-        start = None if self._base is None else self._base + self.nbytes
+    def _take(self, nbytes: Int) -> Pointer:
+        start = jit.NULL if self._base is None else self._base + self.nbytes
         self.nbytes += jit.round_up(nbytes, jit.CACHE_LINE)
         return start
 
     def _matrix(self, dtype: DataType, rows: Int, columns: Int) -> View:
         stride = columns * dtype.itemsize
-        return View(self._take(rows * stride) or jit.NULL, dtype, (stride, dtype.itemsize))
+        return View(self._take(rows * stride), dtype, (stride, dtype.itemsize))
 
-    def _part(self, kind: Callable[[Shape, Pointer | None], L], shape: Shape) -> L:
-        return kind(shape, self._take(kind(shape, None).nbytes))
+
+def narrowed(matrix: View, dtype: DataType) -> View:
+    """A matrix of another type, whose rows start where these do."""
+    return View(matrix.base, dtype, (matrix.strides[0], dtype.itemsize))
 
 
 class Sums(Layout):
@@ -45,11 +44,22 @@ class Sums(Layout):
         self.weight = self._matrix(f32, 1, shape.panel)
         self.values = self._matrix(f32, shape.panel, shape.whole_vectors(shape.value_depth))
 
+    def from_row(self, row: Int) -> Sums:
+        moved = copy.copy(self)
+        moved.largest, moved.weight, moved.values = (
+            self.largest.at(row),
+            self.weight.at(row),
+            self.values.at(row, 0),
+        )
+        return moved
+
 
 class Workspace(Layout):
-    def __init__(self, shape: Shape, base: Pointer | None = None) -> None:
+    """Matrices are only as wide as the task's rows: gaps in them would leave sets of the cache unused."""
+
+    def __init__(self, shape: Shape, base: Pointer | None = None, rows: int | None = None) -> None:
         super().__init__(base)
-        dot, lanes, panel = shape.dot, shape.target.lanes, shape.panel
+        dot, lanes, panel = shape.dot, shape.target.lanes, shape.whole_vectors(rows or shape.panel)
         depth = jit.round_up(shape.depth, lanes * dot.depth)
         value_depth = shape.whole_vectors(shape.value_depth)
         self.decay = self._matrix(f32, 1, panel)  # of the earlier sums, when a block raises the largest score
@@ -58,8 +68,9 @@ class Workspace(Layout):
         self.keys = self._matrix(dot.a, MOST_KEYS, depth)
         self.query_panel = self._matrix(dot.b, depth, panel)
         self.scores = self._matrix(f32, MOST_KEYS + lanes, panel)
-        self.weights = self.scores if dot.b is f32 else self._matrix(dot.b, MOST_KEYS, panel)
+        self.weights = narrowed(self.scores, dot.b)  # neighbouring keys share the row of the first
         self.value_panel = self._matrix(dot.b, jit.round_up(MOST_KEYS, lanes * dot.depth), value_depth)
+        self.mask_block = self._matrix(s32, lanes, lanes)
         self.totals = self._matrix(f32, value_depth, panel)
 
         self.row_keys = self._matrix(shape.few_dot.a, MOST_KEYS, depth)

@@ -13,10 +13,11 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.attention.backward.panel import Panel
-from tilework.cpu.attention.backward.problem import Record, Totals, narrowed
+from tilework.cpu.attention.backward.problem import Record, Totals
 from tilework.cpu.attention.form import clamped_rows, fill_row
 from tilework.cpu.attention.problem import Shape
 from tilework.cpu.attention.rows import Places
+from tilework.cpu.attention.workspace import narrowed
 from tilework.cpu.contraction import Term
 from tilework.jit import Int, Pointer, Value, View, loop, when
 from tilework.layout import f32
@@ -40,11 +41,11 @@ class _Sums:
             yield jit.maximum(start, self.task.first), jit.minimum(start + count, self.task.stop)
 
     def add_product(self, by_key: View, panel: View, totals: View, output: View, depth: int) -> None:
-        """A head's first panel starts the totals, and its last one writes them."""
+        """The panel with a head's last rows starts the totals, and that with its first rows writes them."""
         lanes, rows, vectors = self.lanes, self.rows, -(-depth // self.lanes)
         if not vectors:
             return
-        with when(rows.top == 0):
+        with when(rows.top + rows.size == rows.problem.rows):
             for key in loop(self.task.first, self.task.stop):
                 fill_row(totals.at(key, 0), vectors * lanes, lambda *_: jit.constant(0, f32, lanes))
 
@@ -59,7 +60,7 @@ class _Sums:
         def total(row: View, column: Int, _: Int | None) -> Value:
             return row.at(column).load(lanes)
 
-        with when(rows.top + rows.size == rows.problem.rows):
+        with when(rows.top == 0):
             for key in loop(self.task.first, self.task.stop):
                 fill_row(
                     output.at(rows.batch, rows.kv_head, key, 0), depth, partial(total, totals.at(key, 0))
@@ -88,14 +89,14 @@ class _Sums:
 
     def add_to_mask(self, diff_mask: View) -> None:
         lanes, rows = self.lanes, self.rows
-        places = Places(rows._replace(problem=rows.problem._replace(mask=diff_mask)), self.shape.panel)
+        places = Places(rows, self.shape.panel, diff_mask)
         for start, stop in self._runs():
             for row in loop(0, rows.size, lanes):
                 for key, width in jit.blocks(start, stop, lanes):
                     block = [self.record.diff_mask.at(key + i, row).load(lanes) for i in range(lanes)]
                     for i, more in enumerate(jit.transpose(block)):
                         with when(row + i < rows.size):
-                            place = places.of("mask", row + i).at(key)
+                            place = places[row + i].at(key)
                             place.store(place.load(lanes, width) + more, width)
 
 

@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.attention import softmax
-from tilework.cpu.attention.backward.problem import Gradients, Record, Room, halves, narrowed
+from tilework.cpu.attention.backward.problem import Gradients, Record, Room, halves
 from tilework.cpu.attention.coded import Matrix
 from tilework.cpu.attention.masks import Bias
 from tilework.cpu.attention.problem import Shape, as_bits, as_float
 from tilework.cpu.attention.rows import Rows
 from tilework.cpu.attention.task import add_keys
 from tilework.cpu.attention.wide import Wide
+from tilework.cpu.attention.workspace import Sums, narrowed
 from tilework.jit import Int, Pointer, Value, Var, View, loop
 from tilework.layout import boolean, f32
 
@@ -49,8 +50,12 @@ class _Differentiation(Wide):
         p, (first, second), one = rows.problem, halves(shape), as_bits(jit.constant(1, f32))
         own = p._replace(out=self._gradients.diff_q, value_depth=p.depth, empty=0)
         other = p._replace(q=p.out, scale=one, softcap=None, mask=None, lse=None, dropout=None)
-        super().__init__(first, size, rows._replace(problem=own), *room.halves[0])
-        self._upstream = Wide(second, size, rows._replace(problem=other), *room.halves[1])
+        super().__init__(
+            first, size, rows._replace(problem=own), room.workspaces[0], Sums(first, room.sums[0])
+        )
+        self._upstream = Wide(
+            second, size, rows._replace(problem=other), room.workspaces[1], Sums(second, room.sums[1])
+        )
         self._record = Record(shape, self._gradients, self.padded_rows, task.panel.record)
         self._products = self._upstream.sums.weight  # as `sums.weight`, but of each weight times its dP
 
@@ -70,24 +75,22 @@ class _Differentiation(Wide):
 
         Finding that is an earlier turn of the same loop, so that the scores and the masks are compiled once.
         """
-        is_coarse = Var(jit.constant(False, boolean))
-        for row in loop(self.padded_rows):
-            lse = self.places.of("lse", row).load(1)
-            self.sums.largest.at(row).store(lse)
-            is_coarse.value |= (abs(lse) >= _COARSE_LSE) & (lse != softmax.MASKED)
-        with jit.when(is_coarse.value):
-            for column in self._columns:
-                self.sums.largest.at(column).store(jit.constant(softmax.MASKED, f32, self.lanes))
-        for turn in loop(jit.select(is_coarse.value, 0, 1), 2):
+        rows, lse = self.rows, self.problem.lse
+        assert lse is not None
+        listed = rows.listed(self.padded_rows, f32, lambda *at: lse.at(rows.batch, *at, 0).load())
+        saved = listed.load(self.padded_rows)
+        is_coarse = jit.any_lane((abs(saved) >= _COARSE_LSE) & (saved != softmax.MASKED))
+        self.sums.largest.store(jit.select(is_coarse, softmax.MASKED, saved))
+        for turn in loop(jit.select(is_coarse, 0, 1), 2):
             self._seeks_largest = turn == 0
-            add_keys(self, 0, 1, summaries)
+            add_keys(self, rows, 0, 1, summaries)
 
     def add_block(self, keys: Matrix, values: Matrix, count: Int, bias: Bias) -> None:
         scores, of_weights = (
             self._record.weights.at(bias.start, 0),
             self._record.diff_scores.at(bias.start, 0),
         )
-        self.score(keys, values, count, scores)
+        self.score(keys, count, scores)
         if self.problem.softcap is not None:
             self._cap(scores, self._record.slopes.at(bias.start, 0), count)
         self.mask(scores, bias, count)
@@ -95,7 +98,7 @@ class _Differentiation(Wide):
             for column, largest in self.largest(scores, count).items():
                 self.sums.largest.at(column).store(largest)
         with jit.otherwise():
-            self._upstream.score(values, None, count, of_weights)
+            self._upstream.score(values, count, of_weights)
             self._weigh_with(scores, of_weights, count)
             self._record.add_run(bias.start, count)
 
@@ -112,7 +115,7 @@ class _Differentiation(Wide):
         """The rows of its Q, with neighbours sharing a lane. An odd row's partner is zero."""
         dot, lanes, depth = self.dot, self.lanes, half.shape.depth
         for row in loop(0, self.rows.size, dot.depth):
-            sources = [half.places.of("q", row + i) for i in range(dot.depth)]
+            sources = [half.queries[row + i] for i in range(dot.depth)]
             for column in loop(0, depth, lanes):
                 width = depth - column if depth % lanes else None
                 first, *others = (jit.convert(x.at(column).load(lanes, width), dot.b) for x in sources)
@@ -131,21 +134,23 @@ class _Differentiation(Wide):
     def _weigh_with(self, scores: View, of_weights: View, count: Int) -> None:
         """Turns scores into weights that are yet to be divided by their sum, and negative if dropped."""
         lanes, zero = self.lanes, jit.constant(0, f32, self.lanes)
-        origins = {
-            column: softmax.origin(self.sums.largest.at(column).load(lanes)) for column in self._columns
-        }
+        origin = softmax.origin(self.sums.largest.load(self.padded_rows))
         sums = {column: (Var(zero), Var(zero)) for column in self._columns}
         for key in loop(count):
-            for column, (total, products) in sums.items():
-                weight = softmax.weight(scores.at(key, column).load(lanes), origins[column])
+            self.fetch_row(key)
+            self._upstream.fetch_row(key)
+            weights = softmax.weight(scores.at(key, 0).load(self.padded_rows), origin)
+            for (column, (total, products)), weight in zip(
+                sums.items(), jit.pieces(weights, lanes), strict=True
+            ):
                 gradient = of_weights.at(key, column).load(lanes)
+                signed = weight
                 if self.dropping:
                     of_weights.at(key, column).store(gradient := self.dropping(gradient, key, column))
+                    signed = jit.select(self.dropping.keeps(key, column), weight, -weight)
+                scores.at(key, column).store(signed)
                 total.value += weight
                 products.value = jit.multiply_add(weight, gradient, products.value)
-                if self.dropping:
-                    weight = jit.select(self.dropping.keeps(key, column), weight, -weight)
-                scores.at(key, column).store(weight)
         for column, added in sums.items():
             for earlier, more in zip((self.sums.weight, self._products), added, strict=True):
                 earlier.at(column).store(earlier.at(column).load(lanes) + more.value)

@@ -9,7 +9,7 @@ from tilework import jit
 from tilework.cpu.attention.problem import Problem, Shape
 from tilework.cpu.attention.workspace import KEYS, Layout, Sums, Workspace
 from tilework.jit import Int, Pointer, Value, View
-from tilework.layout import DataType, f32, s64
+from tilework.layout import f32, s64
 
 
 class Gradients(NamedTuple):
@@ -26,11 +26,12 @@ def halves(shape: Shape) -> tuple[Shape, Shape]:
 
 
 class Room(Layout):
-    """One thread's."""
+    """One thread's: the place of a `Workspace` and of `Sums` for each half."""
 
     def __init__(self, shape: Shape, base: Pointer | None = None) -> None:
         super().__init__(base)
-        self.halves = [(self._part(Workspace, half), self._part(Sums, half)) for half in halves(shape)]
+        self.workspaces = [self._take(Workspace(half).nbytes) for half in halves(shape)]
+        self.sums = [self._take(Sums(half).nbytes) for half in halves(shape)]
 
 
 class Record(Layout):
@@ -71,8 +72,3 @@ class Totals(Layout):
         super().__init__(base)
         self.diff_k = self._matrix(f32, keys, shape.whole_vectors(shape.depth))
         self.diff_v = self._matrix(f32, keys, shape.whole_vectors(shape.value_depth))
-
-
-def narrowed(matrix: View, dtype: DataType) -> View:
-    """A matrix of another type, whose rows start where these do."""
-    return View(matrix.base, dtype, (matrix.strides[0], dtype.itemsize))

@@ -110,7 +110,7 @@ class AttentionBackward:
 
     @property
     def variants(self) -> int:
-        return 1 + self.shape.panel // self.shape.target.lanes
+        return 1 + self.shape.vectors
 
     @property
     def _panel_task(self) -> PanelTask:
@@ -195,14 +195,15 @@ class AttentionBackward:
                 self._add(job, panel(number), number // panels % job.cut.open_heads, *keys)
 
     def _panel(self, job: _Job, number: Int, record: Int) -> Panel:
-        """Heads are numbered so that those of a chain are neighbours."""
+        """Heads are numbered so that those of a chain are neighbours. Late queries come first."""
         p, (sequences, _), head = (
             job.gradients.forward,
             _sharing_a_mask(job.gradients),
             number // job.cut.panels,
         )
         batch, kv_head = head // (sequences * p.kv_heads) + head % sequences, head // sequences % p.kv_heads
-        top, bottom = sharing.share(p.rows, self.shape.target.lanes, number % job.cut.panels, job.cut.panels)
+        panels = job.cut.panels
+        top, bottom = sharing.share(p.rows, self.shape.target.lanes, panels - 1 - number % panels, panels)
         return Panel(
             job.gradients, (batch, kv_head, top, bottom - top), job.records + record * job.cut.record_bytes
         )
