@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tilework.cli.cases import read_cases
-from tilework.cpu.attention.program import Cut
+from tilework.cpu.attention.cut import Cut
 
 THREADS = 64
 

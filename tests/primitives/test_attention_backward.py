@@ -144,8 +144,9 @@ def test_a_narrow_mask_s_gradient_is_rounded_once():
 
 def test_gradients_that_are_zero():
     assert not check(drawn(2, 2, 2, 15, 20) | learned(np.ones((15, 1), "f4")))["diff_mask"].any()
-    found = both_passes(drawn(2, 2, 2, 0, 20) | learned(np.ones(20, "f4")))[2]
-    assert not any(found[name].any() for name in (*GRADIENTS, "diff_mask"))
+    for empty in (drawn(2, 2, 2, 0, 20), drawn(2, 2, 2, 15, 20, value_depth=0)):
+        found = both_passes(empty | learned(np.ones(20, "f4")))[2]
+        assert not any(found[name].any() for name in (*GRADIENTS, "diff_mask"))
 
 
 def test_bf16_gradients_ignore_what_all_values_have_in_common():

@@ -86,7 +86,7 @@ class Few(Form):
             scores = Var(softmax.capped(self.problem, space.row_scores.at(row, key).load(lanes)))
             if self.problem.mask is not None:
                 with jit.when(key + width > bias.mask_from):
-                    addend = bias.addend(bias.mask(row, key).load(lanes, width))
+                    addend = bias.masking.addend(bias.mask(row, key).load(lanes, width))
                     scores.value = softmax.biased(self.problem, scores.value, addend)
             index = jit.constants(list(range(lanes))) + key.cast(s32)
             scores.value = jit.select((index >= low) & (index < high), scores.value, softmax.MASKED)

@@ -13,8 +13,9 @@ from tilework.cpu.attention.coded import Matrix
 from tilework.cpu.attention.rows import Places, Rows
 from tilework.cpu.attention.softmax import MASKED
 from tilework.cpu.attention.workspace import MOST_KEYS
+from tilework.cpu.tensors import BITS
 from tilework.jit import Int, Pointer, Value, Var, View, select, when
-from tilework.layout import boolean, f32, s32, s64
+from tilework.layout import DataType, bf16, boolean, f32, s16, s32, s64
 
 if TYPE_CHECKING:
     from tilework.cpu.attention.form import Form
@@ -31,10 +32,6 @@ class Bias(NamedTuple):
     edges_from: Int  # every row sees the keys before this one, as far as causality and the window go
     mask_from: Int  # and the mask leaves those before this one as they are
 
-    @property
-    def is_one_row(self) -> Value:
-        return self.masking.is_one_row
-
     def visible(self, row: Int, lanes: int) -> tuple[Value, Value]:
         """The range of keys for each of some rows."""
         lag = self.masking.lags.at(self.masking.skipped + row).load(lanes)
@@ -46,8 +43,34 @@ class Bias(NamedTuple):
         assert isinstance(found, View)
         return found
 
-    def addend(self, given: Value) -> Value:
-        return self.masking.addend(given)
+    def transposed(self, row: Int, count: Int, room: View) -> Iterator[tuple[Int, Value]]:
+        """Loops over the keys from `mask_from` on, giving the mask for a vector of rows."""
+        lanes, mask = self.masking.lanes, self.masking.problem.mask
+        assert mask is not None
+        together = s32.itemsize // mask.dtype.itemsize if mask.is_contiguous else 1
+        for first, width in jit.blocks(self.mask_from, count, lanes * together):
+            rows = [self.mask(row + i, first) for i in range(lanes)]
+            if together == 1:
+                for i, given in enumerate(jit.transpose([each.load(lanes, width) for each in rows])):
+                    yield first + i, given
+                continue
+            # Narrow elements are transposed as whole lanes, which takes a half or a quarter of the shuffles.
+            runs = [
+                each._replace(dtype=BITS[mask.dtype.itemsize]).load(lanes * together, width) for each in rows
+            ]
+            blocks.store_block(room, jit.transpose([run.bitcast(s32) for run in runs]), None, None)
+            for key in jit.loop(0, width, together):
+                for i in range(together):
+                    yield first + key + i, _element(room.at(key // together, 0).load(lanes), i, mask.dtype)
+
+
+def _element(words: Value, index: int, dtype: DataType) -> Value:
+    """One of the narrow elements in each lane."""
+    if dtype is boolean:
+        return words & jit.constant(0xFF, s32) << 8 * index != 0
+    if dtype is bf16:
+        return (words & -0x1_0000 if index else words << 16).bitcast(f32)
+    return (words >> 16 * index).cast(s16).bitcast(dtype)
 
 
 class _Summary(NamedTuple):

@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 
 from tilework import jit
-from tilework.cpu.attention import program as attention
+from tilework.cpu.attention import cut as cutting
 from tilework.cpu.attention.coded import Coded, Matrix, Nibbles, Parameter, map_views
 from tilework.cpu.attention.problem import UNBOUNDED, Dropped, Problem, Shape
+from tilework.cpu.attention.program import Attention
 from tilework.cpu.attention.ragged import RaggedAttention, Sequences, even_cycles
 from tilework.cpu.implementation import (
     Implementation,
@@ -237,11 +238,11 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         return Schedule([_ragged_step(spec, shape, p, view_of(tensors["offsets"]))])
 
     def scratch(threads: int) -> Mapping[str, int]:
-        sizes = attention.scratch(shape, p, attention.cut(shape, p, p.keys, threads))
+        sizes = cutting.scratch(shape, p, cutting.cut(shape, p, p.keys, threads))
         return {name: jit.known(size) for name, size in sizes.items()}
 
     def explain(threads: int) -> str:
-        cut = attention.cut(shape, p, p.keys, threads)
+        cut = cutting.cut(shape, p, p.keys, threads)
         return (
             f"{p.rows - cut.few_rows} rows in the wide form with {dot}, "
             f"{cut.few_rows} in the few with {few_dot}; "
@@ -250,8 +251,8 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
             f"on {cut.threads} of {threads} threads"
         )
 
-    kernel = program(attention.Attention(shape, class_of(p)), target)
-    cycles = jit.known(attention.cycles(shape, p, p.keys))
+    kernel = program(Attention(shape, class_of(p)), target)
+    cycles = jit.known(cutting.cycles(shape, p, p.keys))
     return Schedule([Step(kernel, p, cycles, scratch, explain, partial(complaint, p))])
 
 

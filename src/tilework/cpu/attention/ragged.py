@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import sharing
+from tilework.cpu.attention.cut import Cut, book, cut, cycles, scratch
 from tilework.cpu.attention.problem import Problem, Shape
-from tilework.cpu.attention.program import Attention, Cut, Job, book, cut, cycles, scratch, with_scalars
+from tilework.cpu.attention.program import Attention, Job, with_scalars
 from tilework.cpu.attention.task import TaskKernel
 from tilework.jit import ADDRESS, Int, Pointer, Value, Var, View, loop, when
 from tilework.layout import RUNTIME, s64

@@ -4,7 +4,7 @@ It computes the transposes: scores = K @ Q^T and totals = V^T @ weights. The sof
 work across lanes, K is read where it lies, and only Q and the result are ever transposed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 from tilework import jit
@@ -17,24 +17,14 @@ from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.attention.problem import as_float, times
 from tilework.cpu.contraction import Term
 from tilework.cpu.gemm.packing import pack_panel
-from tilework.cpu.tensors import BITS
 from tilework.jit import Dot, Int, Value, Var, View, loop
-from tilework.layout import DataType, bf16, boolean, f32, s16, s32
+from tilework.layout import DataType, bf16, boolean, f32, s32
 
 
 def _vectors(size: int, lanes: int, visit: Callable[[Int, Int | None], None]) -> None:
     """`blocks.spans` with one copy of a long body: if the last vector is short, all are masked."""
     for first in loop(0, size, lanes):
         visit(first, size - first if size % lanes else None)
-
-
-def _element(words: Value, index: int, dtype: DataType) -> Value:
-    """One of the narrow elements in each lane."""
-    if dtype is boolean:
-        return words & jit.constant(0xFF, s32) << 8 * index != 0
-    if dtype is bf16:
-        return (words & -0x1_0000 if index else words << 16).bitcast(f32)
-    return (words >> 16 * index).cast(s16).bitcast(dtype)
 
 
 class Wide(Form):
@@ -177,44 +167,22 @@ class Wide(Form):
     def _add_mask(self, scores: View, bias: Bias, count: Int) -> None:
         def add(key: Int, row: Int, given: Value) -> None:
             place = scores.at(key, row)
-            place.store(softmax.biased(self.problem, place.load(self.lanes), bias.addend(given)))
+            place.store(softmax.biased(self.problem, place.load(self.lanes), bias.masking.addend(given)))
 
-        with jit.when(bias.is_one_row):
+        with jit.when(bias.masking.is_one_row):
             for key in loop(bias.mask_from, count):
                 for column in self._columns:
                     add(key, column, jit.splat(bias.mask(0, key).load(), self.lanes))
         with jit.otherwise():
             for row in loop(0, self.padded_rows, self.lanes):
-                for position, given in self._transposed_mask(bias, row, count):
+                for position, given in bias.transposed(row, count, self.space.mask_block):
                     add(position, row, given)
-
-    def _transposed_mask(self, bias: Bias, row: Int, count: Int) -> Iterator[tuple[Int, Value]]:
-        """Loops over the keys, for a vector of rows. Narrow elements are transposed as whole lanes."""
-        lanes, mask, words = self.lanes, self.problem.mask, self.space.mask_block
-        assert mask is not None
-        together = s32.itemsize // mask.dtype.itemsize if mask.is_contiguous else 1
-        for first, width in jit.blocks(bias.mask_from, count, lanes * together):
-            rows = [bias.mask(row + i, first) for i in range(lanes)]
-            if together == 1:
-                for i, given in enumerate(jit.transpose([each.load(lanes, width) for each in rows])):
-                    yield first + i, given
-                continue
-            runs = [
-                each._replace(dtype=BITS[mask.dtype.itemsize]).load(lanes * together, width) for each in rows
-            ]
-            blocks.store_block(words, jit.transpose([run.bitcast(s32) for run in runs]), None, None)
-            for key in loop(0, width, together):
-                for i in range(together):
-                    yield first + key + i, _element(words.at(key // together, 0).load(lanes), i, mask.dtype)
 
     def _hide_unseen(self, scores: View, bias: Bias, count: Int) -> None:
         for column in loop(0, self.padded_rows, self.lanes):
             low, high = bias.visible(column, self.lanes)
             for key in loop(bias.edges_from, count):
-                place, is_seen = (
-                    scores.at(key, column),
-                    (key.cast(s32) >= low) & (key.cast(s32) < high),
-                )
+                place, is_seen = scores.at(key, column), (key.cast(s32) >= low) & (key.cast(s32) < high)
                 place.store(jit.select(is_seen, place.load(self.lanes), softmax.MASKED))
 
     def largest(self, scores: View, count: Int) -> dict[int, Value]:

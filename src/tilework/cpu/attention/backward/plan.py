@@ -67,7 +67,7 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     def cleared(*outputs: Tensor) -> list[Step]:
         return [step for output in outputs for step in map_steps(ZERO, output, [], target)]
 
-    if 0 in spec["query"].shape[:3]:
+    if 0 in spec["diff_dst"].shape:
         return Schedule(cleared(*(tensors[name] for name in spec.outputs)))
     if (diff_mask := tensors.get("diff_mask")) is None:
         return Schedule([_step(spec, tensors, None, target)])

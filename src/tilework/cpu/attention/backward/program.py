@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import sharing
-from tilework.cpu.attention import program as forward
+from tilework.cpu.attention import cut as forward
 from tilework.cpu.attention.backward.keys import KeysKernel, KeysTask
 from tilework.cpu.attention.backward.panel import Panel, PanelKernel, PanelTask
 from tilework.cpu.attention.backward.problem import Gradients, Record, Room, Totals
 from tilework.cpu.attention.problem import Problem, Shape
+from tilework.cpu.attention.program import longest
 from tilework.jit import ADDRESS, Int, Pointer, Value, ceil_div, loop, select, when
 from tilework.layout import RUNTIME
 from tilework.runtime.steps import Frame
@@ -153,7 +154,7 @@ class AttentionBackward:
 
     def _prepare(self, gradients: Gradients, frame: Frame) -> _Job:
         p = gradients.forward
-        forward.longest(p, frame)
+        longest(p, frame)
         division, vectors = (
             cut(self.shape, gradients, frame.threads),
             ceil_div(p.rows, self.shape.target.lanes),
