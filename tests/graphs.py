@@ -34,21 +34,27 @@ class Model:
                 return Graph(inputs, **result)
             return Graph(inputs, result if isinstance(result, list | tuple) else [result])
 
-        self.shapes, self.function = shapes, Function("model", make, shapes)
+        self.shapes, self.function = shapes, Function("model", make)
 
-    def check(self, *arrays, tolerance=2e-6):
-        """Runs it, and asserts that the relative error of each output is within the tolerance."""
-        values = {
+    def _sizes(self, arrays):
+        return {
             name: size
             for shape, array in zip(self.shapes, arrays, strict=True)
             for name, size in zip(shape, array.shape, strict=True)
             if isinstance(name, str)
         }
+
+    def __call__(self, *arrays, timings=None):
+        return self.function(arrays, self._sizes(arrays), timings)
+
+    def check(self, *arrays, tolerance=2e-6):
+        """Runs it, and asserts that the relative error of each output is within the tolerance."""
+        values = self._sizes(arrays)
         self.translation = translation = self.function.translation(values)
         with sizes.assuming({symbol: values[name] for name, symbol in translation.symbols.items()}):
             source = translation.source
             expected = reference.evaluate(source.results, dict(zip(source.inputs, arrays, strict=True)))
-        outputs = self.function(arrays)
+        outputs = self(*arrays)
         updated = [arrays[source.inputs.index(target)] for target, _ in source.updates]
         for found, wanted, node in zip([*outputs, *updated], expected, source.results, strict=True):
             assert (found.shape, found.dtype) == (wanted.shape, node.dtype.numpy)

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
 from tilework.graph import Graph, LogicalTensor, Op, constant_cache
-from tilework.graph.api import shared
+from tilework.graph.api.constants import shared
 from tilework.specs.draws import Dropout
 
 T = {name: LogicalTensor(name, "f32") for name in "abcdefy"}
@@ -70,7 +70,7 @@ def test_one_compilation_serves_named_sizes_from_several_threads():
     run(3)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run, [2, 7, 40, 9, 2]))
-    assert len(compiled._ports.compiled.translations) == 1
+    assert len(compiled._compiled.translations) == 1
     run(0)
     assert compiled.query_logical_tensor("y", {"rows": 9}).desc == tw.MemoryDesc((9, 24), "f32")
     with pytest.raises(tw.InvalidArguments, match=r"'x'.*rows = 4; got f32 \(3, 16\)"):
@@ -120,7 +120,7 @@ def test_constants_are_copied_shared_and_bounded(monkeypatch):
     check(*first.execute(given), **given, w=w)
     check(*second.execute(given), **given, w=mine)
 
-    node = weakref.ref(shared.constant(w.copy()))
+    node = weakref.ref(shared(w.copy()))
     del first, second, third
     gc.collect()
     assert node().forms

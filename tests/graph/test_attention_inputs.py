@@ -108,6 +108,15 @@ def test_a_mask_that_is_cut_from_a_stored_triangle_is_causal(flaw):
     assert attention_of(model)[0].causal == (not flaw and "bottom_right")
 
 
+def test_the_lower_triangle_of_ones_is_causal():
+    def function(q, k, v):
+        return g.attention(q, k, v, g.triangle(g.full((q.shape[2], k.shape[2]), 1, boolean), 0, False))
+
+    model = Model(function, *QKV)
+    model.check(*qkv(20, 31))
+    assert (attention_of(model)[0].causal, len(model.operations)) == ("top_left", 1)
+
+
 def test_a_finite_fill_is_not_a_mask():
     def function(q, k, v):
         return g.attention(q, k, v, where(le(positions(k.shape[2], 3), positions(q.shape[2], 2)), 0.0, -2.0))
@@ -204,7 +213,7 @@ def test_a_gather_by_positions_is_a_view_while_it_is_in_range():
         model.check(random(length, 8), random(12, 8))
         assert not any(isinstance(node.op, Gather) for node in model.operations)
     with pytest.raises(InvalidArguments, match="13"):
-        model.function([random(7, 8), random(12, 8)])
+        model(random(7, 8), random(12, 8))
 
 
 def test_a_gather_along_a_diagonal_is_right():

@@ -58,7 +58,7 @@ def test_a_scatter_into_an_input_is_in_place():
 def test_an_index_out_of_range_is_named():
     model = Model(lambda x, i: g.take(x, i), ("rows", 4), (3,), dtypes=["f32", "s64"])
     with pytest.raises(tw.InvalidArguments, match=r"7\b.*\b5\b"):
-        model.function([random(5, 4), np.array([0, 7, 1])])
+        model(random(5, 4), np.array([0, 7, 1]))
 
 
 def test_lines_and_ranges():

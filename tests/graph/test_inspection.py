@@ -29,7 +29,7 @@ def model():
 
 
 def test_a_profile_has_each_step(model, tmp_path):
-    profile = Profile.of(lambda timings: model.function([random(3, 8)], timings=timings))
+    profile = Profile.of(lambda timings: model(random(3, 8), timings=timings))
     header, product, host, softmax, total = str(profile).splitlines()
     assert header.split() == ["step", "us", "share", "operation", "result", "kernel"]
     assert "matmul+epilogue" in product and "rowsx16:f32" in softmax and "100.0%" in total

@@ -171,13 +171,13 @@ def test_a_comparison_sees_the_rounding_of_a_cast():
         is_one = g.apply(lambda x: expr.apply("eq", x, 1), g.cast(x, bf16), dtype=boolean)
         return is_one, g.apply(lambda x: expr.apply("isinf", x), g.cast(x, f16), dtype=boolean)
 
-    found = Model(function, (3,)).function([np.float32([1.001, 1e6, 1])])
+    found = Model(function, (3,))(np.float32([1.001, 1e6, 1]))
     np.testing.assert_array_equal(found, [[True, False, True], [False, True, False]])
 
 
 def test_a_cast_that_is_read_as_a_wider_type_rounds():
     x = random(4, 16)
-    (found,) = Model(lambda x: g.apply(lambda a, b: a - b, x, g.cast(x, bf16)), x.shape).function([x])
+    (found,) = Model(lambda x: g.apply(lambda a, b: a - b, x, g.cast(x, bf16)), x.shape)(x)
     np.testing.assert_array_equal(found, x - x.astype(bf16.numpy).astype(np.float32))
 
 
@@ -188,7 +188,7 @@ def test_attention_keeps_a_rounding_of_its_scores(heads):
         return g.matmul(g.softmax(scores, -1), k)
 
     q, k = np.ones((heads, 1, 1), np.float32), np.float32([[[256], [256.5]]] * heads)  # equal in bf16
-    (found,) = Model(function, q.shape, k.shape).function([q, k])
+    (found,) = Model(function, q.shape, k.shape)(q, k)
     assert (found == 256.25).all()
 
 

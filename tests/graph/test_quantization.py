@@ -19,7 +19,7 @@ def scales(*shape, seed=0):
 def test_quantising_rounds_to_even_before_the_zero_point_and_saturates():
     half, one = build.scalar(0.5, f32), build.scalar(1, s8)
     model = Model(lambda x: [build.quantize(x, half, one, dtype) for dtype in (s8, s4)], ["n"])
-    wide, narrow = model.function([np.float32([0.25, 0.75, -0.25, 5, -1000])])
+    wide, narrow = model(np.float32([0.25, 0.75, -0.25, 5, -1000]))
     assert (wide.tolist(), narrow.tolist()) == ([1, 3, 1, 11, -128], [1, 3, 1, 7, -8])
 
 
@@ -77,9 +77,9 @@ def test_a_dynamic_range_includes_zero():
         ([-510, -2], [[0, 254], 2, 255]),
         ([0, 0], [[0, 0], 1, 0]),
     ):
-        assert [result.tolist() for result in model.function([np.float32(x)])] == wanted
+        assert [result.tolist() for result in model(np.float32(x))] == wanted
 
 
 def test_the_log_of_a_softmax_keeps_a_probability_near_one():
-    (found,) = Model(lambda x: build.softmax(x, 0, log=True), ["n"]).function([np.float32([0, -20, -np.inf])])
+    (found,) = Model(lambda x: build.softmax(x, 0, log=True), ["n"])(np.float32([0, -20, -np.inf]))
     np.testing.assert_allclose(found, [-np.exp(-20), -20, -np.inf], 1e-6)

@@ -9,9 +9,11 @@ import pytest
 from random_graphs import LONGEST, Generator, integers
 
 from tilework.graph import passes, reference
-from tilework.graph.function import Function
+from tilework.graph.calling import layout
+from tilework.graph.compiled import Compiled
 from tilework.graph.nodes import ancestry
 from tilework.layout import sizes
+from tilework.runtime.memory import Memory
 
 SEEDS = range(*map(int, os.environ.get("TILEWORK_TEST_SEEDS", "0:12").split(":")))
 _FENCE = 128
@@ -64,7 +66,7 @@ def compare(found, expected):
 def calls(seed):
     """One function at several sizes: the graphs that it made, arrays for them, and their meaning."""
     rng = np.random.default_rng(seed)
-    function = Function("random", lambda names: Generator(seed, [*names.values()]).graph())
+    function = Compiled("random", lambda names: Generator(seed, [*names.values()]).graph())
     for _ in range(3):
         values = {name: int(rng.choice([1, 1, 2, 3, 3, 4, 6, 17, LONGEST])) for name in "ab"}
         translation = function.translation(values)
@@ -90,7 +92,9 @@ def test_the_steps_give_the_meaning(seed, is_fused):
     with mock.patch.dict(passes.PASSES, passes.PASSES if is_fused else {}, clear=not is_fused):
         for function, values, originals, expected in calls(seed):
             arrays, graph = [laid_out(array, rng) for array in originals], function.translation(values).graph
-            outputs = function(arrays, values, arenas)
+            plan = function.plan(values, [layout(Memory.from_array(array).desc) for array in arrays])
+            outputs, addresses = plan.new_outputs()
+            plan.run([*(array.ctypes.data for array in arrays), *addresses], arenas)
             updated = [graph.inputs.index(target) for target, _ in graph.updates]
             compare([*outputs, *(arrays[index] for index in updated)], expected)
             for index in {*range(len(arrays))} - {*updated}:

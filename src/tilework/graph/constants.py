@@ -16,9 +16,9 @@ from tilework.graph.layouts import dense, order_of
 from tilework.graph.lowering import Lowering
 from tilework.graph.nodes import Graph, Node, Op, Values, ancestry
 from tilework.graph.ops.assembly import Concat
-from tilework.graph.ops.formula import Unpack
+from tilework.graph.ops.formula import BitFields
 from tilework.graph.ops.leaves import Constant, Stored
-from tilework.graph.ops.views import Rearrangement, Slice, View
+from tilework.graph.ops.views import Rearrangement, Slice, View, unexpanded
 from tilework.ops.reorder import reorder
 from tilework.primitives import dispatch
 from tilework.runtime import slabs
@@ -54,6 +54,15 @@ def value(node: Node) -> Values:
     result = Memory(desc, _own_memory(desc.nbytes).data)
     _run(Lowering(Graph([], [node]), [], [desc], _prepared, _is_at_hand), [result.address])
     return result.numpy()
+
+
+def number_in(node: Node) -> float | None:
+    """The value of a constant that has one element, or that repeats one."""
+    node = unexpanded(node)
+    if not (node.is_constant and node.size == 1):
+        return None
+    array = value(node)
+    return float(array.item()) if node.dtype.is_float else int(array.item())
 
 
 def memory(node: Node, preparation: Spec | None = None) -> Memory:
@@ -117,8 +126,8 @@ def _originals(node: Node, restore: Callable[[], Values]) -> Iterator[tuple[Cons
         yield node.op, lambda: np.array(restore(), order="C")
     elif isinstance(node.op, Rearrangement):
         yield from _originals(node.inputs[0], viewed(node.op.inverse(node.inputs[0])))
-    elif isinstance(node.op, Unpack):
-        yield from _originals(node.inputs[0], lambda: Unpack.undo(restore()))
+    elif isinstance(node.op, BitFields):
+        yield from _originals(node.inputs[0], lambda: BitFields.undo(restore()))
     elif isinstance(node.op, Concat):
         for x, start in zip(node.inputs, node.op.starts(node), strict=True):
             yield from _originals(x, viewed(Slice(node.op.axis, start, x.shape[node.op.axis])))

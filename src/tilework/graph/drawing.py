@@ -53,5 +53,5 @@ def draw(translation: Translation, after: str | None = None) -> str:
             f"draw: unknown pass {after!r}: choose from source, {', '.join(passes.PASSES)}"
         )
     with sizes.assuming(translation.examples):
-        graph = next(graph for name, graph in passes.stages(translation.source) if name == after)
+        graph = passes.optimise(translation.source, last=after)
     return dot(graph)

@@ -44,6 +44,7 @@ class Op:
 
     is_pure: ClassVar[bool] = True  # a function of its inputs alone
     writes_any_layout: ClassVar[bool] = False  # whether it writes a transposed result as fast as a copy would
+    keeps_layout: ClassVar[bool] = False  # whether a result of its first input's rank lies as that does
 
     def __call__(self, *inputs: Node) -> Node:
         if (simpler := self.simplify(*inputs)) is not None:
@@ -71,6 +72,8 @@ class Op:
 
     def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
         """The layout that suits the result, given those of the inputs."""
+        if self.keeps_layout and node.ndim == node.inputs[0].ndim:
+            return orders[node.inputs[0]]
         return tuple(range(node.ndim))
 
     def assembles(self, node: Node, orders: Mapping[Node, Order]) -> bool:
@@ -194,3 +197,8 @@ def broadcast_shape(op: Op, shapes: Sequence[Shape]) -> Shape:
 def describe(shape: Shape) -> str:
     """A shape for an error message, with the values that the caller gave for its symbols."""
     return str(tuple(map(sizes.example, shape)))
+
+
+def long_axes(shape: Shape) -> list[int]:
+    """Those that are not known to have the length 1."""
+    return [axis for axis, size in enumerate(shape) if not sizes.same(size, 1)]

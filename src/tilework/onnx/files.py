@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import onnx
+from google.protobuf.message import DecodeError
+
+from tilework.errors import InvalidArguments
 
 _LARGE = 1 << 16  # bytes
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto and TensorProto
@@ -56,7 +59,7 @@ def _merge(message: Any, file: BinaryIO, start: int, end: int, skipped: int) -> 
             message.MergeFromString(file.read(field.end - field.start))
 
 
-def read_model(path: Path) -> Any:
+def _read_model(path: Path) -> Any:
     model = onnx.ModelProto()
     try:
         with path.open("rb") as file:
@@ -75,3 +78,17 @@ def read_model(path: Path) -> Any:
     except (ValueError, KeyError):  # the real parser can say what is wrong
         return onnx.ModelProto.FromString(path.read_bytes())
     return model
+
+
+def parsed(given: Any) -> Any:
+    """The `ModelProto` at a path, or in bytes."""
+    if isinstance(given, bytes | Path):
+        try:
+            given = _read_model(given) if isinstance(given, Path) else onnx.ModelProto.FromString(given)
+        except DecodeError as error:
+            raise InvalidArguments(f"this is not an ONNX model: {error}") from None
+    if not isinstance(given, onnx.ModelProto):
+        raise InvalidArguments(f"expected a path, bytes or a ModelProto, got a {type(given).__name__}")
+    if not given.graph.output:
+        raise InvalidArguments("this is not an ONNX model, or its graph has no outputs")
+    return given

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import graphlib
 import heapq
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,12 +27,32 @@ _PLAIN_CONSTANTS = {"value_int": np.int64, "value_float": np.float32}
 _DEEPEST_CALL = 64
 
 
-def opsets_of(proto: Any) -> dict[str, int]:
+def _opsets_of(proto: Any) -> dict[str, int]:
     return {schemas.domain(entry.domain): entry.version for entry in proto.opset_import}
 
 
+def load(model: Any, origin: Path | None) -> Block:
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    loader = _Loader(_opsets_of(model), origin, functions)
+    if (opset := loader.opsets.get("", 1)) > onnx.defs.onnx_opset_version():
+        raise Unimplemented(f"opset {opset} is newer than the installed onnx package knows")
+    for value in (*model.graph.input, *model.graph.output):
+        try:
+            if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
+                raise Unimplemented(f"inputs or outputs of {kind.replace('_', ' ')}")
+            if value.type.tensor_type.elem_type or value in model.graph.input:
+                tensors.element_type(value.type.tensor_type.elem_type)
+        except Unimplemented as error:
+            loader.unsupported[str(error)] += 1
+        except InvalidArguments as error:
+            raise InvalidArguments(f"{value.name!r} has no type: {error}") from None
+    block = loader.block(model.graph, {})
+    loader.refuse_unsupported()
+    return block
+
+
 @dataclass(frozen=True)
-class Loader:
+class _Loader:
     opsets: Mapping[str, int]
     origin: Path | None = None
     functions: Mapping[tuple[str, str, str], Any] = field(default_factory=dict)  # the model's own
@@ -138,7 +159,7 @@ class Loader:
             raise InvalidArguments(f"the function {call.operator} calls itself")
         inner = replace(
             self,
-            opsets={**self.opsets, **opsets_of(function)},
+            opsets={**self.opsets, **_opsets_of(function)},
             arguments={**{default.name: default for default in function.attribute_proto}, **attributes},
             depth=self.depth + 1,
         )
@@ -161,7 +182,7 @@ class Loader:
         def inlined(types: tuple[bytes, ...]) -> Sequence[Instruction] | None:
             if (function := schemas.body(call.schema, opset, resolved, types)) is None:
                 return None
-            loader = Loader(opsets, origin)
+            loader = _Loader(opsets, origin)
             given = schemas.default_protos(call.schema) | {a.name: a for a in resolved.attribute}
             instructions = loader._inlined(function, call, given)
             loader.refuse_unsupported()
@@ -196,22 +217,15 @@ def _names_read(node: Any) -> Iterator[str]:
 def _sorted(nodes: Sequence[Any]) -> Iterator[Any]:
     """Each after those that it reads, and otherwise as in the file."""
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    waits = [{makers[name] for name in _names_read(node) if name in makers} for node in nodes]
-    readers = defaultdict(list)
-    for index, sources in enumerate(waits):
-        for source in sources:
-            readers[source].append(index)
-    ready = [index for index, sources in enumerate(waits) if not sources]
-    while ready:
+    sources = ({makers[name] for name in _names_read(node) if name in makers} for node in nodes)
+    sorter, ready = graphlib.TopologicalSorter(dict(enumerate(sources))), list[int]()
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        node = nodes[error.args[1][0]]
+        raise InvalidArguments(f"the graph has a cycle through {node.op_type} {node.output[0]!r}") from None
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
         yield nodes[index := heapq.heappop(ready)]
-        for reader in readers[index]:
-            waits[reader].remove(index)
-            if not waits[reader]:
-                heapq.heappush(ready, reader)
-    if stuck := [index for index, sources in enumerate(waits) if sources]:
-        index = stuck[0]
-        for _ in stuck:  # walking back for this long must end on the cycle itself
-            index = min(waits[index])
-        raise InvalidArguments(
-            f"the graph has a cycle through {nodes[index].op_type} {nodes[index].output[0]!r}"
-        )
+        sorter.done(index)

@@ -7,18 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
 from tilework.graph import drawing
 from tilework.graph.compiled import Translation
 from tilework.graph.nodes import Values
 from tilework.graph.profile import Profile
 from tilework.onnx import tensors
-from tilework.onnx.files import read_model
-from tilework.onnx.loading import Loader, opsets_of
-from tilework.onnx.program import Block, Declared
+from tilework.onnx.files import parsed
+from tilework.onnx.loading import load
+from tilework.onnx.program import Declared
 from tilework.onnx.requests import Input, Request, fail
 from tilework.onnx.stages import RUN, Template
 from tilework.runtime.interop import Array
@@ -61,8 +58,8 @@ class InferenceSession:
     ) -> None:
         origin = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         try:
-            model = _parsed(origin or path_or_bytes)
-            self._block = _load(model, origin)
+            model = parsed(origin or path_or_bytes)
+            self._block = load(model, origin)
         except (InvalidArguments, Unimplemented, MemoryError) as error:
             kind = OutOfMemory if isinstance(error, MemoryError) else type(error)
             raise kind(f"InferenceSession: {f'{origin}: ' if origin else ''}{error}") from None
@@ -138,39 +135,6 @@ class InferenceSession:
             fail(f"the feed lacks {', '.join(map(repr, missing))}")
         inputs = {name: self._inputs[name] for name in feed}
         return Request.of(self._block, inputs, [self._outputs[name] for name in names])
-
-
-def _parsed(given: Any) -> Any:
-    if isinstance(given, bytes | Path):
-        try:
-            given = read_model(given) if isinstance(given, Path) else onnx.ModelProto.FromString(given)
-        except DecodeError as error:
-            raise InvalidArguments(f"this is not an ONNX model: {error}") from None
-    if not isinstance(given, onnx.ModelProto):
-        raise InvalidArguments(f"expected a path, bytes or a ModelProto, got a {type(given).__name__}")
-    if not given.graph.output:
-        raise InvalidArguments("this is not an ONNX model, or its graph has no outputs")
-    return given
-
-
-def _load(model: Any, origin: Path | None) -> Block:
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    loader = Loader(opsets_of(model), origin, functions)
-    if (opset := loader.opsets.get("", 1)) > onnx.defs.onnx_opset_version():
-        raise Unimplemented(f"opset {opset} is newer than the installed onnx package knows")
-    for value in (*model.graph.input, *model.graph.output):
-        try:
-            if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
-                raise Unimplemented(f"inputs or outputs of {kind.replace('_', ' ')}")
-            if value.type.tensor_type.elem_type or value in model.graph.input:
-                tensors.element_type(value.type.tensor_type.elem_type)
-        except Unimplemented as error:
-            loader.unsupported[str(error)] += 1
-        except InvalidArguments as error:
-            raise InvalidArguments(f"{value.name!r} has no type: {error}") from None
-    block = loader.block(model.graph, {})
-    loader.refuse_unsupported()
-    return block
 
 
 def _template(name: str, declared: Declared) -> Template | None:

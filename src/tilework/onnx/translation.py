@@ -69,7 +69,7 @@ def _apply(instruction: Instruction, site: Site, inputs: Sequence[Any]) -> Seque
     if instruction.schema:
         schemas.check_types(instruction.schema, inputs)
     operator = OPERATORS.get(instruction.operator)
-    if operator and operator.takes(instruction):
+    if operator and not operator.strangers(instruction):
         results = operator.function(site, *inputs, **instruction.attributes)
         if results is not NotImplemented:
             return results if isinstance(results, list) else [results]

@@ -27,7 +27,7 @@ _LARGEST = 1 << 46
 _UNCOUNTED = 64 << 10  # all the blocks below this size add up to 4 MB, and counting costs an atomic
 _SLOTS = 8
 _CLASSES = 4 * _LARGEST.bit_length() + 8
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _LARGE = 1 << 20  # from here on, a block in every class would add up: six times the largest
 
 
@@ -91,15 +91,15 @@ def _trace(symbol: str, pool: _Pool) -> None:
         for index in loop(-neighbours, 0):  # the new block will serve these sizes too
             _replace(pool, slots.word(index), jit.NULL)
 
-        huge = (nbytes >= _HUGE_PAGE) & (pool.huge_pages != 0)
-        alignment = jit.select(huge, _HUGE_PAGE, jit.CACHE_LINE)  # by hand: no aligned `malloc` is everywhere
+        huge = (nbytes >= HUGE_PAGE) & (pool.huge_pages != 0)
+        alignment = jit.select(huge, HUGE_PAGE, jit.CACHE_LINE)  # by hand: no aligned `malloc` is everywhere
         origin = jit.call_for_pointer(pool.malloc, HEADER + size + alignment)
         with when(origin.is_null):
             jit.return_(jit.NULL)
         block = origin + (-origin.address & alignment - 1)
         _origin(block).store(origin)
         with when(huge):  # whole pages only, so that a tail does not grow to a huge page
-            jit.call(pool.madvise, block, nbytes & -_HUGE_PAGE, pool.huge_pages)
+            jit.call(pool.madvise, block, nbytes & -HUGE_PAGE, pool.huge_pages)
         _size(block).store(size)
         return block
 

@@ -28,15 +28,16 @@ from tilework.runtime import (
     allocator,
     calls,
     gate_code,
+    gate_recipes,
     gate_records,
     interop,
     log,
-    steps,
     system,
     threads,
 )
 from tilework.runtime.calls import Call, Interceptor, NewArray
 from tilework.runtime.engine import engine_of
+from tilework.runtime.gate_recipes import Recipe
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Buffer, Memory
 from tilework.runtime.scalars import Number, is_number
@@ -46,80 +47,9 @@ P = ParamSpec("P")
 
 _MAX_RECIPES = 2048  # for each gate; fewer if they are long
 _USUAL_STEPS = 8
-_BRIEF_CYCLES = 10_000  # 2-3 us, against 0.1 us to release the GIL and a time slice to win it back
 _CONSTANTS = (NoneType, bool, int, float, str, type, np.dtype, DataType, Expr)
 _FASTCALL_WITH_KEYWORDS = 0x82
 _NAMES = ("torch", "requires_grad", "is_neg", "untyped_storage", "storage_offset", "nbytes")
-
-
-class _Recipe(np.ndarray[Any, Any]):
-    """The words of a `gate_records.Recipe`, and the objects whose addresses are among them."""
-
-    steps: Sequence[steps.Step]
-    operation: str
-    referents: object
-
-    def supply(self, status: int, step: int, request: int) -> None:
-        steps.supply(self.steps[step], self.operation, status, request)
-
-
-def _is_tensor_like(new: NewArray) -> bool:
-    return type(new.like) in _native.tensor_types
-
-
-def _write_recipe(call: Call, slots: Mapping[str, int], signature: Sequence[int]) -> _Recipe:
-    is_brief = sum(step.cycles for step in call.steps) < _BRIEF_CYCLES
-    fields = {
-        "is_brief": int(is_brief),
-        "holds_team": int(call.holds_team and not is_brief),
-        "streams": int(call.streams),
-        "arena_size": call.arena,
-    }
-    hazards = [
-        gate_records.Hazard.words(
-            output=slots[output], other=slots[other], low=low, high=high, may_coincide=same
-        )
-        for output, other, low, high, same in calls.hazards(call)
-    ]
-    parts = {
-        "signature": signature,
-        "table": steps.encode(call.steps, {**slots, calls.ARENA: gate_records.ARENA_SLOT}),
-        "hazards": [word for hazard in hazards for word in hazard],
-        "written": [slots[name] for name in call.outputs if name in call.operands],
-    }
-    fields["written_count"] = len(parts["written"])
-    if scratchpad := call.operands.get(calls.SCRATCHPAD):
-        low, high = scratchpad.desc.span
-        fields.update(
-            scratchpad_slot=slots[calls.SCRATCHPAD], scratchpad_offset=low, scratchpad_size=high - low
-        )
-    if call.result is not None:
-        fields.update(result=gate_records.ARGUMENT, result_slot=slots[call.result])
-    tail: list[int] = []
-
-    def place(words: Sequence[int]) -> int:
-        tail.extend(words)
-        return gate_records.Recipe.nbytes // 8 + len(tail) - len(words)
-
-    outputs: list[int] = []
-    for new in call.new_arrays.values():
-        desc, as_tensor, (code, bits) = new.desc, _is_tensor_like(new), new.desc.dtype.dlpack
-        outputs += gate_records.New.words(
-            size=desc.nbytes,
-            ndim=desc.ndim,
-            shape=place(desc.shape),
-            strides=place(desc.strides if as_tensor else desc.byte_strides),
-            numpy_dtype=0 if as_tensor else id(desc.dtype.numpy),
-            dlpack_dtype=code | bits << 8 | 1 << 16,
-        )
-    if call.new is not None or call.several is not None:
-        kind = gate_records.NEW if call.several is None else gate_records.NEW_TUPLE
-        fields.update(result=kind, new=place(outputs), new_count=len(call.new_arrays))
-    fields |= {name: place(words) for name, words in parts.items()}
-    head = gate_records.Recipe.words(**fields, signature_length=len(signature), hazard_count=len(hazards))
-    recipe = np.array(head + tail, np.int64).view(_Recipe)
-    recipe.steps, recipe.operation = call.steps, call.operation
-    return recipe
 
 
 class _Gate(ModuleType):
@@ -133,7 +63,7 @@ class _Gate(ModuleType):
         super().__init__(plan.__module__)
         self._plan, self._kept_names = plan, tuple(kept)
         self._kept: tuple[Array, ...] = tuple(kept.values())
-        self._recipes: dict[int, _Recipe] = {}
+        self._recipes: dict[int, Recipe] = {}
         self._takes_numbers = takes_numbers
         self._gpu_recipes: dict[object, Any] = {}
         _gates.add(self)
@@ -207,12 +137,12 @@ def _referent(item: object) -> object:
     return None if _is_array(item) else (type(item), item.desc) if isinstance(item, Buffer) else item
 
 
-def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tuple[Array, _Recipe]:
+def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tuple[Array, Recipe]:
     buffers: list[Memory | None] = [None] * (max(slots.values(), default=-1) + 1)
     for name, operand in call.operands.items():
         buffers[slots[name]] = operand.memory
     slots |= {name: gate_records.NEW_SLOT + index for index, name in enumerate(call.new_arrays)}
-    recipe = _write_recipe(call, slots, signature)
+    recipe = gate_recipes.write(call, slots, signature, _native.tensor_types)
 
     started = time.perf_counter()
     result = _native.launch(*buffers, recipe)
@@ -228,7 +158,7 @@ def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tupl
 
 
 def _in_library(made: Array, new: NewArray) -> Array:
-    return made if _is_tensor_like(new) else new.convert(made)
+    return made if type(new.like) in _native.tensor_types else new.convert(made)
 
 
 class _Definition(ctypes.Structure):
@@ -315,7 +245,7 @@ class _Native:
                 float_type=float,
                 tuple_type=tuple,
                 buffer_type=Buffer,
-                supply=_Recipe.supply,
+                supply=Recipe.supply,
             ),
             **_immortal(modules=sys.modules, **{f"{name}_name": name for name in _NAMES}),
         }

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from tilework.errors import OutOfMemory
 from tilework.runtime import allocator, system
+from tilework.runtime.allocator import HUGE_PAGE
 
-_HUGE_PAGE = 2 << 20
-_SLAB = 16 * _HUGE_PAGE  # addresses only: pages are taken as they are written
+_SLAB = 16 * HUGE_PAGE  # addresses only: pages are taken as they are written
 _LEAST = 16 * mmap.PAGESIZE  # below this, rounding up to pages would waste too much
 
 
@@ -47,9 +47,9 @@ class _Slab(threading.local):
 
     def take(self, nbytes: int) -> _Piece:
         if self.next + nbytes > self.end:
-            self.memory = _map(_SLAB + _HUGE_PAGE)
+            self.memory = _map(_SLAB + HUGE_PAGE)
             self.address = np.frombuffer(self.memory, np.uint8).ctypes.data
-            self.next = -self.address % _HUGE_PAGE
+            self.next = -self.address % HUGE_PAGE
             self.end = self.next + _SLAB
         self.next += nbytes
         return _Piece(self.memory, self.address, self.next - nbytes, nbytes)

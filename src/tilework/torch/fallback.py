@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from tilework.graph import build
 from tilework.graph.nodes import Node, Type, Values
 from tilework.graph.ops.host import Host
-from tilework.graph.ops.leaves import Pick
 from tilework.layout import boolean, sizes
 from tilework.torch import symbols
 from tilework.torch.tensors import Tensor, as_tensor
@@ -47,5 +47,5 @@ def in_pytorch(
 
     results = [type for type in types if type]
     node = Host(str(operator), reason, run, results or [Type((0,), boolean)])(*inputs, *after)
-    picks = (Pick(index)(node) for index in range(len(results)))
+    picks = iter(build.results(node))
     return [type and next(picks) for type in types] if results else [node]

@@ -15,7 +15,7 @@ from tilework.cli.contenders.runtimes import reference
 from tilework.cli.tensor import Array
 from tilework.cli.words import BadInput
 from tilework.errors import InvalidArguments, Unimplemented
-from tilework.graph import work
+from tilework.graph import flops
 from tilework.graph.nodes import Node, ancestry
 from tilework.graph.ops.quantized import Quantized
 from tilework.graph.passes import integers
@@ -63,9 +63,9 @@ class OnnxFile(WholeModel):
         translation, values = session.translation(feed)
         nodes, by_type = translation.source.nodes, Counter[str]()
         with sizes.assuming({symbol: values[name] for name, symbol in translation.symbols.items()}):
-            products = [node for node in nodes if not node.is_constant and work.operations(node)]
+            products = [node for node in nodes if not node.is_constant and flops.operations(node)]
             for node in products:
-                by_type[_arithmetic(node)] += sizes.example(work.operations(node))
+                by_type[_arithmetic(node)] += sizes.example(flops.operations(node))
         stored = {
             x for node in products for x in ancestry(node.inputs[1:2], stop=lambda x: not x.is_constant)
         }

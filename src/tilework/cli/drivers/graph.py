@@ -21,7 +21,7 @@ from tilework.cli.values import CONDITIONS, OneOf, Uniform, Values, epsilon
 from tilework.cli.verify import Mismatch
 from tilework.cpu.nibbles import BYTES
 from tilework.errors import InvalidArguments, Unimplemented
-from tilework.graph import LogicalTensor, Op, build, reference, work
+from tilework.graph import LogicalTensor, Op, build, flops, reference
 from tilework.graph.api.tensors import Id
 from tilework.graph.layouts import order_of
 from tilework.graph.nodes import Node, ancestry
@@ -98,7 +98,7 @@ class WholeGraph(Problem):
 
     @property
     def operations(self) -> int:
-        return sum(map(work.operations, ancestry(self._nodes().values())))
+        return sum(map(flops.operations, ancestry(self._nodes().values())))
 
     def primitive_desc(self) -> Any:
         raise Unimplemented("a graph is no primitive")

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from tilework.cpu.nibbles import BYTES
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph import build, nodes
-from tilework.graph.api import shared
-from tilework.graph.api.compiled import Allocator, CompiledPartition, as_sizes
+from tilework.graph.api.compiled import Allocator, CompiledPartition
+from tilework.graph.api.constants import shared
 from tilework.graph.api.operation import Op
+from tilework.graph.api.ports import as_sizes
 from tilework.graph.api.tensors import Id, LogicalTensor
 from tilework.graph.constants import value
 from tilework.graph.nodes import Node, Type, describe
@@ -150,5 +151,5 @@ def _constant(tensor: LogicalTensor, array: Array) -> Node:
     if dtype is not tensor.dtype or not _fits(tensor, shape, {}):
         tensor.fail(f"it must be {tensor.dtype} {tensor.shape}, got {Type(shape, dtype)}")
     if given.desc.is_plain and dtype not in BYTES:
-        return shared.constant(slabs.copy_of(given.numpy()))
-    return shared.constant(reorder(given, Memory(MemoryDesc(shape, BYTES.get(dtype, dtype)))).numpy())
+        return shared(slabs.copy_of(given.numpy()))
+    return shared(reorder(given, Memory(MemoryDesc(shape, BYTES.get(dtype, dtype)))).numpy())

@@ -17,7 +17,7 @@ from tilework.graph.build.arithmetic import apply
 from tilework.graph.build.leaves import constant, results
 from tilework.graph.build.shapes import axis_of, expand, narrow, reshape, squeeze, unsqueeze, with_rank
 from tilework.graph.nodes import Node, describe
-from tilework.graph.ops.formula import Unpack
+from tilework.graph.ops.formula import BitFields
 from tilework.graph.ops.images import Conv
 from tilework.graph.ops.products import MatMul
 from tilework.graph.ops.quantized import Quantized, QuantizeDynamically
@@ -75,7 +75,7 @@ def unpack(packed: Node, bits: int) -> Node:
     if bits == 8:
         return packed
     shifts = with_rank(constant(np.arange(0, 8, bits, dtype=np.uint8)), packed.ndim + 1)
-    codes = Unpack.of(bits)(unsqueeze(packed, -1), shifts)
+    codes = BitFields.of(bits)(unsqueeze(packed, -1), shifts)
     return reshape(codes, (*packed.shape[:-1], packed.shape[-1] * 8 // bits))
 
 

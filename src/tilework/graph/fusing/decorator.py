@@ -43,9 +43,8 @@ class _Programs:
             if (leaves := program.leaves(function, args, keywords)) is not MISS:
                 return program, leaves
         program = Program(self.name, Environment(function, args, keywords))
-        if (
-            leaves := program.leaves(function, args, keywords)
-        ) is MISS:  # a property never gives the same twice
+        leaves = program.leaves(function, args, keywords)
+        if leaves is MISS:  # a property never gives the same twice
             program.is_live = True
         else:
             self.latest = [program, *self.latest[: _MOST_STRUCTURES - 1]]

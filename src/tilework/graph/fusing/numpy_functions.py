@@ -66,13 +66,9 @@ def _ufunc_type(ufunc: np.ufunc, operands: list[Any]) -> DataType:
     if ufunc.__name__.startswith(("bitwise", "invert")) and common is not boolean:
         raise Unimplemented(f"fuse: np.{ufunc.__name__} is traced on booleans only, got {common}")
     on_integers = ufunc.resolve_dtypes((*[np.dtype(np.int64)] * ufunc.nin, None))[-1]
-    return (
-        boolean
-        if on_integers.kind == "b"
-        else f32
-        if on_integers.kind == "f" and not common.is_float
-        else common
-    )
+    if on_integers.kind == "b":
+        return boolean
+    return f32 if on_integers.kind == "f" and not common.is_float else common
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], options: dict[str, Any]) -> Any:

@@ -202,9 +202,7 @@ def bind_live(
     name: str, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Bound:
     """Traces the function itself, for one call. A graph that it has made before is not compiled again."""
-    arrays: list[Any] = []
-    results.mapped((args, keywords), arrays.append)
-    traced = Trace(True, any(map(interop.is_tensor, arrays)))
+    traced = Trace(True, any(map(interop.is_tensor, results.items((args, keywords)))))
     with traced.running():
         args, keywords = _with_tracers((args, keywords), copies := list[Any]())
         before, traced.snapshots = contents(copies), {}
@@ -224,9 +222,7 @@ def bind_live(
 
 def _with_tracers(nest: Any, copies: list[Any]) -> Any:
     """A list or a dict that holds no array stays the caller's own, which the function may change."""
-    arrays: list[bool] = []
-    results.mapped(nest, lambda item: arrays.append(is_array(item)))
-    if not any(arrays):
+    if not any(map(is_array, results.items(nest))):
         return nest
     if isinstance(nest, dict):
         copies.append({key: _with_tracers(item, copies) for key, item in nest.items()})

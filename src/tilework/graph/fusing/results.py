@@ -23,6 +23,12 @@ def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
     return change(nest)
 
 
+def items(nest: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(nest, found.append)
+    return found
+
+
 class Results(NamedTuple):
     nodes: list[Node]
     form: Any  # the nest, with ARRAY for each of them

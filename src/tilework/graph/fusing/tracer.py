@@ -16,7 +16,7 @@ from tilework.graph.fusing.environment import is_array
 from tilework.graph.fusing.posing import asking_code
 from tilework.graph.fusing.trace import fail
 from tilework.graph.nodes import Node, Shape, Type, describe
-from tilework.layout import DataTypeLike, data_type, f32, sizes
+from tilework.layout import DataTypeLike, data_type, f32, f64, sizes
 from tilework.ops import reductions
 from tilework.ops.packed import PackedFilter
 from tilework.ops.quantized import QuantizedWeight
@@ -63,9 +63,8 @@ def _operators(ufunc: np.ufunc) -> list[Callable[..., Any]]:
     """An operator, its reflection, and its form in place. NumPy's mixin would refuse symbolic sizes."""
 
     def in_place(self: Tracer, other: Any) -> Any:
-        is_scalar = not (
-            self.ndim or self._base is not None or self._replaced or self._is_tensor
-        )  # NumPy's are immutable
+        # NumPy's scalars are immutable.
+        is_scalar = not (self.ndim or self._base is not None or self._replaced or self._is_tensor)
         return self.__array_ufunc__(ufunc, "__call__", self, other, out=(None if is_scalar else self,))
 
     return [
@@ -329,7 +328,7 @@ class Tracer(Interceptor):
     # New arrays
 
     def astype(self, dtype: DataTypeLike, copy: bool = True) -> Tracer:
-        if data_type(dtype).bits == 64 and data_type(dtype).is_float:
+        if data_type(dtype) is f64:
             fail("float64 is not supported")
         is_same = data_type(dtype) is self.node.dtype and not copy
         return self if is_same else Tracer(build.cast(self.node, data_type(dtype))).laid_out_like([self])

@@ -73,9 +73,7 @@ class Overwrite(Op):
     """Its first input with some elements replaced: in place, if nothing else reads that input."""
 
     writes_any_layout = True
-
-    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        return orders[node.inputs[0]]
+    keeps_layout = True
 
     def assembles(self, node: Node, orders: Mapping[Node, Order]) -> bool:
         return True

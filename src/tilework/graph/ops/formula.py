@@ -9,10 +9,10 @@ import numpy as np
 
 from tilework import expr
 from tilework.expr import Expr
-from tilework.graph.nodes import Node, Order, Shape, Type, Values, broadcast_shape
+from tilework.graph.nodes import Node, Order, Shape, Type, Values, broadcast_shape, long_axes
 from tilework.graph.ops.primitive import Primitive
-from tilework.graph.ops.views import Expand
-from tilework.layout import DataType, MemoryDesc, sizes, u8
+from tilework.graph.ops.views import unexpanded
+from tilework.layout import DataType, MemoryDesc, u8
 from tilework.specs.fused import FusedSpec
 from tilework.specs.spec import Spec
 
@@ -23,15 +23,15 @@ def largest(inputs: Sequence[Node]) -> Node:
     """The input whose layout an elementwise result should follow."""
 
     def weight(x: Node) -> int:
-        shape = x.inputs[0].shape if isinstance(x.op, Expand) else x.shape
-        return sum(not sizes.same(size, 1) for size in shape) * 2 + (not x.is_constant)
+        return len(long_axes(unexpanded(x).shape)) * 2 + (not x.is_constant)
 
     return max(inputs, key=weight)
 
 
 def is_per_row(formula: Expr) -> bool:
-    """Whether it reads its operands only through reductions."""
-    return all(part.op != "operand" for part in expr.walk(formula, lambda part: part.op in expr.REDUCTIONS))
+    """Whether it has reductions, and reads its operands only through them."""
+    ops = {part.op for part in expr.walk(formula, stop=lambda part: part.op in expr.REDUCTIONS)}
+    return "operand" not in ops and not ops.isdisjoint(expr.REDUCTIONS)
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ class Formula(Primitive):
 
 
 @dataclass(frozen=True)
-class Unpack(Formula):
+class BitFields(Formula):
     """Narrow codes from their bytes, along a last axis of length 1 that the second input's shifts fill."""
 
     @classmethod
-    def of(cls, bits: int) -> Unpack:
+    def of(cls, bits: int) -> BitFields:
         shifted = expr.apply("shift_right", expr.operand(0), expr.operand(1))
         return cls(expr.apply("bit_and", shifted, (1 << bits) - 1), u8, is_integer=True)
 

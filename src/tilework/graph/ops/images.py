@@ -97,16 +97,15 @@ class ConvBackwardWeights(Primitive):
         return kind(None, self.window, self.groups, **descs)
 
 
-class _KeepsLayout(Primitive):
-    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        return orders[node.inputs[0]]
+class _OnImage(Primitive):
+    keeps_layout = True
 
     def arguments(self, node: Node) -> Sequence[str]:
         return "src", *("dst", "indices")[: len(node.types)]
 
 
 @dataclass(frozen=True)
-class Pool(_KeepsLayout):
+class Pool(_OnImage):
     """`PoolingSpec` over a `window`, or else adaptive to `size`. With a `numbering`, indices come second."""
 
     algorithm: str
@@ -131,7 +130,7 @@ class Pool(_KeepsLayout):
 
 
 @dataclass(frozen=True)
-class Resample(_KeepsLayout):
+class Resample(_OnImage):
     """`ResamplingSpec` to the spatial `size`."""
 
     size: Shape
@@ -150,7 +149,7 @@ class Resample(_KeepsLayout):
 
 
 @dataclass(frozen=True)
-class ImageBackward(_KeepsLayout):
+class ImageBackward(_OnImage):
     """The gradient of an image of the spatial `size`: from diff_dst, and for max pooling the indices."""
 
     forward: Pool | Resample
@@ -180,7 +179,7 @@ class ImageBackward(_KeepsLayout):
 
 
 @dataclass(frozen=True)
-class Lrn(_KeepsLayout):
+class Lrn(_OnImage):
     size: int
     alpha: float
     beta: float

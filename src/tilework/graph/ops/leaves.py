@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tilework.cpu.tensors import Tensor
-from tilework.graph.nodes import Node, Op, Order, Type, Values
+from tilework.graph.nodes import Node, Op, Type, Values
 from tilework.layout import data_type, s64
 
 if TYPE_CHECKING:
@@ -109,14 +109,13 @@ class Pick(Op):
 
     index: int
 
+    keeps_layout = True
+
     def simplify(self, *inputs: Node) -> Node | None:
         return None if self.index else inputs[0]
 
     def infer(self, *inputs: Node) -> Sequence[Type]:
         return [inputs[0].types[self.index]]
-
-    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        return orders[node.inputs[0]] if node.ndim == node.inputs[0].ndim else super().order(node, orders)
 
     def lower(self, node: Node, at: Lowering) -> Sequence[Tensor]:
         return [at.tensor(node.inputs[0], self.index)]

@@ -55,6 +55,8 @@ class NormBackward(Primitive):
     groups: int = 1
     global_stats: bool = False
 
+    keeps_layout = True
+
     @property
     def name(self) -> str:
         return f"{self.kind}_backward"
@@ -63,9 +65,6 @@ class NormBackward(Primitive):
         shape = inputs[0].shape
         channels = shape[self.axis :] if self.kind == "layer_norm" else shape[1:2]
         return [Type(shape if name == "diff_src" else channels, dtype) for name, dtype in self.results]
-
-    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        return orders[node.inputs[0]] if node.ndim == node.inputs[0].ndim else super().order(node, orders)
 
     def arguments(self, node: Node) -> Sequence[str]:
         return [*self.inputs, *(name for name, _ in self.results)]

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tilework.cpu.nibbles import BYTES
 from tilework.cpu.tensors import Tensor
-from tilework.graph.nodes import Node, Order, Type, broadcast_shape, describe
+from tilework.graph.nodes import Node, Type, broadcast_shape, describe, long_axes
 from tilework.graph.ops.primitive import Primitive
-from tilework.layout import DataType, sizes
+from tilework.layout import DataType
 from tilework.specs.attention import AttentionSpec, Causal
 from tilework.specs.attr import Attr
 from tilework.specs.grouped import GroupedMatmulSpec
@@ -110,7 +110,7 @@ class Attention(Primitive):
         quantization, parameters = [], {}
         for name, kind in itertools.product(("query", "key", "value"), (Scales, ZeroPoints)):
             if given := descs.pop(f"{name}_{kind.field}", None):
-                mask = sum(1 << axis for axis, size in enumerate(given.shape) if not sizes.same(size, 1))
+                mask = sum(1 << axis for axis in long_axes(given.shape))
                 groups = [descs[name].shape[-1] // given.shape[-1]] if mask >> 3 else []
                 quantization.append((name, kind(mask, groups, given.dtype)))
                 parameters[f"{name}_{kind.field}"] = given
@@ -124,11 +124,10 @@ class Rotary(Primitive):
 
     interleaved: bool = False
 
+    keeps_layout = True
+
     def infer(self, *inputs: Node) -> Sequence[Type]:
         return [inputs[0].type]
-
-    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        return orders[node.inputs[0]]
 
     def arguments(self, node: Node) -> Sequence[str]:
         return "src", "cos", "sin", "dst"

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilework import expr
-from tilework.graph.nodes import Node, Order, Type, describe
+from tilework.graph.nodes import Node, Order, Type, describe, long_axes
 from tilework.graph.ops.images import Conv
 from tilework.graph.ops.primitive import Primitive
 from tilework.graph.ops.products import MatMul
-from tilework.layout import DataType, MemoryDesc, f32, sizes, u8
+from tilework.layout import DataType, MemoryDesc, f32, u8
 from tilework.ops.grouped import ExpertWeights
 from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.memory import Memory
@@ -119,7 +119,7 @@ class Quantized(Primitive):
         parameters = {name: descs.pop(name) for name in self.parameters}
         for name, desc in parameters.items():
             operand, _, field = name.partition("_")
-            mask = sum(1 << axis for axis, size in enumerate(desc.shape) if not sizes.same(size, 1))
+            mask = sum(1 << axis for axis in long_axes(desc.shape))
             groups = (self.group, 1) if self.group and operand == "weights" and desc.shape[-2] != 1 else ()
             kind = Scales if field == Scales.field else ZeroPoints
             hows.append((operand, kind(mask, groups, desc.dtype)))
@@ -136,12 +136,11 @@ class Quantized(Primitive):
 class QuantizeDynamically(Primitive):
     """u8 codes that span the tensor's range and zero, and then their scale and their zero point."""
 
+    keeps_layout = True
+
     def infer(self, *inputs: Node) -> Sequence[Type]:
         (x,) = inputs
         return [Type(x.shape, u8), Type((1,) * x.ndim, f32), Type((1,) * x.ndim, u8)]
-
-    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        return orders[node.inputs[0]]
 
     def arguments(self, node: Node) -> Sequence[str]:
         return "in0", "out0", "out1", "out2"

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class View(Op):
+    keeps_layout = True
+
     def view(self, tensor: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -30,9 +32,6 @@ class View(Op):
 
     def evaluate(self, node: Node, *arrays: Values) -> Sequence[Values]:
         return [self.index(arrays[0])]
-
-    def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        return orders[node.inputs[0]]
 
     def lower(self, node: Node, at: Lowering) -> Sequence[Tensor]:
         return [self.view(at.tensor(node.inputs[0]))]
@@ -204,3 +203,7 @@ def beneath_rearrangements(node: Node) -> Node:
     while isinstance(node.op, Rearrangement):
         (node,) = node.inputs
     return node
+
+
+def unexpanded(x: Node) -> Node:
+    return x.inputs[0] if isinstance(x.op, Expand) else x

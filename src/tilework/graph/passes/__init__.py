@@ -1,6 +1,6 @@
 """The rewrites, in order. Each takes a graph and gives one with the same results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tilework.graph.nodes import Graph, Node
 from tilework.graph.ops.items import PerItem
@@ -54,14 +54,10 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
 }
 
 
-def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
-    """The graph after each pass."""
+def optimise(graph: Graph, last: str | None = None) -> Graph:
+    """Through all the passes, or those up to the one that is named `last`."""
     for name, rewrite in PASSES.items():
         graph = rewrite(graph)
-        yield name, graph
-
-
-def optimise(graph: Graph) -> Graph:
-    for rewrite in PASSES.values():
-        graph = rewrite(graph)
+        if name == last:
+            break
     return graph

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 
 from tilework.graph import build
+from tilework.graph.constants import number_in
 from tilework.graph.nodes import Graph, Node
 from tilework.graph.ops.nibbles import Unpack
 from tilework.graph.ops.products import Attention
-from tilework.graph.ops.views import Expand, Permute, Reshape, View
+from tilework.graph.ops.views import Expand, Permute, Reshape, View, unexpanded
 from tilework.graph.passes import broadcasts
-from tilework.graph.passes.parts import FLOATS, is_float_cast, operation, unexpanded
-from tilework.graph.passes.scalars import number_in
+from tilework.graph.passes.parts import FLOATS, is_float_cast, operation
 from tilework.layout import bf16, f8_e4m3, f8_e5m2, f32, s8, s32, sizes, u8
 from tilework.specs.attention import GROUP_UNIT, LARGEST
 

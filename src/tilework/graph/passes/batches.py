@@ -31,7 +31,7 @@ def _unflatten(old: Node, node: Node) -> Node | None:
     if isinstance(node.op, Reshape) and (x := node.inputs[0]).op == _TRANSPOSE:  # flattened just to transpose
         batch = _batch_before(x)
         return _with_batch(x, batch) if batch and sizes.same(node.shape, batch + x.shape[1:]) else None
-    if not isinstance(node.op, MatMul) or len(node.inputs) != 2:
+    if not isinstance(node.op, MatMul):
         return None
     batch = next(filter(None, map(_batch_before, node.inputs)), None)
     if batch is None or not all(sizes.same(x.shape[:-2], node.shape[:-2]) for x in node.inputs):

@@ -5,10 +5,10 @@ Models from TensorFlow spell their uneven padding so, and would otherwise copy e
 
 import dataclasses
 
+from tilework.graph.constants import number_in
 from tilework.graph.nodes import Graph, Node
 from tilework.graph.ops.assembly import Update
 from tilework.graph.ops.images import Conv
-from tilework.graph.passes.scalars import number_in
 from tilework.layout import sizes
 from tilework.specs.window import Window
 

@@ -1,14 +1,9 @@
 """Moves broadcasts after the work that reads them, so that a padding mask stays as small as it began."""
 
-from tilework.graph.nodes import Graph, Node, Shape
+from tilework.graph.nodes import Graph, Node, Shape, long_axes
 from tilework.graph.ops.formula import Formula
-from tilework.graph.ops.views import Expand, Permute, Reshape, Slice
-from tilework.graph.passes.parts import unexpanded
+from tilework.graph.ops.views import Expand, Permute, Reshape, Slice, unexpanded
 from tilework.layout import sizes
-
-
-def long_axes(shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if not sizes.same(size, 1)]
 
 
 def kept_axes(before: Shape, after: Shape) -> dict[int, int] | None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tilework.graph.nodes import Graph, Node
+from tilework.graph.nodes import Graph, Node, long_axes
 from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.primitive import Primitive
 from tilework.graph.ops.views import Permute, Rearrangement, Reshape, beneath_rearrangements
@@ -19,7 +19,7 @@ def _undone(view: Node, x: Node) -> Node | None:
     kept = 0  # trailing axes that the reshape leaves alone
     while kept < min(source.ndim, view.ndim) and sizes.same(source.shape[~kept], view.shape[~kept]):
         kept += 1
-    if not all(sizes.same(size, 1) for size in x.shape[: x.ndim - kept]):
+    if long_axes(x.shape[: x.ndim - kept]):
         return None
     return Reshape((1,) * (source.ndim - kept) + x.shape[x.ndim - kept :])(x)
 

@@ -9,7 +9,8 @@ from tilework import expr
 from tilework.graph import build, constants
 from tilework.graph.build import Coded
 from tilework.graph.build.quantization import dequantized, quantized
-from tilework.graph.nodes import Graph, Node
+from tilework.graph.constants import number_in
+from tilework.graph.nodes import Graph, Node, long_axes
 from tilework.graph.ops.formula import IDENTITY, Formula
 from tilework.graph.ops.images import Conv, Pool
 from tilework.graph.ops.indexing import Gather
@@ -17,7 +18,6 @@ from tilework.graph.ops.products import MatMul
 from tilework.graph.ops.quantized import Quantized
 from tilework.graph.ops.views import Expand, Permute, Reshape, Slice, View
 from tilework.graph.passes.parts import FLOATS
-from tilework.graph.passes.scalars import number_in
 from tilework.layout import f32, s4, s8, s32, sizes, u4, u8
 
 _OPERANDS = [expr.operand(index) for index in range(3)]
@@ -34,7 +34,7 @@ def _is_formula(node: Node, formula: Callable[..., expr.Expr]) -> bool:
 def _varies(operand: Coded) -> set[int]:
     """The axes along which the scale or the zero point does."""
     given = filter(None, (operand.scale, operand.zero_point))
-    return {axis for x in given for axis, size in enumerate(x.shape) if not sizes.same(size, 1)}
+    return {axis for x in given for axis in long_axes(x.shape)}
 
 
 def _with_parameters(operand: Coded, change: Callable[[Node], Node]) -> Coded:
@@ -97,7 +97,7 @@ def _in_groups(weights: Coded) -> Coded | None:
 
 
 def _constant_weights(node: Node) -> Coded | None:
-    return coded(node.inputs[1]) if len(node.inputs) == 2 and node.inputs[1].is_constant else None
+    return coded(node.inputs[1]) if node.inputs[1].is_constant else None
 
 
 def _product(node: Node) -> Node | None:
@@ -121,7 +121,7 @@ def _convolution(node: Node) -> Node | None:
 
 
 def _is_row(x: Node) -> bool:
-    return all(sizes.same(size, 1) for size in x.shape[:-1])
+    return not long_axes(x.shape[:-1])
 
 
 def _two_scales(factor: Node) -> tuple[Node | None, Node] | None:

@@ -12,14 +12,14 @@ import numpy as np
 
 from tilework import expr
 from tilework.graph import build
-from tilework.graph.nodes import Graph, Node, Shape, Values
+from tilework.graph.constants import number_in
+from tilework.graph.nodes import Graph, Node, Shape, Values, long_axes
 from tilework.graph.ops.leaves import Stored
 from tilework.graph.ops.products import Attention
-from tilework.graph.ops.views import View
+from tilework.graph.ops.views import View, unexpanded
 from tilework.graph.passes import broadcasts, ramps
-from tilework.graph.passes.parts import FLOATS, is_float_cast, operation, unexpanded
+from tilework.graph.passes.parts import FLOATS, is_float_cast, operation
 from tilework.graph.passes.ramps import Ramp
-from tilework.graph.passes.scalars import number_in
 from tilework.layout import boolean, f32, sizes
 
 _DEEPEST = 24  # nodes between a mask and its parts
@@ -32,7 +32,7 @@ class _Term(NamedTuple):
 
 def _triangle(node: Node, passes: Values) -> Ramp | None:
     """Older models hold a lower triangle as a weight, and cut their masks from that."""
-    if len(axes := broadcasts.long_axes(node.shape)) != 2 or not node.size:
+    if len(axes := long_axes(node.shape)) != 2 or not node.size:
         return None
     matrix = passes.reshape([node.shape[axis] for axis in axes])
     offset = int(matrix[0].sum()) - 1
@@ -59,6 +59,8 @@ def _conditions(node: Node, holds: bool, depth: int) -> list[_Term]:
         return _conditions(args[0], holds != (name == "not"), depth + 1)
     if name in ("eq", "ne") and number_in(args[1]) == 0:
         return _conditions(args[0], holds == (name == "ne"), depth + 1)
+    if name == "where" and holds and number_in(args[2]) == 0:  # as in the lower triangle of ones
+        return [term for x in args[:2] for term in _conditions(x, holds, depth + 1)]
     margin = ramps.margin(node)
     margin = margin if holds or margin is None else margin.times(-1, plus=-1)
     if isinstance(node.op, Stored):

@@ -16,8 +16,7 @@ from tilework.graph.ops.assembly import Concat
 from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.indexing import Gather
 from tilework.graph.ops.products import Attention, MatMul, Rotary
-from tilework.graph.ops.views import Expand, Permute, Reshape, Slice
-from tilework.graph.passes.parts import unexpanded
+from tilework.graph.ops.views import Expand, Permute, Reshape, Slice, unexpanded
 from tilework.layout import boolean, s64, sizes
 
 
@@ -140,10 +139,9 @@ class _Packer:
 
     def _may_mask(self, old: Node, axis: int) -> bool:
         """Pooling counts on what a mask has put in the padded places, so that is also done spread out."""
-        others = [x for x in old.inputs if x not in self.packed]
-        return any(self.has_positions(x.shape, axis) for x in others) or self.masked >= {*old.inputs} - {
-            *others
-        }
+        if any(self.has_positions(x.shape, axis) for x in old.inputs if x not in self.packed):
+            return True
+        return all(x in self.masked for x in old.inputs if x in self.packed)
 
     def replace(self, old: Node, node: Node) -> Node:
         source = next(filter(self.packed.__contains__, old.inputs), None)
@@ -171,9 +169,7 @@ class _Packer:
 
 def skip(graph: Graph, tokens: Tokens) -> Graph:
     """Outputs get zeros in the padded places."""
-    graph = next(
-        stage for name, stage in passes.stages(graph) if name == "rotary"
-    )  # attention is whole by then
+    graph = passes.optimise(graph, last="rotary")  # attention is whole by then
     packer = _Packer(tokens)
     updates: Sequence[tuple[Node, Node]] = graph.mapped(packer.replace).updates
     return Graph([*graph.inputs, *filter(None, tokens)], [*map(packer.zeroed, graph.outputs)], updates)

@@ -1,13 +1,13 @@
 """Takes formulas apart, so that a pattern is found however a front end has grouped its steps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tilework import expr
 from tilework.expr import Expr
 from tilework.graph import build
 from tilework.graph.nodes import Node
 from tilework.graph.ops.formula import IDENTITY, Formula
-from tilework.graph.ops.views import Expand, beneath_rearrangements
+from tilework.graph.ops.views import beneath_rearrangements
 from tilework.layout import DataType, bf16, boolean, f16, f32, f64, s32, s64
 
 FLOATS = (f32, bf16, f16)
@@ -45,10 +45,6 @@ def operation(node: Node) -> tuple[str, list[Node]]:
     return op.formula.op, [*map(argument, op.formula.args or [op.formula])]
 
 
-def unexpanded(x: Node) -> Node:
-    return x.inputs[0] if isinstance(x.op, Expand) else x
-
-
 def is_float_cast(node: Node) -> bool:
     is_copy = isinstance(node.op, Formula) and node.op.formula is IDENTITY and len(node.inputs) == 1
     return is_copy and node.dtype in FLOATS and node.inputs[0].dtype in FLOATS
@@ -63,3 +59,13 @@ def widened(readers: Iterable[Node]) -> list[Node]:
     """The casts to 16 bits that are read back into another float type: the rounding is their purpose."""
     sources = ((beneath_rearrangements(x), node.dtype) for node in readers for x in node.inputs)
     return [x for x, dtype in sources if is_rounding(x) and dtype in FLOATS and dtype is not x.dtype]
+
+
+def rewritten(formula: Expr, *rules: Callable[[Expr], Expr | None]) -> Expr:
+    """From the leaves up, with each part replaced as the first rule that applies to it says."""
+
+    def visit(part: Expr, args: list[Expr]) -> Expr:
+        part = Expr(part.op, tuple(args), part.value)
+        return next((new for rule in rules if (new := rule(part)) is not None), part)
+
+    return expr.fold(formula, visit, {})

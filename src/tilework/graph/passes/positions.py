@@ -4,14 +4,14 @@ Models build their masks by indexing with ranges. Without that, a padding mask i
 """
 
 from tilework.graph import build
-from tilework.graph.nodes import Graph, Node
+from tilework.graph.constants import number_in
+from tilework.graph.nodes import Graph, Node, long_axes
 from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.indexing import Gather
 from tilework.graph.ops.views import Expand, Slice
 from tilework.graph.passes import ramps
 from tilework.graph.passes.broadcasts import delayed
 from tilework.graph.passes.parts import operation
-from tilework.graph.passes.scalars import number_in
 from tilework.layout import boolean, sizes
 
 _NEUTRAL = {"and": 1, "bit_and": 1, "or": 0, "bit_or": 0}
@@ -34,7 +34,7 @@ def _as_view(node: Node) -> Node | None:
     """Each index must be in range, and walk along an axis of the result that nothing else does."""
     table, *indices = node.inputs
     rest = table.shape[len(indices) :]
-    sources = {a: len(indices) + a for a, size in enumerate(rest) if not sizes.same(size, 1)}
+    sources = {a: len(indices) + a for a in long_axes(rest)}
     if len(rest) != node.ndim:
         return None
     for axis, index in enumerate(indices):

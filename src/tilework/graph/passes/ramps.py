@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilework.graph.nodes import Node, Shape
+from tilework.graph.nodes import Node, Shape, long_axes
 from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.indexing import Iota
 from tilework.graph.ops.leaves import Number, Stored
 from tilework.graph.ops.views import Expand, Permute, Reshape, Slice, View
-from tilework.graph.passes.broadcasts import kept_axes, long_axes
+from tilework.graph.passes.broadcasts import kept_axes
 from tilework.graph.passes.parts import operation
 from tilework.layout import f32, s32, s64, sizes
 

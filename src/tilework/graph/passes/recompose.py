@@ -4,15 +4,14 @@ Exporters spell these out in parts. Whole, they take fewer passes and divisions,
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
 
 from tilework import expr
 from tilework.expr import ACTIVATIONS, Expr, rows
 from tilework.graph.nodes import Graph, Node
-from tilework.graph.ops.formula import Formula
+from tilework.graph.ops.formula import Formula, is_per_row
 from tilework.graph.ops.primitive import Fused
+from tilework.graph.passes.parts import rewritten
 from tilework.layout import f64
 
 
@@ -84,14 +83,9 @@ def _variance(node: Expr) -> Expr | None:
     return None
 
 
-def _is_per_row(node: Expr) -> bool:
-    ops = {part.op for part in expr.walk(node, stop=lambda part: part.op in expr.REDUCTIONS)}
-    return "operand" not in ops and not ops.isdisjoint(expr.REDUCTIONS)
-
-
 def _inverse_root(node: Expr) -> Expr | None:
     """One root for the row, in place of a division for each element."""
-    if node.op == "div" and node.args[1].op == "sqrt" and _is_per_row(node.args[1]):
+    if node.op == "div" and node.args[1].op == "sqrt" and is_per_row(node.args[1]):
         root = expr.apply("rsqrt", node.args[1].args[0])
         return root if node.args[0] is expr.constant(1) else node.args[0] * root
     return None
@@ -116,25 +110,16 @@ def _log_sum(node: Expr) -> Expr | None:
     return None
 
 
-Rule = Callable[[Expr], Expr | None]
-
-_DOUBLE_RULES: tuple[Rule, ...] = (_log_sum,)  # the others know their constants only as well as f32 does
+_DOUBLE_RULES = (_log_sum,)  # the others know their constants only as well as f32 does
 _RULES = (_gelu, _logistic, _variance, _inverse_root, _softmax, *_DOUBLE_RULES)
-
-
-def _visit(rules: tuple[Rule, ...], node: Expr, args: list[Expr]) -> Expr:
-    node = Expr(node.op, tuple(args), node.value)
-    return next((whole for rule in rules if (whole := rule(node)) is not None), node)
 
 
 def _recompose(old: Node, node: Node) -> Node | None:
     op = node.op
     if not isinstance(op, Formula | Fused) or (isinstance(op, Formula) and op.is_integer):
         return None
-    visit = functools.partial(
-        _visit, _DOUBLE_RULES if any(x.dtype is f64 for x in (node, *node.inputs)) else _RULES
-    )
-    return dataclasses.replace(op, formula=expr.fold(op.formula, visit, {}))(*node.inputs)
+    rules = _DOUBLE_RULES if any(x.dtype is f64 for x in (node, *node.inputs)) else _RULES
+    return dataclasses.replace(op, formula=rewritten(op.formula, *rules))(*node.inputs)
 
 
 def recompose(graph: Graph) -> Graph:

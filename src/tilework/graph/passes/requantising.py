@@ -11,6 +11,7 @@ from tilework.expr import Expr
 from tilework.graph.nodes import Graph, Node
 from tilework.graph.ops.primitive import Fused
 from tilework.graph.ops.quantized import Quantized
+from tilework.graph.passes.parts import rewritten
 from tilework.layout import s8, u8
 
 _LIMITS = {f"as_{dtype}": dtype.limits for dtype in (s8, u8)}
@@ -37,20 +38,19 @@ def _steps(node: Expr) -> Expr | None:
     return expr.where(steps < high, steps, high)
 
 
-def _visit(node: Expr, args: list[Expr]) -> Expr:
-    node = Expr(node.op, tuple(args), node.value)
-    if node.op == "round" and args[0].op == "div":
-        x, scale = args[0].args
+def _scaling(node: Expr) -> Expr | None:
+    if node.op == "round" and node.args[0].op == "div":
+        x, scale = node.args[0].args
         if scale.op == "constant" and 1e-30 < scale.value < 1e30:
             return expr.apply("round", x * (1 / scale.value))
-    return node if (steps := _steps(node)) is None else steps
+    return None
 
 
 def _shortened(old: Node, node: Node) -> Node | None:
     op = node.op
     if not isinstance(op, Fused) or not isinstance(op.core, Quantized) or node.inputs[0].dtype.is_float:
         return None
-    return dataclasses.replace(op, formula=expr.fold(op.formula, _visit, {}))(*node.inputs)
+    return dataclasses.replace(op, formula=rewritten(op.formula, _scaling, _steps))(*node.inputs)
 
 
 def shorten(graph: Graph) -> Graph:

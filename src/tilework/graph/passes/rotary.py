@@ -16,8 +16,8 @@ from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.indexing import Gather
 from tilework.graph.ops.leaves import Stored
 from tilework.graph.ops.products import Rotary
-from tilework.graph.ops.views import Expand, Permute, Reshape, Slice
-from tilework.graph.passes.parts import FLOATS, operation, unexpanded
+from tilework.graph.ops.views import Expand, Permute, Reshape, Slice, unexpanded
+from tilework.graph.passes.parts import FLOATS, operation
 from tilework.layout import f32, sizes
 
 _DEEPEST = 16  # nodes between a cosine and its angles

@@ -50,10 +50,8 @@ class Sandwich:
 
 def _is_product(node: Node) -> bool:
     """Constant matrices are left to products of their own, which pack them."""
-    return (
-        type(node.op) is MatMul
-        and len(node.inputs) == 2
-        and all(x.dtype in FLOATS and not (x.is_constant and x.ndim == 2) for x in (node, *node.inputs))
+    return type(node.op) is MatMul and all(
+        x.dtype in FLOATS and not (x.is_constant and x.ndim == 2) for x in (node, *node.inputs)
     )
 
 

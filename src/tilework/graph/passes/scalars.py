@@ -6,26 +6,17 @@ from tilework import expr
 from tilework.expr import Expr
 from tilework.expr.formulas import power
 from tilework.graph import build, constants
+from tilework.graph.constants import number_in
 from tilework.graph.nodes import Graph, Node
 from tilework.graph.ops.formula import Formula, operands
 from tilework.graph.ops.leaves import Literal
-from tilework.graph.ops.views import Expand
+from tilework.graph.passes.parts import rewritten
 from tilework.layout import sizes
 
 
-def number_in(node: Node) -> float | None:
-    """The value of a constant that has one element, or that repeats one."""
-    node = node.inputs[0] if isinstance(node.op, Expand) else node
-    if not (node.is_constant and node.size == 1):
-        return None
-    array = constants.value(node)
-    return float(array.item()) if node.dtype.is_float else int(array.item())
-
-
-def _simple_powers(node: Expr, args: list[Expr]) -> Expr:
-    if node.op == "pow" and args[1].op == "constant":
-        return power(args[0], args[1].value)
-    return Expr(node.op, tuple(args), node.value)
+def _simple_power(node: Expr) -> Expr | None:
+    is_simple = node.op == "pow" and node.args[1].op == "constant"
+    return power(node.args[0], node.args[1].value) if is_simple else None
 
 
 def _inline(old: Node, node: Node) -> Node | None:
@@ -41,7 +32,7 @@ def _inline(old: Node, node: Node) -> Node | None:
         return None
     unused = iter(leaves)
     leaves = [next(unused) if (number := numbers[x]) is None else expr.exact(number) for x in node.inputs]
-    formula = expr.fold(expr.substitute(op.formula, leaves), _simple_powers, {})
+    formula = rewritten(expr.substitute(op.formula, leaves), _simple_power)
     return dataclasses.replace(op, formula=formula)(*inputs)
 
 

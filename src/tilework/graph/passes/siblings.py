@@ -30,7 +30,7 @@ def _are_weights(node: Node) -> list[bool]:
     """For each input of a product, whether it has the result's columns: scales and zero points do too."""
     if isinstance(node.op, Quantized) and isinstance(node.op.core, MatMul):
         return [name.startswith("weights") for name in node.op.arguments(node)[:-1]]
-    is_plain = isinstance(node.op, MatMul) and len(node.inputs) == 2 and node.inputs[1].dtype.is_float
+    is_plain = isinstance(node.op, MatMul) and node.inputs[1].dtype.is_float
     return [False, True] if is_plain else []
 
 

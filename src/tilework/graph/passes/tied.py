@@ -63,11 +63,7 @@ def _table_of(node: Node) -> Node | None:
     """A product's constant weights, as [outputs, inputs]."""
     if isinstance(node.op, QuantizedLinear):
         return node.op.origin
-    if (
-        type(node.op) is MatMul
-        and not node.is_constant
-        and [x.is_constant for x in node.inputs[1:]] == [True]
-    ):
+    if type(node.op) is MatMul and not node.is_constant and node.inputs[1].is_constant:
         return build.transpose(node.inputs[1]) if node.inputs[1].ndim == 2 else None
     return None
 

@@ -10,9 +10,9 @@ from tilework.errors import Unimplemented
 from tilework.expr import ACTIVATIONS, BINARY, ELTWISE, Expr, rows
 from tilework.graph import build
 from tilework.graph.build.quantization import saturated
+from tilework.graph.constants import number_in
 from tilework.graph.nodes import Node
 from tilework.graph.ops.formula import Formula
-from tilework.graph.passes.scalars import number_in
 from tilework.layout import DataType, boolean, sizes
 from tilework.onnx.operators.registry import MICROSOFT, operator
 from tilework.onnx.operators.site import Site, choose

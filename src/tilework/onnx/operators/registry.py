@@ -28,9 +28,6 @@ class Operator(NamedTuple):
         """The attributes that it does not know, and so must not pass over."""
         return sorted(instruction.attributes.keys() - self.parameters)
 
-    def takes(self, instruction: Instruction) -> bool:
-        return not self.strangers(instruction)
-
 
 OPERATORS: dict[str, Operator] = {}
 

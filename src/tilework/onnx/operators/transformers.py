@@ -19,7 +19,7 @@ def _refuse(is_used: object, feature: str) -> None:
         raise Unimplemented(feature)
 
 
-def _from(starts: Node, length: int) -> Node:
+def _positions_from(starts: Node, length: int) -> Node:
     """[batch, length] positions."""
     return build.apply(BINARY["add"], build.iota(length), build.reshape(starts, (-1, 1)))
 
@@ -40,7 +40,7 @@ def rotary(
 ) -> Node:
     _refuse(scale != 1 or is_packed_batching, "scale and is_packed_batching")
     heads = in_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[-1]))
-    positions = positions if positions.ndim == 2 else _from(positions, heads.shape[2])
+    positions = positions if positions.ndim == 2 else _positions_from(positions, heads.shape[2])
     return joined(rotated(heads, cos, sin, positions, interleaved, rotary_embedding_dim), x.ndim)
 
 
@@ -92,7 +92,7 @@ def group_query_attention(
     starts = (
         build.full([batch], 0, s64) if is_first else build.apply(BINARY["sub"], lengths, length, dtype=s64)
     )
-    positions = _from(starts, length)
+    positions = _positions_from(starts, length)
     if do_rotary and cos and sin:
         angles = position_ids if position_ids and not is_first else positions
         q, k = (rotated(x, cos, sin, angles, rotary_interleaved) for x in (q, k))

@@ -81,7 +81,7 @@ def _eagerly(translate: Callable[..., list[Node]], *args: Any) -> list[Tensor]:
     nodes = [build.input("rnn", x.shape, data_type(x.dtype)) for x in tensors]
     unused = iter(nodes)
     graph = Graph(nodes, translate(None, *pytree.tree_map_only(torch.Tensor, lambda x: next(unused), args)))
-    results = Function("rnn", lambda sizes: graph, [])([as_array(x) for x in tensors])
+    results = Function("rnn", lambda sizes: graph)([as_array(x) for x in tensors])
     return [*map(as_tensor, results)]
 
 

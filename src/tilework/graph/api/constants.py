@@ -22,7 +22,7 @@ _lock = forking.renewed(threading.RLock())
 _constants: WeakValueDictionary[tuple[object, ...], Node] = WeakValueDictionary()
 
 
-def constant(copy: Values) -> Node:
+def shared(copy: Values) -> Node:
     """The node for a row-major array that nobody else has."""
     key = copy.shape, copy.dtype, hashlib.sha256(copy.reshape(-1).view(np.uint8).data).digest()
     with _lock:
