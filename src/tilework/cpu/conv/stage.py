@@ -1,15 +1,15 @@
 """A kernel that a driver calls for each block of its work."""
 
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tilework import jit
+from tilework.frozen import frozen
 from tilework.jit import Pointer
 
 Arguments = TypeVar("Arguments")
 
 
-@dataclass(frozen=True)
+@frozen
 class Stage(Generic[Arguments]):
     template: Arguments
 

@@ -7,7 +7,6 @@ are one short load, and a transpose sorts them.
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.tensors import Tensor, view_of
+from tilework.frozen import frozen
 from tilework.jit import ADDRESS, Dot, Int, Pointer, Value, View, loop
 from tilework.layout import RUNTIME, MemoryDesc, f32, s32, sizes
 from tilework.runtime.steps import Address, Frame, PlainKernel, Step, program
@@ -33,7 +33,7 @@ class _Weights(NamedTuple):
     packed: Pointer  # by group, panel, tap, input and column
 
 
-@dataclass(frozen=True)
+@frozen
 class PackTaps(PlainKernel):
     template: _Weights
     dot: Dot

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -10,6 +9,7 @@ from tilework.cpu import sharing
 from tilework.cpu.tensors import product, runs
 from tilework.cpu.window.tiles import Band, Nest, Operator, Shape
 from tilework.expr import Expr
+from tilework.frozen import frozen
 from tilework.jit import Int, Pointer, Value
 from tilework.layout import RUNTIME
 from tilework.runtime.steps import Frame
@@ -67,7 +67,7 @@ class _Job(NamedTuple):
     narrower: Pointer
 
 
-@dataclass(frozen=True)
+@frozen
 class WindowKernel:
     operator: Operator
     formula: Expr
@@ -129,7 +129,7 @@ class WindowKernel:
                 jit.call(tiles, nest, jit.stash(_ANY_SHARE, share))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Tiles:
     """The code for a box that tiles of one width cover."""
 

@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tilework import jit
 from tilework.cpu.window import taps
@@ -15,6 +14,7 @@ from tilework.cpu.window.combining import TALLEST_ROLLED, pool, pooling_shape, t
 from tilework.cpu.window.shapes import BAND_ROWS, rolling, rows_under_way, unrolled, whole_vectors
 from tilework.cpu.window.taps import Read, Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
+from tilework.frozen import frozen
 from tilework.jit import Int, Value, Var
 from tilework.layout import DataType, f32, s32
 from tilework.specs.window import LIMIT, Slide
@@ -28,7 +28,7 @@ def _reading(dtype: DataType) -> Reading:
     return Reading(f32, -math.inf)
 
 
-@dataclass(frozen=True)
+@frozen
 class Maximum:
     """With a view of its own, it stores there where each maximum lies."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from tilework import expr, jit
 from tilework.cpu import contraction
@@ -19,6 +18,7 @@ from tilework.cpu.implementation import require
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
+from tilework.frozen import frozen
 from tilework.jit import Dot
 from tilework.layout import DataType, MemoryDesc, s8, u8
 from tilework.layout.sizes import example
@@ -31,7 +31,7 @@ _MOSTLY = 0.75  # of the taps fall on the image, or else even short ones are wor
 _FEW_CHANNELS = 16  # with more, a tap is long enough to hide the start of the next
 
 
-@dataclass(frozen=True)
+@frozen
 class Direct:
     name: str
     target: jit.Target

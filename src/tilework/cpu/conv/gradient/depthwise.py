@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilework import jit
@@ -22,6 +22,7 @@ from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.stage import Stage
 from tilework.cpu.implementation import require
 from tilework.cpu.tensors import product, runs
+from tilework.frozen import frozen
 from tilework.jit import FLOAT_DOT, Int, Var, View, ceil_div, loop, minimum, select, when
 from tilework.runtime.kernels import Kernel
 from tilework.specs.window import Slide
@@ -32,7 +33,7 @@ _CYCLES_PER_ROW, _CYCLES_PER_WALK = 4, 40
 _CROWDED = 128  # channels. Pixels of a multiple share few sets of L1, and a tile of one vector the fewest
 
 
-@dataclass(frozen=True)
+@frozen
 class Depthwise:
     target: jit.Target
     across: Slide
@@ -131,7 +132,7 @@ class _Strip(NamedTuple):
     channel: Int
 
 
-@dataclass(frozen=True)
+@frozen
 class Accumulate(Stage[Block]):
     method: Depthwise
 

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilework import jit
@@ -24,6 +24,7 @@ from tilework.cpu.conv.gradient.streams import Walker, is_worthwhile
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.stage import Stage
 from tilework.cpu.implementation import require
+from tilework.frozen import frozen
 from tilework.jit import FLOAT_DOT, Int, Value, View, ceil_div, loop, minimum, when
 from tilework.layout import s32
 from tilework.runtime.kernels import Kernel
@@ -56,7 +57,7 @@ class _Tile(NamedTuple):
         return first._replace(base=first.base + self.block.table.at(pixel).load())
 
 
-@dataclass(frozen=True)
+@frozen
 class InPlace:
     target: jit.Target
     taps: int  # of a tile
@@ -151,7 +152,7 @@ def _shapes(target: jit.Target, band: int) -> Iterator[tuple[int, int]]:
         yield min(vectors * target.lanes, band), target.registers * 3 // 4 // vectors
 
 
-@dataclass(frozen=True)
+@frozen
 class FewInputs(InPlace):
     """An element of src meets a vector of its group's output channels."""
 
@@ -202,7 +203,7 @@ class FewInputs(InPlace):
         return contraction.contract(FLOAT_DOT, zeros, terms())
 
 
-@dataclass(frozen=True)
+@frozen
 class SmallGroups(InPlace):
     """A vector holds several whole groups, and a shuffle hands each lane an input of its own group."""
 
@@ -252,7 +253,7 @@ class SmallGroups(InPlace):
         return values(sums)
 
 
-@dataclass(frozen=True)
+@frozen
 class Accumulate(Stage[Block]):
     method: InPlace
 

@@ -36,12 +36,12 @@ class Grid(NamedTuple):
     @property
     def weights(self) -> int:
         """The matrices that the points are multiplied with."""
-        return len(self.height.weights) * len(self.width.weights)
+        return self.height.distinct_weights * self.width.distinct_weights
 
     def products(self) -> list[tuple[int, int]]:
         """Each matrix in turn with each of its points."""
         pairs = itertools.product(self.height.weight_of_point, self.width.weight_of_point)
-        return sorted((y * len(self.width.weights) + x, point) for point, (y, x) in enumerate(pairs))
+        return sorted((y * self.width.distinct_weights + x, point) for point, (y, x) in enumerate(pairs))
 
     def sizes(self, batch: Int, axes: tuple[Sweep, ...]) -> tuple[Int, ...]:
         return batch, axes[0].outputs, *map(patches_along, self, axes[1:])

@@ -55,6 +55,14 @@ class Scheme(NamedTuple):
         return list(dict.fromkeys(map(tuple, self.transforms.g)))
 
     @property
+    def distinct_weights(self) -> int:
+        """Their number, which the cost model asks of schemes that are never worked out."""
+        classes = (
+            len(range(first, self.kernel, self.stride)) for first in range(min(self.stride, self.kernel))
+        )
+        return sum(taps + (self.outputs - 1) * (taps > 1) for taps in classes)
+
+    @property
     def weight_of_point(self) -> list[int]:
         return [self.weights.index(tuple(row)) for row in self.transforms.g]
 

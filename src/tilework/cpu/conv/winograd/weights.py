@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.conv.winograd import schemes
 from tilework.cpu.conv.winograd.patches import Grid
+from tilework.frozen import frozen
 from tilework.jit import ADDRESS, Int, Pointer, Value, View
 from tilework.layout import RUNTIME, f32
 from tilework.runtime.steps import Frame, PlainKernel
@@ -27,7 +27,7 @@ class Slabs(NamedTuple):
     points: Pointer  # by panel, point, depth and element
 
 
-@dataclass(frozen=True)
+@frozen
 class TransformWeights(PlainKernel):
     grid: Grid
     template = Slabs(RUNTIME, RUNTIME, RUNTIME, ADDRESS, ADDRESS)
