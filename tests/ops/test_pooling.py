@@ -100,6 +100,24 @@ def test_indices_name_the_first_maximum(rng, lay_out):
         np.testing.assert_array_equal(got[1], expected[1])
 
 
+@pytest.mark.parametrize(("kernel", "stride"), [(9, 1), (5, 2)])
+def test_ties_in_windows_that_overlap_much(rng, kernel, stride):
+    x = rng.integers(0, 8, (1, 19, 12, 23)).astype(np.float32)
+    maxima, indices = tw.max_pool(channels_last(x), kernel, stride, 2, return_indices=True)
+    wanted = F.max_pool2d(torch.from_numpy(x), kernel, stride, 2, return_indices=True)
+    np.testing.assert_array_equal(maxima, wanted[0])
+    np.testing.assert_array_equal(indices, wanted[1])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_maxima_of_every_value_of_16_bits(rng, target, dtype):
+    x = rng.permutation(1 << 16).astype(np.uint16).view(dtype).reshape(1, 64, 1024)
+    with np.errstate(invalid="ignore"):
+        padded = np.pad(x.astype(np.float32), [(0, 0), (0, 0), (3, 1)], constant_values=-np.inf)
+        maxima = tw.max_pool(channels_last(x), 2, padding=[(3, 1)]).astype(np.float32)
+    np.testing.assert_array_equal(maxima, padded.reshape(1, 64, -1, 2).max(-1))
+
+
 def test_tensors_give_tensors():
     x = torch.randn(1, 16, 8, 8).contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(

@@ -11,6 +11,7 @@ from tilework.cpu.window.tiles import Nest, Shape, Tile
 from tilework.expr import Expr
 from tilework.jit import Value
 from tilework.jit.vectors import Combine
+from tilework.specs.window import Slide
 
 Pairing = Callable[[Read], Value]  # gives a second vector, which travels joined to the end of the input
 
@@ -26,6 +27,11 @@ def pooling_shape(template: Nest, target: jit.Target, lanes: int) -> Shape:
     return tile_shape(template, target, lanes, widest, TALLEST_ROLLED)
 
 
+def shares_columns(rule: Slide) -> bool:
+    """Whether windows overlap so much that a total for each column of inputs is less work."""
+    return rule.dilation == 1 and rule.kernel >= 3 * rule.stride - 1
+
+
 def tree(values: Sequence[Value], combine: Combine) -> Value:
     """Powers of two first, so that overlapping windows share their partial results."""
     if len(values) == 1:
@@ -35,22 +41,25 @@ def tree(values: Sequence[Value], combine: Combine) -> Value:
 
 
 def pool(
-    windows: Windows, tile: Tile, reading: Reading, combine: Combine, term: Expr | Pairing = _VALUE
+    windows: Windows,
+    tile: Tile,
+    reading: Reading,
+    combine: Combine,
+    term: Expr | Pairing = _VALUE,
+    combine_columns: Combine | None = None,
 ) -> Iterator[tuple[Tile, list[Value]]]:
     """For each row, combines `term` of each input of each window. `reading.padding` must be neutral.
 
-    Pairs are combined row by row, the earlier first, if `taps.come_in_order`.
+    Pairs come to `combine` with the earlier first, if `taps.come_in_order`. Shared totals of
+    columns come to `combine_columns`, in any order.
     """
     rule = unrolled(tile.nest.axes[-2])
     has_pairs = not isinstance(term, Expr)
-    may_share = not windows.rolls and not (
-        has_pairs and any(not axis.is_plain for axis in tile.nest.axes[:-2])
-    )
-    shared = rule.kernel if rule and rule.stride == rule.dilation == 1 and may_share else 1
+    is_shared = rule and shares_columns(rule) and not windows.rolls
+    shared, stride = (rule.kernel, rule.stride) if rule and is_shared else (1, 1)
     neutral = jit.constant(reading.padding, reading.dtype, tile.lanes * (1 + has_pairs))
 
     def add(reads: Iterator[Read], sums: Sequence[Sums]) -> None:
-        """Overlapping windows share a total for each column of inputs, and combine those at the end."""
         for read in reads:
             value = _evaluate(term, read)
             for slot in [read.offset] if shared > 1 else [column for column, _ in read.uses]:
@@ -74,10 +83,11 @@ def pool(
                         is_first = jit.is_constant(first_taps[-3], 0)
                         totals[column].value = part if is_first else combine(totals[column].value, part)
 
+    starts = range(0, tile.width * stride, stride)
     for row, totals in windows.fold(
-        tile, reading, add_rolling if windows.rolls else add, neutral, tile.width + shared - 1
+        tile, reading, add_rolling if windows.rolls else add, neutral, starts[-1] + shared
     ):
-        yield row, [tree(totals[column : column + shared], combine) for column in range(tile.width)]
+        yield row, [tree(totals[start : start + shared], combine_columns or combine) for start in starts]
 
 
 def _evaluate(term: Expr | Pairing, read: Read) -> Value:

@@ -10,21 +10,40 @@ from collections.abc import Sequence
 from tilework import jit
 from tilework.cpu.window import taps
 from tilework.cpu.window.axes import lane_numbers, narrow
-from tilework.cpu.window.combining import TALLEST_ROLLED, pool, pooling_shape, tree
+from tilework.cpu.window.combining import TALLEST_ROLLED, pool, pooling_shape, shares_columns, tree
 from tilework.cpu.window.shapes import BAND_ROWS, rolling, rows_under_way, unrolled, whole_vectors
 from tilework.cpu.window.taps import Read, Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.frozen import frozen
 from tilework.jit import Int, Value, Var
-from tilework.layout import DataType, f32, s32
+from tilework.layout import DataType, bf16, f16, f32, s16, s32
 from tilework.specs.window import LIMIT, Slide
 
 _TILES_AHEAD = 2  # of the prefetches
+_SPILLING_COLUMNS = 10
+_INFINITY = {bf16: 0x7F80, f16: 0x7C00}
 
 
-def _reading(dtype: DataType) -> Reading:
+def _flipped(bits: Value) -> Value:
+    return bits ^ (bits >> 15 & 0x7FFF)
+
+
+def _rank(value: Value, dtype: DataType) -> Value:
+    """A float of 16 bits as an integer that compares alike. Negative NaNs wrap round to the top."""
+    return _flipped(value.bitcast(dtype)) - (0x7FFF - _INFINITY[value.dtype])
+
+
+def _unranked(rank: Value, dtype: DataType) -> Value:
+    return _flipped(rank + (0x7FFF - _INFINITY[dtype])).bitcast(dtype)
+
+
+def _reading(nest: Nest, target: jit.Target) -> Reading:
+    dtype, pixel = nest.src.dtype, nest.src.strides[-2]
     if dtype.kind in ("int", "uint"):
         return Reading(dtype, 0 if dtype.kind == "uint" else -(1 << dtype.bits - 1))
+    has_many = nest.axes[-1].is_plain and isinstance(pixel, int) and pixel > target.lanes * dtype.itemsize
+    if dtype in _INFINITY and has_many and not nest.own:  # twice as many ranks as f32s fit a register
+        return Reading(s16, -0x8000, convert=_rank)
     return Reading(f32, -math.inf)
 
 
@@ -42,9 +61,7 @@ class Maximum:
 
     def shape(self, template: Nest, target: jit.Target) -> Shape:
         if not template.own:
-            return pooling_shape(
-                template, target, target.lanes * 32 // _reading(template.src.dtype).dtype.bits
-            )
+            return pooling_shape(template, target, target.lanes * 32 // _reading(template, target).dtype.bits)
         if not (across := unrolled(template.axes[-2])):
             return Shape(1, target.lanes)
         if (
@@ -54,11 +71,19 @@ class Maximum:
         ):
             columns = target.registers * 3 // 4 // (2 * rows_under_way(down))
             return Shape(max(columns, 2), target.lanes, BAND_ROWS)
+        if self._carries_indices(template) and shares_columns(across):
+            # If the registers cannot hold a fair width anyway, a wide tile has the fewest totals to spill.
+            fitting = (target.registers // 2 - 3 - across.kernel) // across.stride + 1
+            return Shape(
+                fitting if fitting > across.kernel // 2 + 1 else _SPILLING_COLUMNS,
+                target.lanes,
+                prefetches=True,
+            )
         vectors = whole_vectors(template, target.lanes, 4 if across.extent <= across.stride else 2)
-        return Shape(target.registers // 4 // vectors, target.lanes * vectors)
+        return Shape(target.registers // 4 // vectors, target.lanes * vectors, prefetches=True)
 
     def compute(self, band: Band) -> None:
-        windows, reading = Windows(band), _reading(band.nest.src.dtype)
+        windows, reading = Windows(band), _reading(band.nest, jit.target())
         larger = jit.maximum_or_nan if reading.dtype is f32 else jit.maximum
         for tile in band.tiles():
             if self._carries_indices(band.nest):
@@ -67,7 +92,8 @@ class Maximum:
             for row, maxima in pool(windows, tile, reading, larger):
                 if band.nest.own:
                     _record(row, _find(windows, row, reading, maxima))
-                row.finish(maxima)
+                is_ranked = reading.convert is _rank
+                row.finish([_unranked(rank, band.nest.src.dtype) for rank in maxima] if is_ranked else maxima)
 
 
 def _record(tile: Tile, indices: Sequence[Value]) -> None:
@@ -101,7 +127,7 @@ def _with_indices(band: Band, windows: Windows, tile: Tile, reading: Reading) ->
     turns = itertools.cycle(sums)
 
     def index(read: Read) -> Value:
-        if read.uses[0][1][1] == 0:
+        if band.shape.prefetches and read.uses[0][1][1] == 0:
             _prefetch_ahead(tile, read.position)
         next(turns).value += read.value
         return _indices(tile, read).bitcast(f32)
@@ -110,7 +136,15 @@ def _with_indices(band: Band, windows: Windows, tile: Tile, reading: Reading) ->
         (a, a_index), (b, b_index) = (jit.pieces(pair, tile.lanes) for pair in (earlier, later))
         return jit.join([jit.maximum(a, b), jit.select(b > a, b_index, a_index)])
 
-    for row, pairs in pool(windows, tile, reading, larger, index):
+    def larger_or_earlier(left: Value, right: Value) -> Value:
+        (a, a_index), (b, b_index) = (jit.pieces(pair, tile.lanes) for pair in (left, right))
+        wins = (b > a) | ((b == a) & (b_index.bitcast(s32) < a_index.bitcast(s32)))
+        return jit.join([jit.maximum(a, b), jit.select(wins, b_index, a_index)])
+
+    is_one_row = all(axis.is_plain for axis in tile.nest.axes[:-2])
+    for row, pairs in pool(
+        windows, tile, reading, larger, index, larger if is_one_row else larger_or_earlier
+    ):
         found, indices = zip(*(jit.pieces(pair, tile.lanes) for pair in pairs), strict=True)
         _record(row, [each.bitcast(s32) for each in indices])  # after the branch, they would be found there
         maxima, total = [*map(Var, found)], sums[0].value + sums[1].value

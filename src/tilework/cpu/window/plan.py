@@ -214,7 +214,7 @@ def _step(
         [_template(view, by_channels) for view in views],
         [loop.pitch if same(loop.pitch, 0) or same(loop.pitch, 1) else RUNTIME for loop in loops],
     )
-    widest, lanes, rows, _, period = work.operator.shape(template, target)
+    widest, lanes, rows, prefetches, period = work.operator.shape(template, target)
     outputs = jit.known(axes[-1].outputs)
     while by_channels and type(outputs) is int and lanes > 4 and 2 * outputs <= lanes:
         lanes //= 2
@@ -223,8 +223,15 @@ def _step(
     if is_fixed and (outputs <= lanes or not target.has_masks):
         # A lone tile needs no loop. Without masks, a short vector is far quicker if its length is known.
         template = template._replace(axes=(*template.axes[:-1], template.axes[-1]._replace(outputs=outputs)))
-    streams = rows > 1 and example(jit.known(footprint(nest))) > jit.cache_sizes().l3 * 3 // 4
-    shape = Shape(widest, lanes, rows // 2 if streams else rows, streams, period)
+    nbytes, caches = example(jit.known(footprint(nest))), jit.cache_sizes()
+    streams = rows > 1 and nbytes > caches.l3 * 3 // 4
+    shape = Shape(
+        widest,
+        lanes,
+        rows // 2 if streams else rows,
+        streams or (prefetches and nbytes > 2 * caches.l2),
+        period,
+    )
     kernel = WindowKernel(work.operator, work.formula, template, shape, whole)
 
     def explain(threads: int) -> str:

@@ -62,7 +62,9 @@ def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tall
         if (down := rolling(template, tallest)) and down.stride == 1:
             return Shape(2, 2 * lanes, BAND_ROWS)
         return Shape(min(widest, target.registers * 3 // 8), 2 * lanes)
-    if down := rolling(template, tallest):
+    # Rolling fetches a line twice if two vectors share it, which windows with a stride do not repay.
+    straddles = pixel != RUNTIME and pixel % (lanes * template.src.dtype.itemsize) != 0
+    if (down := rolling(template, tallest)) and not (straddles and down.stride > 1):
         spare = target.registers // 4 + 1  # for inputs and weights on their way
         columns = min((target.registers - spare) // rows_under_way(down), widest)
         # Two vectors side by side use twice as many sets, and half as many strides for the same bytes.

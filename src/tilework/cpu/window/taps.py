@@ -16,7 +16,7 @@ from tilework import jit
 from tilework.cpu.blocks import leaves
 from tilework.cpu.window.axes import Axis, Repeat, Span, lane_numbers, narrow
 from tilework.cpu.window.shapes import rows_under_way, unrolled
-from tilework.cpu.window.tiles import Band, Shape, Tile
+from tilework.cpu.window.tiles import Band, Convert, Shape, Tile
 from tilework.expr import Expr
 from tilework.jit import Int, Value, Var, View
 from tilework.layout import DataType, f32
@@ -32,6 +32,7 @@ class Reading(NamedTuple):
     padding: float = 0
     zero_points: Sequence[Value] = ()  # are subtracted: one for each column of outputs
     formula: Expr | None = None  # of src and the further sources
+    convert: Convert = jit.convert
 
 
 class Read(NamedTuple):
@@ -132,7 +133,7 @@ def _load(
     def prepared(loaded: Sequence[Value], mask: Value | None = None) -> Value:
         if reading.formula is not None:
             loaded = [jit.evaluate(reading.formula, leaves(loaded), lanes)]
-        value = jit.convert(loaded[0], reading.dtype)
+        value = reading.convert(loaded[0], reading.dtype)
         if reading.zero_points:
             value -= reading.zero_points[column.uses[0][0]]
         is_as_stored = not reading.zero_points and reading.formula is None
