@@ -96,6 +96,7 @@ def test_empty_batches():
     [
         (lambda x: tw.layer_norm(x, normal(5)), r"layer_norm: scale must have the shape \(6,\), got 5"),
         (lambda x: tw.layer_norm(x, eps=-1), "eps must be a number from 0 up, got -1"),
+        (lambda x: tw.layer_norm(x, eps=10**400), "eps must be a number from 0 up, got 1000"),
         (lambda x: tw.rms_norm(x, residual=x[:2]), r"residual must have the shape \(4, 6\)"),
         (lambda x: tw.group_norm(x, 4), "the 6 channels .* do not make 4 equal groups"),
         (lambda x: tw.group_norm(x[0], 1), r"must be \[N, C, ...\]"),

@@ -1,9 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
-import numbers
-from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +9,7 @@ from numpy.typing import NDArray
 from tilework.layout import MemoryDesc, boolean
 from tilework.specs.attr import Attr
 from tilework.specs.draws import PER_COUNTER
-from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
+from tilework.specs.spec import Arrays, Spec, agree, argument_table, stretches_to
 
 Causal = bool | Literal["top_left", "bottom_right"]
 
@@ -31,11 +29,9 @@ class AttentionSpec(Spec):
     """
 
     kind = "attention"
-    table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys(("query", "key", "value", "mask", "lengths", "offsets", "cap", "fill"), "input"),
-        "dst": "output",
-        "lse": "output",
-    }
+    table = argument_table(
+        ["query", "key", "value", "mask", "lengths", "offsets", "cap", "fill"], ["dst", "lse"]
+    )
     optional = frozenset({"mask", "lengths", "offsets", "cap", "fill", "lse"})
     takes_scales = takes_zero_points = frozenset({"query", "key", "value", "dst"})
     drops = "itself"  # the weights
@@ -52,21 +48,14 @@ class AttentionSpec(Spec):
         **descs: MemoryDesc | None,
     ) -> None:
         super().__init__(attr, **descs)
-        if not (
-            isinstance(causal, bool | np.bool_)
-            or (isinstance(causal, str) and causal in ("top_left", "bottom_right"))
-        ):
+        is_corner = isinstance(causal, str) and causal in ("top_left", "bottom_right")
+        if not (is_corner or isinstance(causal, bool | np.bool_)):
             self.fail(f"causal must be True, False, 'top_left' or 'bottom_right', got {causal!r}")
-        self.causal: Causal = causal if isinstance(causal, str) else bool(causal)
+        self.causal: Causal = causal if is_corner else bool(causal)
         self.window = None if window is None else self.integer("window", window, least=1)
-        self.scale = None if scale is None else self._in_f32("scale", scale, least=-LARGEST)
-        self.softcap = None if softcap is None else self._in_f32("softcap", softcap, least=1e-30)
+        self.scale = None if scale is None else self.real("scale", scale, -LARGEST, LARGEST)
+        self.softcap = None if softcap is None else self.real("softcap", softcap, 1e-30, LARGEST)
         self.zero_if_masked = bool(zero_if_masked)
-
-    def _in_f32(self, name: str, value: float, least: float) -> float:
-        if not (isinstance(value, numbers.Real) and least <= value <= LARGEST):
-            self.fail(f"{name} must be a number from {least} to {LARGEST}, got {value!r}")
-        return float(value)
 
     def scale_for(self, depth: int) -> float:
         return 1 / math.sqrt(max(depth, 1)) if self.scale is None else self.scale
@@ -90,7 +79,6 @@ class AttentionSpec(Spec):
                 f"causal=True needs as many queries as keys, got {queries} and {key[2]}: "
                 "say 'top_left' or 'bottom_right'"
             )
-        scores = (batch, heads, queries, key[2])
         if "offsets" in self.descs:
             self._check_sequences()
         if "mask" in self.descs and not stretches_to(self["mask"].shape, self.mask_extent):
@@ -98,8 +86,8 @@ class AttentionSpec(Spec):
                 f"mask of shape {self['mask'].shape} does not broadcast to "
                 f"[batch, heads, queries, keys] = {self.mask_extent}"
             )
-        for name, shape in (("dst", (*scores[:3], value[3])), ("lse", scores[:3])):
-            self.check_shape(name, shape)
+        self.check_shape("dst", (batch, heads, queries, value[3]))
+        self.check_shape("lse", (batch, heads, queries))
         if "lengths" in self.descs and self["lengths"].shape != (1,):
             self.check_shape("lengths", (batch,))
         for name in ("cap", "fill"):
@@ -155,11 +143,8 @@ class AttentionSpec(Spec):
         lengths = np.reshape(arrays.get("lengths", keys), (-1, 1, 1, 1))
         positions = np.arange(queries)[:, None] + (lengths - queries if self.causal == "bottom_right" else 0)
         ahead = np.arange(keys) - positions
-        seen = (
-            (np.arange(keys) < lengths)
-            & (abs(ahead) < (self.window or np.inf))
-            & ((ahead <= 0) | (not self.causal))
-        )
+        is_near = abs(ahead) < (self.window or np.inf)
+        seen = (np.arange(keys) < lengths) & is_near & ((ahead <= 0) | (not self.causal))
         if "offsets" in arrays:
             together, arrays = self._between_tokens(arrays)
             seen = seen & together

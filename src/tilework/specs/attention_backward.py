@@ -1,8 +1,7 @@
 """The gradients of attention."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from tilework.layout import MemoryDesc
 from tilework.specs.attention import AttentionSpec
 from tilework.specs.attr import Attr
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec, argument_table, gradients_of
 
 DIFFERENTIATED = ("query", "key", "value")
 
@@ -21,10 +20,9 @@ class AttentionBackwardSpec(AttentionSpec):
     The weights are computed again from lse, and the dropout from its seed.
     """
 
-    table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys((*DIFFERENTIATED, "mask", "lengths", "lse", "diff_dst"), "input"),
-        **{f"diff_{name}": "output" for name in (*DIFFERENTIATED, "mask")},
-    }
+    table = argument_table(
+        [*DIFFERENTIATED, "mask", "lengths", "lse", "diff_dst"], gradients_of([*DIFFERENTIATED, "mask"])
+    )
     optional = frozenset({"mask", "lengths", "diff_mask"})
     takes_scales = takes_zero_points = frozenset()
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Collection, Iterable
 from typing import NoReturn, TypeVar
 
@@ -9,6 +10,12 @@ from tilework.errors import InvalidArguments
 from tilework.layout import DataType, DataTypeLike, data_type
 
 T = TypeVar("T")
+
+
+def _between(least: float, most: float) -> str:
+    if least == -math.inf:
+        return ""
+    return f" from {least} up" if most == math.inf else f" from {least} to {most}"
 
 
 class Checking:
@@ -22,15 +29,15 @@ class Checking:
             self.fail(f"unknown {name} {value!r}: choose from {', '.join(known)}")
         return value
 
-    def real(self, name: str, value: float, least: float = -math.inf) -> float:
-        if not isinstance(value, numbers.Real) or not float(value) >= least:
-            self.fail(f"{name} must be a number{f' from {least} up' * (least > -math.inf)}, got {value!r}")
+    def real(self, name: str, value: float, least: float = -math.inf, most: float = math.inf) -> float:
+        overflows = isinstance(value, int) and abs(value) > sys.float_info.max
+        if overflows or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
+            self.fail(f"{name} must be a number{_between(least, most)}, got {value!r}")
         return float(value)
 
     def integer(self, name: str, value: int, least: int, most: float = math.inf) -> int:
         if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-            bound = "up" if most == math.inf else f"to {most}"
-            self.fail(f"{name} must be an integer from {least} {bound}, got {value!r}")
+            self.fail(f"{name} must be an integer{_between(least, most)}, got {value!r}")
         return int(value)
 
     def dtype(self, name: str, value: DataTypeLike) -> DataType:

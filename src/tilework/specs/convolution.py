@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import ClassVar, Protocol, Self
+from collections.abc import Iterator
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework.layout import RUNTIME, DataType, MemoryDesc
 from tilework.specs.attr import Attr
+from tilework.specs.matmul import LAYER_TABLE
 from tilework.specs.reorder import ReorderSpec
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec, argument_table
 from tilework.specs.window import Window
 
 ALGORITHMS = ("auto", "direct", "winograd", *(f"winograd_{size}" for size in range(2, 6)))
@@ -33,28 +34,8 @@ class WeightsForm(Protocol):
         """Where the prepared bytes hold the weights themselves, if they do."""
 
 
-class ConvolutionSpec(Spec):
-    """dst[N, OC, ...] = src[N, IC, ...] correlated with weights[OC, IC / groups, *kernel], plus bias[OC].
-
-    To prepare constant weights once, give them the layout `any` and plan. In the accepted spec,
-    `spec["weights"]` describes what every execution takes, and `spec.preparation(given)` is the operation
-    that makes it (as its dst) from weights described by `given` (as its src). Equal preparations give
-    equal bytes, so plans for several image sizes can share them. A Winograd transform and some other
-    forms are not layouts of the weights' shape: then `spec.form` names the form, and `spec["weights"]`
-    is opaque. An accepted spec with other sizes put in by `replace` is accepted again with the same weights.
-
-    Weights in a given layout are prepared anew by every execution.
-    """
-
-    kind = "convolution"
-    table: ClassVar[Mapping[str, Usage]] = {
-        "src": "input",
-        "weights": "input",
-        "bias": "input",
-        "dst": "output",
-    }
-    optional = frozenset({"bias"})
-    takes_scales = takes_zero_points = frozenset({"src", "weights", "dst"})
+class Convolving(Spec):
+    """The parameters of a convolution, which its gradients have too."""
 
     def __init__(
         self,
@@ -70,15 +51,32 @@ class ConvolutionSpec(Spec):
         self.algorithm = self.choice("algorithm", algorithm, ALGORITHMS)
         self.form: WeightsForm | None = None
 
+
+class ConvolutionSpec(Convolving):
+    """dst[N, OC, ...] = src[N, IC, ...] correlated with weights[OC, IC / groups, *kernel], plus bias[OC].
+
+    To prepare constant weights once, give them the layout `any` and plan. In the accepted spec,
+    `spec["weights"]` describes what every execution takes, and `spec.preparation(given)` is the operation
+    that makes it (as its dst) from weights described by `given` (as its src). Equal preparations give
+    equal bytes, so plans for several image sizes can share them. A Winograd transform and some other
+    forms are not layouts of the weights' shape: then `spec.form` names the form, and `spec["weights"]`
+    is opaque. An accepted spec with other sizes put in by `replace` is accepted again with the same weights.
+
+    Weights in a given layout are prepared anew by every execution.
+    """
+
+    kind = "convolution"
+    table = LAYER_TABLE
+    optional = frozenset({"bias"})
+    takes_scales = takes_zero_points = frozenset({"src", "weights", "dst"})
+
     @property
     def weights_shape(self) -> tuple[int, ...]:
         """Before any preparation."""
         return (self["dst"].shape[1], self["src"].shape[1] // self.groups, *self.window.kernel)
 
     def with_weights(self, desc: MemoryDesc, form: WeightsForm | None) -> Self:
-        changed = self.replace(weights=desc)
-        changed.form = form
-        return changed
+        return self.replace(weights=desc).with_parameters(form=form)
 
     def preparation(self, given: MemoryDesc) -> Spec:
         if given.shape != self.weights_shape:
@@ -183,7 +181,7 @@ class PreparationSpec(Spec):
     """dst = the weights src, in a form that an implementation of convolution has chosen."""
 
     kind = "prepare_weights"
-    table: ClassVar[Mapping[str, Usage]] = {"src": "input", "dst": "output"}
+    table = argument_table(["src"], ["dst"])
 
     def __init__(self, form: WeightsForm, **descs: MemoryDesc) -> None:
         super().__init__(None, **descs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,39 +10,24 @@ from numpy.typing import NDArray
 
 from tilework.layout import RUNTIME, MemoryDesc
 from tilework.specs.attr import Attr
-from tilework.specs.convolution import ALGORITHMS, ConvolutionSpec, DeconvolutionSpec, WeightsForm
-from tilework.specs.layer_gradients import GradientSpec
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.convolution import ConvolutionSpec, Convolving, DeconvolutionSpec
+from tilework.specs.layer_gradients import DATA_GRADIENT_TABLE, WEIGHTS_GRADIENT_TABLE, GradientSpec
+from tilework.specs.spec import Arrays, Spec
 from tilework.specs.window import Window
 
 
 def reaching(window: Window, sizes: tuple[int, ...]) -> Window:
     """The window whose deconvolution gives back all of an image, with the end that no window covers."""
-    axes = []
+    rests = []
     for axis, size in zip(window.axes, sizes, strict=True):
-        rest = size - axis.transposed_size(axis.output_size(size))
-        axes.append(
-            axis._replace(after=axis.after - int(rest)) if axis.stride > 1 and size != RUNTIME else axis
-        )
-    return Window(tuple(axes))
+        may_stop_short = axis.stride > 1 and size != RUNTIME
+        rests.append(int(size - axis.transposed_size(axis.output_size(size))) if may_stop_short else 0)
+    return window.with_output_padding(rests)
 
 
-class _Backward(GradientSpec):
+class _Backward(Convolving, GradientSpec):
     kind = "convolution"
     forward_type: ClassVar[type[ConvolutionSpec]] = ConvolutionSpec
-
-    def __init__(
-        self,
-        attr: Attr | None,
-        window: Window,
-        groups: int = 1,
-        algorithm: str = "auto",
-        **descs: MemoryDesc | None,
-    ) -> None:
-        super().__init__(attr, **descs)
-        self.window = window
-        self.groups = self.integer("groups", groups, 1)
-        self.algorithm = self.choice("algorithm", algorithm, ALGORITHMS)
 
     def _like(self, kind: type[ConvolutionSpec], window: Window, **descs: MemoryDesc) -> ConvolutionSpec:
         return kind(Attr(fpmath=self.attr.fpmath), window, self.groups, self.algorithm, **descs)
@@ -56,8 +40,7 @@ class _Backward(GradientSpec):
 class BackwardDataSpec(_Backward):
     """diff_src from diff_dst and the weights. That is `twin`, whose weights are prepared alike."""
 
-    table: ClassVar[Mapping[str, Usage]] = {"diff_dst": "input", "weights": "input", "diff_src": "output"}
-    form: WeightsForm | None = None
+    table = DATA_GRADIENT_TABLE
 
     @property
     def forward(self) -> ConvolutionSpec:
@@ -78,8 +61,7 @@ class BackwardDataSpec(_Backward):
         """With the layouts and the form that an implementation has chosen for it."""
         assert isinstance(twin, ConvolutionSpec)
         spec = self.replace(diff_dst=twin["src"], weights=twin["weights"], diff_src=twin["dst"])
-        spec.form = twin.form
-        return spec
+        return spec.with_parameters(form=twin.form)
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
         if 0 in self["diff_src"].shape[2:]:  # which no deconvolution gives
@@ -90,17 +72,9 @@ class BackwardDataSpec(_Backward):
 class BackwardWeightsSpec(_Backward):
     """diff_weights, and diff_bias if it is given, from src and diff_dst."""
 
-    table: ClassVar[Mapping[str, Usage]] = {
-        "src": "input",
-        "diff_dst": "input",
-        "diff_weights": "output",
-        "diff_bias": "output",
-    }
+    table = WEIGHTS_GRADIENT_TABLE
     optional = frozenset({"diff_bias"})
-    images: ClassVar[tuple[str, str]] = (
-        "src",
-        "diff_dst",
-    )  # the one that the window slides over, and the other
+    images: ClassVar[tuple[str, str]] = "src", "diff_dst"  # the window slides over the first
 
     @property
     def convolution(self) -> ConvolutionSpec:
@@ -111,7 +85,7 @@ class BackwardWeightsSpec(_Backward):
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
         """The batch may be any part of the whole."""
-        image, gradient = (np.asarray(arrays[name]).astype(np.float64) for name in self.images)
+        image, gradient = (np.asarray(arrays[name], np.float64) for name in self.images)
         weights = np.zeros(self["diff_weights"].shape)
 
         def by_group(x: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,7 +1,6 @@
 """What the backward passes of the operations with weights share, and those of the inner product."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +9,10 @@ from tilework.errors import InvalidArguments
 from tilework.layout import MemoryDesc
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import InnerProductSpec
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec, argument_table
+
+DATA_GRADIENT_TABLE = argument_table(["diff_dst", "weights"], ["diff_src"])
+WEIGHTS_GRADIENT_TABLE = argument_table(["src", "diff_dst"], ["diff_weights", "diff_bias"])
 
 
 class GradientSpec(Spec):
@@ -39,13 +41,11 @@ class GradientSpec(Spec):
             raise InvalidArguments(f"{reason} (with {names})") from None
 
     def bias_reference(self, arrays: Arrays) -> dict[str, NDArray[np.float64]]:
-        gradient = np.asarray(arrays["diff_dst"]).astype(np.float64)
+        if "diff_bias" not in self.descs:
+            return {}
+        gradient = np.asarray(arrays["diff_dst"], np.float64)
         with np.errstate(all="ignore"):
-            return (
-                {"diff_bias": gradient.sum((0, *range(2, gradient.ndim)))}
-                if "diff_bias" in self.descs
-                else {}
-            )
+            return {"diff_bias": gradient.sum((0, *range(2, gradient.ndim)))}
 
 
 class _InnerProductBackward(GradientSpec):
@@ -58,13 +58,13 @@ class _InnerProductBackward(GradientSpec):
 
 def _product(matrix: NDArray[Any], rows: NDArray[Any]) -> NDArray[np.float64]:
     with np.errstate(all="ignore"):
-        return np.tensordot(np.asarray(matrix).astype(np.float64), np.asarray(rows).astype(np.float64), 1)
+        return np.tensordot(np.asarray(matrix, np.float64), np.asarray(rows, np.float64), 1)
 
 
 class InnerProductBackwardDataSpec(_InnerProductBackward):
     """diff_src[N, IC, ...] = diff_dst[N, OC] @ weights[OC, IC, ...]."""
 
-    table: ClassVar[Mapping[str, Usage]] = {"diff_dst": "input", "weights": "input", "diff_src": "output"}
+    table = DATA_GRADIENT_TABLE
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:
         return {"diff_src": _product(arrays["diff_dst"], arrays["weights"])}
@@ -73,12 +73,7 @@ class InnerProductBackwardDataSpec(_InnerProductBackward):
 class InnerProductBackwardWeightsSpec(_InnerProductBackward):
     """diff_weights[OC, IC, ...] = diff_dst[N, OC].T @ src[N, IC, ...], and diff_bias[OC] sums diff_dst."""
 
-    table: ClassVar[Mapping[str, Usage]] = {
-        "src": "input",
-        "diff_dst": "input",
-        "diff_weights": "output",
-        "diff_bias": "output",
-    }
+    table = WEIGHTS_GRADIENT_TABLE
     optional = frozenset({"diff_bias"})
 
     def references(self, arrays: Arrays) -> dict[str, NDArray[Any]]:

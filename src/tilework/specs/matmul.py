@@ -1,23 +1,18 @@
 """Matmul and inner product."""
 
 import math
-from collections.abc import Mapping
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework.specs.quantization import as_quantized
-from tilework.specs.spec import Arrays, Spec, Usage, agree, stretches_to
+from tilework.specs.spec import Arrays, Spec, agree, argument_table, shapes_agree, stretches_to
+
+LAYER_TABLE = argument_table(["src", "weights", "bias"], ["dst"])
 
 
 class _Product(Spec):
-    table: ClassVar[Mapping[str, Usage]] = {
-        "src": "input",
-        "weights": "input",
-        "bias": "input",
-        "dst": "output",
-    }
+    table = LAYER_TABLE
     optional = frozenset({"bias"})
     elementwise_inputs = frozenset({"bias"})
     takes_scales = takes_zero_points = frozenset({"src", "weights", "dst"})
@@ -55,7 +50,7 @@ class MatmulSpec(_Product):
             agree(batch[axis], 1) or any(len(shape) >= -axis and shape[axis] != 1 for shape in inputs)
             for axis in range(-len(batch), 0)
         )
-        matrix = agree(dst.shape[-2], src.shape[-2]) and agree(dst.shape[-1], weights.shape[-1])
+        matrix = shapes_agree(dst.shape[-2:], (src.shape[-2], weights.shape[-1]))
         if not (matrix and filled and all(stretches_to(shape, batch) for shape in inputs)):
             self.fail(f"src {src} times weights {weights} does not give dst {dst}")
         super().validate()
@@ -71,9 +66,9 @@ class InnerProductSpec(_Product):
 
     def validate(self) -> None:
         src, weights, dst = self["src"], self["weights"], self["dst"]
-        if src.ndim < 2 or src.ndim != weights.ndim or not all(map(agree, src.shape[1:], weights.shape[1:])):
+        if src.ndim < 2 or not shapes_agree(src.shape[1:], weights.shape[1:]):
             self.fail(f"src {src} and weights {weights} must agree in all axes after the first")
-        if dst.ndim != 2 or not all(map(agree, dst.shape, (src.shape[0], weights.shape[0]))):
+        if not shapes_agree(dst.shape, (src.shape[0], weights.shape[0])):
             self.fail(f"src {src} and weights {weights} do not give dst {dst}")
         super().validate()
 

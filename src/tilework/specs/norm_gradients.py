@@ -1,8 +1,7 @@
 """The backward pass of the norms."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import ClassVar
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from tilework.specs.attr import Attr
 from tilework.specs.backward import BackwardSpec, Gradients
 from tilework.specs.formulation import FormulaSpec, Formulation
 from tilework.specs.norms import NormSpec, Shape, normalised
-from tilework.specs.spec import Arrays, Usage
+from tilework.specs.spec import Arrays, argument_table
 
 _STATISTICS = ("mean", "variance", "inverse_deviation")
 _PARAMETERS = ("scale", "shift", "diff_scale", "diff_shift")
@@ -31,10 +30,9 @@ class NormBackwardSpec(BackwardSpec[NormSpec], FormulaSpec):
     forward pass ends in an eltwise post-op, such as a fused ReLU, what went into that is computed again.
     """
 
-    table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys(("src", "diff_dst", "scale", "shift", *_STATISTICS), "input"),
-        **dict.fromkeys(("diff_src", "diff_scale", "diff_shift"), "output"),
-    }
+    table = argument_table(
+        ["src", "diff_dst", "scale", "shift", *_STATISTICS], ["diff_src", "diff_scale", "diff_shift"]
+    )
     optional = frozenset(table) - {"src", "diff_dst"}
     elementwise_inputs = frozenset({"src", "diff_dst"})
 
@@ -52,9 +50,8 @@ class NormBackwardSpec(BackwardSpec[NormSpec], FormulaSpec):
         forward = self.forward
         if not self.outputs:
             self.fail("the backward pass has no output")
-        if ("variance" in self.descs) == ("inverse_deviation" in self.descs) or (
-            forward.is_centred and "mean" not in self.descs
-        ):
+        has_one_spread = ("variance" in self.descs) != ("inverse_deviation" in self.descs)
+        if not has_one_spread or (forward.is_centred and "mean" not in self.descs):
             self.fail("the backward pass needs the forward's statistics: make that with training=True")
         super().validate()
         self.check_shape("inverse_deviation", forward.statistics_shape)
@@ -104,11 +101,12 @@ class NormBackwardSpec(BackwardSpec[NormSpec], FormulaSpec):
             result = normalised(centred, inverse, given)
             diff = derivatives.eltwise_gradient(op.algorithm, op.alpha, op.beta, result, diff)
         is_per_row = self._shared_axes == forward.row_axes  # then scale and inverse can leave the sums
+        by_scale = (
+            rows.total(diff * centred) * inverse if is_per_row else rows.total(diff * (centred * inverse))
+        )
         formulas = {
             "diff_shift": rows.total(diff),
-            "diff_scale": rows.total(diff * centred) * inverse
-            if is_per_row
-            else rows.total(diff * (centred * inverse)),
+            "diff_scale": by_scale,
             "diff_src": self._by_src(diff, centred, inverse, given.get("scale"), is_per_row),
         }
         for name in outputs:
@@ -132,11 +130,8 @@ class NormBackwardSpec(BackwardSpec[NormSpec], FormulaSpec):
             for name in self.descs
             if self.usage(name) == "input"
         }
-        spread = (
-            np.sqrt(given["variance"] + forward.eps)
-            if "variance" in given
-            else 1 / given["inverse_deviation"]
-        )
+        inverse = given.get("inverse_deviation")
+        spread = np.sqrt(given["variance"] + forward.eps) if inverse is None else 1 / inverse
         standard = (given["src"] - (given["mean"] if forward.is_centred else 0)) / spread
         diff, scale = given["diff_dst"], given.get("scale", 1)
         if op := self.activation:
@@ -144,8 +139,8 @@ class NormBackwardSpec(BackwardSpec[NormSpec], FormulaSpec):
             diff = diff * slope(standard * scale + given.get("shift", 0), op.alpha, op.beta)
         scaled = diff * scale
         if not forward.global_stats and scaled.size:
-            means = (term.mean(forward.row_axes, keepdims=True) for term in (scaled, scaled * standard))
-            scaled = scaled - next(means) * forward.is_centred - next(means) * standard
+            level, tilt = (term.mean(forward.row_axes, keepdims=True) for term in (scaled, scaled * standard))
+            scaled = scaled - level * forward.is_centred - tilt * standard
         channels = [shape[axis] for axis in forward.channel_axes]
         return {
             "diff_src": (scaled / spread).reshape(shape),

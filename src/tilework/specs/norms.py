@@ -11,7 +11,7 @@ from tilework.expr import Expr, rows
 from tilework.layout import RUNTIME, MemoryDesc, f32
 from tilework.specs.attr import Attr
 from tilework.specs.formulation import FormulaSpec, Formulation
-from tilework.specs.spec import Arrays, Usage
+from tilework.specs.spec import Arrays, Usage, argument_table
 
 Shape = tuple[int, ...]
 
@@ -23,7 +23,9 @@ def affine(x: Expr, given: Mapping[str, Expr]) -> Expr:
     """With the scale and the shift, if they are among `given`."""
     if "scale" in given and "shift" in given:
         return expr.apply("multiply_add", x, given["scale"], given["shift"])
-    return x * given["scale"] if "scale" in given else x + given["shift"] if "shift" in given else x
+    if "scale" in given:
+        return x * given["scale"]
+    return x + given["shift"] if "shift" in given else x
 
 
 def normalised(centred: Expr, inverse_deviation: Expr, given: Mapping[str, Expr]) -> Expr:
@@ -38,10 +40,7 @@ class NormSpec(FormulaSpec):
     `sum` receives x. The statistics are the population's: outputs, or with `global_stats` inputs.
     """
 
-    table: ClassVar[Mapping[str, Usage]] = {
-        **dict.fromkeys(("src", "scale", "shift", "residual"), "input"),
-        **dict.fromkeys(("dst", "sum", *_STATISTICS, *_RUNNING), "output"),
-    }
+    table = argument_table(["src", "scale", "shift", "residual"], ["dst", "sum", *_STATISTICS, *_RUNNING])
     optional = frozenset(table) - {"src", "dst"}
     elementwise_inputs = frozenset({"src", "residual"})
     takes_scales, scales_result = frozenset({"src", "dst"}), True
@@ -69,17 +68,18 @@ class NormSpec(FormulaSpec):
     def statistics_shape(self) -> Shape:
         return tuple(n for axis, n in enumerate(self.grouped(self["src"].shape)) if axis not in self.row_axes)
 
+    @property
+    def _needed_statistics(self) -> tuple[str, ...]:
+        return _STATISTICS if self.is_centred else ("variance",)
+
     def for_training(self) -> Self:
         """With the statistics among its arguments, where a backward pass can find them."""
-        lacking = [name for name in _STATISTICS[not self.is_centred :] if name not in self.descs]
+        lacking = [name for name in self._needed_statistics if name not in self.descs]
         return self.replace(**dict.fromkeys(lacking, MemoryDesc(self.statistics_shape, f32)))
 
     def usage(self, name: str) -> Usage:
-        return (
-            "input"
-            if self.global_stats and name in _STATISTICS and name in self.descs
-            else super().usage(name)
-        )
+        is_given = self.global_stats and name in _STATISTICS and name in self.descs
+        return "input" if is_given else super().usage(name)
 
     @property
     def in_place(self) -> list[tuple[str, str]]:
@@ -93,7 +93,7 @@ class NormSpec(FormulaSpec):
             self.check_shape(name, tuple(shape[axis] for axis in self.channel_axes))
         for name in (*_STATISTICS, *_RUNNING):
             self.check_shape(name, self.statistics_shape)
-        for name in _STATISTICS[not self.is_centred :]:
+        for name in self._needed_statistics:
             if self.global_stats and name not in self.descs:
                 self.fail(f"global_stats needs a {name}")
         super().validate()
@@ -148,10 +148,10 @@ class NormSpec(FormulaSpec):
         found = super().references(arrays)
         if not self.global_stats and any(name in self.descs for name in _STATISTICS):
             x = arrays["src"].astype(np.float64) + arrays.get("residual", 0)
-            for name, values in zip(
-                _STATISTICS, self._statistics(x.reshape(self.grouped(x.shape))), strict=True
-            ):
-                found |= {name: values.squeeze(self.row_axes)} if name in self.descs else {}
+            statistics = zip(_STATISTICS, self._statistics(x.reshape(self.grouped(x.shape))), strict=True)
+            found |= {
+                name: values.squeeze(self.row_axes) for name, values in statistics if name in self.descs
+            }
         return found
 
     def compute(self, arrays: Arrays) -> NDArray[np.float64]:

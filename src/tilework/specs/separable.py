@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework.layout import RUNTIME, MemoryDesc
 from tilework.specs.attr import Attr
-from tilework.specs.convolution import ConvolutionSpec, WeightsForm
+from tilework.specs.convolution import ConvolutionSpec, Convolving
 from tilework.specs.post_ops import Depthwise, Sum
-from tilework.specs.spec import Arrays, Spec, Usage
+from tilework.specs.spec import Arrays, Spec
 from tilework.specs.window import Window
 
 
@@ -20,27 +17,22 @@ def has_depthwise(attr: Attr | None) -> bool:
     return isinstance(attr, Attr) and any(isinstance(op, Depthwise) for op in attr.post_ops)
 
 
-class SeparableSpec(Spec):
+class SeparableSpec(Convolving):
     """The arguments of `ConvolutionSpec`, except that dst is the depthwise convolution's."""
 
     kind = "convolution"
-    table: ClassVar[Mapping[str, Usage]] = ConvolutionSpec.table
+    table = ConvolutionSpec.table
     optional = ConvolutionSpec.optional
 
     def __init__(
         self, attr: Attr, window: Window, groups: int = 1, algorithm: str = "auto", **descs: MemoryDesc | None
     ) -> None:
-        super().__init__(None, **descs)
-        self.attr, self.window, self.groups, self.algorithm = attr, window, groups, algorithm
-        self.form: WeightsForm | None = None
+        super().__init__(None, window, groups, algorithm, **descs)
+        self.attr = attr  # whose arguments the two stages describe
         if any((axis.kernel, axis.before, axis.after) != (1, 0, 0) for axis in window.axes):
             self.fail(f"the depthwise post-op follows only single taps without padding, got {window}")
-        if (
-            any(isinstance(op, Sum) for op in attr.post_ops)
-            or attr.dropout
-            or attr.stochastic
-            or attr.quantize_src
-        ):
+        has_sum = any(isinstance(op, Sum) for op in attr.post_ops)
+        if has_sum or attr.dropout or attr.stochastic or attr.quantize_src:
             self.fail(
                 f"the depthwise post-op goes with no sum, dropout, rounding or quantize_src, got {attr}"
             )
@@ -68,11 +60,9 @@ class SeparableSpec(Spec):
         window = Window.of(self.kind, image, op.weights.shape[2:], op.stride, op.padding, op.dilation)
 
         def part(is_last: bool) -> Attr:
-            hows: dict[str, Any] = {"scales": {}, "zero_points": {}}
-            for name, how in attr.quantization:
-                if (name == "dst") == is_last:
-                    hows[how.field][name] = how
-            return Attr(attr.post_ops[at + 1 :] if is_last else attr.post_ops[:at], attr.fpmath, **hows)
+            quantization = ((name, how) for name, how in attr.quantization if (name == "dst") == is_last)
+            post_ops = attr.post_ops[at + 1 :] if is_last else attr.post_ops[:at]
+            return Attr.quantized(quantization, post_ops=post_ops, fpmath=attr.fpmath)
 
         first = {"src": src, "weights": self["weights"], "bias": self.descs.get("bias"), "dst": between}
         last = {"src": between, "weights": op.weights, "bias": op.bias, "dst": dst}
@@ -106,8 +96,7 @@ class SeparableSpec(Spec):
         spec = self.replace()
         for position, stage in enumerate((first, last)):
             spec.descs |= {outer: stage[name] for name, outer in self.names(position, stage).items()}
-        spec.form = first.form
-        return spec
+        return spec.with_parameters(form=first.form)
 
     @property
     def in_place(self) -> list[tuple[str, str]]:
