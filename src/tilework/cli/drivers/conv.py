@@ -11,13 +11,13 @@ import tilework as tw
 from tilework.cli import syntax
 from tilework.cli.attributes import Attributes, Fpmath, PostOps, Scratchpad
 from tilework.cli.backward import WeightsDirection
-from tilework.cli.contenders.dnnl import FORWARD_INFERENCE, FORWARD_TRAINING, Dnnl, Handle, c_dims
+from tilework.cli.contenders.dnnl import Dnnl, Handle, c_dims
 from tilework.cli.contenders.ort import Graph
 from tilework.cli.drivers.images import Geometry, spatial_keys
-from tilework.cli.drivers.layer_gradients import WINOGRAD_ERROR, backward
+from tilework.cli.drivers.layers import Layer, bias_type, winograd_rounding
 from tilework.cli.drivers.product import fusion
 from tilework.cli.drivers.quantized import with_test_data
-from tilework.cli.problem import Arrays, Problem
+from tilework.cli.problem import FLOATS, Arrays, Problem
 from tilework.cli.quantization import Parameter, Scales, ZeroPoints
 from tilework.cli.syntax import Integer, OptionalType, Tag, ThreeTypes
 from tilework.cli.tensor import Array, Tensor
@@ -34,11 +34,10 @@ _HELD_BY_ANY_BYTE = OneOf((0, 1, 2, 3))
 _KEYS = ("g", "mb", "ic", "oc", *spatial_keys("iokspd"))
 
 
-class Convolution(Problem):
+class Convolution(Layer):
     primitive = tw.primitives.Convolution
     streamed = "weights"
     transposed: ClassVar[bool] = False
-    propagation = FORWARD_INFERENCE
     geometry: Geometry
 
     @property
@@ -53,7 +52,7 @@ class Convolution(Problem):
 
     @property
     def rounding(self) -> tuple[float, float]:
-        return WINOGRAD_ERROR if self.primitive_desc().impl_name.startswith("winograd") else (0, 0)
+        return winograd_rounding(self)
 
     @property
     def grain(self) -> dict[str, int]:
@@ -68,8 +67,7 @@ class Convolution(Problem):
         assert isinstance(spec, ConvolutionSpec)
         (slide, *others), src = spec.window.axes, arrays["src"]
         slide, rows = self._band(slide, range(self.geometry.outputs[0])[where[2]], src.shape[2])
-        band = spec.replace()
-        band.window = Window((slide, *others))
+        band = spec.with_parameters(window=Window((slide, *others)))
         return band.reference({**arrays, "src": src[:, :, rows.start : rows.stop]})
 
     def _band(self, slide: Slide, outputs: range, size: int) -> tuple[Slide, range]:
@@ -115,9 +113,6 @@ class Convolution(Problem):
         by_output = parameter.argument == "weights" and how.mask
         return type(how)(0b11 if self._groups > 1 else 0b1, dtype=how.dtype) if by_output else how
 
-    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
-        return self.onednn_pass(dnnl, "forward", [*map(descs.get, ("src", "weights", "bias", "dst"))], attr)
-
     def onednn_pass(self, dnnl: Dnnl, name: str, descs: list[Handle | None], *last: Handle) -> Handle:
         kind = "deconvolution" if self.transposed else "convolution"
         _, stride, dilation, before, after = zip(*self.geometry.slides, strict=True)
@@ -125,13 +120,8 @@ class Convolution(Problem):
         first = *[self.propagation] * (name == "forward"), dnnl.algorithms[f"{kind}_direct"]
         return dnnl.primitive_desc(f"{kind}_{name}", dnnl.engine, *first, *descs, *window, *last)
 
-    def _require_one_type(self, *supported: str) -> None:
-        types = {tensor.dtype for tensor in self.arguments.values()}
-        if len(types) > 1 or types.isdisjoint(supported):
-            raise Unimplemented(f"no convolution of {' with '.join(sorted(types))}")
-
     def _for_pytorch(self, tensors: Mapping[str, Any]) -> tuple[Any, Any, dict[str, tuple[Any, ...]]]:
-        self._require_one_type("f32", "bf16", "f16")
+        self.require_one_type(among=FLOATS)
         keywords, src, weights = self._plain_geometry(), tensors["src"], tensors["weights"]
         if not isinstance(keywords["padding"][0], int):
             raise Unimplemented("no such padding")
@@ -161,24 +151,16 @@ class Convolution(Problem):
         return partial(convolution_backward)
 
     def onnx(self, graph: Graph, arrays: Arrays) -> str:
-        self._require_one_type("f32")
+        self.require_one_type(among=["f32"])
         _, strides, dilations, before, after = zip(*self.geometry.slides, strict=True)
-        if not self.transposed:
-            after = tuple(
-                max(padding, 0) if -padding < s else padding
-                for padding, s in zip(after, strides, strict=True)
-            )
+        if not self.transposed:  # an end that no window reaches needs no cropping
+            after = tuple(0 if -step < pad < 0 else pad for pad, step in zip(after, strides, strict=True))
         if min(*before, *after) < 0:
             raise Unimplemented("no negative padding")
         constants = [graph.constant(arrays[name]) for name in ("weights", "bias") if name in arrays]
-        attributes = {
-            "strides": strides,
-            "dilations": dilations,
-            "pads": before + after,
-            "group": self._groups,
-        }
+        window = {"strides": strides, "dilations": dilations, "pads": before + after}
         operator = "ConvTranspose" if self.transposed else "Conv"
-        return graph.node(operator, graph.input(arrays["src"]), *constants, **attributes)
+        return graph.node(operator, graph.input(arrays["src"]), *constants, **window, group=self._groups)
 
 
 class Deconvolution(Convolution):
@@ -237,9 +219,7 @@ def _parser(kind: type[Convolution]) -> Any:
             "weights": Tensor((*channels, *kernel), dt[1], wtag, "K" * (2 + rank), scaled),
             "dst": Tensor((batch, outputs, *geometry.outputs), dt[2], dtag or stag, "NCxyz"[: 2 + rank]),
         }
-        if bia_dt == "" and dir.endswith("B"):
-            bia_dt = dt[2] if dt[2] in ("bf16", "f16") else "f32"
-        if bia_dt:
+        if bia_dt := bias_type(bia_dt, dir, dt[2]):
             arguments["bias"] = Tensor((outputs,), bia_dt, "a", "C")
         quantization = attr_scales + attr_zero_points
         if kind.transposed:
@@ -252,10 +232,7 @@ def _parser(kind: type[Convolution]) -> Any:
         offsets = problem.tensors.get("src_zero_points")
         if offsets and offsets.values == SmallIntegers():
             problem.tensors["src_zero_points"] = replace(offsets, values=_HELD_BY_ANY_BYTE)
-        if dir.startswith("FWD"):
-            return problem
-        problem.propagation = FORWARD_TRAINING
-        return backward(problem, problem, dir)
+        return problem.posed(dir)
 
     return parse
 

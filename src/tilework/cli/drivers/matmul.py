@@ -67,7 +67,7 @@ def parse(
 
 
 def _shapes(descriptor: str) -> list[tuple[int, ...]]:
-    shapes = [syntax.dims(part) for part in descriptor.split(":")]
+    shapes = syntax.shapes(descriptor)
     if len(shapes) not in (2, 3) or len(shapes[0]) < 2 or len(set(map(len, shapes))) > 1:
         raise InvalidArguments("expected shapes of equal rank, as in 10x30:30x20 or 2x10x30:1x30x20")
     src, weights = shapes[:2]

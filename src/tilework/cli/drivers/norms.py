@@ -1,10 +1,9 @@
 """The normalisations: `lnorm` takes a shape, `gnorm` and `bnorm` take `[gN][mbN]icN[idN][ihN][iwN]`."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_float, c_int64
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import tilework as tw
 from tilework.cli import syntax
@@ -13,12 +12,8 @@ from tilework.cli.backward import JointDirection
 from tilework.cli.contenders.dnnl import BACKWARD, BACKWARD_DATA, Dnnl
 from tilework.cli.contenders.ort import Graph
 from tilework.cli.drivers.gradients import Differentiable, Gradient, Parameters
-from tilework.cli.drivers.ip import image
-from tilework.cli.drivers.streaming import (
-    AROUND_ZERO,
-    POSITIVE,
-    tensor,
-)
+from tilework.cli.drivers.images import image_shape
+from tilework.cli.drivers.streaming import AROUND_ZERO, POSITIVE, tensor
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.quantization import Scales
 from tilework.cli.syntax import Integer, Tags, Types
@@ -26,7 +21,6 @@ from tilework.cli.tensor import Array, Tensor, row_major
 from tilework.cli.values import SmallIntegers, Uniform
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.primitives import PrimitiveDesc
-from tilework.specs.norms import GroupNormSpec
 
 EPS = 1e-5
 
@@ -44,7 +38,6 @@ Flags = Annotated[str, _flags]
 
 
 class _Norm(Differentiable):
-    backward: ClassVar[Callable[..., PrimitiveDesc]]
     rounding = 4e-6, 4e-6
 
     def __init__(
@@ -78,7 +71,7 @@ class _Norm(Differentiable):
 
 
 class LayerNorm(_Norm):
-    primitive, backward = tw.primitives.LayerNorm, tw.primitives.LayerNormBackward
+    primitive = tw.primitives.LayerNorm
     onednn_kind, onednn_arguments = "layer_normalization", ("src", "dst", "variance")
 
     @property
@@ -104,7 +97,7 @@ class LayerNorm(_Norm):
 
 
 class RmsNorm(LayerNorm):
-    primitive, backward = tw.primitives.RmsNorm, tw.primitives.RmsNormBackward  # type: ignore[assignment]
+    primitive = tw.primitives.RmsNorm  # type: ignore[assignment]
 
     def _scale(self, arrays: Mapping[str, Any]) -> Any:
         scale, shift = self._affine(arrays)
@@ -123,7 +116,7 @@ class RmsNorm(LayerNorm):
 
 
 class GroupNorm(_Norm):
-    primitive, backward = tw.primitives.GroupNorm, tw.primitives.GroupNormBackward
+    primitive = tw.primitives.GroupNorm
     onednn_kind = "group_normalization"
 
     @property
@@ -133,16 +126,13 @@ class GroupNorm(_Norm):
     @property
     def grain(self) -> dict[str, int]:
         src = self.tensors["src"]
-        return src.whole(*range(2, len(src.shape))) | {
-            "b": src.shape[1] if "mean" in self.tensors else self._group_size
-        }
+        channels = src.shape[1] if "mean" in self.tensors else self._group_size
+        return src.whole(*range(2, len(src.shape))) | {"b": channels}
 
     def reference(self, arrays: Arrays) -> Array:
         """A piece has fewer groups than the problem."""
-        spec = copy.copy(self.primitive_desc().spec)
-        assert isinstance(spec, GroupNormSpec)
-        spec.groups = arrays["src"].shape[1] // self._group_size
-        return spec.reference(arrays)
+        groups = arrays["src"].shape[1] // self._group_size
+        return self.primitive_desc().spec.with_parameters(groups=groups).reference(arrays)
 
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return partial(tw.group_norm, arrays["src"], self.parameters["groups"], *self._affine(arrays))
@@ -158,7 +148,7 @@ class GroupNorm(_Norm):
 
 
 class BatchNorm(_Norm):
-    primitive, backward = tw.primitives.BatchNorm, tw.primitives.BatchNormBackward
+    primitive = tw.primitives.BatchNorm
     onednn_kind = "batch_normalization"
 
     @property
@@ -170,17 +160,12 @@ class BatchNorm(_Norm):
         if "R" in self.flags:
             raise Unimplemented("the function has no fused ReLU")
         given = [arrays[name] if "G" in self.flags else None for name in ("mean", "variance")]
-        return partial(
-            function, arrays["src"], *given, *map(arrays.get, ("scale", "shift")), "G" not in self.flags
-        )
+        training = "G" not in self.flags
+        return partial(function, arrays["src"], *given, arrays.get("scale"), arrays.get("shift"), training)
 
     def primitive_desc(self) -> PrimitiveDesc:
-        if "R" not in self.flags:
-            return super().primitive_desc()
-        descs: dict[str, Any] = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        return tw.primitives.BatchNorm(
-            **descs, **self.parameters, attr=tw.Attr([tw.post_ops.Eltwise("relu")])
-        )
+        attr = tw.Attr([tw.post_ops.Eltwise("relu")]) if "R" in self.flags else self.attr
+        return tw.primitives.BatchNorm(**self.descs, **self.parameters, attr=attr)
 
     def array_function(self, arrays: Arrays) -> partial[Array]:
         return self._call(tw.batch_norm, arrays)
@@ -203,10 +188,6 @@ class NormBackward(Gradient):
     def grain(self) -> dict[str, int]:
         return self.tensors["src"].whole(*range(len(self.tensors["src"].shape)))
 
-    def primitive_desc(self) -> PrimitiveDesc:
-        descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        return type(self.forward).backward(**descs, hint=self.forward.primitive_desc())
-
     def onednn_parameters(self, dnnl: Dnnl) -> Parameters:
         if isinstance(self.forward, BatchNorm) and "scale" in self.arguments and len(self.outputs) == 1:
             raise Unimplemented("with a scale, its primitive wants diff_scale")
@@ -224,10 +205,8 @@ def _arguments(
 ) -> dict[str, Tensor]:
     """`statistics` has the label and the size of each axis of the mean and the variance."""
     # Few distinct inputs keep a fused ReLU clear of zero, where rounding would decide its gradient.
-    src, dst = (
-        tensor(shape, dt[0], tag[0], SmallIntegers() if "R" in flags else AROUND_ZERO),
-        tensor(shape, dt[-1], tag[-1]),
-    )
+    src = tensor(shape, dt[0], tag[0], SmallIntegers() if "R" in flags else AROUND_ZERO)
+    dst = tensor(shape, dt[-1], tag[-1])
     affine = Tensor((shape[channel],), "f32", "a", src.axes[channel], Uniform(-2, 2))
     given = Tensor(tuple(statistics.values()), "f32", "abx", "".join(statistics), POSITIVE)
     has_statistics = "G" in flags or dir != "FWD_I"
@@ -252,12 +231,10 @@ def parse_lnorm(
     attr_scales: Scales = (),
 ) -> Problem:
     shape = syntax.dims(descriptor)
-    arguments = _arguments(
-        shape, dt, tag, flags, dir, -1, dict(zip(row_major(len(shape) - 1), shape, strict=False))
-    )
-    return (RmsNorm if "M" in flags else LayerNorm)(
-        arguments, Attributes(attr_post_ops, quantization=attr_scales), flags, dir
-    ).posed(dir)
+    rows = dict(zip(row_major(len(shape) - 1), shape, strict=False))
+    arguments = _arguments(shape, dt, tag, flags, dir, -1, rows)
+    kind = RmsNorm if "M" in flags else LayerNorm
+    return kind(arguments, Attributes(attr_post_ops, quantization=attr_scales), flags, dir).posed(dir)
 
 
 def _images(descriptor: str, mb: int, flags: str, *keys: str) -> tuple[tuple[int, ...], dict[str, int]]:
@@ -266,7 +243,7 @@ def _images(descriptor: str, mb: int, flags: str, *keys: str) -> tuple[tuple[int
         raise InvalidArguments("ic is required, as in mb2ic64ih56")
     if "M" in flags:
         raise InvalidArguments("only lnorm has the flag M")
-    return (mb or size.get("mb", 2), size["ic"], *image(size)), size
+    return (mb or size.get("mb", 2), size["ic"], *image_shape(size)), size
 
 
 def parse_gnorm(

@@ -6,19 +6,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tilework as tw
 from tilework.cli.attributes import Attributes
-from tilework.cli.drivers.quantized import Layer, onnx_integer_product
-from tilework.cli.problem import Arrays, Problem
+from tilework.cli.contenders.ort import Graph
+from tilework.cli.drivers.quantized import QuantizedLayer, onnx_integer_product
+from tilework.cli.problem import FLOATS, Arrays, Problem
 from tilework.cli.tensor import Array
 from tilework.errors import Unimplemented
-
-if TYPE_CHECKING:
-    from tilework.cli.contenders.ort import Graph
 
 _OPERATORS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
@@ -60,7 +58,7 @@ class Product(Problem):
             raise Unimplemented("only a primitive takes these scales, zero points and types")
         if self._packs:
             weight, bias = _as_layer(weights, bias)
-            packed = Layer.of(self, arrays).tilework() if self.is_quantized else tw.pack(weight)
+            packed = QuantizedLayer.of(self, arrays).tilework() if self.is_quantized else tw.pack(weight)
             return partial(tw.linear, src, packed, bias, **keywords, **fusion(self.attributes, arrays))
         if bias is not None or self.attributes.post_ops or self.tensors["weights"].tag == "any":
             raise Unimplemented("tw.matmul takes two plain arrays and nothing else")
@@ -69,7 +67,7 @@ class Product(Problem):
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
 
-        self._require_one_type("f32", "bf16", "f16")
+        self.require_one_type(among=FLOATS)
         src, weights, bias = self.factors(tensors)
         dst = tensors["dst"]
 
@@ -92,14 +90,14 @@ class Product(Problem):
                 packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
                 yield partial(torch.ops.mkl._mkl_linear.default, src, packed, weight, bias, rows)
 
-    def onnx(self, graph: "Graph", arrays: Arrays) -> str:
+    def onnx(self, graph: Graph, arrays: Arrays) -> str:
         src, weights, bias = self.factors(arrays)
         if self._packs:  # ONNX Runtime packs constant matrices
             weight, bias = _as_layer(weights, bias)
         if bias is not None and bias.dtype != arrays["dst"].dtype:
             raise Unimplemented("no operators on mixed types")
         if self._is_quantized_layer and self.tensors["src"].dtype == self.tensors["dst"].dtype == "f32":
-            product = Layer.of(self, arrays).onnx(graph, graph.input(src))
+            product = QuantizedLayer.of(self, arrays).onnx(graph, graph.input(src))
         else:
             inputs = graph.input(src), graph.constant(weight.T) if self._packs else graph.input(weights)
             if not self.tensors["src"].is_float:
@@ -107,12 +105,12 @@ class Product(Problem):
             elif self.is_quantized:
                 raise Unimplemented("no product with these scales")
             else:
-                self._require_one_type("f32", "bf16", "f16")
+                self.require_one_type(among=FLOATS)
                 product = graph.node("MatMul", *inputs)
         return product if bias is None else graph.node("Add", product, graph.constant(bias))
 
     def numpy(self, arrays: Arrays) -> partial[Any]:
-        self._require_one_type("f32")  # its other products are not BLAS's
+        self.require_one_type(among=["f32"])  # its other products are not BLAS's
         src, weights, bias = self.factors(arrays)
         dst = arrays["dst"]
 
@@ -132,11 +130,6 @@ class Product(Problem):
     def _is_quantized_layer(self) -> bool:
         src, weights, dst = (self.tensors[name] for name in ("src", "weights", "dst"))
         return self._packs and src.is_float and weights.bits <= 8 <= dst.bits
-
-    def _require_one_type(self, *supported: str) -> None:
-        types = {tensor.dtype for tensor in self.arguments.values()}
-        if len(types) > 1 or types.isdisjoint(supported):
-            raise Unimplemented(f"no product of {' with '.join(sorted(types))}")
 
 
 def fusion(attributes: Attributes, arrays: Arrays) -> dict[str, Any]:

@@ -2,21 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 import tilework as tw
 from tilework.cli.attributes import Attributes
+from tilework.cli.contenders.ort import MICROSOFT, Graph
 from tilework.cli.operand import nibbles
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import OneOf, WholeRange
 from tilework.errors import Unimplemented
 from tilework.layout import data_type
-
-if TYPE_CHECKING:
-    from tilework.cli.contenders.ort import Graph
 
 _BLOCK_SIZES = (16, 32, 64, 128, 256)  # that MatMulNBits takes
 _ACCURACY_F32, _ACCURACY_INT8 = 1, 4
@@ -40,7 +38,7 @@ def with_test_data(arguments: Mapping[str, Tensor], attributes: Attributes) -> d
     return {**arguments, "src": src, "weights": weights}
 
 
-class Layer(NamedTuple):
+class QuantizedLayer(NamedTuple):
     """One matrix of quantised weights for floating rows. The arrays are [out, in] and [out, groups]."""
 
     dtype: str
@@ -51,7 +49,7 @@ class Layer(NamedTuple):
     quantizes_rows: bool
 
     @classmethod
-    def of(cls, problem: Problem, arrays: Arrays) -> "Layer":
+    def of(cls, problem: Problem, arrays: Arrays) -> "QuantizedLayer":
         weights, attributes = problem.tensors["weights"], problem.attributes
         if len(weights.shape) != 2 or any(each.argument != "weights" for each in attributes.quantization):
             raise Unimplemented("a quantised layer is one matrix, with scales and zero points on it alone")
@@ -77,7 +75,7 @@ class Layer(NamedTuple):
             dtype=self.dtype,
         )
 
-    def onnx(self, graph: "Graph", src: str) -> str:
+    def onnx(self, graph: Graph, src: str) -> str:
         """MatMulNBits: unsigned codes in whole blocks, whose zero points default to the middle."""
         dtype, (outputs, inputs) = data_type(self.dtype), self.codes.shape
         block = self.group or _BLOCK_SIZES[-2]
@@ -103,7 +101,7 @@ class Layer(NamedTuple):
             "MatMulNBits",
             src,
             *map(graph.constant, constants),
-            domain="com.microsoft",
+            domain=MICROSOFT,
             K=inputs,
             N=outputs,
             bits=dtype.bits,
@@ -112,7 +110,7 @@ class Layer(NamedTuple):
         )
 
 
-def onnx_integer_product(problem: Problem, graph: "Graph", arrays: Arrays, src: str, weights: str) -> str:
+def onnx_integer_product(problem: Problem, graph: Graph, arrays: Arrays, src: str, weights: str) -> str:
     """MatMulInteger for an s32 result, and MatMulIntegerToFloat for an f32 one."""
     tensors, dst = problem.tensors, problem.tensors["dst"].dtype
     for each in problem.attributes.quantization:
@@ -133,4 +131,4 @@ def onnx_integer_product(problem: Problem, graph: "Graph", arrays: Arrays, src: 
     if dst == "s32":
         return graph.node("MatMulInteger", src, weights, *offsets)
     scales = [parameter(f"{name}_scales", 1, np.float32) for name in ("src", "weights")]
-    return graph.node("MatMulIntegerToFloat", src, weights, *scales, *offsets, domain="com.microsoft")
+    return graph.node("MatMulIntegerToFloat", src, weights, *scales, *offsets, domain=MICROSOFT)

@@ -55,7 +55,7 @@ def parse(
 
 
 def _shapes(descriptor: str) -> list[tuple[int, ...]]:
-    shapes = [syntax.dims(part) for part in descriptor.split(":")]
+    shapes = syntax.shapes(descriptor)
     if list(map(len, shapes)) != [4, 4, 4] or len({shape[0] for shape in shapes}) > 1:
         raise InvalidArguments(
             "expected Q:K^T:V with four axes each and one batch size, as in 2x8x32x64:2x8x64x48:2x8x48x64"

@@ -20,7 +20,6 @@ from tilework.specs.attention_backward import DIFFERENTIATED, AttentionBackwardS
 
 
 class SdpaBackward(Backward):
-    primitive = tw.primitives.AttentionBackward
     forward: Sdpa
 
     def __init__(self, plain: Sdpa) -> None:
@@ -65,16 +64,14 @@ class SdpaBackward(Backward):
 
     def references_at(self, arrays: Arrays, where: tuple[slice, ...]) -> Mapping[str, Array]:
         """One head and a few rows at a time, as in the forward pass."""
-        descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        descs["mask"] = MemoryDesc((1,), "f32")
+        descs = self.descs | {"mask": MemoryDesc((1,), "f32")}
         spec = AttentionBackwardSpec(None, False, None, None, self.forward.softcap, **descs)
         totals = {f"diff_{name}": np.zeros(arrays[name].shape) for name in DIFFERENTIATED}
         query, mask, step = arrays["query"], arrays.get("mask"), self.forward.rows_at_once
         for start in range(0, query.shape[2], step):
             rows = slice(start, start + step)
-            bias = self.forward.masking.bias(
-                mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows], rows
-            )
+            mask_rows = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
+            bias = self.forward.masking.bias(mask_rows, rows)
             for batch, head in np.ndindex(query.shape[:2]):
                 own, shared = (batch, head, rows), (batch, head * arrays["key"].shape[1] // query.shape[1])
                 places = {"query": own, "key": shared, "value": shared, "diff_dst": own}

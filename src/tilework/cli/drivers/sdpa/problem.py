@@ -13,7 +13,7 @@ from tilework.cli.contenders.dnnl import Dnnl
 from tilework.cli.drivers.sdpa import onednn, ort
 from tilework.cli.drivers.sdpa.inputs import Inputs
 from tilework.cli.drivers.sdpa.masking import Masking
-from tilework.cli.operand import Operand, Operands
+from tilework.cli.operand import Operand, Operands, arrays_of
 from tilework.cli.problem import Arrays, Problem
 from tilework.cli.tensor import Array, Tensor
 from tilework.cli.values import epsilon
@@ -61,9 +61,8 @@ class Sdpa(Problem):
             for name, tensor in self.tensors.items()
             if name.startswith(("value", "dst_"))
         }
-        return float(
-            abs(self._real("value", drawn)).max(initial=0) / np.min(abs(drawn.get("dst_scales", np.ones(1))))
-        )
+        unit = abs(drawn.get("dst_scales", np.ones(1))).min()
+        return float(abs(self._real("value", drawn)).max(initial=0) / unit)
 
     def _real(self, name: str, arrays: Arrays) -> Array:
         """What an input stands for."""
@@ -96,10 +95,8 @@ class Sdpa(Problem):
 
     def reference_at(self, arrays: Arrays, where: tuple[slice, ...]) -> Array:
         """One head and a few rows at a time. The rows' positions reach the reference as an additive mask."""
-        descs = {name: tensor.desc() for name, tensor in self.arguments.items()}
-        spec = AttentionSpec(
-            None, False, None, None, self.softcap, **descs | {"mask": MemoryDesc((1,), "f32")}
-        )
+        descs = self.descs | {"mask": MemoryDesc((1,), "f32")}
+        spec = AttentionSpec(None, False, None, None, self.softcap, **descs)
         query, key, value = (self._real(name, arrays) for name in ("query", "key", "value"))
         mask = arrays.get("mask")
         group = self.tensors["query"].shape[1] // value.shape[1]
@@ -142,7 +139,7 @@ class Sdpa(Problem):
     def pytorch(self, tensors: Mapping[str, Any]) -> Iterator[partial[Any]]:
         import torch
 
-        self._require_one_type()
+        self._require_plain_floats()
         if self.softcap:
             raise Unimplemented("the function has no soft cap")
         # Its fused kernel needs contiguous rows.
@@ -164,12 +161,10 @@ class Sdpa(Problem):
         return max(SCORES_AT_ONCE // max(self.masking.keys, 1), 1)
 
     def _inputs(self, operands: Operands) -> Inputs:
-        self._require_one_type()
-        arrays = {name: operand.array for name, operand in operands.items()}
-        return Inputs(self.masking, self.softcap, **arrays)
+        self._require_plain_floats()
+        return Inputs(self.masking, self.softcap, **arrays_of(operands))
 
-    def _require_one_type(self) -> None:
-        if len({tensor.dtype for name, tensor in self.arguments.items() if name not in ("mask", "lse")}) > 1:
-            raise Unimplemented("no attention on mixed types")
+    def _require_plain_floats(self) -> None:
+        self.require_one_type("query", "key", "value", "dst")
         if self.is_quantized or self.tensors["query"].bits <= 8:
             raise Unimplemented("quantised attention is not asked of it")
