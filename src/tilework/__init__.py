@@ -55,7 +55,8 @@ from tilework.ops.pooling import (
     max_pool,
 )
 from tilework.ops.products import linear, matmul
-from tilework.ops.quantized import QuantizedWeight, dequantize, quantize
+from tilework.ops.quantized import QuantizedWeight
+from tilework.ops.quantizing import dequantize, quantize
 from tilework.ops.reductions import amax, amin, log_softmax, mean, prod, reduce, softmax, sum
 from tilework.ops.reorder import reorder
 from tilework.ops.resampling import interpolate

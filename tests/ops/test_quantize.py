@@ -224,6 +224,8 @@ def test_one_scale_and_zero_point_may_be_any_kind_of_number():
         tw.QuantizedWeight(codes, 1, 2**31)
     with pytest.raises(tw.InvalidArguments, match="dequantize: dtype must be a floating type, got s4"):
         tw.dequantize(tw.QuantizedWeight(codes, 1), "int4")
+    with pytest.raises(tw.InvalidArguments, match="dequantize: dtype: "):
+        tw.dequantize(tw.QuantizedWeight(codes, 1), "f31")
 
 
 @pytest.mark.parametrize(

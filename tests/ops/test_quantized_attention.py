@@ -132,6 +132,7 @@ def test_a_compressed_cache_does_not_swallow_nan(dtype, special):
     [
         ({"capacity": "a"}, "capacity must be"),
         ({"dtype": "s32"}, "got s32"),
+        ({"dtype": "s3"}, "KVCache: dtype: "),
         ({"group_size": 32}, "32 for None"),
         ({"dtype": "int8", "group_size": 32}, "groups of 32 do not suit the depth 33"),
         ({"dtype": "int4"}, "whole bytes"),

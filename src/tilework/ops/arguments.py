@@ -1,8 +1,9 @@
 """What array functions share: reading their arrays, and making or checking their output."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,16 @@ def as_array(item: object) -> Array:
         with np.errstate(over="ignore"):
             return np.array(item, np.float32)
     return item
+
+
+def trace_epilogue(operation: str, epilogue: Callable[[Any], Any] | None) -> tuple[Expr, *tuple[Array, ...]]:
+    """Its formula, and then the arrays and numbers that it captures."""
+    if epilogue is None:
+        return (expr.operand(0),)
+    if not callable(epilogue):
+        Checks(operation).fail(f"epilogue must be a function, got {epilogue!r}")
+    formula, captured = expr.capture(epilogue)
+    return formula, *map(as_array, captured)
 
 
 def memory_order(desc: MemoryDesc) -> str | None:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tilework.layout import DataTypeLike, MemoryDesc, f32
 from tilework.ops.arguments import Arguments, memory_order
 from tilework.ops.kv_cache import KVCache
-from tilework.runtime import interop
 from tilework.runtime.calls import Call
-from tilework.runtime.engine import engine_of
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
-from tilework.runtime.memory import Memory
 from tilework.specs.attention import AttentionSpec, Causal
 from tilework.specs.attr import Attr
+from tilework.specs.checks import Checks
 from tilework.specs.quantization import Scales
 
 
@@ -52,14 +48,13 @@ def attention(
     scales: list[Array] = []
     if isinstance(k, KVCache):
         if v is not None:
-            Arguments("attention").fail("a KVCache holds the values too: leave v out")
+            Checks("attention").fail("a KVCache holds the values too: leave v out")
         causal = "bottom_right" if causal is True else causal
         k, v, lengths, *scales = k.operands(mask, lengths)
     lse = None
     if return_lse:
-        desc = MemoryDesc(Arguments("attention").read("query", "q", q).shape[:-1], f32)
-        device = engine_of(q).device
-        lse = device.empty(desc) if device else (interop.library_of(q) or np).from_dlpack(Memory(desc))
+        arguments = Arguments("attention")
+        lse = arguments.blank(MemoryDesc(arguments.read("query", "q", q).shape[:-1], f32))
     result = _attend(
         q, k, v, mask, causal, scale, window, softcap, lengths, offsets, lse, out, out_dtype, *scales
     )
@@ -92,9 +87,8 @@ def _plan(
         arguments.fail(f"q, k and v must all be [batch, heads, length, depth] or an end of it, got {shapes}")
     # The result lies as q does, so that the heads of a projection's view merge again without a copy.
     layout = memory_order(query) if query.strides[-1] == 1 else None
-    descs["dst"] = arguments.real_output(
-        (*query.shape[:-1], descs["value"].shape[-1]), out, out_dtype, layout
-    )
+    shape = (*query.shape[:-1], descs["value"].shape[-1])
+    descs["dst"] = arguments.real_output(shape, out, out_dtype, layout)
     if lse is not None:
         descs["lse"] = arguments.read("lse", "lse", lse)
     descs = {name: desc.reshape((1,) * (4 - rank) + desc.shape) for name, desc in descs.items()}

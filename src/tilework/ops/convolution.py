@@ -1,13 +1,11 @@
 """`tw.conv` and `tw.conv_transpose`."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any, cast
 
-from tilework import expr
 from tilework.expr import Expr
 from tilework.layout import DataTypeLike, MemoryDesc
-from tilework.ops.arguments import Arguments, as_array, result_type
+from tilework.ops.arguments import Arguments, result_type, trace_epilogue
 from tilework.ops.packed import PackedFilter
 from tilework.primitives import dispatch
 from tilework.runtime.calls import Call
@@ -75,13 +73,11 @@ def conv_transpose(
 
 def _run(kind: type[ConvolutionSpec], epilogue: Callable[[Any], Any] | None, *arguments: Any) -> Call | Array:
     """The call; or its result by way of a second gate, since the first can read no function or list."""
-    if not (epilogue is None or callable(epilogue)):
-        Arguments(_NAMES[kind]).fail(f"epilogue must be a function, got {epilogue!r}")
-    formula, captured = (expr.operand(0), ()) if epilogue is None else expr.capture(epilogue)
+    traced = trace_epilogue(_NAMES[kind], epilogue)
     has_lists = any(type(argument) is list for argument in arguments)
     plan: Callable[..., Any] = _gated_plan if epilogue or has_lists else _plan
     x, w, bias, residual, out, *options = arguments
-    return plan(kind, x, w, bias, residual, out, *map(_in_tuples, options), formula, *map(as_array, captured))
+    return plan(kind, x, w, bias, residual, out, *map(_in_tuples, options), *traced)
 
 
 def _in_tuples(option: object) -> object:
@@ -119,11 +115,8 @@ def _plan(
         arguments.fail(f"the padding must be given in numbers, got {padding!r}")
     window = Window.of(name, src.shape[2:], weights.shape[2:], stride, padding, dilation)
     window = window.with_output_padding(per_axis(name, "output_padding", output_padding, window.rank, 0))
-    shape = (
-        src.shape[0],
-        channels,
-        *(window.transposed_shape if transposed else window.output_shape)(name, src.shape[2:]),
-    )
+    image = (window.transposed_shape if transposed else window.output_shape)(name, src.shape[2:])
+    shape = (src.shape[0], channels, *image)
 
     bias_desc = None if bias is None else arguments.read("bias", "bias", bias)
     if bias_desc and bias_desc.shape != (channels,):
@@ -147,15 +140,14 @@ def _output_channels(
         arguments.fail(
             f"expected x [N, in, ...] with 1 to 3 spatial axes and w {form}, got the shapes {x} and {w}"
         )
-    if not isinstance(groups, numbers.Integral) or groups < 1:
-        arguments.fail(f"groups must be an integer from 1 up, got {groups!r}")
+    groups = arguments.integer("groups", groups, least=1)
     inputs, outputs = (w[0], w[1] * groups) if transposed else (w[1] * groups, w[0])
     for side, count in (("input", x[1]), ("output", outputs)):
         if count % groups:
             arguments.fail(f"{count} {side} channels are not divisible by {groups} groups")
     if inputs != x[1]:
         arguments.fail(f"x has {x[1]} channels, but w {form} of shape {w} takes {inputs} in {groups} groups")
-    return int(outputs)
+    return outputs
 
 
 _gated_plan = gated(_plan)

@@ -14,7 +14,6 @@ from tilework.layout import (
     DataTypeLike,
     MemoryDesc,
     bf16,
-    data_type,
     f8_e4m3,
     f8_e5m2,
     f16,
@@ -31,6 +30,7 @@ from tilework.ops.reorder import reorder
 from tilework.runtime.engine import engine_of
 from tilework.runtime.interop import Array
 from tilework.runtime.memory import Memory
+from tilework.specs.checks import Checks
 
 _FLOATS = (f32, bf16, f16, f8_e4m3, f8_e5m2)
 _INT4_GROUP = 32
@@ -45,7 +45,7 @@ class _Store:
         if dtype in (s8, s4):
             group = group_size or (_INT4_GROUP if dtype is s4 and depth % _INT4_GROUP == 0 else depth)
             if not depth or depth % group or (group < depth and group % 16) or group * dtype.bits % 8:
-                Arguments("KVCache.append").fail(
+                Checks("KVCache.append").fail(
                     f"{dtype} groups of {group} do not suit the depth {depth}: "
                     "a group is whole bytes, and the depth or a multiple of 16 that divides it"
                 )
@@ -108,20 +108,19 @@ class KVCache:
     def __init__(
         self, capacity: int = 256, dtype: DataTypeLike | None = None, group_size: int | None = None
     ) -> None:
-        arguments, self._dtype = Arguments("KVCache"), None if dtype is None else data_type(dtype)
-        if not isinstance(capacity, numbers.Integral) or capacity < 0:
-            arguments.fail(f"capacity must be an integer from 0 up, got {capacity!r}")
+        check = Checks("KVCache")
+        self._capacity: int = check.integer("capacity", capacity, least=0)
+        self._dtype = None if dtype is None else check.dtype("dtype", dtype)
         if self._dtype not in (None, *_FLOATS, s8, s4):
-            arguments.fail(
+            check.fail(
                 f"dtype must be one of {', '.join(map(str, _FLOATS))}, int8 and int4, got {self._dtype}"
             )
         if group_size is not None and not (
             self._dtype in (s8, s4) and isinstance(group_size, numbers.Integral) and group_size > 0
         ):
-            arguments.fail(
+            check.fail(
                 f"group_size is a positive integer for int8 and int4, got {group_size!r} for {self._dtype}"
             )
-        self._capacity: int = int(capacity)
         self._group_size: int | None = group_size and int(group_size)
         self._length: int = 0
         self._stores: list[_Store] = []
@@ -166,16 +165,15 @@ class KVCache:
         is_pair = len(new_k) == len(new_v) == 4 and new_k[:3] == new_v[:3]
         if not (is_pair and new_k[:2] == old_k[:2] and new_k[3] == old_k[3] and new_v[3] == old_v[3]):
             held = f", for a cache of {old_k} and {old_v}" if stores else ""
-            Arguments("KVCache.append").fail(
+            Checks("KVCache.append").fail(
                 f"expected k and v as [batch, heads, tokens, depth], "
                 f"got {tuple(new_k)} and {tuple(new_v)}{held}"
             )
         start, stop = self._length, self._length + new_k[2]
         if not stores or stop > capacity:
             capacity = capacity if stop <= capacity else max(stop, 2 * capacity)
-            stores = [old.grown(capacity, start) for old in stores] or [
-                self._store(a, capacity) for a in (k, v)
-            ]
+            grown = [old.grown(capacity, start) for old in stores]
+            stores = grown or [self._store(k, capacity), self._store(v, capacity)]
         stores[0].write(k, start, stop)
         stores[1].write(v, start, stop)
         self._stores, self._capacity = stores, capacity
@@ -184,7 +182,7 @@ class KVCache:
     def crop(self, length: int) -> None:
         """Forgets all but the first `length` tokens."""
         if not (isinstance(length, numbers.Integral) and 0 <= length <= self._length):
-            Arguments("KVCache.crop").fail(f"cannot keep {length!r} of {self._length} tokens")
+            Checks("KVCache.crop").fail(f"cannot keep {length!r} of {self._length} tokens")
         self._length = self._lengths[0] = int(length)
 
     def operands(self, mask: Array | None, lengths: Array | None) -> tuple[Array, ...]:
@@ -205,5 +203,5 @@ class KVCache:
 
     def _filled(self) -> list[_Store]:
         if not self._stores:
-            Arguments("KVCache").fail("the cache is empty: append keys and values first")
+            Checks("KVCache").fail("the cache is empty: append keys and values first")
         return self._stores

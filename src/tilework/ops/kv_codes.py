@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from tilework import expr
 from tilework.expr import Expr, apply
-from tilework.layout import (
-    MemoryDesc,
-    s8,
-)
+from tilework.layout import MemoryDesc, s8
 from tilework.ops.arguments import Arguments
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -56,10 +53,8 @@ def compress(tokens: Array, codes: Array, scales: Array) -> Call:
 @gated
 def expand(codes: Array, scales: Array, *parts: Array) -> Call:
     """Unsigned `codes` fill two parts: the even elements and the odd."""
-    arguments, named = (
-        Arguments("KVCache"),
-        zip(("in0", "in1", "out0", "out1"), (codes, scales, *parts), strict=False),
-    )
+    arguments = Arguments("KVCache")
+    named = zip(("in0", "in1", "out0", "out1"), (codes, scales, *parts), strict=False)
     descs = [_groups(arguments.read(name, "the cache", array), scales.shape[-1]) for name, array in named]
     code, scale = expr.operand(0), expr.operand(1)
     high = apply("floor", code / 16)

@@ -30,9 +30,8 @@ def _describe(
     """The descriptors of the arrays that are given, and of the result."""
     given = {"src": src} | {name: array for name, array in others.items() if array is not None}
     descs = {name: arguments.read(name, _LABELS.get(name, name), array) for name, array in given.items()}
-    return descs | {
-        "dst": arguments.real_output(descs["src"].shape, out, out_dtype, memory_order(descs["src"]))
-    }
+    descs["dst"] = arguments.real_output(descs["src"].shape, out, out_dtype, memory_order(descs["src"]))
+    return descs
 
 
 def _first_axis(descs: dict[str, MemoryDesc], axis: int | None) -> int:
@@ -136,6 +135,5 @@ def batch_norm(
     shape = descs["src"].shape
     if training and len(shape) > 1 and shape[0] * math.prod(shape[2:]) < 2:
         arguments.fail(f"training needs more than one value for each channel, but x has the shape {shape}")
-    return arguments.call(
-        BatchNormSpec(_activation(arguments, activation), momentum, eps, not training, **descs)
-    )
+    attr = _activation(arguments, activation)
+    return arguments.call(BatchNormSpec(attr, momentum, eps, not training, **descs))

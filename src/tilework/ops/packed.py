@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.layout import DataTypeLike, MemoryDesc, data_type
+from tilework.layout import DataTypeLike, MemoryDesc
 from tilework.ops.arguments import Arguments
 from tilework.ops.reorder import reorder
+from tilework.ops.weights import UniqueWeights, Weights
 from tilework.primitives import Convolution, InnerProduct
 from tilework.primitives.primitive import prepare_weights
 from tilework.runtime.calls import Operand
@@ -21,8 +21,8 @@ from tilework.specs.convolution import ConvolutionSpec
 from tilework.specs.spec import Spec
 
 
-class PackedWeight(Buffer):
-    """One lossless, read-only copy of a layer's weights. Its pickle is plain, so it loads on any CPU."""
+class PackedWeight(Weights):
+    """One lossless copy of a layer's weights."""
 
     __slots__ = ()
 
@@ -33,10 +33,6 @@ class PackedWeight(Buffer):
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.desc.dtype.numpy
-
-    @property
-    def nbytes(self) -> int:
-        return self.desc.nbytes
 
     def unpack(self) -> NDArray[Any]:
         """The weights as a new row-major array."""
@@ -50,22 +46,17 @@ class PackedWeight(Buffer):
         return f"<PackedWeight {self.desc}>"
 
 
-class PackedFilter(PackedWeight):
-    """A convolution's weights. The forms that calls need besides are derived on first use, and kept."""
+class PackedFilter(PackedWeight, UniqueWeights):
+    """A convolution's weights. The forms that calls need besides are derived on first use, and kept.
+
+    A recipe serves only these weights, and so may reach those forms by their distance from the handle.
+    """
 
     __slots__ = ("__weakref__", "_forms")
 
     def __init__(self, desc: MemoryDesc, handle: NDArray[Any]) -> None:
         super().__init__(desc, handle)
-        # The gate knows a buffer by its descriptor object. With one of its own, a recipe serves only this
-        # weight, and so may reach the other forms by their distance from its handle.
-        self._desc = copy.copy(desc)
         self._forms: dict[Spec, Memory] = {}
-
-    def __copy__(self) -> Self:
-        twin = super().__copy__()
-        twin._desc, twin._forms = self._desc, self._forms
-        return twin
 
     @property
     def nbytes(self) -> int:
@@ -108,7 +99,9 @@ def pack(weight: Array, dtype: DataTypeLike | None = None) -> PackedWeight:
         arguments.fail(
             f"weight must have the two axes [out, in] and up to three more, got the shape {given.shape}"
         )
-    weights = MemoryDesc(given.shape, given.dtype if dtype is None else data_type(dtype), "any")
+    weights = MemoryDesc(
+        given.shape, given.dtype if dtype is None else arguments.dtype("dtype", dtype), "any"
+    )
     kind, layout = (PackedWeight, _for_linear) if given.ndim == 2 else (PackedFilter, _for_conv)
     memory = reorder(weight, Memory(layout(weights)))
     data = memory.data

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.layout import MemoryDesc
 from tilework.ops.quantized import QuantizedWeight, _Bytes
 from tilework.ops.reorder import reorder
+from tilework.ops.weights import end_to_end
 from tilework.runtime.engine import CPU, Engine
 from tilework.runtime.memory import Buffer, Memory
 
@@ -23,16 +23,12 @@ class PlacedWeight(QuantizedWeight):
     __slots__ = ("engine", "memory")
 
     def __init__(self, weight: QuantizedWeight, engine: Engine) -> None:
-        given, parts, end = weight.to(CPU).arguments, dict[str, MemoryDesc](), 0
-        for name, memory in given.items():
-            desc = (
-                engine.device.weights_layout(memory.desc)
-                if name == "weights"
-                else memory.desc.with_layout(None)
-            )
-            parts[name] = desc.with_offset(end * 8 // desc.dtype.bits)
-            end += desc.nbytes + -desc.nbytes % _ALIGNMENT
-        data = np.zeros(end, np.uint8)
+        given = weight.to(CPU).arguments
+        descs = {name: memory.desc.with_layout(None) for name, memory in given.items()}
+        descs["weights"] = engine.device.weights_layout(given["weights"].desc)
+        placed, size = end_to_end(descs.values(), _ALIGNMENT)
+        parts = dict(zip(descs, placed, strict=True))
+        data = np.zeros(size, np.uint8)
         for name, desc in parts.items():
             reorder(given[name], Memory(desc, data))
         Buffer.__init__(self, _Bytes(weight._format._replace(parts=tuple(parts.items()))), data[:0].copy())

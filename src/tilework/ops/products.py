@@ -9,7 +9,7 @@ from tilework import expr
 from tilework.expr import Expr
 from tilework.layout import DataTypeLike, MemoryDesc
 from tilework.ops import sparse
-from tilework.ops.arguments import Arguments, as_array, result_type
+from tilework.ops.arguments import Arguments, result_type, trace_epilogue
 from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -72,12 +72,8 @@ def linear(
     elementwise Python function; the arrays and numbers that it captures are read afresh on every call. `out`
     may be `residual`.
     """
-    if epilogue is None:
-        return _plan_linear(x, w, bias, activation, residual, out, out_dtype, expr.operand(0))
-    if not callable(epilogue):
-        Arguments("linear").fail(f"epilogue must be a function, got {epilogue!r}")
-    formula, captured = expr.capture(epilogue)
-    return _traced_linear(x, w, bias, activation, residual, out, out_dtype, formula, *map(as_array, captured))
+    plan = _plan_linear if epilogue is None else _traced_linear
+    return plan(x, w, bias, activation, residual, out, out_dtype, *trace_epilogue("linear", epilogue))
 
 
 def _plan_linear(

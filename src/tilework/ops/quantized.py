@@ -1,4 +1,4 @@
-"""`tw.quantize`: weights as codes of 8 or 4 bits, with a scale for each output or group."""
+"""`tw.QuantizedWeight`: weights as codes of 8 or 4 bits, with a scale for each output or group."""
 
 from __future__ import annotations
 
@@ -18,9 +18,7 @@ from tilework.layout import (
     DataType,
     DataTypeLike,
     MemoryDesc,
-    bf16,
     data_type,
-    e8m0,
     f4_e2m1,
     f4_in_byte,
     f8_e4m3,
@@ -32,24 +30,24 @@ from tilework.layout import (
     u4,
     u8,
 )
-from tilework.ops.arguments import Arguments, as_array
+from tilework.ops.arguments import as_array
 from tilework.ops.reorder import reorder
-from tilework.primitives import Reorder
+from tilework.ops.weights import Weights, end_to_end
 from tilework.runtime import slabs
 from tilework.runtime.calls import Operand
-from tilework.runtime.engine import Engine, engine_of
+from tilework.runtime.engine import Engine
 from tilework.runtime.interop import Array
-from tilework.runtime.memory import Buffer, Memory
+from tilework.runtime.memory import Memory
 from tilework.specs.attr import Attr
+from tilework.specs.checks import Checks
 from tilework.specs.matmul import MatmulSpec
-from tilework.specs.post_ops import Eltwise, PostOp
+from tilework.specs.post_ops import PostOp
 from tilework.specs.quantization import Granularity, Scales, ZeroPoints
 
 Activations = Literal["int8"] | None
 
 _GROUP_UNIT = 8  # the codes that one lane holds at most
-_MX = {"mxfp4": f4_e2m1, "mxfp8": f8_e4m3, "mxfp8_e5m2": f8_e5m2}
-_MX_GROUP = 32
+MICROSCALED = {"mxfp4": f4_e2m1, "mxfp8": f8_e4m3, "mxfp8_e5m2": f8_e5m2}
 
 
 class _Format(NamedTuple):
@@ -79,7 +77,7 @@ class _Bytes(MemoryDesc):
         self._key += (form,)
 
 
-class QuantizedWeight(Buffer):
+class QuantizedWeight(Weights):
     """Read-only weights [out, in] for `linear`, each of them `scale * (code - zero_point)`.
 
     `tw.quantize` makes one from floats. The constructor takes numbers that are quantised already:
@@ -104,10 +102,10 @@ class QuantizedWeight(Buffer):
         dtype: DataTypeLike | None = None,
     ) -> None:
         operation = "QuantizedWeight"
-        given = {"weights": _read(operation, "codes", codes)}
-        stored = _code_type(operation, getattr(codes, "dtype", given["weights"].desc.dtype), dtype)
+        given = {"weights": read_numbers(operation, "codes", codes)}
+        stored = code_type(operation, getattr(codes, "dtype", given["weights"].desc.dtype), dtype)
         shape = given["weights"].desc.shape
-        _check_options(operation, shape, stored, group_size, activations)
+        check_format(operation, shape, stored, group_size, activations)
         _check_range(given["weights"], stored)
         outputs, inputs = shape
         group_size = int(group_size) if group_size and not 0 < inputs <= group_size else None
@@ -117,15 +115,15 @@ class QuantizedWeight(Buffer):
             given["weights_zero_points"] = _parameters(ZeroPoints, zero_points, full, stored)
 
         width = layouts.panel_width(jit.current_target(), outputs, bool(group_size), bool(activations))
-        parts, end = {}, 0
+        descs = []
         for name, memory in given.items():
             desc = MemoryDesc(memory.desc.shape[::-1], stored if name == "weights" else memory.desc.dtype)
             if name == "weights" or min(desc.shape) > 1:
                 depth = layouts.per_word(stored) if name == "weights" else 1
                 desc = layouts.panel_layout(desc, width, depth)
-            parts[name] = MemoryDesc(desc.shape, desc.dtype, desc.tag, offset=end * 8 // desc.dtype.bits)
-            end += desc.nbytes + -desc.nbytes % jit.CACHE_LINE
-        data = slabs.allocate(end)
+            descs.append(desc)
+        placed, size = end_to_end(descs)
+        parts, data = dict(zip(given, placed, strict=True)), slabs.allocate(size)
         for name, desc in parts.items():
             reorder(given[name], Memory(desc.permute((1, 0)), data))
         data.flags.writeable = False
@@ -166,10 +164,6 @@ class QuantizedWeight(Buffer):
     def dtype(self) -> np.dtype[Any]:
         """That of the codes."""
         return self._format.parts[0][1].dtype.numpy
-
-    @property
-    def nbytes(self) -> int:
-        return self.desc.nbytes
 
     @property
     def group_size(self) -> int | None:
@@ -224,13 +218,13 @@ class QuantizedWeight(Buffer):
         return f"<QuantizedWeight {'x'.join(map(str, self.shape))}:{self.dtype} {options}>"
 
 
-def _read(operation: str, label: str, array: Array) -> Memory:
+def read_numbers(operation: str, label: str, array: Array) -> Memory:
     if isinstance(array, np.ndarray) and array.dtype.name in (s4.numpy_name, u4.numpy_name):
         array = array.astype(BYTES[data_type(array.dtype)].numpy)
     return Operand.of(operation, label, array).memory
 
 
-def _code_type(operation: str, given: DataTypeLike, wanted: DataTypeLike | None) -> DataType:
+def code_type(operation: str, given: DataTypeLike, wanted: DataTypeLike | None) -> DataType:
     try:
         dtype = data_type(given if wanted is None else wanted)
     except InvalidArguments:
@@ -238,15 +232,15 @@ def _code_type(operation: str, given: DataTypeLike, wanted: DataTypeLike | None)
     dtype = f4_e2m1 if dtype is f4_in_byte else dtype
     if dtype not in layouts.CODES:
         known = ", ".join(dtype.numpy_name for dtype in layouts.CODES)
-        known += "".join(f", {name}" for name in _MX if operation == "quantize")
+        known += "".join(f", {name}" for name in MICROSCALED if operation == "quantize")
         raise InvalidArguments(f"{operation}: codes must be one of {known}, got {wanted or given!r}")
     return dtype
 
 
-def _check_options(
+def check_format(
     operation: str, shape: tuple[int, ...], codes: DataType, group_size: int | None, activations: Activations
 ) -> None:
-    fail = Arguments(operation).fail
+    fail = Checks(operation).fail
     if len(shape) != 2:
         fail(f"weights must have the two axes [out, in], got the shape {shape}")
     if group_size is not None and not (
@@ -265,7 +259,7 @@ def _check_range(codes: Memory, stored: DataType) -> None:
     """Codes of another type must keep their values."""
     if codes.desc.dtype is stored or (codes.desc.dtype, stored) == (f4_in_byte, f4_e2m1):
         return
-    fail = Arguments("QuantizedWeight").fail
+    fail = Checks("QuantizedWeight").fail
     if stored.is_float or codes.desc.dtype not in (s8, u8) or not codes.desc.is_plain:
         fail(f"codes of {codes.desc} cannot be stored as {stored}")
     (low, high), values = stored.limits, codes.numpy()
@@ -275,14 +269,14 @@ def _check_range(codes: Memory, stored: DataType) -> None:
 
 def _parameters(kind: type[Granularity], given: Array, full: tuple[int, int], codes: DataType) -> Memory:
     """Scales or zero points as a matrix that broadcasts to `full`, [out, groups]."""
-    fail = Arguments("QuantizedWeight").fail
+    fail = Checks("QuantizedWeight").fail
     if isinstance(given, np.generic) and given.itemsize < 8:
         given = np.asarray(given)
     elif kind is ZeroPoints and isinstance(given, numbers.Integral):
         if not s32.limits[0] <= int(given) <= s32.limits[1]:
             fail(f"a zero point must fit in 32 bits, got {given}")
         given = np.array(given, np.int32)
-    memory = _read("QuantizedWeight", kind.field, as_array(given))
+    memory = read_numbers("QuantizedWeight", kind.field, as_array(given))
     desc = memory.desc
     if desc.dtype.name not in kind.types or (kind is ZeroPoints and codes.is_float):
         fail(f"{kind.field} of {desc.dtype} do not suit codes of {codes}")
@@ -290,87 +284,3 @@ def _parameters(kind: type[Granularity], given: Array, full: tuple[int, int], co
     if desc.ndim > 2 or any(size not in (1, wanted) for size, wanted in zip(shape, full, strict=True)):
         fail(f"{kind.field} of shape {desc.shape} do not broadcast to [out, groups] = {full}")
     return Memory.from_array(reorder(memory, out_dtype=BYTES.get(desc.dtype)).reshape(shape))
-
-
-def _convert(
-    src: Array,
-    dst: Array,
-    side: str,
-    group_size: int | None,
-    *values: NDArray[Any] | None,
-    post_ops: Iterable[PostOp] = (),
-) -> None:
-    """A reorder of weights [out, in] whose `side` has these scales and zero points."""
-    hows: dict[str, Any] = {}
-    arrays = {"src": src, "dst": dst}
-    for kind, array in zip((Scales, ZeroPoints), values, strict=True):
-        if array is not None:
-            by_output, by_group = (int(size != 1) for size in array.shape)
-            groups = (1, group_size or 1) if by_group else ()
-            hows[kind.field] = {side: kind(by_output | by_group << 1, groups, array.dtype)}
-            arrays[f"{side}_{kind.field}"] = array
-    descs = (Operand.of("reorder", "weight", array).desc for array in (src, dst))
-    Reorder(next(descs), next(descs), Attr(post_ops, **hows)).create().execute(**arrays)
-
-
-def quantize(
-    weight: Array,
-    dtype: DataTypeLike = "int8",
-    *,
-    group_size: int | None = None,
-    symmetric: bool = True,
-    activations: Activations = None,
-) -> QuantizedWeight:
-    """Quantises weights [out, in] for `linear`, to "int8", "int4", "f8_e4m3", "f8_e5m2" or "f4_e2m1".
-
-    "mxfp4", "mxfp8" and "mxfp8_e5m2" are such floats with a power of two as the scale of each 32 inputs.
-
-    Each output has a scale, or one for each `group_size` inputs; the last group may be short. Unless
-    `symmetric`, it has a zero point too. With `activations="int8"`, `linear` quantises each row of its
-    input in the same groups and multiplies integers. By default rows keep their precision.
-    """
-    from tilework.ops.calibration import calibrate, ceiling
-
-    if (engine := engine_of(weight)).device:  # the scales are found on the CPU
-        floats = reorder(
-            weight, Memory(Operand.on_any_engine("quantize", "weight", weight).desc.with_layout(None))
-        )
-        return quantize(
-            floats, dtype, group_size=group_size, symmetric=symmetric, activations=activations
-        ).to(engine)
-    fail, memory = Arguments("quantize").fail, _read("quantize", "weight", weight)
-    microscaled = _MX.get(dtype) if isinstance(dtype, str) else None
-    stored = microscaled or _code_type("quantize", dtype, None)
-    group_size = _MX_GROUP if microscaled and group_size is None else group_size
-    _check_options("quantize", memory.desc.shape, stored, group_size, activations)
-    if not memory.desc.dtype.is_float:
-        fail(f"weight must be of a floating type, got {memory.desc.dtype}")
-    if stored.kind == "uint" or (stored.is_float and not symmetric):
-        fail(f"{dtype!r} with symmetric={symmetric} is not offered: only int8 and int4 can have zero points")
-    stored = stored if symmetric else {s8: u8, s4: u4}[stored]
-    floats = memory.numpy() if memory.desc.is_plain else reorder(memory)
-    (outputs, inputs), group = floats.shape, min(group_size or floats.shape[1], floats.shape[1])
-
-    # bf16 has the range of f32, at half the traffic.
-    scale_type = e8m0 if microscaled else bf16 if group < inputs else f32
-    found = (
-        calibrate(floats, stored, group, scale_type) if floats.size else np.ones((2, outputs, 1), np.float32)
-    )
-    scales = reorder(found[0], out_dtype=scale_type)
-    zero_points = None if symmetric else reorder(found[1], out_dtype=u8)
-    desc = MemoryDesc(floats.shape, stored)
-    codes = Memory(desc, slabs.allocate(desc.nbytes, briefly=True))
-    most = ceiling(stored, scale_type)
-    _convert(floats, codes, "dst", group, scales, zero_points, post_ops=[Eltwise("clip", -most, most)])
-    return QuantizedWeight(codes, scales, zero_points, group_size=group_size, activations=activations)
-
-
-def dequantize(weight: QuantizedWeight, dtype: DataTypeLike = "float32") -> NDArray[Any]:
-    """The numbers that quantised weights stand for, as a new array [out, in]."""
-    if not isinstance(weight, QuantizedWeight):
-        raise InvalidArguments(f"dequantize: expected a QuantizedWeight, got a {type(weight).__name__}")
-    if not (wanted := data_type(dtype)).is_float:
-        raise InvalidArguments(f"dequantize: dtype must be a floating type, got {wanted}")
-    result = np.empty(weight.shape, wanted.numpy)
-    _convert(weight.codes, result, "src", weight.group_size, weight.scales, weight.zero_points)
-    return result

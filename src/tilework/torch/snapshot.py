@@ -15,7 +15,7 @@ from tilework.errors import InvalidArguments
 from tilework.graph import build, constants
 from tilework.graph.passes.weights import Scheme
 from tilework.layout import data_type
-from tilework.ops.quantized import quantize
+from tilework.ops.quantizing import quantize
 from tilework.runtime import slabs
 from tilework.specs.checks import Checks
 from tilework.torch.changes import counted, python_modules

@@ -15,7 +15,8 @@ from tilework.graph.ops.views import beneath_rearrangements
 from tilework.graph.passes.tied import looked_up
 from tilework.layout import DataType
 from tilework.ops.grouped import ExpertWeights, pack_experts
-from tilework.ops.quantized import QuantizedWeight, dequantize, quantize
+from tilework.ops.quantized import QuantizedWeight
+from tilework.ops.quantizing import dequantize, quantize
 from tilework.runtime import allocator
 
 Scheme = tuple[tuple[str, Any], ...]  # the keyword arguments of `tw.quantize`
