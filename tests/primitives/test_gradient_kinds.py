@@ -245,7 +245,7 @@ def test_long_sums_in_place_and_on_any_number_of_threads(kind, shape, tag, set_t
 
 def test_results_too_large_for_the_cache_are_streamed(monkeypatch):
     monkeypatch.setattr(sharing, "outgrows_the_cache", lambda *_: True)
-    forward, backward, inputs = norm_passes("LayerNorm", MemoryDesc((2, 19, 100), "f32"))
+    forward, backward, inputs = norm_passes("LayerNorm", MemoryDesc((2, 19, 96), "f32"))
     assert backward._plan.schedule.steps[0].parameters.row.streams
     check(forward, backward, lambda src, scale, shift: NORMS["LayerNorm"][2](src, scale, shift), 10, **inputs)
 

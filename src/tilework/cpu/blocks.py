@@ -18,7 +18,8 @@ from tilework.layout import DataType, bf16, boolean, f32
 COPY, ZERO = expr.operand(0), expr.constant(0)
 
 _CHOOSING = ("where", "max", "min", "abs", "neg")
-_LONG_ROW = 16  # vectors: enough to repay a short one at the start
+LONG_ROW = 256  # elements: enough to repay a short vector at the start, which aligns the others
+_JOINED = 4  # registers
 _CHEAP = 8  # instructions: so few that the loop around them shows
 
 
@@ -170,11 +171,34 @@ class Mapper(NamedTuple):
     def _short_rows(self, rows: Int, columns: int) -> None:
         length = columns + self.padding
         lanes = min(length, self.lanes * (1 if self.padding else 2))
-        for row in jit.loop(rows):
+        for row in jit.loop(0 if self.padding else self._joined_rows(rows, columns), rows):
             for first in range(0, length, lanes):
                 count = min(length - first, lanes)
                 value = self._filled_up([view.at(row, first) for view in self.inputs], count, columns - first)
                 self.output.at(row, first).store(value, streams=self.streams)
+
+    def _joined_rows(self, rows: Int, columns: int) -> Int:
+        """Takes rows that lie end to end as one wide vector. Gives how many it took."""
+        count, lanes = _JOINED * self.lanes // columns, _JOINED * self.lanes
+
+        def is_dense(view: View) -> bool:
+            return view.is_contiguous and jit.is_constant(view.strides[-2], columns * view.dtype.itemsize)
+
+        def load(view: View, row: Int) -> Value:
+            if is_dense(view):
+                return view.at(row, 0).load(lanes)
+            return jit.join([view.at(row + index, 0).load(columns) for index in range(count)])
+
+        if count < 2 or not is_dense(self.output) or jit.cost(self.formula) >= _CHEAP:
+            return 0
+        same = {
+            i: load(view, 0) for i, view in enumerate(self.inputs) if jit.is_constant(view.strides[-2], 0)
+        }
+        end = rows // count * count
+        for row in jit.loop(0, end, count):
+            operands = [same[i] if i in same else load(view, row) for i, view in enumerate(self.inputs)]
+            self.output.at(row, 0).store(self._compute(operands, lanes), streams=self.streams)
+        return end
 
     def _filled_up(self, inputs: Sequence[View], lanes: int, count: int) -> Value:
         """A vector of results, with zeros from lane `count` on."""
@@ -208,7 +232,7 @@ class Mapper(NamedTuple):
             output, *inputs = (view.at(row, 0) for view in (self.output, *self.inputs))
             head: Int = 0
             if self.streams and output.is_contiguous:  # which only aligned vectors can
-                head = jit.select(columns >= _LONG_ROW * lanes, output.elements_to_alignment(lanes), 0)
+                head = jit.select(columns >= LONG_ROW, output.elements_to_alignment(lanes), 0)
                 with jit.when(head > 0):
                     run(0, lanes, head)
             wide_end, rest = ends(head)

@@ -83,21 +83,32 @@ def _template(nest: Nest, is_woven: bool, padding: int) -> Nest:
         is_dense = is_woven and same(view.strides[-2:], dense)
         return template._replace(strides=(*template.strides[:-2], *dense)) if is_dense else template
 
+    def with_pitch(view: View, template: View) -> View:
+        *outer, _, step = template.strides
+        known = (pitch for pitch in (0, columns * view.dtype.itemsize) if same(view.strides[-2], pitch))
+        return template._replace(strides=(*outer, next(known, RUNTIME), step))
+
     (output, *inputs), rows, columns = nest.views, jit.known(nest.rows), jit.known(nest.columns)
     views = classify(output, rows + padding), *(classify(view, rows) for view in inputs)
-    is_block = not is_symbolic(columns) and columns in BLOCK_WIDTHS and rows >= 64
+    is_block = not is_symbolic(columns) and columns in BLOCK_WIDTHS and product((*nest.outer, rows)) >= 64
     is_short = not is_woven if padding else is_block and not any(map(blocks.is_transposed, nest.views))
+    if is_short and not (is_woven or padding):
+        views = tuple(map(with_pitch, nest.views, views))
     outer = (RUNTIME,) * len(nest.outer)
     return Nest(outer, rows if is_woven else RUNTIME, columns if is_short else RUNTIME, views)
 
 
 def _streams(axes: Sequence[Axis], nest: Nest) -> bool:
-    """Whether the output should pass the caches by. Not if it is transposed into rows that share a bank."""
-    crowds = (
-        any(map(blocks.is_transposed, nest.views[1:]))
-        and example(jit.known(nest.views[0].strides[-2])) % _PAGE == 0
-    )
-    return not crowds and sharing.outgrows_the_cache(axes, [view.dtype for view in nest.views])
+    """Whether the output should pass the caches by, which only pays if nearly all its vectors can."""
+    (output, *inputs), columns = nest.views, example(jit.known(nest.columns))
+    pitch = example(jit.known(output.strides[-2]))
+    if blocks.is_transposed(output):
+        has_lines = True
+    elif any(map(blocks.is_transposed, inputs)):
+        has_lines = pitch % jit.CACHE_LINE == 0 and pitch % _PAGE != 0  # such rows crowd one bank of memory
+    else:
+        has_lines = pitch % (jit.CACHE_LINE // 2) == 0 or columns >= blocks.LONG_ROW
+    return has_lines and sharing.outgrows_the_cache(axes, [view.dtype for view in nest.views])
 
 
 def _step(

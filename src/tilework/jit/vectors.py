@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tilework.jit.builder import body, target
-from tilework.jit.values import Int, Value, constant, constants, intrinsic, minimum
+from tilework.jit.values import Int, Value, constant, constants, intrinsic, minimum, splat
 from tilework.layout import boolean, f32, s32
 
 Combine = Callable[[Value, Value], Value]
@@ -49,6 +49,14 @@ def join(vectors: Sequence[Value]) -> Value:
     half = 1 << (len(vectors) - 1).bit_length() - 1
     low, high = join(vectors[:half]), join(vectors[half:])
     return shuffle(low, repeated(high, low.lanes), range(low.lanes + high.lanes))
+
+
+def assemble(scalars: Sequence[Value]) -> Value:
+    """A vector with these lanes."""
+    vector = splat(scalars[0], len(scalars))
+    for lane, scalar in enumerate(scalars[1:], 1):
+        vector = vector.renamed(body().pure(f"insertelement {vector}, {scalar}, i32 {lane}"))
+    return vector
 
 
 def pieces(vector: Value, lanes: int) -> list[Value]:

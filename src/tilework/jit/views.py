@@ -6,16 +6,18 @@ or a gather, according to the class of layout that the kernel was made for.
 
 from __future__ import annotations
 
+import itertools
+import operator
 from typing import NamedTuple
 
 from tilework.jit.builder import target
-from tilework.jit.control import otherwise, when
+from tilework.jit.control import Var, otherwise, when
 from tilework.jit.partial import load_first, store_first
 from tilework.jit.pointers import Pointer
 from tilework.jit.templates import ADDRESS
-from tilework.jit.values import Int, Value, as_value, clamp, constants, minimum, splat
-from tilework.jit.vectors import first_lanes, pick, pieces, shuffle
-from tilework.layout import RUNTIME, DataType, s32, s64
+from tilework.jit.values import Int, Value, as_value, clamp, constant, constants, minimum, splat
+from tilework.jit.vectors import assemble, first_lanes, pick, pieces, shuffle
+from tilework.layout import RUNTIME, DataType, boolean, s32, s64
 
 SPACINGS = (-1, 2, 3, 4)
 _AHEAD = 2048  # bytes: what a core streams while it waits for memory once
@@ -88,7 +90,20 @@ class View(NamedTuple):
             held = [element for _, elements, _ in covers for element in elements]
             vectors = [place.load(self.dtype, mask.lanes, mask) for place, _, mask in covers]
             return pick(vectors, [held.index(element) for element in range(lanes)])
-        return self.base.gather(self.dtype, *self._lanes(lanes, count))
+        return self._load_scattered(lanes, count)
+
+    def _load_scattered(self, lanes: int, count: Int | None) -> Value:
+        """Whole vectors by single loads, which take half a gather's time, and which prefetchers follow."""
+        if self.dtype is boolean or not target().has("avx512f"):  # elsewhere, LLVM makes gathers of those
+            return self.base.gather(self.dtype, *self._lanes(lanes, count))
+        result = Var(constant(0, self.dtype, lanes))
+        with when(True if count is None else count >= lanes):
+            places = itertools.accumulate([self.strides[-1]] * (lanes - 1), operator.add, initial=self.base)
+            result.value = assemble([place.load(self.dtype) for place in places])
+        if count is not None:
+            with when(count < lanes):
+                result.value = self.base.gather(self.dtype, *self._lanes(lanes, count))
+        return result.value
 
     def store(self, value: Value, count: Int | None = None, streams: bool = False) -> None:
         """Writes a vector along the last axis, or only its first `count` elements.

@@ -8,10 +8,12 @@ import math
 from collections.abc import Sequence
 
 from tilework import expr, jit
+from tilework.cpu.rows.cuts import reach
 from tilework.cpu.rows.flights import Along
 from tilework.cpu.rows.kernel import ROWS_IN_A_SUM
-from tilework.cpu.rows.nests import Place, Work, registers, step_for
-from tilework.cpu.rows.split import Planner, reach
+from tilework.cpu.rows.nests import registers, step_for
+from tilework.cpu.rows.split import Planner
+from tilework.cpu.rows.work import Place, Work
 from tilework.expr import rows
 from tilework.layout import Axis
 

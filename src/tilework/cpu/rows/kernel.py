@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ from tilework.cpu.rows.flights import Across, Along, Flight
 from tilework.cpu.rows.method import Method, is_per_row
 from tilework.cpu.rows.stretches import Stretch, StretchSweeps, subtotal_bytes, subtotals_in_run
 from tilework.cpu.rows.sweeps import Row, Sweeps
-from tilework.cpu.tensors import product
+from tilework.cpu.tensors import product, runs
 from tilework.expr import Expr
-from tilework.jit import Int, Pointer, Value, View
+from tilework.jit import Int, Pointer, Value, Var, View
 from tilework.layout import RUNTIME, DataType, s64
 from tilework.runtime.kernels import Kernel
 from tilework.runtime.steps import Frame, Step, program
@@ -41,6 +42,12 @@ class _Job(NamedTuple):
     tasks: Int
     threads: Int
     scratch: Pointer
+
+
+class _Visit(NamedTuple):
+    number: Value  # of the flight, among all in the nest
+    views: list[View]
+    rows_left: Int  # from its first to the end of the stack
 
 
 class _Division(NamedTuple):
@@ -123,7 +130,8 @@ class RowKernel:
         rounds = jit.ceil_div(rows, jit.maximum(threads, 1))
         is_shared = (team > 1) & (rows * (_MOST_ROUNDS + 1) < team * rounds * _MOST_ROUNDS)
         # The same scratch memory must do for fewer threads, which may share where these do not.
-        shared = jit.select((team > 1) & (rows < team * _MOST_ROUNDS), rows * self._shared_bytes(nest, lanes), 0)
+        could_share = (team > 1) & (rows < team * _MOST_ROUNDS)
+        shared = jit.select(could_share, rows * self._shared_bytes(nest, lanes), 0)
         return _Division(is_shared, jit.select(is_shared, team, threads), jit.maximum(shared, whole))
 
     def _shared_bytes(self, nest: RowNest, lanes: int) -> Int:
@@ -161,35 +169,33 @@ class RowKernel:
             def reduce_share(job: _Job, task: Value, thread: Value) -> None:
                 flights, _ = self._counts(job.nest, lanes)
                 scratch = job.scratch + thread * self._kept_bytes(job.nest, lanes, job.threads)
-                for index in jit.loop(*sharing.share(flights, self._together, task, job.tasks)):
-                    self._fly(job.nest, index, scratch)
+                first, stop = sharing.share(flights, self._together, task, job.tasks)
+                for visit in self._flights(job.nest, first, stop):
+                    self._fly(job.nest.row, visit, scratch)
                 if self.template.row.streams:
                     jit.fence()
 
-    def _locate(self, nest: RowNest, index: Int) -> tuple[list[View], Int]:
-        """A flight's views, and the rows from its first to the end of the stack."""
+    def _flights(self, nest: RowNest, first: Int, stop: Int) -> Iterator[_Visit]:
         height, _ = self.flight.extent(self.slots, jit.target().lanes)
-        position = list[Int]()
-        for size in reversed((*nest.outer, jit.ceil_div(nest.rows, height))[1:]):
-            position.insert(0, index % size)
-            index //= size
-        *outer, flight = index, *position
-        return [
-            view.at(*outer, flight * height, 0, 0).last(3) for view in nest.views
-        ], nest.rows - flight * height
+        in_stack, number = jit.ceil_div(nest.rows, height), Var(first)
+        for (*outer, start), length in runs((*nest.outer, in_stack), first, stop, longest=in_stack):
+            stacks = [view.at(*outer, 0, 0, 0).last(3) for view in nest.views]
+            for top in jit.loop(start * height, (start + length) * height, height):
+                yield _Visit(number.value, [view.at(top, 0, 0) for view in stacks], nest.rows - top)
+                number.value += 1
 
-    def _fly(self, nest: RowNest, index: Int, scratch: Pointer) -> None:
-        views, count = self._locate(nest, index)
+    def _fly(self, row: Row, visit: _Visit, scratch: Pointer) -> None:
+        index, views, count = visit
         part, is_first = index // self._together, index % self._together == 0
         if self.summed:
-            nbytes = jit.round_up(nest.row.columns * self.arithmetic.itemsize, jit.CACHE_LINE)
+            nbytes = jit.round_up(row.columns * self.arithmetic.itemsize, jit.CACHE_LINE)
             for number in self.summed:
                 views[number] = sums = views[number]._replace(base=views[number].base + part * nbytes)
-                for column in jit.loop(0, jit.select(is_first, nest.row.columns, 0), jit.target().lanes):
+                for column in jit.loop(0, jit.select(is_first, row.columns, 0), jit.target().lanes):
                     zeros = jit.constant(0, self.arithmetic, jit.target().lanes)
-                    sums.at(column).store(zeros, nest.row.columns - column)
+                    sums.at(column).store(zeros, row.columns - column)
         flight = self.flight(self.slots, count if self.is_ragged else None)
-        Sweeps(self._method, flight, nest.row, views, scratch).trace()
+        Sweeps(self._method, flight, row, views, scratch).trace()
 
 
 @dataclass(frozen=True)
@@ -219,10 +225,10 @@ class _SharedRows:
         ((nest, tasks, _, scratch), turn), kernel, lanes = shared, self.rows, jit.target().lanes
         in_row = nest.row.runs * subtotals_in_run(nest.row, lanes)
         first, stop = sharing.share(kernel._counts(nest, lanes)[0] * in_row, 1, task, tasks)
-        for index in jit.loop(first // in_row, jit.ceil_div(stop, in_row)):
+        for index, views, _ in kernel._flights(nest, first // in_row, jit.ceil_div(stop, in_row)):
             kept = scratch + index * kernel._shared_bytes(nest, lanes)
             bounds = jit.maximum(first - index * in_row, 0), jit.minimum(stop - index * in_row, in_row)
             stretch = Stretch(turn, *bounds, kept + kernel._kept_bytes(nest, lanes, 1))
-            StretchSweeps(kernel._method, nest.row, kernel._locate(nest, index)[0], kept, stretch).trace()
+            StretchSweeps(kernel._method, nest.row, views, kept, stretch).trace()
         if nest.row.streams:
             jit.fence()

@@ -1,94 +1,30 @@
-"""From formulas over a box of elements to the kernel that suits its layout, and that kernel's step."""
+"""From a piece of work to the kernel that suits its layout, and that kernel's step."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from tilework import expr, jit
 from tilework.cpu import sharing
-from tilework.cpu.rows.flights import Across, Along, Flight
+from tilework.cpu.rows.flights import Across, Along
 from tilework.cpu.rows.kernel import RowKernel, RowNest
-from tilework.cpu.rows.passes import as_sums, nodes
+from tilework.cpu.rows.passes import as_sums
 from tilework.cpu.rows.sweeps import Row
-from tilework.expr import Expr, rewrite
+from tilework.cpu.rows.work import Work
 from tilework.jit import View
-from tilework.jit.views import SPACINGS
-from tilework.layout import RUNTIME, Axis, DataType, merge_axes
-from tilework.layout.sizes import example, same
-from tilework.runtime.steps import Address, Step
+from tilework.layout import RUNTIME, Axis
+from tilework.layout.sizes import example, is_symbolic, same
+from tilework.runtime.steps import Step
 
 _CHAINS = 4  # accumulators in all: as many as a multiply-add takes cycles
 _SHORT_ROW = 32  # steps: few enough to add up without subtotals
+_HUGE = 1 << 22  # elements: they come from memory, where one aligned stream does best
 _FIRST_LEVEL = 48 << 10  # bytes of cache
 
 # (steps, rows). Rows in flight share the cost of folding their lanes and hide the latency of a root or
 # a division. That matters less the longer they are, and they must stay in the first-level cache.
 _ROWS_IN_FLIGHT = ((6, 8), (12, 4), (128, 2))
 _ROWS_MAPPED = ((6, 4),)  # with nothing to fold, one stream of addresses is best unless the loop would show
-
-
-class Place(NamedTuple):
-    """Where an operand starts."""
-
-    address: Address
-    dtype: DataType
-
-
-class Work(NamedTuple):
-    """Formulas over a box. Each axis has a stride in bytes for each place, and operand i is place i."""
-
-    kept: Sequence[Axis]
-    reduced: Sequence[Axis]
-    places: Sequence[Place]
-    results: dict[int, Expr]  # by the place that each is stored in
-    arithmetic: DataType
-
-    def tidied(self) -> Work:
-        """With the outputs first, no unused place, and the fewest axes, in the order of the main operand."""
-        read = [int(node.value) for node in nodes(self.results.values()) if node.op == "operand"]
-        used = [*self.results, *read]
-        renamed = {expr.operand(old): expr.operand(len(self.results) + new) for new, old in enumerate(read)}
-        results = {index: rewrite(formula, renamed) for index, formula in enumerate(self.results.values())}
-        kept, reduced = (
-            [Axis(size, tuple(strides[place] for place in used)) for size, strides in axes]
-            for axes in (self.kept, self.reduced)
-        )
-        work = Work(kept, reduced, [self.places[place] for place in used], results, self.arithmetic)
-        return work._replace(kept=work._ordered(kept), reduced=work._ordered(reduced))
-
-    def _ordered(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
-        return merge_axes(sorted(axes, key=self.pitch, reverse=True))
-
-    @property
-    def main(self) -> int:
-        """The place that decides the order of the loops: the first of the largest, inputs before outputs."""
-        axes, order = (
-            [*self.kept, *self.reduced],
-            sorted(range(len(self.places)), key=self.results.__contains__),
-        )
-        return max(order, key=lambda place: math.prod(axis.size for axis in axes if axis.strides[place]))
-
-    def pitch(self, axis: Axis) -> float:
-        """How far apart the main operand's elements are along an axis."""
-        return abs(axis.strides[self.main]) or math.inf
-
-    @property
-    def flight(self) -> type[Flight]:
-        """The lanes go along whichever axis is nearest to contiguous, unless rows would hardly fill any."""
-        kept, reduced = (min(map(self.pitch, axes), default=math.inf) for axes in (self.kept, self.reduced))
-        is_packed = any(same(kept, n * self.places[self.main].dtype.itemsize) for n in SPACINGS)
-        return Across if kept < reduced or is_packed else Along
-
-    @property
-    def reduces(self) -> bool:
-        return any(node.op in expr.REDUCTIONS for node in nodes(self.results.values()))
-
-    def steps_per_row(self, lanes: int) -> int:
-        _, width = self.flight.extent(1, lanes)
-        *runs, columns = [axis.size for axis in self.reduced] or [1]
-        return math.prod(runs) * -(-columns // width)
 
 
 def registers(work: Work, target: jit.Target) -> tuple[int, int]:
@@ -102,9 +38,18 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     slots = min(wanted, target.registers // 4, target.lanes)
     while slots > rows:
         slots //= 2
-    if steps > _SHORT_ROW and not _fits_beside_the_next(work, slots, target.lanes):
-        slots = 1
+    if slots > 1 and steps > _SHORT_ROW:
+        is_huge = math.prod(axis.size for axis in (*work.kept, *work.reduced)) > _HUGE
+        slots = 1 if is_huge or not _fits_beside_the_next(work, slots, target.lanes) else slots
     return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
+
+
+def is_one_flight_wide(work: Work, lanes: int) -> bool:
+    """Whether a flight across the rows takes all that lies between one step and the next."""
+    size = work.in_lanes.size
+    if work.flight is Along or len(work.reduced) != 1 or is_symbolic(size) or size > _CHAINS * lanes:
+        return False
+    return work.pitch(work.reduced[0]) <= max(size, lanes) * work.pitch(work.in_lanes)
 
 
 def _fits_beside_the_next(work: Work, slots: int, lanes: int) -> bool:
@@ -113,20 +58,26 @@ def _fits_beside_the_next(work: Work, slots: int, lanes: int) -> bool:
     for index, place in enumerate(work.places):
         if any(axis.strides[index] for axis in work.reduced):
             is_shared = not (work.kept and work.kept[-1].strides[index])
-            per_step += (
-                lanes
-                * place.dtype.itemsize
-                * (1 if is_shared else slots if index in work.results else 2 * slots)
-            )
+            rows = 1 if is_shared else slots if index in work.results else 2 * slots
+            per_step += rows * lanes * place.dtype.itemsize
     return steps * per_step <= _FIRST_LEVEL
 
 
-def _is_mostly_masked(work: Work, in_lanes: Axis, lanes: int) -> bool:
-    """Whether the axis that the lanes lie along is so short, and so odd, that most moves are masked."""
-    length = example(in_lanes.size)
-    if work.flight is Across:
-        return length % lanes != 0 and length < _CHAINS * lanes
-    return length % lanes != 0 and length < 2 * lanes and not work.reduces
+def _row(work: Work, slots: int, chains: int, lanes: int) -> Row:
+    """How to walk the rows, and how to keep memory busy meanwhile."""
+    *runs, columns = [axis.size for axis in work.reduced] or [1]
+    is_short = not runs and work.steps_per_row(lanes) <= _SHORT_ROW
+    padded, length = work.padded_width(lanes), example(work.in_lanes.size)
+    is_large = sharing.outgrows_the_cache([*work.kept, *work.reduced], [p.dtype for p in work.places])
+    # Streaming pays only if nearly all vectors are aligned, as they are made to be in a single long row.
+    is_aligned = (padded or length) % lanes == 0 or (work.flight is Along and slots == 1 and not is_short)
+    # The hardware does not prefetch for masked moves, and short odd rows have many.
+    is_narrow = length < _CHAINS * lanes if work.flight is Across else is_short and is_large
+    looks_ahead = is_narrow and length % lanes != 0
+    is_brief = not work.reduces and slots > 1 and work.flight is Along  # then prefetching gains nothing
+    prefetches = not (is_brief or looks_ahead) and _fits_beside_the_next(work, slots, lanes)
+    streams = is_large and is_aligned
+    return Row(math.prod(runs), columns, chains, is_short, prefetches, looks_ahead, streams, padded)
 
 
 def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> Step:
@@ -137,16 +88,9 @@ def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> St
     axes, (slots, chains) = [*outer, stack, runs, columns], registers(work, target)
     views = tuple(
         View(address, dtype, tuple(axis.strides[index] for axis in axes))
-        for index, (address, dtype) in enumerate(work.places)
+        for index, (address, dtype, _) in enumerate(work.places)
     )
-    steps = work.steps_per_row(target.lanes)
-    is_short = runs is unit and steps <= _SHORT_ROW
-    is_brief = not work.reduces and slots > 1 and work.flight is Along  # then prefetching gains nothing
-    prefetches = not is_brief and _fits_beside_the_next(work, slots, target.lanes)
-    is_masked = _is_mostly_masked(work, stack if work.flight is Across else columns, target.lanes)
-    streams = sharing.outgrows_the_cache(axes, [place.dtype for place in work.places])
-
-    row = Row(runs.size, columns.size, chains, is_short, prefetches and not is_masked, is_masked, streams)
+    row = _row(work, slots, chains, target.lanes)
     nest = RowNest(tuple(axis.size for axis in outer), stack.size, row, views)
 
     def classify(view: View) -> View:

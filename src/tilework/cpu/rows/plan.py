@@ -4,11 +4,12 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from tilework import jit
+from tilework.cpu.arrangement import padding_after
 from tilework.cpu.implementation import Schedule
 from tilework.cpu.mapping import padding_steps
 from tilework.cpu.rows.columns import add_with_column_sums
-from tilework.cpu.rows.nests import Place, Work
 from tilework.cpu.rows.split import Planner
+from tilework.cpu.rows.work import Place, Work
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.layout import Axis, Box, DataType, MemoryDesc, boxes, f32
@@ -55,10 +56,16 @@ def row_schedule(
     one value for each row. Any result may be an input too, element for element. The arena is free
     from `arena` on.
     """
-    planner = Planner(target, arena)
+    planner, padded = Planner(target, arena), set[int]()
     for work in _works(results, inputs, shape, axes, arithmetic):
         planner.add(work)
-    padding = [step for tensor, _ in results for step in padding_steps(tensor, target)]
+        padded |= {place for place in work.results if work.places[place].padding}
+    padding = [
+        step
+        for place, (tensor, _) in enumerate(results, len(inputs))
+        if planner.left_padding or place not in padded
+        for step in padding_steps(tensor, target)
+    ]
     return Schedule(planner.steps + padding, planner.arena)
 
 
@@ -99,4 +106,10 @@ def _works(
             Place(Address(buffer, start + offset * desc.dtype.itemsize), desc.dtype)
             for (buffer, desc, start), offset in zip(tensors, box.offsets, strict=False)
         ]
+        for place, (tensor, _) in enumerate(results, len(inputs)):
+            if not tensor.desc.is_plain and tensor.desc.shape == shape:
+                alone = Box(
+                    tuple(Axis(n, (strides[place],)) for n, strides in box.axes), (box.offsets[place],)
+                )
+                places[place] = places[place]._replace(padding=padding_after(alone, tensor.desc, 1))
         yield Work(*loops, places, formulas, arithmetic)

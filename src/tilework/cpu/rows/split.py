@@ -1,4 +1,4 @@
-"""Rows that are too long, too few or too scattered for one kernel, cut into parts by their shape alone.
+"""Rows in parts, cut by their shape alone.
 
 The parts become rows of their own, whose partial results go to the arena. A second, small step
 merges those and leaves each part a copy of what its row needs next. Both are formulas for the same
@@ -11,24 +11,19 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from tilework import expr, jit
-from tilework.cpu.rows.flights import Across, Along
-from tilework.cpu.rows.nests import Place, Work, registers, step_for
+from tilework.cpu.rows.cuts import even_length, reach
+from tilework.cpu.rows.flights import Along
+from tilework.cpu.rows.nests import is_one_flight_wide, step_for
 from tilework.cpu.rows.passes import Dependencies
+from tilework.cpu.rows.work import Place, Work
 from tilework.expr import Expr, rewrite, rows
 from tilework.layout import Axis
-from tilework.layout.sizes import common_factor, example, is_symbolic, same
+from tilework.layout.sizes import example, is_symbolic, same
 from tilework.runtime.calls import ARENA
 from tilework.runtime.steps import Address, Step
 
-# These fix the order of summation, so they are constants and not the sizes of this machine's caches.
-_CACHE = 1 << 20  # bytes: a second-level cache, which later passes should find their rows in
-_FEW_FLIGHTS = 4  # fewer cannot keep even two threads evenly busy, unless they can share rows
-_PART = 1 << 16  # bytes in flight: its partial results are then too few to matter
-_STREAMS = 32  # far-apart lines that prefetchers can follow at once
-_PAGE = 4 << 10
-_MOST_RUNS = 256  # their subtotals are added one after the other
-_RUNS_IN_A_PART = 128  # where rows are interleaved: with fewer, merging shows in the time
 _SHORT_RUN = 4  # vectors
+_REPEATS = 32  # of an operand: enough to repay a copy
 
 
 class Planner:
@@ -37,6 +32,7 @@ class Planner:
     def __init__(self, target: jit.Target, arena: int) -> None:
         self.target, self.arena = target, arena
         self.steps: list[Step] = []
+        self.left_padding = False  # whether a step could not store the padding that a place asks for
 
     def add(self, work: Work) -> None:
         if any(axis.size == 0 for axis in work.reduced):  # however many axes empty rows have, one will do
@@ -45,9 +41,15 @@ class Planner:
             work = work._replace(reduced=[Axis(0, tuple(strides))])
         work = self.widened(work.tidied())
         if (lengths := reach(work, self.target)) is None:
-            self.steps.append(step_for(work, self.target))
+            self.add_step(work)
         else:
             _Parts(self, work, lengths).plan()
+
+    def add_step(self, work: Work) -> None:
+        """For tidy work that is not to be split."""
+        self.steps.append(step_for(work, self.target))
+        if any(work.places[place].padding for place in work.results):
+            self.left_padding |= not work.padded_width(self.target.lanes)
 
     def widened(self, work: Work) -> Work:
         """Joins a short innermost axis to the next, if only small operands part them: a group's mean does.
@@ -64,7 +66,7 @@ class Planner:
             p for p, stride in enumerate(inner.strides) if not same(outer.strides[p], stride * inner.size)
         ]
         repeats = [math.prod(example(a.size) for a in others if same(a.strides[p], 0)) for p in parting]
-        if any(place in work.results for place in parting) or min(repeats, default=0) < _STREAMS:
+        if any(place in work.results for place in parting) or min(repeats, default=0) < _REPEATS:
             return work
         places, strides = [*work.places], [[*axis.strides] for axis in axes]
         for place in parting:
@@ -83,55 +85,6 @@ class Planner:
     def allocate(self, nbytes: int) -> Address:
         start, self.arena = self.arena, self.arena + nbytes + -nbytes % jit.CACHE_LINE
         return Address(ARENA, start)
-
-
-def reach(work: Work, target: jit.Target) -> dict[int, int] | None:
-    """If the rows should be split, how far a part reaches along one or two of the reduced axes."""
-    sizes, last = [axis.size for axis in work.reduced], len(work.reduced) - 1
-    if not sizes or 0 in sizes:
-        return None
-    if _is_interleaved(work, target.lanes):
-        return {last - 1: _RUNS_IN_A_PART}
-    if _is_scattered(work):
-        return {last: _STREAMS * min(_PAGE // min(abs(work.reduced[-1].strides[work.main]), _PAGE), 4)}
-    slots = 1 if work.flight is Along else registers(work, target)[0]
-    height, width = work.flight.extent(slots, target.lanes)
-    is_few = work.flight is Across and math.prod(a.size for a in work.kept) <= (_FEW_FLIGHTS - 1) * height
-    step_bytes = height * width * work.arithmetic.itemsize
-    fits = work.steps_per_row(target.lanes) * step_bytes <= _CACHE // (4 if is_few else 1)
-    if fits and len(sizes) <= 2 and math.prod(sizes[:-1]) <= _MOST_RUNS:
-        return None
-    columns = _PART // step_bytes * width
-    if last == 0 or 2 * sizes[last] > columns:
-        return {last: columns}
-    return {last - 1: min(columns // example(sizes[last]), _MOST_RUNS), last: sizes[last]}
-
-
-def _is_interleaved(work: Work, lanes: int) -> bool:
-    """Whether rows take turns in many short runs, as the groups of a channels-last image do.
-
-    Each column of such a run is better off as a row of its own, with the lanes across them all.
-    """
-    if work.flight is not Along or len(work.reduced) < 2 or not work.kept:
-        return False
-    *_, runs, columns = work.reduced
-    adjacent = work.pitch(work.kept[-1]) == work.pitch(columns) * columns.size
-    return adjacent and columns.size < _SHORT_RUN * lanes and runs.size >= _STREAMS // 2
-
-
-def _is_scattered(work: Work) -> bool:
-    """Whether a flight's steps lie so far apart that they crowd a few cache sets, or span many pages."""
-    steps, pitch = work.reduced[-1].size, abs(work.reduced[-1].strides[work.main])
-    if work.flight is Along or steps <= 2 * _STREAMS or pitch * _STREAMS * 2 < _PART:
-        return False
-    arrays = sum(not same(stride, 0) for stride in work.reduced[-1].strides)
-    return steps * arrays * common_factor(pitch, _CACHE) > _CACHE or steps * pitch > 8 * _CACHE
-
-
-def _even_length(size: int, most: int) -> int:
-    """A length near `most` that divides `size`, if there is one: a shorter last part takes its own step."""
-    lengths = () if is_symbolic(size) else range(most, most // 2, -1)
-    return next((length for length in lengths if size % length == 0), min(most, size))
 
 
 def _merged(node: Expr, partial: Callable[[Expr], Expr], is_even: bool) -> Expr:
@@ -163,7 +116,7 @@ class _Parts:
     def __init__(self, planner: Planner, work: Work, reach: dict[int, int]) -> None:
         self.planner, self.work, self.places = planner, work, list(work.places)
         self.cut, *self.whole = (work.reduced[index] for index in reach)
-        self.length = _even_length(self.cut.size, reach[min(reach)])
+        self.length = even_length(self.cut.size, reach[min(reach)])
         chunks = Axis(-(-self.cut.size // self.length), tuple(s * self.length for s in self.cut.strides))
         others = [axis for index, axis in enumerate(work.reduced) if index not in reach]
         self.grid = [*work.kept, *others, chunks]  # the axes that tell one part from another
@@ -209,7 +162,7 @@ class _Parts:
         copies = {node: self._new_array(results, node, len(self.grid) - 1) for node in needed}
         if results:
             for box in self._boxes(self.pending) if self.pending else ():
-                self.planner.steps.append(step_for(self.planner.widened(box.tidied()), self.planner.target))
+                self.planner.add_step(self.planner.widened(box.tidied()))
             self.pending = {}
             kept, grid = len(self.work.kept), self._grid()
             merged = {place: rewrite(formula, self.merged) for place, formula in results.items()}
@@ -240,16 +193,19 @@ class _Parts:
         full, rest = divmod(cut.size, self.length)
         for first, count, length in [(0, full, self.length), (full, 1, rest)][: 1 + bool(rest)]:
             places = [
-                Place(Address(address.name, address.offset + first * stride), dtype)
-                for (address, dtype), stride in zip(self.places, chunks.strides, strict=True)
+                place._replace(address=Address(place.address.name, place.address.offset + first * stride))
+                for place, stride in zip(self.places, chunks.strides, strict=True)
             ]
             kept, reduced = [*grid, chunks._replace(size=count)], [cut._replace(size=length), *whole]
             yield Work(kept, reduced, places, results, self.work.arithmetic)
 
     def _for_elements(self, results: dict[int, Expr]) -> None:
-        """Nothing is left to reduce, so the contiguous axis may as well be the row."""
+        """Nothing is left to reduce, so a contiguous axis wider than a flight may as well be the row."""
         for box in self._boxes(results):
+            if is_one_flight_wide(tidy := box.tidied(), self.planner.target.lanes):
+                self.planner.add_step(tidy)
+                continue
             flat = box._replace(kept=[*box.kept, *box.reduced], reduced=[]).tidied()
             flat = self.planner.widened(flat)
             lines = flat._replace(kept=flat.kept[:-1], reduced=flat.kept[-1:])
-            self.planner.steps.append(step_for(lines, self.planner.target))
+            self.planner.add_step(lines)

@@ -57,10 +57,8 @@ class StretchSweeps(Sweeps):
     def _totals(self, each: Pass) -> Accumulators:
         number, count = self.method.passes.index(each), self.row.runs * self.in_run
         earlier = sum(len(other.reductions) for other in self.method.passes[:number])
-        place, size = (
-            self.stretch.subtotals + earlier * self.nbytes * count,
-            len(each.reductions) * self.nbytes,
-        )
+        place = self.stretch.subtotals + earlier * self.nbytes * count
+        size = len(each.reductions) * self.nbytes
         for run, start, subtotal in self._subtotals(each):
             subtotal.store(place + (run * self.in_run + start // self.length) * size)
         totals = self._accumulators(each)

@@ -27,8 +27,9 @@ class Row(NamedTuple):
     chains: int  # independent accumulators for each slot, which take the steps in turn
     is_short: bool  # too short to need subtotals
     prefetches: bool  # whether the next flight is fetched during this one
-    is_masked: bool  # whether most moves are, so that the hardware would not prefetch for them
+    looks_ahead: bool  # whether each move fetches what lies a fixed distance further on instead
     streams: bool  # whether results pass the caches by
+    padded: int  # unless 0, the lanes of each result to store, with zeros after the elements
 
     @property
     def steps_per_subtotal(self) -> int:
@@ -42,6 +43,11 @@ def _store(vectors: Sequence[Vector], values: Sequence[Value], streams: bool = F
         values = jit.pieces(jit.convert(jit.join(values), dtype), lanes)
     for (view, count), value in reversed(list(zip(vectors, values, strict=True))):
         view.store(jit.convert_wrapping(value, dtype), count, streams)
+
+
+def _with_zeros(vector: Vector, value: Value) -> Value:
+    length = value.lanes if vector.length is None else vector.length
+    return jit.select(jit.first_lanes(length, value.lanes), value, 0)
 
 
 def _is_streamed(view: View) -> bool:
@@ -146,15 +152,15 @@ class Sweeps:
                     self.evaluate(formula, known, self.flight.lanes) for slots in steps for known in slots
                 ]
                 vectors = [vector for spot in spots for vector in self.flight.vectors(view, spot)]
+                if self.row.padded:
+                    values = list(map(_with_zeros, vectors, values))
+                    vectors = [Vector(vector.view, self.row.padded) for vector in vectors]
                 _store(vectors, values, self.row.streams and not self.method.kept_in_outputs)
 
     def _add_rows(self, view: View, spot: Spot, term: Expr, slots: Sequence[Known]) -> None:
         """Adds one step of each row that exists to the sums of its columns."""
-        (place, width), lanes, count = (
-            self.flight.vectors(view, spot)[0],
-            self.flight.lanes,
-            self.flight.count,
-        )
+        place, width = self.flight.vectors(view, spot)[0]
+        lanes, count = self.flight.lanes, self.flight.count
         total = place.load(lanes, width)
         for row, known in enumerate(slots):
             grown = accumulate(rows.total(term), total, known)
@@ -219,11 +225,8 @@ class Sweeps:
                 _store(self.flight.vectors(*self._keeping(node, spot)), [known[node] for known in slots])
         if each is self.method.prefetching and self.row.prefetches:
             self._prefetch(spot)
-        if self.row.is_masked:
-            outputs = [view for view, _ in self.outputs if each.stores]
-            for view in (*(self.inputs[node] for node in computed if node in self.inputs), *outputs):
-                for place, _ in self.flight.vectors(view, spot) if _is_streamed(view) else ():
-                    place.prefetch_ahead()
+        if self.row.looks_ahead:
+            self._look_ahead(each, spot)
         return slots
 
     def _keeping(self, node: Expr, spot: Spot) -> tuple[View, Spot]:
@@ -235,6 +238,13 @@ class Sweeps:
         if jit.is_constant(view.strides[0], 0):  # weights, say: one load serves every slot
             return [vectors[0].view.load(self.flight.lanes, vectors[0].length)] * len(vectors)
         return [place.load(self.flight.lanes, count) for place, count in vectors]
+
+    def _look_ahead(self, each: Pass, spot: Spot) -> None:
+        views = [*self.inputs.values()] if each is self.method.passes[0] else []
+        views += [view for view, _ in self.outputs if each.stores and not self.row.streams]
+        for view in filter(_is_streamed, views):
+            for place, _ in self.flight.vectors(view, spot):
+                place.prefetch_ahead()
 
     def _prefetch(self, spot: Spot) -> None:
         for view in self.inputs.values():

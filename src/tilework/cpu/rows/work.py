@@ -1,0 +1,96 @@
+"""Formulas over a box of elements, and what follows from its layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tilework import expr
+from tilework.cpu.rows.flights import Across, Along, Flight
+from tilework.cpu.rows.passes import nodes
+from tilework.expr import Expr, rewrite
+from tilework.jit.views import SPACINGS
+from tilework.layout import Axis, DataType, merge_axes
+from tilework.layout.sizes import same
+from tilework.runtime.steps import Address
+
+
+class Place(NamedTuple):
+    """Where an operand starts."""
+
+    address: Address
+    dtype: DataType
+    padding: int = 0  # the zeros that should follow each run of an output's neighbouring elements
+
+
+class Work(NamedTuple):
+    """Formulas over a box. Each axis has a stride in bytes for each place, and operand i is place i."""
+
+    kept: Sequence[Axis]
+    reduced: Sequence[Axis]
+    places: Sequence[Place]
+    results: dict[int, Expr]  # by the place that each is stored in
+    arithmetic: DataType
+
+    def tidied(self) -> Work:
+        """With the outputs first, no unused place, and the fewest axes, in the order of the main operand."""
+        read = [int(node.value) for node in nodes(self.results.values()) if node.op == "operand"]
+        used = [*self.results, *read]
+        renamed = {expr.operand(old): expr.operand(len(self.results) + new) for new, old in enumerate(read)}
+        results = {index: rewrite(formula, renamed) for index, formula in enumerate(self.results.values())}
+        kept, reduced = (
+            [Axis(size, tuple(strides[place] for place in used)) for size, strides in axes]
+            for axes in (self.kept, self.reduced)
+        )
+        work = Work(kept, reduced, [self.places[place] for place in used], results, self.arithmetic)
+        return work._replace(kept=work._ordered(kept), reduced=work._ordered(reduced))
+
+    def _ordered(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        return merge_axes(sorted(axes, key=self.pitch, reverse=True))
+
+    @property
+    def main(self) -> int:
+        """The place that decides the order of the loops: the first of the largest, inputs before outputs."""
+        axes = [*self.kept, *self.reduced]
+        order = sorted(range(len(self.places)), key=self.results.__contains__)
+        return max(order, key=lambda place: math.prod(axis.size for axis in axes if axis.strides[place]))
+
+    def pitch(self, axis: Axis) -> float:
+        """How far apart the main operand's elements are along an axis."""
+        return abs(axis.strides[self.main]) or math.inf
+
+    @property
+    def flight(self) -> type[Flight]:
+        """The lanes go along whichever axis is nearest to contiguous, unless rows would hardly fill any."""
+        kept, reduced = (min(map(self.pitch, axes), default=math.inf) for axes in (self.kept, self.reduced))
+        is_packed = any(same(kept, n * self.places[self.main].dtype.itemsize) for n in SPACINGS)
+        return Across if kept < reduced or is_packed else Along
+
+    @property
+    def reduces(self) -> bool:
+        return any(node.op in expr.REDUCTIONS for node in nodes(self.results.values()))
+
+    @property
+    def in_lanes(self) -> Axis:
+        """The axis that the lanes lie along, once the work is tidy."""
+        axes = self.kept if self.flight is Across else self.reduced
+        return axes[-1] if axes else Axis(1, (0,) * len(self.places))
+
+    @property
+    def elementwise(self) -> list[int]:
+        """The places of the results that vary along the row."""
+        return [p for p in self.results if any(not same(axis.strides[p], 0) for axis in self.reduced)]
+
+    def padded_width(self, lanes: int) -> int:
+        """If the elementwise results can be stored with their padding, as one vector: its length."""
+        paddings, (size, strides) = {self.places[p].padding for p in self.elementwise}, self.in_lanes
+        if len(paddings) != 1 or not (padding := paddings.pop()):
+            return 0
+        is_dense = all(strides[p] == self.places[p].dtype.itemsize for p in self.elementwise)
+        return size + padding if is_dense and size + padding <= lanes else 0
+
+    def steps_per_row(self, lanes: int) -> int:
+        _, width = self.flight.extent(1, lanes)
+        *runs, columns = [axis.size for axis in self.reduced] or [1]
+        return math.prod(runs) * -(-columns // width)
