@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.blocks import COPY
-from tilework.cpu.contraction import Loader, Term, Totals
+from tilework.cpu.contraction import Loader, Term
 from tilework.cpu.gemm.product import Matrices
 from tilework.cpu.gemm.routes import panel_vectors
 from tilework.cpu.gemm.tiles import finish
@@ -67,11 +68,11 @@ class Product:
         if self.a.dtype.is_float:
             return jit.choose_dot(jit.target(), self.a.dtype, self.b.dtype)
         dot = jit.choose_dot(jit.target(), u8, s8)
-        return dot if self.b.dtype is s8 else dot.swapped
+        return dot if self.a.dtype is u8 else dot.swapped
 
     @property
-    def _flips_a(self) -> bool:
-        """The integer dot step takes one unsigned operand and one signed. A's top bit can change."""
+    def _flips_b(self) -> bool:
+        """The integer dot step takes one unsigned operand and one signed. B's top bit can change."""
         return self.a.dtype is self.b.dtype and not self.a.dtype.is_float
 
     def define(self, symbol: str) -> None:
@@ -93,35 +94,55 @@ class Product:
         def count(vector: int) -> int:
             return columns - vector * lanes
 
-        def multiply(a: View | None, start: Totals) -> Totals:
-            return contraction.contract(dot, start, self._terms(a, b, offsets, len(start), columns))
-
-        (initial,) = contraction.zeros(dot, 1, width)
-        if self._flips_a:  # what the flip adds to each sum is the product of a flipped row of zeros
-            initial = [-total for total in multiply(None, [initial])[0]]
         for first, stop, height in _even_parts(self.c.rows, contraction.tile_height(jit.target(), width)):
             for row in loop(first, stop, height):
-                start, c = [initial] * height, views.c.at(row, column)
+                start, a, c = (
+                    contraction.zeros(dot, height, width),
+                    views.a.at(row, 0),
+                    views.c.at(row, column),
+                )
                 if self.add_c:
                     start = [
                         [c.at(i, j * lanes).load(lanes, count(j)) for j in range(width)]
                         for i in range(height)
                     ]
-                if self.add_c and self._flips_a:
-                    start = [[*map(Value.__add__, totals, initial)] for totals in start]
+                if self._flips_b:
+                    excesses = self._excesses(a, offsets, height)
+                    start = [
+                        [total - excess for total in totals]
+                        for totals, excess in zip(start, excesses, strict=True)
+                    ]
+                sums = contraction.contract(dot, start, self._terms(a, b, offsets, height, columns))
                 formula = COPY if self.output is None else self.output.formula
-                finish(dot, formula, results.at(row, column), multiply(views.a.at(row, 0), start), count)
+                finish(dot, formula, results.at(row, column), sums, count)
 
-    def _terms(self, a: View | None, b: View, offsets: Pointer, height: int, columns: int) -> Iterator[Term]:
+    def _excesses(self, a: View, offsets: Pointer, height: int) -> list[Value]:
+        """What the flip adds to the sums of each row: its product with a flipped column of zeros."""
+        dot, lanes, k = self._dot, jit.target().lanes, self.a.columns
+        flipped, stride = jit.constant(_FLIPPED_ZERO, s32, lanes).bitcast(dot.b), lanes * dot.depth
+        terms = (
+            Term(
+                contraction.runs_along_k(dot, _moved(a, offsets.word(pair)), dot.a),
+                lambda *_: flipped,
+                0,
+                k,
+                stride,
+                k % stride != 0,
+            )
+            for pair in loop(0, 2 * self.batch_size, 2)
+        )
+        parts = contraction.contract(dot, contraction.zeros(dot, height, 1), terms)
+        return [jit.splat(jit.reduce_lanes(part, operator.add), lanes) for (part,) in parts]
+
+    def _terms(self, a: View, b: View, offsets: Pointer, height: int, columns: int) -> Iterator[Term]:
         dot, k = self._dot, self.a.columns
         for pair in loop(0, 2 * self.batch_size, 2):
-            rows = a and a._replace(base=a.base + offsets.word(pair).load())
-            matrix = b._replace(base=b.base + offsets.word(pair + 1).load())
-            if rows and rows.dtype.is_float and rows.dtype is not dot.a:
+            rows, matrix = _moved(a, offsets.word(pair)), _moved(b, offsets.word(pair + 1))
+            if rows.dtype is not dot.a:
                 yield from self._widened_terms(rows, matrix, height, columns)
             else:
-                vectors = self._vectors(matrix, columns)
-                yield Term(self._rows(rows), vectors, 0, k, dot.depth, k % dot.depth != 0, _UNROLL)
+                loaders = contraction.broadcast_rows(dot, rows), self._vectors(matrix, columns)
+                yield Term(*loaders, 0, k, dot.depth, k % dot.depth != 0, _UNROLL)
 
     def _widened_terms(self, a: View, b: View, height: int, columns: int) -> Iterator[Term]:
         """A is converted by vectors, a stretch at a time: each broadcast would convert a single element."""
@@ -144,16 +165,6 @@ class Product:
                 with jit.when(length % self.depth != 0):
                     yield word(length & -self.depth, k % self.depth)
 
-    def _rows(self, a: View | None) -> Loader:
-        if a is None:
-            return lambda k, row, left: jit.constant(_FLIPPED_ZERO, s32, jit.target().lanes)
-        if a.dtype.is_float:
-            return contraction.broadcast_rows(self._dot, a)
-        load = contraction.broadcast_rows(self._dot._replace(a=a.dtype), a)
-        return (
-            replace(load, operand=lambda bytes: bytes.bitcast(s32) ^ _FLIPPED_ZERO) if self._flips_a else load
-        )
-
     def _vectors(self, b: View, columns: int) -> Loader:
         dot, lanes, depth = self._dot, jit.target().lanes, self.depth
         if depth == 1:
@@ -163,7 +174,8 @@ class Product:
 
         def load(k: Int, vector: int, left: Int | None) -> Value:
             if dot.depth == depth:
-                return words.at(k, vector * lanes).load(lanes, columns - vector * lanes)
+                word = words.at(k, vector * lanes).load(lanes, columns - vector * lanes)
+                return word ^ _FLIPPED_ZERO if self._flips_b else word
             word = words.at(k & -depth, vector * lanes).load(lanes, columns - vector * lanes)
             element = word.logical_shift(jit.as_value(k & depth - 1).cast(s32) * b.dtype.bits)
             return jit.convert(element.cast(s16 if depth == 2 else u8).bitcast(b.dtype), dot.b)
@@ -173,6 +185,10 @@ class Product:
 
 def _view(base: Pointer, block: Block) -> View:
     return View(base, block.dtype, (block.pitch * block.dtype.itemsize, block.dtype.itemsize))
+
+
+def _moved(matrix: View, offset: Pointer) -> View:
+    return matrix._replace(base=matrix.base + offset.load())
 
 
 def _results(output: Output, views: Matrices, d: Pointer, params: Pointer) -> Matrices:
