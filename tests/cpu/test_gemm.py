@@ -169,6 +169,13 @@ def test_nor_do_they_if_the_rows_are_transposed(rng, n):
         assert_same_bits(tw.linear(x[:m], packed, out_dtype="f32"), together[:m])
 
 
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_rows_that_collide_in_the_cache_take_lower_tiles(rng, set_threads, weights):
+    set_threads(3)
+    for m, n in ((25, 19), (16, 512)):
+        check(plan(m, 512, n, weights), rng)
+
+
 @pytest.mark.parametrize("outputs", [2, 24])
 def test_packed_weights_may_lie_at_an_offset(rng, outputs):
     target, packed = jit.current_target(), tw.pack(integers(rng, (outputs, 64))).desc.permute((1, 0))

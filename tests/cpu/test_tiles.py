@@ -11,11 +11,10 @@ from tilework import Attr, MemoryDesc, jit
 from tilework.cpu import prefetch
 from tilework.cpu.blocks import COPY
 from tilework.cpu.gemm.kernels import Kernels
-from tilework.cpu.gemm.outer import Fetch
 from tilework.cpu.gemm.product import Matrices, Product
 from tilework.cpu.gemm.program import Gemm
 from tilework.cpu.gemm.routes import Method, Route
-from tilework.cpu.gemm.tiles import Ahead, Block
+from tilework.cpu.gemm.tiles import Ahead, Block, Fetch
 from tilework.cpu.quantized.blocking import expands
 from tilework.cpu.quantized.tiles import Tiles
 from tilework.layout import RUNTIME, bf16, f32, s8, u8

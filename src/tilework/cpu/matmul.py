@@ -7,7 +7,7 @@ from tilework import jit
 from tilework.cpu.gemm import extremes
 from tilework.cpu.gemm.plan import gemm_step
 from tilework.cpu.gemm.routes import is_narrow
-from tilework.cpu.gemm.weights import packed_layout
+from tilework.cpu.gemm.weights import packed_layout, panel_layout, panel_width
 from tilework.cpu.implementation import (
     Implementation,
     Schedule,
@@ -31,9 +31,8 @@ ChooseDot = Callable[[Spec, jit.Target], Dot]
 _FLOATS = (f32, bf16, f16, f8_e4m3, f8_e5m2)
 _LONGEST_SUM = 1 << 40  # only a broadcast is longer, and the size of its scratch memory would overflow
 _ROWS_IN_PLACE = (6, 10)  # against bytes that each tile must interleave, and against those that run along K
-_FEW_WEIGHTS = (
-    2048  # a row takes longer to pack than to multiply by them, even in steps of several instructions
-)
+# With so few weights, or rows so short, steps of several instructions take less time than packing the rows.
+_FEW_WEIGHTS, _SHORT_ROW = 2048, 16
 _ROWS_WORTH_ROUNDING = 32  # with fewer, converting the weights takes longer than the narrow products save
 
 
@@ -53,11 +52,11 @@ def _in_place(spec: Spec, target: jit.Target) -> Dot:
     rows *= math.prod(batch) if math.prod(items) == 1 else 1
     # The target's own signs need no correction, so that src is read where it lies however many rows it has.
     is_native = dot.is_single and dot.a is u8 and dot.b is s8
-    if not spec["weights"].is_plain:
-        require(is_native or depth * columns <= _FEW_WEIGHTS, "packing the rows is faster")
-        return dot
-    most = _ROWS_IN_PLACE[spec["weights"].strides[-2] == 1]
-    require(is_native or rows <= most or is_narrow(target, dot, columns, depth), "packing is faster")
+    is_brief = depth * columns <= _FEW_WEIGHTS or depth <= _SHORT_ROW
+    is_thin = spec["weights"].is_plain and (
+        rows <= _ROWS_IN_PLACE[spec["weights"].strides[-2] == 1] or is_narrow(target, dot, columns, depth)
+    )
+    require(is_native or is_brief or is_thin, "packing is faster")
     return dot
 
 
@@ -117,9 +116,10 @@ def _matmul(name: str, choose_dot: ChooseDot, one_step: bool = False) -> Impleme
         for name, how in spec.attr.scales.items():
             k_axis = {"src": -1, "weights": -2}.get(name)
             require(not (k_axis and how.spans(spec[name].ndim)[k_axis]), f"the scales of {name} vary along K")
-        return _accept(
-            spec, [packed_layout(target, dot, weights, *axes) for dot in dots if not weights.is_plain]
-        )
+        packed = [] if weights.is_plain else [packed_layout(target, dot, weights, *axes) for dot in dots]
+        if packed and not weights.dtype.is_float:  # `pack` leaves bytes in panels, however narrow
+            packed.append(panel_layout(weights, panel_width(target, weights.shape[-1]), dots[0].depth))
+        return _accept(spec, packed)
 
     def schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         return _schedule(choose_dot(spec, target), spec, tensors, target, one_step)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilework import jit
+from tilework.cpu.gemm.weights import panel_layout
 from tilework.cpu.nibbles import BYTES
 from tilework.cpu.quantized import codes as layouts
 from tilework.errors import InvalidArguments
@@ -120,7 +121,7 @@ class QuantizedWeight(Weights):
             desc = MemoryDesc(memory.desc.shape[::-1], stored if name == "weights" else memory.desc.dtype)
             if name == "weights" or min(desc.shape) > 1:
                 depth = layouts.per_word(stored) if name == "weights" else 1
-                desc = layouts.panel_layout(desc, width, depth)
+                desc = panel_layout(desc, width, depth)
             descs.append(desc)
         placed, size = end_to_end(descs)
         parts, data = dict(zip(given, placed, strict=True)), slabs.allocate(size)

@@ -7,7 +7,8 @@ from tilework.cpu import sharing
 from tilework.cpu.gemm import packing
 from tilework.cpu.gemm.outer import STREAMED_ROWS, side_by_side
 from tilework.cpu.gemm.product import Product
-from tilework.cpu.gemm.routes import Method, Route
+from tilework.cpu.gemm.routes import Method, Route, rows_collide
+from tilework.cpu.gemm.tiles import SHORT_SUM
 from tilework.cpu.tensors import product
 from tilework.jit import Int, Truth, ceil_div, clamp, maximum, minimum, round_up, select
 from tilework.layout import DataType
@@ -16,10 +17,11 @@ _ANY_HEIGHT = 24  # rows that tiles of every height divide
 _ANY_DEPTH = 4  # values of k that every dot step and packed layout divides
 _REPACK_EVERY = 384  # rows or columns over which packing the other operand costs about 2%
 _MOST_ROWS = 512  # of C in progress: each is another page to keep in the TLB
-_WIDE_ROWS = 64  # of a wide B in one panel: with more, a stride of a power of two overflows its sets in L2
-_SAME_SETS = 1024  # bytes: rows at multiples of this evict what the hardware prefetches for a lone tile
+# The rows of a wide B in one block. Where they lie they must stay in L1, and on their way to a panel in L2.
+_WIDE_ROWS, _WIDE_ROWS_PACKED = 64, 256
 _ONE_STREAM = 4 * jit.CACHE_LINE  # rows that are no further apart look like one to a prefetcher
 _BYTES_PER_CYCLE = 32
+_FINISHING_STEPS = 4  # that take as long as starting and storing a vector of totals
 
 
 class Blocking(NamedTuple):
@@ -53,7 +55,7 @@ def item_bytes(p: Product) -> Int:
 
 def cycles(target: jit.Target, dot: jit.Dot, p: Product) -> Int:
     """A core does two dot steps in a cycle, and has to move each operand once."""
-    steps = p.m * ceil_div(p.n, target.lanes) * ceil_div(p.k, dot.depth)
+    steps = p.m * ceil_div(p.n, target.lanes) * (ceil_div(p.k, dot.depth) + _FINISHING_STEPS)
     return product(p.batch) * (steps // 2 + item_bytes(p) // _BYTES_PER_CYCLE + 40)
 
 
@@ -70,10 +72,10 @@ def _kc(method: Method, p: Product) -> Int:
     itemsize = (method.dot.b if method.packs_b else p.views.b.dtype).itemsize
     most: Int = jit.cache_sizes().l2 // 4 // (method.nr * itemsize)
     if method.route is Route.DIRECT:
-        collides = (p.m <= method.mr) & (p.views.b.strides[-2] % _SAME_SETS == 0)
+        collides = (p.m <= method.mr) & rows_collide(p.views.b)
         most = select(is_wide(p), select(collides, STREAMED_ROWS, _WIDE_ROWS), most)
     elif method.packs_b and method.template.views.b.is_contiguous:
-        most = select(is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS, most)
+        most = select(is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS_PACKED, most)
     elif not (method.packs_b or method.packs_a):  # one tile reads each panel only once
         most = select(p.m <= method.mr, maximum(p.k, 1), most)
     return maximum(round_up(ceil_div(p.k, maximum(ceil_div(p.k, most), 1)), _ANY_DEPTH), _ANY_DEPTH)
@@ -81,12 +83,9 @@ def _kc(method: Method, p: Product) -> Int:
 
 def _prefetches(method: Method, p: Product) -> Truth:
     """A lone tile follows a stream as fast as memory allows; several would find it idle in between."""
-    (a, b, _, _), caches = p.views, jit.cache_sizes()
-    if method.route is Route.SWAPPED:  # whose weights are A
-        return product(p.batch) * p.m * p.k * a.dtype.itemsize > caches.l2 // 4
-    is_worth_a_call = True if method.in_panels else item_bytes(p) > caches.l1 // 4  # small items go together
-    outgrows_cache = product(p.batch) * p.k * p.n * b.dtype.itemsize > caches.l2 // 4
-    return outgrows_cache & is_worth_a_call & (p.m > method.mr) & (not method.along_k)
+    items = product(p.batch) if method.in_panels else 1  # small ones in place go to the tiles together
+    outgrows_cache = items * p.k * p.n * p.views.b.dtype.itemsize > jit.cache_sizes().l2 // 4
+    return outgrows_cache & (p.m > method.mr) & (method.route in (Route.PANELS, Route.DIRECT))
 
 
 def block(method: Method, p: Product, available: Int) -> Blocking:
@@ -94,7 +93,8 @@ def block(method: Method, p: Product, available: Int) -> Blocking:
     threads, kc = sharing.threads_for(work, available), _kc(method, p)
     column_unit = method.nr * (1 if method.along_k or method.packs_b else side_by_side(method.target, p.m))
     panels = ceil_div(p.n, column_unit)
-    row_unit = select((p.n % method.nr == 0) & (p.m >= _ANY_HEIGHT), method.mr, _ANY_HEIGHT)
+    height = method.height(ceil_div(minimum(p.n, method.nr), method.unit), p)
+    row_unit = select((p.n < method.nr) | (p.n % method.nr == 0), height, _ANY_HEIGHT)
     row_units = ceil_div(p.m, row_unit)
 
     # First what the caches ask for: a block of A, and the totals that wait between blocks of K.
@@ -113,7 +113,9 @@ def block(method: Method, p: Product, available: Int) -> Blocking:
         wanted = select(is_wide(p) & (kc <= _WIDE_ROWS), needed, wanted)
     most_rows = maximum(p.m // least_rows, 1)
     # A small B costs nothing to share, and threads that own whole rows of C never write to one line.
-    small_b = (p.k * p.n * p.views.b.dtype.itemsize <= l2 // 2) & (p.m >= p.n // 2)
+    small_b = (p.k * p.n * p.views.b.dtype.itemsize <= l2 // 2) & (
+        (p.m >= p.n // 2) | (p.k <= SHORT_SUM * method.dot.depth)
+    )
     rows = select(small_b, maximum(most_rows, cached_rows), cached_rows)
     columns = clamp(ceil_div(wanted, rows), cached_columns, ceil_div(p.n, least_columns))
     rows = clamp(ceil_div(wanted, columns), cached_rows, most_rows)

@@ -62,7 +62,7 @@ class Driver:
     ) -> Tiling:
         method = self.method
         width = jit.maximum(ceil_div(columns, method.unit), 1)
-        height = method.height(width, p.m)
+        height = method.height(width, p)
         masked, ragged = (select(size != 0, 1, 0) for size in (columns % method.unit, p.k % method.stride))
 
         def tiles(rows: Int, needed: Truth) -> Pointer:
@@ -101,7 +101,7 @@ class Driver:
     def _run_k_block(self, job: Job, task: Task, views: Matrices, items: Int, k: Int) -> None:
         method, form, p = self.method, self.kernels.block, job.product
         depth, a = jit.minimum(p.k - k, job.cut.kc), views.a.at(0, k)
-        is_last, fetching = k + depth >= p.k, lookahead.Lookahead(method, job, task, a, views.b, k, depth)
+        is_last, fetching = k + depth >= p.k, lookahead.Lookahead(method, job, task, views.b, k, depth)
         if method.packs_a:
             a = form.views.a.filled(task.packed_a, blocking.packed_row_bytes(method.dot.a, job.cut.kc))
             Copy(task.rows, depth, a, (views.a.at(0, k),)).run(job.pack_a, self.kernels.pack_a.template)

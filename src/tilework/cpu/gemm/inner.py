@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.contraction import Loader, Term, Totals
-from tilework.cpu.gemm.tiles import Block, Tiles, finish
+from tilework.cpu.gemm.tiles import Block, Fetch, Tiles, asking, finish
 from tilework.expr import Expr
 from tilework.jit import Int, View, when
 from tilework.layout import DataType
@@ -47,6 +47,8 @@ class InnerTiles(Tiles):
         b = contraction.runs_along_k(dot, views.b.transposed, dot.b)
         if self.is_woven:
             b = contraction.woven_columns(dot, views.b, self.width)
+        if self.fetch is Fetch.ROWS:
+            a = asking(a, lambda k, row: views.a.at(self.height + row, k).base.prefetch(level=2))
         term = Term(a, b, 0, block.depth, jit.target().lanes * dot.depth, self.ragged)
         if self.is_short:
             a, b = (

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from tilework.cpu.blocks import COPY, is_transposed
 from tilework.cpu.gemm.inner import InnerTiles
-from tilework.cpu.gemm.outer import Fetch, OuterTiles
+from tilework.cpu.gemm.outer import OuterTiles
 from tilework.cpu.gemm.packing import Copy, MapBlock, PackPanel, PackTransposedRows
 from tilework.cpu.gemm.routes import Method, Route
-from tilework.cpu.gemm.tiles import Ahead, Block, within_panel
+from tilework.cpu.gemm.tiles import Ahead, Block, Fetch, within_panel
 from tilework.expr import Expr
 from tilework.jit import ADDRESS, View
 from tilework.layout import RUNTIME, DataType
@@ -49,21 +49,11 @@ class Kernels:
         method = self.method
         if method.along_k:
             woven = method.route is Route.WOVEN
-            return InnerTiles(method.dot, epilogue, self.block, height, width, masked, ragged, woven)
+            return InnerTiles(method.dot, epilogue, self.block, height, width, masked, ragged, fetch, woven)
         depth = (method.panels or method.dot).depth if method.in_panels else None
         fused = None if method.unpacks_c else epilogue
-        return OuterTiles(
-            method.dot,
-            fused,
-            self.block,
-            height,
-            width,
-            masked,
-            ragged,
-            depth,
-            fetch,
-            method.packs_b and method.in_panels,
-        )
+        shape, turns = (height, width, masked, ragged), method.packs_b and method.route is Route.PANELS
+        return OuterTiles(method.dot, fused, self.block, *shape, fetch, depth, method.packs_b, turns)
 
     @property
     def pack_a(self) -> MapBlock | PackTransposedRows:

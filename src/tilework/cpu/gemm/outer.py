@@ -1,28 +1,17 @@
 """Tiles of outer products."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 
 from tilework import jit
 from tilework.cpu import contraction, prefetch
 from tilework.cpu.contraction import Loader, Term
-from tilework.cpu.gemm.tiles import Block, Tiles, finish, keep, within_panel
-from tilework.jit import Int, Var, View, loop, when
+from tilework.cpu.gemm.tiles import Block, Fetch, Tiles, asking, finish, keep, within_panel
+from tilework.jit import CACHE_LINE, Int, Var, View, loop, when
 
 # A lone tile reads a wide B several steps at a time, unrolled. Each load then walks along one row, which
 # the hardware's prefetcher follows. In a loop it would walk down, and fetch rows that are not yet wanted.
 _STREAMED_STEPS, STREAMED_ROWS = 8, 16
-
-
-class Fetch(IntEnum):
-    """How a tile helps B on its way from memory."""
-
-    NOTHING = 0
-    STREAM = 1  # it alone reads B: panels, whose lines it asks for a little ahead, or wide rows
-    NEXT = 2  # at each step it asks for a piece of the next panel
-    NEXT_PASSING = 3  # the same, for weights that are to pass the last cache by
 
 
 def side_by_side(target: jit.Target, rows: Int) -> Int:
@@ -32,25 +21,13 @@ def side_by_side(target: jit.Target, rows: Int) -> Int:
     return jit.select(rows <= 1, 4, jit.select(rows <= 3, 2, 1))
 
 
-def _streamed(load: Loader, panel: View, depth: int) -> Loader:
-    """It also asks for the lines that it will load a little later."""
-    elements = jit.target().lanes * depth
-
-    def load_and_ask(k: Int, vector: int, count: Int | None) -> jit.Value:
-        if vector * elements * panel.dtype.itemsize % jit.CACHE_LINE == 0:
-            (panel.at(k, vector * elements).base + prefetch.STREAM_AHEAD).prefetch("passing")
-        return load(k, vector, count)
-
-    return load_and_ask
-
-
 @dataclass(frozen=True)
 class OuterTiles(Tiles):
     """Each register holds neighbouring columns of C: an element of A meets a vector of B."""
 
     panel_depth: int | None  # None if B is read where it lies
-    fetch: Fetch
-    takes_turns: bool  # at a cursor, which walks over an operand that is not packed
+    packs: bool  # whether panels are packed as they are needed
+    takes_turns: bool  # at a cursor, which walks over the source of the next
 
     @property
     def name(self) -> str:
@@ -92,8 +69,10 @@ class OuterTiles(Tiles):
         def b(k: Int, vector: int, left: Int | None) -> jit.Value:
             return loaders[vector // width](k, vector % width, left)
 
-        if self.fetch >= Fetch.NEXT:
-            b = self._fetching(block, b)
+        if self.fetch is Fetch.ROWS:
+            b = self._fetching_rows(block.views.a, b)
+        if self.fetch >= Fetch.NEXT and not self.packs:
+            b = self._fetching_panel(block, b)
         a = contraction.broadcast_rows(dot, block.views.a)
         initial = [[total.value for total in row] for row in start]
         totals = contraction.contract(dot, initial, self._terms(block, a, b))
@@ -110,24 +89,36 @@ class OuterTiles(Tiles):
         with jit.otherwise():
             keep_all()
 
-    def _fetching(self, block: Block, load: Loader) -> Loader:
-        """Requests go out evenly, since even a burst of a few lines stalls the core."""
-        ahead = Var(block.ahead.place + block.top * block.ahead.share)
-        depth, b = self.dot.depth, block.views.b
-        pace = jit.ceil_div(block.ahead.share * (self.height * depth), jit.maximum(block.depth, 1))
-        rows, half = 1, self._columns * depth * b.dtype.itemsize // 2  # so that two tiles can fetch it all
-        if not self.panel_depth:
-            pace, rows, half = depth * b.strides[-2], depth, half // depth
+    def _fetching_panel(self, block: Block, load: Loader) -> Loader:
+        """Two tiles can fetch all of the next panel. Those that fetch rows too are never so few."""
+        (place, share), depth, b = block.ahead, self.dot.depth, block.views.b
+        ahead, half = Var(place + block.top * share), self._columns * b.dtype.itemsize // 2
+        pace = jit.ceil_div(share * (self.height * depth), jit.maximum(block.depth, 1))
+        offsets: list[Int] = [0] if self.fetch is Fetch.ROWS else [*range(0, half * depth, CACHE_LINE)]
+        if not self.panel_depth and self.fetch is not Fetch.ROWS:
+            pace, lines = depth * b.strides[-2], range(0, half, CACHE_LINE)
+            offsets = [row * b.strides[-2] + line for row in range(depth) for line in lines]
 
-        def load_and_ask(k: Int, vector: int, count: Int | None) -> jit.Value:
+        def ask(k: Int, vector: int) -> None:
             if vector == 0:
-                for row, offset in itertools.product(range(rows), range(0, half, jit.CACHE_LINE)):
-                    line = ahead.value + row * b.strides[-2] + offset
-                    line.prefetch(2 if self.fetch is Fetch.NEXT else "passing")
+                for offset in offsets:
+                    (ahead.value + offset).prefetch("passing" if self.fetch is Fetch.NEXT_PASSING else 2)
                 ahead.value += pace
-            return load(k, vector, count)
 
-        return load_and_ask
+        return asking(load, ask)
+
+    def _fetching_rows(self, a: View, load: Loader) -> Loader:
+        """The rows take turns. A line lasts sixteen steps, so each has its turn at every line."""
+        first, stop = a.at(self.height, 0).base, a.at(2 * self.height, 0).base
+        row = Var(first)
+
+        def ask(k: Int, vector: int) -> None:
+            if vector == 0:
+                (row.value + k * a.dtype.itemsize).prefetch(level=2)
+                below = row.value + a.strides[-2]
+                row.value = first.if_else(below.address == stop.address, below)
+
+        return asking(load, ask)
 
     def _terms(self, block: Block, a: Loader, b: Loader) -> Iterator[Term]:
         if not self.takes_turns:
@@ -142,5 +133,11 @@ class OuterTiles(Tiles):
     def _vectors(self, b: View, count: Callable[[int], Int | None]) -> Loader:
         if not self.panel_depth:
             return contraction.plain_columns(self.dot, b, count, self.width)
-        load = contraction.packed_columns(self.dot, within_panel(b), self.panel_depth)
-        return _streamed(load, within_panel(b), self.panel_depth) if self.fetch is Fetch.STREAM else load
+        panel, elements = within_panel(b), jit.target().lanes * self.panel_depth
+        load = contraction.packed_columns(self.dot, panel, self.panel_depth)
+
+        def ask(k: Int, vector: int) -> None:
+            if vector * elements * panel.dtype.itemsize % CACHE_LINE == 0:
+                (panel.at(k, vector * elements).base + prefetch.STREAM_AHEAD).prefetch("passing")
+
+        return asking(load, ask) if self.fetch is Fetch.STREAM else load

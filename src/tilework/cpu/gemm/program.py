@@ -11,9 +11,9 @@ from tilework import jit
 from tilework.cpu.gemm import routes
 from tilework.cpu.gemm.driver import Driver
 from tilework.cpu.gemm.kernels import DRIVER, TILE_KINDS, TILES, Kernels
-from tilework.cpu.gemm.outer import Fetch
 from tilework.cpu.gemm.product import Panels, Product
 from tilework.cpu.gemm.routes import Method, Route
+from tilework.cpu.gemm.tiles import Fetch
 from tilework.expr import Expr
 from tilework.jit import Dot, Int, Pointer, Value
 from tilework.runtime.kernels import Kernel

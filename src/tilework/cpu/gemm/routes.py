@@ -9,8 +9,9 @@ from tilework import jit
 from tilework.cpu import blocks
 from tilework.cpu.contraction import tile_height
 from tilework.cpu.gemm.product import Panels, Product
-from tilework.jit import Dot, Int, Truth, select
+from tilework.jit import Dot, Int, Truth, View, select
 
+_SAME_SETS, _WAYS = 2048, 8  # bytes between rows that collide in L1, and how many of them it holds beside B
 _LANE_SUM = 3  # instructions for each register, when several add up their lanes together
 
 
@@ -104,20 +105,32 @@ class Method(NamedTuple):
         """Whether tiles leave their totals in scratch memory, for a pass that transposes them into C."""
         return self.route is Route.SWAPPED
 
-    def height(self, registers: Int, m: Int) -> Int:
+    def height(self, registers: Int, p: Product) -> Int:
         """The rows of a tile that is `registers` wide. Two tiles share M evenly: a low one is slow."""
         height: Int = self.mr
         for width in reversed(range(1, self.nr // self.unit)):
             height = select(registers <= width, tile_height(self.target, width), height)
-        return select((m > height) & (m < 2 * height), (m + 1) // 2, height)
+        if not (self.packs_a or self.along_k):
+            height = select(
+                rows_collide(p.views.a),
+                jit.minimum(height, _WAYS),
+                height,
+            )
+        return select((p.m > height) & (p.m < 2 * height), (p.m + 1) // 2, height)
+
+
+def rows_collide(matrix: View) -> Truth:
+    """Whether the rows of a matrix all fall into one or two sets of the first-level cache."""
+    return matrix.strides[-2] % _SAME_SETS == 0
 
 
 def _for_plain_b(target: jit.Target, dot: Dot, p: Product) -> Int:
     """Reading B in place repeats any conversion for each tile, and its rows lie less well in the caches."""
     b, mr = p.views.b, tile_height(target, panel_vectors(target))
-    in_place = p.m <= 3 * mr
+    in_place = p.m <= select(rows_collide(b), 2, 3) * mr
     if b.dtype is dot.b and dot.depth == 1:
-        in_place = (p.m <= 16 * mr) | (jit.magnitude(b.strides[-2]) * p.k <= jit.cache_sizes().l2 // 4)
+        in_place = p.m <= select(rows_collide(b), 6, 12) * mr
+        in_place |= jit.magnitude(b.strides[-2]) * p.k <= jit.cache_sizes().l2 // 4
     return select(in_place, int(Route.DIRECT), int(Route.PANELS))
 
 

@@ -2,17 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import blocks
-from tilework.cpu.contraction import Totals
+from tilework.cpu.contraction import Loader, Totals
 from tilework.cpu.gemm.product import Matrices
 from tilework.expr import Expr
 from tilework.jit import Dot, Int, Pointer, View, loop
 from tilework.layout import bf16, f32
 
+SHORT_SUM = 32  # steps: so few that writing C sets the pace, and tiles had better follow its rows
 _INLINE_EPILOGUE = 6  # instructions; a longer one runs in a loop, as unrolling it only slows compiling
+
+
+class Fetch(IntEnum):
+    """What a tile asks for at each step. Requests go out evenly: a burst of a few lines stalls the core."""
+
+    NOTHING = 0
+    STREAM = 1  # its own B, which no other tile reads
+    NEXT = 2  # a part of the next panel of B
+    NEXT_PASSING = 3  # the same, for weights that are to pass the last cache by
+    ROWS = 4  # the rows of A below its own, and a small part of the next panel
 
 
 class Ahead(NamedTuple):
@@ -50,6 +62,7 @@ class Tiles:
     width: int  # in registers
     masked: bool  # whether the last register is short of columns
     ragged: bool  # whether the depth may end in a short step
+    fetch: Fetch
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer)
@@ -57,12 +70,15 @@ class Tiles:
             block = jit.fetch(self.template, arguments)
             for item in loop(block.items):
                 matrices = block._replace(views=block.views.map(lambda view: view.at(item, 0, 0)))  # noqa: B023
-                self._cover(matrices)
+                ahead = block.ahead._replace(place=block.ahead.place + item * block.views.b.strides[0])
+                self._cover(matrices._replace(ahead=ahead))
 
     def _cover(self, block: Block, first: Int = 0) -> None:
-        for column in loop(first, block.columns, self._columns):
-            for row in loop(0, block.rows, self.height):
-                self._tile(block.at(row, column))
+        is_short = block.depth <= SHORT_SUM * self.dot.depth
+        for top, rows in jit.blocks(0, block.rows, jit.select(is_short, self.height, block.rows)):
+            for column in loop(first, block.columns, self._columns):
+                for row in loop(top, top + rows, self.height):
+                    self._tile(block.at(row, column))
 
     @property
     def _columns(self) -> int:
@@ -100,6 +116,16 @@ def finish(
 def within_panel(panel: View) -> View:
     """Within one panel, columns are neighbours."""
     return panel._replace(strides=(panel.strides[-2], panel.dtype.itemsize))
+
+
+def asking(load: Loader, ask: Callable[[Int, int], None]) -> Loader:
+    """Calls `ask`, to prefetch, with the k and the row or vector of each load."""
+
+    def ask_and_load(k: Int, index: int, count: Int | None) -> jit.Value:
+        ask(k, index)
+        return load(k, index, count)
+
+    return ask_and_load
 
 
 def keep(view: View, totals: Totals) -> None:

@@ -23,6 +23,12 @@ def panel_width(target: jit.Target, columns: int, tall: int = 3) -> int:
     return min(needed, widest, routes.panel_vectors(target)) * target.lanes
 
 
+def panel_layout(desc: MemoryDesc, width: int, depth: int) -> MemoryDesc:
+    """For [..., K, N]: panel after panel, with `depth` neighbours along K in each column."""
+    *batch, k, n = list(_LETTERS[: desc.ndim])
+    return desc.with_layout(f"{''.join(batch)}{n.upper()}{k.upper()}{width}{n}{depth}{k}")
+
+
 @functools.lru_cache(maxsize=1024)  # every new batch size asks again about the same weights
 def packed_layout(
     target: jit.Target, dot: Dot, weights: MemoryDesc, k_axes: tuple[int, ...], n_axis: int

@@ -15,7 +15,6 @@ from tilework.cpu.quantized.form import Form
 from tilework.jit import Dot, Int, Value
 from tilework.layout import (
     DataType,
-    MemoryDesc,
     bf16,
     f4_e2m1,
     f8_e4m3,
@@ -32,7 +31,6 @@ from tilework.layout import (
 CODES = (s8, u8, s4, u4, f8_e4m3, f8_e5m2, f4_e2m1)
 MOST_VECTORS = 4  # in a panel
 _F4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-_LETTERS = "abcdefghijkl"
 
 Decoder = Callable[[Value, int, int], Value]  # from words, their vector's number and a phase
 
@@ -54,12 +52,6 @@ def panel_width(target: jit.Target, columns: int, is_grouped: bool, is_integer: 
     else:
         return weights.panel_width(target, columns)
     return min(max(-(-columns // target.lanes), 1), widest) * target.lanes
-
-
-def panel_layout(desc: MemoryDesc, width: int, depth: int) -> MemoryDesc:
-    """For [..., K, N]: panel after panel, with `depth` neighbours along K in each column."""
-    *batch, k, n = list(_LETTERS[: desc.ndim])
-    return desc.with_layout(f"{''.join(batch)}{n.upper()}{k.upper()}{width}{n}{depth}{k}")
 
 
 def phases(dot: Dot, codes: DataType) -> int:

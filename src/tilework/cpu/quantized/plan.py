@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from tilework import jit
 from tilework.cpu import sharing
 from tilework.cpu.gemm.plan import merged_batch
+from tilework.cpu.gemm.weights import panel_layout
 from tilework.cpu.implementation import Schedule, Tensors, dense_where_open, require, require_types
 from tilework.cpu.quantized import blocking, codes
 from tilework.cpu.quantized.driver import QuantizedGemm
@@ -83,7 +84,7 @@ def accept(spec: Spec, target: jit.Target) -> Spec:
 
     def in_panels(name: str) -> MemoryDesc:
         depth = codes.per_word(weights.dtype) if name == "weights" else 1
-        return codes.panel_layout(spec[name], _width(spec, target), depth)
+        return panel_layout(spec[name], _width(spec, target), depth)
 
     spec = dense_where_open(spec.replace(weights=in_panels("weights")) if weights.is_any else spec)
     for name, desc in spec.descs.items():

@@ -154,7 +154,12 @@ class PackRows:
                 if count is not None:
                     values = jit.select(jit.first_lanes(count, width), values, 0)
                 whole = values.cast(s32)
-            if form.sums_rows:
+            if form.sums_rows and gain is None and form.dot.is_single and width == 4 * form.target.lanes:
+                ones = jit.constant(1, s8, width)
+                sums.value = form.dot.step(
+                    sums.value, *(values, ones) if form.has_unsigned_rows else (ones, values)
+                )
+            elif form.sums_rows:
                 sums.value += self._narrowed(whole, operator.add)
             packed.at(first).store(jit.pick([values], codes.row_order(form.dot, form.codes, width)))
 
