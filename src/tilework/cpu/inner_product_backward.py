@@ -13,6 +13,7 @@ from tilework.cpu.implementation import (
     require_types,
     staged,
 )
+from tilework.cpu.inner_product import flat, summed_axes
 from tilework.layout import bf16, f16, f32
 from tilework.specs.matmul import MatmulSpec
 from tilework.specs.spec import Spec
@@ -20,11 +21,11 @@ from tilework.specs.spec import Spec
 
 def _through_matmul(inner: Implementation, factor: str, result: str) -> Implementation:
     def order(spec: Spec) -> tuple[int, ...]:
-        return matmul.summed_axes(spec[factor], spec[result])
+        return summed_axes(spec[factor], spec[result])
 
     def as_matmul(spec: Spec) -> Spec:
         left = spec["diff_dst"].permute((1, 0)) if result == "diff_weights" else spec["diff_dst"]
-        right, dst = (matmul.flat(spec[name], order(spec)) for name in (factor, result))
+        right, dst = (flat(spec[name], order(spec)) for name in (factor, result))
         return MatmulSpec(spec.attr, src=left, weights=right, dst=dst)
 
     def accept(spec: Spec, target: jit.Target) -> Spec:

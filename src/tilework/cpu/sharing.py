@@ -1,7 +1,7 @@
 """How much work is worth a thread, and how it is cut into even shares."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tilework import jit
 from tilework.jit import Int
@@ -60,3 +60,11 @@ def largest_share(size: Int, unit: Int, parts: Int) -> Int:
 def apart(nbytes: Int, threads: Int) -> Int:
     """The distance from one thread's scratch memory to the next one's."""
     return nbytes + jit.select((nbytes > 0) & (threads > 1), _PREFETCH_REACH, 0)
+
+
+def for_all_threads(each: Mapping[str, Int], threads: Int) -> dict[str, int]:
+    """A step's scratch memory by purpose, from that of `each` thread."""
+    own = sum(each.values())
+    return {
+        name: jit.known(threads * size) for name, size in {**each, "gaps": apart(own, threads) - own}.items()
+    }

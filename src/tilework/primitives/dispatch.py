@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import matmul, reorder
+from tilework.cpu import inner_product, matmul, reorder
 from tilework.cpu.implementation import Implementation, Schedule
 from tilework.cpu.tensors import Tensor
 from tilework.errors import Unimplemented
@@ -39,7 +39,7 @@ from tilework.specs.window_gradients import LrnBackwardSpec, PoolingBackwardSpec
 
 IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a name is imported on first use
     MatmulSpec: matmul.MATMUL,
-    InnerProductSpec: matmul.INNER_PRODUCT,
+    InnerProductSpec: inner_product.IMPLEMENTATIONS,
     SparseMatmulSpec: "tilework.cpu.sparse.plan:IMPLEMENTATIONS",
     GroupedMatmulSpec: "tilework.cpu.grouped.plan:IMPLEMENTATIONS",
     AttentionSpec: "tilework.cpu.attention.plan:IMPLEMENTATIONS",

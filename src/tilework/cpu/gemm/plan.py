@@ -125,8 +125,7 @@ def gemm_step(
     def scratch(threads: int) -> Mapping[str, int]:
         method, parts = cut(threads)
         sizes = blocking.scratch(method, method.orient(p), parts)
-        gaps = {"gaps": sharing.apart(sum(sizes), parts.threads) - sum(sizes)}
-        return {name: jit.known(parts.threads * size) for name, size in (sizes._asdict() | gaps).items()}
+        return sharing.for_all_threads(sizes._asdict(), parts.threads)
 
     def explain(threads: int) -> str:
         method, parts = cut(threads)

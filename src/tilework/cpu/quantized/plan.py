@@ -184,9 +184,7 @@ def _step(kernel: QuantizedGemm, p: Problem) -> Step:
 
     def scratch(threads: int) -> Mapping[str, int]:
         cut = blocking.block(form, p, threads)
-        sizes = blocking.scratch(form, p, cut)
-        gaps = {"gaps": sharing.apart(sum(sizes), cut.threads) - sum(sizes)}
-        return {name: jit.known(cut.threads * size) for name, size in (sizes._asdict() | gaps).items()}
+        return sharing.for_all_threads(blocking.scratch(form, p, cut)._asdict(), cut.threads)
 
     def explain(threads: int) -> str:
         cut = blocking.block(form, p, threads)
