@@ -2,7 +2,7 @@
 
 from tilework import jit
 from tilework.cpu import matmul
-from tilework.cpu.conv.gradient.plan import bias_schedule
+from tilework.cpu.conv.gradient.schedule import bias_schedule
 from tilework.cpu.implementation import (
     Implementation,
     Schedule,

@@ -8,7 +8,7 @@ from tilework.jit import Int
 from tilework.layout import Axis, DataType
 from tilework.layout.sizes import example, same
 
-_BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
+BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
 _INSTRUCTIONS_PER_CYCLE = 3
 _CYCLES_PER_THREAD = 6_000  # a few times the cost of handing work to a spinning thread
 CYCLES_FOR_TWO = 2 * _CYCLES_PER_THREAD  # less work than this stays on one
@@ -20,7 +20,7 @@ _TASKS_PER_THREAD = 32  # so that the last task leaves the others idle for 3% of
 def cycles_per_vector(moved: Sequence[DataType], instructions: int, lanes: int) -> int:
     """For a formula that streams through arrays of these types. Narrow ones trade bytes for conversions."""
     nbytes = sum(max(dtype.itemsize, 4) for dtype in moved) * lanes
-    return max(nbytes // _BYTES_PER_CYCLE + instructions // _INSTRUCTIONS_PER_CYCLE, 1)
+    return max(nbytes // BYTES_PER_CYCLE + instructions // _INSTRUCTIONS_PER_CYCLE, 1)
 
 
 def outgrows_the_cache(axes: Sequence[Axis], dtypes: Sequence[DataType]) -> bool:

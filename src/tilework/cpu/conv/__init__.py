@@ -5,6 +5,8 @@ computes one such convolution on channels-last images, from weights in a form of
 
 - `plan` lists the implementations. `layer` and `choice` say what is to be done and by which method,
   `schedule` and `staging` turn that into steps, and `weights` prepares the weights. These run in Python.
-- `direct` and `winograd` are the methods. Their kernels share `problem`, `rows`, `panels`, `padding`,
-  `lookahead` and `finish`.
+- `direct` and `winograd` are the methods. Their kernels share `problem`, `table`, `rows`, `panels`,
+  `padding`, `lookahead`, `stage` and `finish`. `pointwise` hands single taps to the matrix product instead.
+- `backward` gives the gradient of src by the same methods, and `gradient` that of the weights.
+- `separable` runs a convolution with its depthwise post-op.
 """

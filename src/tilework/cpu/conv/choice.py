@@ -1,9 +1,9 @@
 """The cost model's choice among the methods."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from tilework import jit
 from tilework.cpu.conv.direct import method as direct
@@ -29,6 +29,14 @@ FAMILIES: dict[str, Callable[[Layer, jit.Target], Sequence[Method]]] = {
     "few_inputs": direct.few_inputs,
     "direct": direct.dense,
 }
+
+
+class _Priced(Protocol):
+    @property
+    def cycles(self) -> int: ...
+
+
+AnyOffer = TypeVar("AnyOffer", bound=_Priced)
 
 
 class Offer(NamedTuple):
@@ -61,19 +69,13 @@ def best(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -
     return min(map(offer, forms), key=lambda offer: offer.cycles)
 
 
-def _rivals(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -> Iterator[Offer]:
-    names = list(FAMILIES)
+def cheapest(family: str, families: Iterable[str], offer_of: Callable[[str], AnyOffer]) -> AnyOffer:
+    """The family's best offer, unless a family later in the list looks faster."""
+    offer, names = offer_of(family), list(families)
     for later in names[names.index(family) + 1 :]:
+        cycles = offer.cycles
         with suppress(Unimplemented):
-            yield best(later, spec, layer, target)
-
-
-def choose(family: str, spec: ConvolutionSpec, layer: Layer, target: jit.Target) -> Form:
-    """The family's best method, unless a family later in the list looks faster."""
-    offer = best(family, spec, layer, target)
-    for rival in _rivals(family, spec, layer, target):
-        if rival.cycles < offer.cycles:
-            raise Unimplemented(
-                f"{offer.form} would take about {offer.cycles} cycles, and {rival.form} {rival.cycles}"
-            )
-    return offer.form
+            cycles = offer_of(later).cycles
+        if cycles < offer.cycles:
+            raise Unimplemented(f"it would take about {offer.cycles} cycles, and {later} {cycles}")
+    return offer

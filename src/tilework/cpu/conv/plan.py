@@ -7,14 +7,13 @@ from tilework.cpu.conv import choice, pointwise
 from tilework.cpu.conv.layer import Layer, weights_type
 from tilework.cpu.conv.method import Arena
 from tilework.cpu.conv.schedule import Scheduler, is_prepared
-from tilework.cpu.conv.staging import CHANNELS_LAST
+from tilework.cpu.conv.staging import channels_last_where_open
 from tilework.cpu.conv.weights import Form
 from tilework.cpu.implementation import (
     Implementation,
     Schedule,
     Tensors,
     arena_end,
-    dense_where_open,
     require,
     require_types,
     staged,
@@ -55,23 +54,20 @@ def _check_quantization(spec: ConvolutionSpec) -> None:
         require(is_integer or not is_offset, f"{name} has zero points, but src is not an integer")
 
 
-def _with_images_chosen(spec: ConvolutionSpec) -> ConvolutionSpec:
-    images = (name for name, desc in spec.descs.items() if desc.is_any and desc.ndim == spec["dst"].ndim)
-    chosen = spec.replace(**{name: spec[name].with_layout(CHANNELS_LAST) for name in images})
-    return cast(ConvolutionSpec, dense_where_open(chosen))
-
-
 def _implementation(family: str) -> Implementation:
     def accept(given: Spec, target: jit.Target) -> Spec:
         spec = cast(ConvolutionSpec, given)
         _check_types(spec)
         _check_quantization(spec)
-        form, weights = choice.choose(family, spec, Layer.of(spec, target), target), spec["weights"]
+        layer, weights = Layer.of(spec, target), spec["weights"]
+        form, _ = choice.cheapest(
+            family, choice.FAMILIES, lambda name: choice.best(name, spec, layer, target)
+        )
         if weights.is_any:
             layout = form.as_layout(weights)
             spec = spec.with_weights(layout, None) if layout else spec.with_weights(form.desc, form)
         require(not spec.form or is_prepared(spec, form), f"prepared weights must be {form.desc}")
-        return _with_images_chosen(spec)
+        return channels_last_where_open(spec)
 
     def schedule(given: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
         spec = cast(ConvolutionSpec, given)

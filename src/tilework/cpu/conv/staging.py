@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from tilework import jit
 from tilework.cpu.blocks import COPY, ZERO
 from tilework.cpu.conv.method import Arena, Margins
+from tilework.cpu.implementation import dense_where_open
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor, view_of
 from tilework.jit import View
 from tilework.layout import DataType, MemoryDesc
 from tilework.runtime.steps import Step
+from tilework.specs.spec import Spec
 from tilework.specs.window import MAX_RANK
 
 CHANNELS_LAST = "axb"
@@ -17,6 +19,12 @@ CHANNELS_LAST = "axb"
 
 def has_channels_last(desc: MemoryDesc) -> bool:
     return desc.is_plain and (desc.shape[1] == 1 or desc.strides[1] == 1)
+
+
+def channels_last_where_open(spec: Spec) -> Spec:
+    """For all that has as many axes as src. What else is open becomes row-major."""
+    images = (name for name, desc in spec.descs.items() if desc.is_any and desc.ndim == spec["src"].ndim)
+    return dense_where_open(spec.replace(**{name: spec[name].with_layout(CHANNELS_LAST) for name in images}))
 
 
 def with_rank(desc: MemoryDesc, ndim: int) -> MemoryDesc:

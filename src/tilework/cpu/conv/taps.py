@@ -12,15 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework import jit
-from tilework.cpu import sharing
+from tilework.cpu.conv.stage import Pieces
 from tilework.cpu.tensors import Tensor, view_of
 from tilework.frozen import frozen
 from tilework.jit import ADDRESS, Dot, Int, Pointer, Value, View, loop
 from tilework.layout import RUNTIME, MemoryDesc, f32, s32, sizes
-from tilework.runtime.steps import Address, Frame, PlainKernel, Step, program
+from tilework.runtime.steps import Address, Step, program
 
 _LONGEST_SPAN = 32  # elements from the first tap to the last
-_INPUTS_PER_TASK = 64
 _AHEAD = 8  # input channels, to prefetch
 _CYCLES_PER_VECTOR = 8
 
@@ -34,11 +33,11 @@ class _Weights(NamedTuple):
 
 
 @frozen
-class PackTaps(PlainKernel):
-    template: _Weights
+class PackTaps(Pieces[_Weights]):
     dot: Dot
     columns: int  # of a panel
     offsets: tuple[int, ...]  # of each tap from the one that lies first, in elements
+    per_task = 64  # input channels
 
     @staticmethod
     def of(weights: MemoryDesc, dot: Dot, columns: int) -> PackTaps | None:
@@ -72,24 +71,15 @@ class PackTaps(PlainKernel):
             w.groups * w.panels * w.inputs * (self.columns // lanes * len(self.offsets) * _CYCLES_PER_VECTOR)
         )
 
-    def define(self, symbol: str) -> None:
-        @jit.function(symbol, Pointer, Pointer)
-        def entry(parameters: Pointer, place: Pointer) -> None:
-            w, frame = jit.fetch(self.template, parameters), Frame(place)
-            threads = sharing.threads_for(self.cycles(w, jit.target().lanes), frame.threads)
-            tasks = w.groups * w.panels * jit.ceil_div(w.inputs, _INPUTS_PER_TASK)
+    def extent(self, w: _Weights) -> tuple[Int, Int]:
+        return w.groups * w.panels, w.inputs
 
-            @frame.parallel(tasks, threads, self.template, w)
-            def pack(w: _Weights, task: Value, thread: Value) -> None:
-                parts = jit.ceil_div(w.inputs, _INPUTS_PER_TASK)
-                self._pack(w, task // parts, task % parts * _INPUTS_PER_TASK)
-
-    def _pack(self, w: _Weights, panel: Value, first: Value) -> None:
+    def run(self, w: _Weights, panel: Value, first: Value, stop: Int) -> None:
         dot, lanes, row = self.dot, jit.target().lanes, self.columns * self.dot.b.itemsize
         given = w.given.at(panel // w.panels, panel % w.panels * self.columns, 0)
         slab = w.inputs * row
         packed = View(w.packed + panel * len(self.offsets) * slab, dot.b, (slab, row, dot.b.itemsize))
-        for k in loop(first, jit.minimum(first + _INPUTS_PER_TASK, w.inputs), dot.depth):
+        for k in loop(first, stop, dot.depth):
             for column in loop(0, self.columns, lanes):
                 by_input = [self._taps(given.at(column, k + i)) for i in range(dot.depth)]
                 for tap, values in enumerate(zip(*by_input, strict=True)):

@@ -14,8 +14,6 @@ from tilework.jit import Int, Pointer, Value
 from tilework.layout import RUNTIME
 from tilework.runtime.steps import Frame
 
-_BYTES_PER_CYCLE = 32  # what one core moves to and from its second-level cache
-
 
 class _Share(NamedTuple):
     """A box of outputs. Each range is a start and a stop."""
@@ -40,7 +38,10 @@ def footprint(nest: Nest) -> Int:
 def cycles(nest: Nest, formula: Expr, lanes: int) -> Int:
     *outer, inner = (axis.outputs for axis in nest.axes)
     arithmetic = (product([axis.taps for axis in nest.axes]) + jit.cost(formula) + 2) // 2
-    return product([*outer, jit.ceil_div(inner, lanes)]) * arithmetic + footprint(nest) // _BYTES_PER_CYCLE
+    return (
+        product([*outer, jit.ceil_div(inner, lanes)]) * arithmetic
+        + footprint(nest) // sharing.BYTES_PER_CYCLE
+    )
 
 
 class _Cut(NamedTuple):

@@ -6,13 +6,14 @@ It is made by a step of its own in each call, so one kernel serves every size.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.window.axes import lane_numbers, narrow
 from tilework.frozen import frozen
 from tilework.jit import Int, Pointer, Value, View
 from tilework.layout import RUNTIME, f32, s32
+from tilework.runtime.steps import PlainKernel
 from tilework.specs.resampling import TAPS
 
 
@@ -57,7 +58,7 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 
 
 @frozen
-class TableKernel:
+class TableKernel(PlainKernel):
     algorithm: str
     coordinates: str
     rounding: str
@@ -65,10 +66,6 @@ class TableKernel:
     scale: float | None
     name = "resample_table"
     template = Table(RUNTIME, RUNTIME, jit.ADDRESS, RUNTIME)
-    variants = 0
-
-    def variant(self, index: int) -> NoReturn:
-        raise IndexError(index)
 
     def define(self, symbol: str) -> None:
         @jit.function(symbol, Pointer, Pointer)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import sharing
-from tilework.cpu.conv import padding
-from tilework.cpu.conv.direct import table
+from tilework.cpu.conv import padding, table
 from tilework.cpu.conv.direct.lanes import Outputs
 from tilework.cpu.conv.direct.tiles import Block, Tiles
 from tilework.cpu.conv.lookahead import ANY_LOOKAHEAD, Lookahead

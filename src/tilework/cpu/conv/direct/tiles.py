@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.contraction import Term, Totals
-from tilework.cpu.conv.direct import table
+from tilework.cpu.conv import table
 from tilework.cpu.conv.direct.lanes import Outputs
 from tilework.cpu.conv.finish import Variables, finish_pixel, values, variables
 from tilework.cpu.conv.lookahead import Lookahead, Prefetcher

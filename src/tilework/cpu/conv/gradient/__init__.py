@@ -7,7 +7,8 @@ in order afterwards. They are cut by the shape alone, so the bits do not depend 
 Tiles all have one size. Where that does not divide the channels, the last tile steps back to end at the edge,
 and writes some of its neighbour's results again, with the same bits.
 
-- `plan` chooses a method and stages the images. `driver` holds the loops, and `block` their interface.
+- `plan` lists the implementations, `choice` picks a method, and `schedule` makes its steps.
+- `driver` holds the loops, and `block` their interface.
 - `direct` and `winograd` make operands for the tiles of `products`. `in_place` and `depthwise` need none.
 - `bias` sums diff_dst while it is in the cache.
 """

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tilework import jit
-from tilework.cpu.conv.direct import table
+from tilework.cpu.conv import table
 from tilework.cpu.conv.gradient import products
 from tilework.cpu.conv.gradient.block import Block, Extent, Size, Span
 from tilework.cpu.conv.gradient.streams import Walker, is_worthwhile

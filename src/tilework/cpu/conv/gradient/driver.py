@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import sharing
-from tilework.cpu.conv.direct import table
+from tilework.cpu.conv import table
 from tilework.cpu.conv.gradient import bias
 from tilework.cpu.conv.gradient.block import Block, Method, Size, Span
 from tilework.cpu.conv.gradient.streams import Stream

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.contraction import Term, Totals
-from tilework.cpu.conv.direct import table
+from tilework.cpu.conv import table
 from tilework.cpu.conv.finish import values, variables
 from tilework.cpu.conv.gradient.block import Block, Extent, Size, Span
 from tilework.cpu.conv.gradient.products import Outlet, add_products, widened

@@ -14,7 +14,7 @@ from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem, Sweep
 from tilework.cpu.conv.winograd.patches import Grid, patches_along
 from tilework.cpu.conv.winograd.schemes import Scheme
-from tilework.cpu.conv.winograd.weights import Slabs, TransformWeights
+from tilework.cpu.conv.winograd.weights import ANY_SLABS, Slabs, TransformWeights
 from tilework.cpu.implementation import require
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
@@ -79,7 +79,7 @@ class Winograd:
         if self.is_live:
             return self.plain.prepare(weights, out, arena)
         groups, outputs, inputs, depth, *_ = weights.desc.shape
-        kernel = TransformWeights(self.grid(weights.desc.shape[3:]))
+        kernel = TransformWeights(ANY_SLABS, self.grid(weights.desc.shape[3:]))
         panels, slab = groups * jit.known(self.panels.number(outputs)), inputs * self.panels.columns
         plain = out._replace(start=out.start + panels * kernel.grid.weights * depth * slab * 4)
         slabs = Slabs(panels, depth, slab, Address(plain.buffer, plain.start), Address(out.buffer, out.start))

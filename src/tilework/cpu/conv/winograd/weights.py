@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.cpu import sharing
+from tilework.cpu.conv.stage import Pieces
 from tilework.cpu.conv.winograd import schemes
 from tilework.cpu.conv.winograd.patches import Grid
 from tilework.frozen import frozen
 from tilework.jit import ADDRESS, Int, Pointer, Value, View
 from tilework.layout import RUNTIME, f32
-from tilework.runtime.steps import Frame, PlainKernel
 
-_ELEMENTS_PER_TASK = 2048  # of each tap
 _CYCLES_PER_VECTOR = 4  # that is written
 
 
@@ -27,37 +25,29 @@ class Slabs(NamedTuple):
     points: Pointer  # by panel, point, depth and element
 
 
+ANY_SLABS = Slabs(RUNTIME, RUNTIME, RUNTIME, ADDRESS, ADDRESS)
+
+
 @frozen
-class TransformWeights(PlainKernel):
+class TransformWeights(Pieces[Slabs]):
     grid: Grid
-    template = Slabs(RUNTIME, RUNTIME, RUNTIME, ADDRESS, ADDRESS)
+    per_task = 2048  # elements of each tap
     name = "winograd_weights"
 
     def cycles(self, slabs: Slabs, lanes: int) -> Int:
         return slabs.panels * slabs.depth * slabs.elements // lanes * self.grid.weights * _CYCLES_PER_VECTOR
 
-    def define(self, symbol: str) -> None:
-        @jit.function(symbol, Pointer, Pointer)
-        def entry(parameters: Pointer, place: Pointer) -> None:
-            slabs, frame = jit.fetch(self.template, parameters), Frame(place)
-            threads = sharing.threads_for(self.cycles(slabs, jit.target().lanes), frame.threads)
-            tasks = slabs.panels * slabs.depth * jit.ceil_div(slabs.elements, _ELEMENTS_PER_TASK)
+    def extent(self, slabs: Slabs) -> tuple[Int, Int]:
+        return slabs.panels * slabs.depth, slabs.elements
 
-            @frame.parallel(tasks, threads, self.template, slabs)
-            def transform(slabs: Slabs, task: Value, thread: Value) -> None:
-                parts = jit.ceil_div(slabs.elements, _ELEMENTS_PER_TASK)
-                self._transform(slabs, task // parts, task % parts * _ELEMENTS_PER_TASK)
-
-    def _transform(self, slabs: Slabs, plane: Value, first: Value) -> None:
+    def run(self, slabs: Slabs, plane: Value, first: Value, stop: Int) -> None:
         (height, width), slab = self.grid, slabs.elements * 4
         taps = View(
             slabs.taps + plane * height.kernel * width.kernel * slab, f32, (width.kernel * slab, slab, 4)
         )
         panel = slabs.points + plane // slabs.depth * self.grid.weights * slabs.depth * slab
         points = View(panel + plane % slabs.depth * slab, f32, (slabs.depth * slab, 4))
-        transform_taps(
-            self.grid, taps, points, first, jit.minimum(first + _ELEMENTS_PER_TASK, slabs.elements)
-        )
+        transform_taps(self.grid, taps, points, first, stop)
 
 
 def transform_taps(grid: Grid, taps: View, points: View, first: Int, stop: Int) -> None:
