@@ -20,10 +20,11 @@ from tilework.layout import RUNTIME, DataType, f32, s32
 from tilework.runtime.kernels import Kernel
 from tilework.runtime.steps import Frame
 
-# Parts may take a share of up to 1 / (3 * tasks) of the time. So the larger the problem is, the more threads
-# find work, and the less that costs.
-_PART_CYCLES, _PART_SHARE = 8, 3  # the first to store and add a vector of one
-_READ_PER_STORED = 3  # elements. Threads had better share a part that reads fewer
+_PART_CYCLES = 8  # to store a vector of a part, and to add it to the others
+# With n tasks, that may take 1 / (3 * n) of the time. So the larger a problem is, the more threads find work,
+# and the less it costs.
+_PART_SHARE = 3
+_READ_PER_STORED = 3  # elements of a part. If it reads fewer, threads do better to share its matrix
 _MOST_PARTS = 128
 _EVEN_ENOUGH = 8  # tasks for each thread, beyond which it matters little if some have one more
 _SUMMED_PER_TASK = 2048  # elements
@@ -77,12 +78,11 @@ class Driver:
     def _kernels(self) -> list[Kernel]:
         """The stages for one of several parts, and then those for the only one."""
         (p, _, diff_bias), kernels = self.template, list[Kernel]()
-        for dtype, bias_type in ((f32, f32), (self.dtype, diff_bias and diff_bias.dtype)):
+        for dtype, bias_type in ((f32, diff_bias and f32), (self.dtype, diff_bias and diff_bias.dtype)):
             kernels += self.method.stages(Block.of(p, dtype))
-            if diff_bias and bias_type:
-                kernels.append(
-                    bias.SumPixels(bias.Pixels.of(p.results[0].dtype, bias_type), self.bias_columns)
-                )
+            if bias_type:
+                pixels = bias.Pixels.of(p.results[0].dtype, bias_type)
+                kernels.append(bias.SumPixels(pixels, self.bias_columns))
         return kernels
 
     @property
@@ -96,21 +96,11 @@ class Driver:
 
     def cut(self, p: Problem, available: Int) -> _Cut:
         """The parts follow from the shape. Blocks may follow the threads, as they share no sums."""
-        (items, groups, points, size), (_, most) = self.method.extent(p), self.method.largest(p)
-        cycles, tiles = self.method.cycles(p), _divided(size, self.method.tile)
-        threads, (rows, columns) = (
-            sharing.threads_for(cycles, available),
-            _divided(tiles, _divided(most, self.method.tile)),
-        )
-        vectors = ceil_div(groups * points * product(size), self.target.lanes)
-        affordable = cycles // (vectors * _PART_CYCLES * _PART_SHARE)
-        repaid = p.pixels * (p.inputs + p.outputs) // (_READ_PER_STORED * p.taps * p.inputs * p.outputs)
-        parts: Int = 1
-        for count in (2**power for power in range(1, _MOST_PARTS.bit_length())):
-            tasks = groups * rows * columns * count
-            parts = select(
-                (tasks <= affordable // tasks) & (count <= jit.minimum(repaid, items)), count, parts
-            )
+        (_, groups, _, size), (_, most) = self.method.extent(p), self.method.largest(p)
+        tiles = _divided(size, self.method.tile)
+        rows, columns = _divided(tiles, _divided(most, self.method.tile))
+        threads = sharing.threads_for(self.method.cycles(p), available)
+        parts = self._count_parts(p, groups * rows * columns)
 
         def evened(count: Int, others: Int, limit: Int, condition: jit.Truth = True) -> Int:
             others *= groups * parts
@@ -119,11 +109,22 @@ class Driver:
             return select(is_uneven & condition, jit.minimum(jit.round_up(count, multiple), limit), count)
 
         cuts_evenly = (tiles.columns % threads == 0) | (tiles.columns >= _EVEN_ENOUGH * threads)
-        columns = evened(
-            columns, rows, tiles.columns, cuts_evenly & (size.rows // rows < size.columns // columns)
-        )
+        is_wide = size.rows // rows < size.columns // columns
+        columns = evened(columns, rows, tiles.columns, cuts_evenly & is_wide)
         rows = evened(rows, columns, tiles.rows)
         return _Cut(threads, parts, Size(rows, evened(columns, rows, tiles.columns)))
+
+    def _count_parts(self, p: Problem, blocks: Int) -> Int:
+        items, groups, points, size = self.method.extent(p)
+        vectors = ceil_div(groups * points * product(size), self.target.lanes)
+        affordable = self.method.cycles(p) // (vectors * _PART_CYCLES * _PART_SHARE)
+        repaid = p.pixels * (p.inputs + p.outputs) // (_READ_PER_STORED * p.taps * p.inputs * p.outputs)
+        parts: Int = 1
+        for count in (2**power for power in range(1, _MOST_PARTS.bit_length())):
+            tasks = blocks * count
+            pays = (tasks <= affordable // tasks) & (count <= jit.minimum(repaid, items))
+            parts = select(pays, count, parts)
+        return parts
 
     def _workspace(self, p: Problem, cut: _Cut) -> _Workspace:
         (_, _, points, size), (items, _) = self.method.extent(p), self.method.largest(p)
@@ -181,25 +182,17 @@ class Driver:
         p, cut, form = job.parameters.problem, job.cut, Block.of(self.template.problem, self.dtype)
         (items, groups, _, size), (most, _) = self.method.extent(p), self.method.largest(p)
         sizes, space = self.scratch(p, cut), self._workspace(p, cut)
-        own = (
-            job.scratch
-            + sizes["padding"]
-            + sizes["parts"]
-            + thread * sharing.apart(space.nbytes, cut.threads)
-        )
+        workspaces = job.scratch + sizes["padding"] + sizes["parts"]
+        own = workspaces + thread * sharing.apart(space.nbytes, cut.threads)
         unit, where = task // product(cut.blocks), task % product(cut.blocks)
         part, group = unit // groups, unit % groups
         position = where // cut.blocks.columns, where % cut.blocks.columns
         rows, columns = map(_share, size, self.method.tile, position, cut.blocks)
-        length = (
-            p.groups * p.outputs if self.method.is_by_tap else p.taps * p.inputs
-        )  # of a row of the result
-        pitch = length * select(cut.parts > 1, 4, self.dtype.itemsize)
+        row_length = p.groups * p.outputs if self.method.is_by_tap else p.taps * p.inputs
+        pitch = row_length * select(cut.parts > 1, 4, self.dtype.itemsize)
         result = self._parts(job).at(part, 0).base.if_else(cut.parts > 1, p.weights)
-        left, mine = (
-            form.left.filled(own + space.operands, *space.operand_strides),
-            _share(items, 1, part, cut.parts),
-        )
+        left = form.left.filled(own + space.operands, *space.operand_strides)
+        mine = _share(items, 1, part, cut.parts)
         block = form._replace(
             problem=p._replace(src=p.src.at(group * p.inputs), results=(p.results[0].at(group * p.outputs),)),
             rows=rows,
@@ -231,7 +224,8 @@ class Driver:
         (p, _, diff_bias), cut, diff_dst = job.parameters, job.cut, block.problem.results[0]
         assert diff_bias
         items, groups, *_ = self.method.extent(p)
-        first, stop = (item * p.pixels // items for item in (block.items.first, block.items.stop))
+        each, rest = p.pixels // items, p.pixels % items
+        first, stop = (item * each + item * rest // items for item in (block.items.first, block.items.stop))
         channels = _share(p.groups * p.outputs // groups, self.bias_columns, where, product(cut.blocks))
         partial = self._parts(job).at(part, _elements(p) + group * p.outputs).base
         result = partial.if_else(cut.parts > 1, diff_bias.at(group * p.outputs).base)
@@ -265,9 +259,8 @@ class Driver:
         out = View(p.weights, self.dtype, (self.dtype.itemsize,)).at(first)
         _add(parts.at(first), job.cut.parts, out, jit.minimum(_SUMMED_PER_TASK, _elements(p) - first))
         if diff_bias:
-            _add(
-                parts.at(_elements(p)), job.cut.parts, diff_bias, select(first == 0, p.groups * p.outputs, 0)
-            )
+            channels = select(first == 0, p.groups * p.outputs, 0)
+            _add(parts.at(_elements(p)), job.cut.parts, diff_bias, channels)
 
 
 def _add(parts: View, count: Int, out: View, length: Int) -> None:

@@ -151,11 +151,11 @@ class Multiply(Stage[Block]):
     def _clear_edges(self, block: Block) -> None:
         """What tiles read past the operands' edges is never used, but denormals there would be slow."""
         lanes, edges = jit.target().lanes, ((block.left, block.rows), (block.right, block.columns))
+        steps = jit.select(block.adds == 0, jit.minimum(block.items.length + 1, _PATCHES), 0)  # of any block
         for (operand, (_, length)), unit in zip(edges, self.tile, strict=True):
-            # The transforms have filled their last vectors.
-            for first, count in jit.blocks(jit.round_up(length, lanes), jit.round_up(length, unit), lanes):
-                for point in loop(self.points):
-                    for step in loop(block.items.length):
+            for first, count in jit.blocks(length, jit.round_up(length, unit), lanes):
+                for step in loop(steps):
+                    for point in loop(self.points):
                         operand.at(point, step, first).store(jit.constant(0, s32, lanes), count)
 
     def _tile(self, block: Block, point: Int, row: Int, column: Int, prefetchers: list[Prefetcher]) -> None:
