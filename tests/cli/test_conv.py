@@ -13,6 +13,7 @@ from tilework.cli.drivers import conv
         "conv --attr-post-ops=relu+add:f32:per_tensor:axb g2ic34oc40_ih9oh4kh3sh2ph1",
         "conv --alg=wino ic20oc20_ih9kh3ph4",
         "conv --stag=abx ic17oc20_iw9ow4kw1sw2",
+        "conv --dt=u8:s8:u8 --attr-post-ops=add:f32:15+dw:k3s2p1:s32+add:f32:15 ic17oc20_ih8kh1",
         "deconv ic17oc20_ih5kh3sh2ph1dh1",
         "deconv --dt=u8:s8:f32 --attr-scales=wei:per_oc --attr-zero-points=src:per_oc g2ic34oc40_ih3kh3sh2",
         "deconv g2ic34oc40_ih5oh12kh2sh3ph1",

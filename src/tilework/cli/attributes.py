@@ -1,5 +1,6 @@
 """benchdnn's `--attr-*` options: their syntax, the operands they add, and their meaning in Tilework."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
@@ -12,7 +13,7 @@ from tilework.errors import InvalidArguments
 from tilework.expr import BINARY, ELTWISE
 
 # These round nothing on test data, as long as their parameters do not.
-_EXACT = {*BINARY, "abs", "clip", "clip_v2", "linear", "prelu", "relu", "round", "select", "sum"}
+_EXACT = {*BINARY, "abs", "clip", "clip_v2", "dw", "linear", "prelu", "relu", "round", "select", "sum"}
 _EXACT_PARAMETERS = (0, 0.25, 0.5, 1, 2, 4)
 
 _EVERY_AXIS = -1
@@ -41,6 +42,8 @@ class PostOp:
     alpha: float = 0.0  # a sum's scale
     beta: float = 0.0  # and its zero point
     operands: tuple[Broadcast, ...] = ()
+    window: tuple[int, ...] = ()  # the kernel, stride and padding of `dw`
+    dtype: str = ""  # and the type of its result
 
     @property
     def is_exact(self) -> bool:
@@ -69,6 +72,7 @@ class Attributes:
     scratchpad: str = "library"
     quantization: Parameters = ()
     quantize_src: int | Literal["row"] | None = None
+    between: Tensor | None = None  # the image that `dw` filters, and that the post-ops before it work on
 
     @property
     def reads_dst(self) -> bool:
@@ -77,14 +81,26 @@ class Attributes:
     def chain(self) -> Iterator[tuple[PostOp, list[str]]]:
         """Each post-op, with the argument names of its operands."""
         for index, op in enumerate(self.post_ops):
-            yield op, [f"post_op_{index}", f"post_op_{index}_1"][: len(op.operands)]
+            yield op, [f"post_op_{index}", f"post_op_{index}_1"][: 2 if op.window else len(op.operands)]
 
     def tensors(self, dst: Tensor) -> dict[str, Tensor]:
-        return {
-            name: replace(dst.broadcast(operand.mask, operand.dtype, operand.tag), values=operand.values)
-            for op, names in self.chain()
-            for name, operand in zip(names, op.operands, strict=True)
-        }
+        image, found = self.between or dst, {}
+        for op, names in self.chain():
+            if op.window:
+                found |= dict(zip(names, self._filter(op), strict=True))
+                image = dst
+            for name, each in zip(names, op.operands, strict=False):
+                found[name] = replace(image.broadcast(each.mask, each.dtype, each.tag), values=each.values)
+        return found
+
+    def _filter(self, op: PostOp) -> tuple[Tensor, Tensor]:
+        """The weights and the bias of `dw`."""
+        if not self.between:
+            raise InvalidArguments("dw follows only a forward convolution")
+        _, channels, *image = self.between.shape
+        dtype = self.between.dtype if self.between.is_float else "s8"
+        weights = Tensor((channels, 1, *op.window[:1] * len(image)), dtype, "any", "K" * (2 + len(image)))
+        return weights, Tensor((channels,), "f32", "a", "C")
 
     def parameters(self, arguments: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The scales and zero points."""
@@ -93,7 +109,9 @@ class Attributes:
         return {each.name: each.tensor(arguments[each.argument]) for each in self.quantization}
 
     def for_tilework(self, tensors: Mapping[str, Tensor]) -> tw.Attr:
-        post_ops = [_translate(op, [tensors[name] for name in names]) for op, names in self.chain()]
+        post_ops = [
+            _translate(op, [tensors[name] for name in names], self.between) for op, names in self.chain()
+        ]
         quantization = [
             (each.argument, each.granularity(tensors[each.argument])) for each in self.quantization
         ]
@@ -101,7 +119,7 @@ class Attributes:
         return tw.Attr.quantized(quantization, post_ops=post_ops, **modes)
 
 
-def _translate(op: PostOp, operands: list[Tensor]) -> tw.post_ops.PostOp:
+def _translate(op: PostOp, operands: list[Tensor], between: Tensor | None) -> tw.post_ops.PostOp:
     descs = [operand.desc() for operand in operands]
     match op.name:
         case "sum":
@@ -110,6 +128,10 @@ def _translate(op: PostOp, operands: list[Tensor]) -> tw.post_ops.PostOp:
             return tw.post_ops.Prelu(operands[0].mask)
         case "select":
             return tw.post_ops.Select(*descs)
+        case "dw" if between:
+            kernel, stride, before = op.window
+            padding = [(before, kernel - before - 1 - (size - 1) % stride) for size in between.shape[2:]]
+            return tw.post_ops.Depthwise(descs[0], descs[1], stride, tuple(padding), dtype=between.dtype)
         case name if name in BINARY:
             return tw.post_ops.Binary(name, *descs)
         case name:
@@ -133,6 +155,13 @@ def _post_op(text: str) -> PostOp:
             mask, tag = syntax.fields(second, 2, ".")
             return PostOp(
                 name, operands=(other, _operand("s8", mask or "per_tensor", tag, values.CONDITIONS))
+            )
+        case "dw":
+            window, dtype = syntax.fields(rest, 2)
+            if not (found := re.fullmatch(r"k([1-9]\d*)s([1-9]\d*)p(\d+)", window)):
+                raise InvalidArguments("dw needs a kernel, a stride and a padding, as in dw:k3s1p1")
+            return PostOp(
+                name, window=tuple(map(int, found.groups())), dtype=syntax.data_type(dtype or "f32")
             )
         case _ if name in BINARY:
             dtype, mask, tag = syntax.fields(rest, 3)

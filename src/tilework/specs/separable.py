@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -106,12 +109,14 @@ class SeparableSpec(Convolving):
         for stage in self.stages:
             stage.validate()
 
-    def reference(self, arrays: Arrays) -> NDArray[np.float64]:
-        """The image between the stages is not rounded."""
+    def reference(
+        self, arrays: Arrays, rounded: Callable[[Any], Any] = lambda image: image
+    ) -> NDArray[np.float64]:
+        """By default the image between the stages is not rounded."""
         value = arrays["src"]
         for position, stage in enumerate(self.stages):
             given = {
                 name: arrays[outer] for name, outer in self.names(position, stage).items() if name != "dst"
             }
-            value = stage.reference(given | {"src": value})
+            value = stage.reference(given | {"src": rounded(value) if position else value})
         return value

@@ -1,7 +1,7 @@
 """oneDNN as a peer: its own library, with post-ops fused and weights in the layout it asks for."""
 
 from collections.abc import Iterator, Mapping
-from ctypes import c_float
+from ctypes import c_float, c_int64
 from pathlib import Path
 
 from tilework.cli.backward import Backward
@@ -13,6 +13,7 @@ from tilework.cli.problem import Problem, Results
 
 # The DNNL_ARG_* constants.
 _SRC_1, _WORKSPACE, _DIFF, _MULTIPLE_SRC, _POST_OP = 2, 64, 128, 1024, 32768
+_DEPTHWISE = 16384
 _PARAMETERS = {"scales": 4096, "zero_points": 8192}
 _ARGUMENTS = {"src": SRC, "src_1": _SRC_1, "src_2": 3, "dst": DST, "weights": WEIGHTS, "bias": 41}
 _ARGUMENTS |= {"mean": 49, "variance": 50, "scale": 51, "shift": 52}
@@ -120,6 +121,9 @@ class OneDnn(Peer):
                     dnnl.call("post_ops_append_sum", chain, c_float(op.alpha), int(op.beta), 0)
                 case "prelu":
                     dnnl.call("post_ops_append_prelu", chain, problem.tensors[names[0]].mask)
+                case "dw":
+                    types = (dnnl.types[problem.tensors[name].dtype] for name in (*names, "dst"))
+                    dnnl.call("post_ops_append_dw", chain, *types, *map(c_int64, op.window))
                 case "select":
                     dnnl.call("post_ops_append_binary_v2", chain, dnnl.algorithms["binary_select"], *operands)
                 case name if operands:
@@ -151,7 +155,12 @@ def _indices(problem: Problem) -> dict[str, int]:
         indices |= {name: _MULTIPLE_SRC + index for index, name in enumerate(problem.sources)}
     for position, (op, names) in enumerate(problem.attributes.chain(), start=1):
         first = _POST_OP * position + (WEIGHTS if op.name == "prelu" else _SRC_1)
-        indices |= {name: first + offset for offset, name in enumerate(names)}
+        places = (
+            [_DEPTHWISE | _ARGUMENTS[name] for name in ("weights", "bias")]
+            if op.window
+            else [first, first + 1]
+        )
+        indices |= dict(zip(names, places, strict=False))
     for each in problem.attributes.quantization:
         indices[each.name] = _PARAMETERS[each.kind.field] | indices[each.argument]
     return indices

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NoReturn
 
 import tilework as tw
 from tilework.cli import syntax
@@ -21,11 +21,12 @@ from tilework.cli.problem import FLOATS, Arrays, Problem
 from tilework.cli.quantization import Parameter, Scales, ZeroPoints
 from tilework.cli.syntax import Integer, OptionalType, Tag, ThreeTypes
 from tilework.cli.tensor import Array, Tensor
-from tilework.cli.values import OneOf, SmallIntegers
+from tilework.cli.values import OneOf, SmallIntegers, round_to
 from tilework.cli.verify import PIECE_ELEMENTS
 from tilework.errors import InvalidArguments, Unimplemented
 from tilework.specs.convolution import ALGORITHMS, ConvolutionSpec
 from tilework.specs.quantization import Granularity
+from tilework.specs.separable import SeparableSpec
 from tilework.specs.window import Slide, Window
 
 Algorithm = Annotated[str, syntax.one_of_any_case(*ALGORITHMS, "wino")]
@@ -181,6 +182,50 @@ class Deconvolution(Convolution):
         return even.keywords | {"output_padding": tuple(slide.before - slide.after for slide in slides)}
 
 
+class Separable(Convolution):
+    """With the depthwise post-op, whose result dst is. The geometry is the first convolution's."""
+
+    @property
+    def _between(self) -> Tensor:
+        assert self.attributes.between
+        return self.attributes.between
+
+    @property
+    def _filter(self) -> str:
+        return next(names[0] for op, names in self.attributes.chain() if op.window)
+
+    @property
+    def operations(self) -> int:
+        stages = (self._between, self.tensors["weights"]), (self.tensors["dst"], self.tensors[self._filter])
+        return sum(2 * math.prod(image.shape) * math.prod(weights.shape[1:]) for image, weights in stages)
+
+    @property
+    def grain(self) -> dict[str, int]:
+        dst = self.tensors["dst"]
+        return dst.whole(*range(1, len(dst.shape)))
+
+    def reference_at(self, arrays: Arrays, where: tuple[slice, ...]) -> Array:
+        spec = self.primitive_desc().spec
+        assert isinstance(spec, SeparableSpec)
+        return spec.reference(arrays, partial(round_to, dtype=self._between.numpy_type))
+
+    def tilework(self, arrays: Arrays) -> NoReturn:
+        raise Unimplemented("only a primitive takes the depthwise post-op")
+
+    def pytorch(self, tensors: Mapping[str, Any]) -> NoReturn:
+        raise Unimplemented("no depthwise post-op")
+
+    def onnx(self, graph: Graph, arrays: Arrays) -> NoReturn:
+        raise Unimplemented("no depthwise post-op")
+
+    def as_onednn(self, name: str, array: Array) -> Array:
+        return array[:, None] if name == self._filter else super().as_onednn(name, array)
+
+    def onednn(self, dnnl: Dnnl, descs: Mapping[str, Handle], attr: Handle) -> Handle:
+        between = dnnl.memory_desc(self._between.shape, self._between.dtype, self._between.tag)
+        return super().onednn(dnnl, {**descs, "dst": between}, attr)
+
+
 def _transposed(parameter: Parameter, inputs: int, rank: int) -> Parameter:
     """An output channel of weights [in, out / groups, ...] is a column of its group's rows."""
     if (parameter.argument, parameter.policy) != ("weights", "per_oc"):
@@ -225,9 +270,15 @@ def _parser(kind: type[Convolution]) -> Any:
         if kind.transposed:
             quantization = tuple(_transposed(each, inputs // groups, rank) for each in quantization)
         attributes = Attributes(attr_post_ops, attr_fpmath, attr_scratchpad, quantization)
+        depthwise, made = next((op for op in attr_post_ops if op.window), None), kind
+        if depthwise and not kind.transposed and dir.startswith("FWD"):
+            between, made = arguments["dst"], Separable
+            image = (-(-length // depthwise.window[1]) for length in geometry.outputs)
+            arguments["dst"] = replace(between, shape=(batch, outputs, *image), dtype=depthwise.dtype)
+            attributes = replace(attributes, between=replace(between, axes="NCXYZ"[: 2 + rank]))
         arguments = with_test_data(arguments, attributes)
         algorithm = "winograd" if alg == "wino" else alg
-        problem = kind(arguments, attributes, **geometry.keywords, groups=groups, algorithm=algorithm)
+        problem = made(arguments, attributes, **geometry.keywords, groups=groups, algorithm=algorithm)
         problem.geometry = geometry
         offsets = problem.tensors.get("src_zero_points")
         if offsets and offsets.values == SmallIntegers():
