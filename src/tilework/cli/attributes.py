@@ -84,7 +84,7 @@ class Attributes:
             yield op, [f"post_op_{index}", f"post_op_{index}_1"][: 2 if op.window else len(op.operands)]
 
     def tensors(self, dst: Tensor) -> dict[str, Tensor]:
-        image, found = self.between or dst, {}
+        image, found = self.between or dst, dict[str, Tensor]()
         for op, names in self.chain():
             if op.window:
                 found |= dict(zip(names, self._filter(op), strict=True))

@@ -28,7 +28,7 @@ _TALLEST = 10  # each row takes a general register for its address
 _COPIED_BYTES_PER_CYCLE = 12  # of src, to write out its padding
 _HANDOVER_CYCLES = 40_000  # for the further steps, whose lines then pass from one core to another
 _MOSTLY = 0.75  # of the taps fall on the image, or else even short ones are worth skipping
-_FEW_CHANNELS = 16  # with more, a tap is long enough to hide the start of the next
+_FEW_STEPS = 16  # of the dot step. With more, a tap is long enough to hide the start of the next
 
 
 @frozen
@@ -123,7 +123,7 @@ class Direct:
         joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
         p = p._replace(groups=p.groups // joined, inputs=p.inputs * joined, outputs=p.outputs * joined)
         # A tap must be long enough to repay the test, and a branch that is hard to predict.
-        is_long = jit.known(p.inputs) >= _FEW_CHANNELS * self.dot.depth * joined
+        is_long = jit.known(p.inputs) >= _FEW_STEPS * self.dot.depth * joined
         skips = (is_long and any(jit.known(axis.before) > 0 for axis in p.axes)) or p.on_image() < _MOSTLY
         tallest = self._tallest(p.weights_zero_points is not None)
         # Each request takes a turn from the loads, which narrow tiles have none to spare of.
@@ -188,7 +188,7 @@ def _widest(layer: Layer, target: jit.Target) -> int:
 def can_fold(layer: Layer) -> bool:
     filter, (_, _, row) = layer.filter, layer.slides
     is_dense = filter.groups == 1 and row.dilation == 1 and not filter.transposed
-    is_few = 0 < filter.inputs < _FEW_CHANNELS
+    is_few = 0 < filter.inputs < _FEW_STEPS * layer.dot.depth
     return is_dense and is_few and row.kernel > max(row.before, row.after, 1) and not layer.offsets_by_channel
 
 
@@ -198,7 +198,7 @@ def dense(layer: Layer, target: jit.Target) -> list[Direct]:
 
 
 def few_inputs(layer: Layer, target: jit.Target) -> list[Direct]:
-    require(can_fold(layer), f"a row of taps is not one run of fewer than {_FEW_CHANNELS} channels a pixel")
+    require(can_fold(layer), "a row of taps is not one run, or a pixel has many channels")
     return [Direct("few_inputs", target, layer.dot, Outputs(), dense(layer, target)[0].panels, folds=True)]
 
 
