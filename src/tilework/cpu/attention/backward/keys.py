@@ -14,13 +14,15 @@ from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.attention.backward.panel import Panel
 from tilework.cpu.attention.backward.problem import Record, Totals
-from tilework.cpu.attention.form import clamped_rows, fill_row
+from tilework.cpu.attention.form import clamped_rows, fill_row, prefetch_row
 from tilework.cpu.attention.problem import Shape
 from tilework.cpu.attention.rows import Places
 from tilework.cpu.attention.workspace import narrowed
 from tilework.cpu.contraction import Term
 from tilework.jit import Int, Pointer, Value, View, loop, when
 from tilework.layout import f32
+
+_TILES_AHEAD = 2  # their arithmetic outlasts the way from a distant core
 
 
 class KeysTask(NamedTuple):
@@ -76,6 +78,8 @@ class _Sums:
                 places = [[row.at(j * lanes) for j in range(width)] for row in starts]
                 for place in (place for row in places for place in row):
                     place.base.prefetch()
+                for i in range(height):  # another core may have written them
+                    prefetch_row(by_key.at(first + _TILES_AHEAD * height + i, 0), self.shape.panel)
                 a = clamped_rows(partial(contraction.broadcast_rows, dot), by_key, first, height, stop)
                 term = Term(a, b, 0, self.rows.size, dot.depth)
                 added = contraction.contract(dot, contraction.zeros(dot, height, width), [term])
