@@ -20,6 +20,9 @@ from tilework.cpu.gemm.packing import pack_panel
 from tilework.jit import Dot, Int, Value, Var, View, loop
 from tilework.layout import DataType, bf16, boolean, f32, s32
 
+_BURST = 128  # columns of a row that are fetched at once: the core would drop the requests for more
+_AHEAD = 64  # columns of V. Tiles walk down them, which the hardware cannot follow, so they fetch later ones
+
 
 def _vectors(size: int, lanes: int, visit: Callable[[Int, Int | None], None]) -> None:
     """`blocks.spans` with one copy of a long body: if the last vector is short, all are masked."""
@@ -86,8 +89,8 @@ class Wide(Form):
         p, row = self.problem, jit.select(self._has_totals.value, 0, jit.minimum(key, self.rows.size - 1))
         queries = stored(self.queries[row])
         assert isinstance(queries, View)
-        prefetch_row(self.outs[row], p.value_depth)
-        prefetch_row(queries._replace(base=queries.base + self._to_next), p.depth)
+        prefetch_row(self.outs[row], min(p.value_depth, _BURST))
+        prefetch_row(queries._replace(base=queries.base + self._to_next), min(p.depth, _BURST))
 
     def mask(self, scores: View, bias: Bias, count: Int) -> None:
         """Applies the masks to the scores, and draws the dropout."""
@@ -156,7 +159,7 @@ class Wide(Form):
         queries = contraction.packed_columns(dot, self.space.query_panel, dot.depth)
         for first in loop(0, count, self._height):
             # The rows of a projection lie too far apart for the hardware to follow.
-            prefetch_rows(keys, first + self._height, self._height, depth)
+            prefetch_rows(keys, first + self._height, self._height, min(depth, _BURST))
             rows = clamped_rows(partial(contraction.broadcast_rows, dot), keys, first, self._height, count)
             term = Term(rows, queries, 0, depth, dot.depth, ragged=depth % dot.depth != 0)
             products = contraction.contract(dot, contraction.zeros(dot, self._height, self.size), [term])
@@ -204,7 +207,7 @@ class Wide(Form):
         totals = {column: Var(jit.constant(0, f32, lanes)) for column in self._columns}
         for key in loop(0, count, dot.depth):
             for i in range(dot.depth):  # nothing else here reads memory
-                prefetch_row(values.at(key + i, 0), self.shape.value_depth)
+                prefetch_row(values.at(key + i, 0), min(self.shape.value_depth, _AHEAD * dot.depth))
                 self.fetch_row(key + i)
             scores = [space.scores.at(key + i, 0).load(self.padded_rows) for i in range(dot.depth)]
             origin = jit.join([jit.join([*origins.values()])] * dot.depth)
@@ -228,6 +231,8 @@ class Wide(Form):
         dot, lanes, space = self.dot, self.lanes, self.space
 
         def value(k: Int, row: int, _: Int | None) -> Value:
+            if row == 0 and dot.b is f32 and self.shape.value_depth > _AHEAD:
+                values.at(k, first + _AHEAD).base.prefetch(level=2)
             lane = values.at(k, first).at(row).base.load(s32)
             return jit.splat(lane, lanes).bitcast(dot.a)
 
