@@ -66,9 +66,10 @@ class OuterTiles(Tiles):
 
         loaders = [self._vectors(panel.views.b, count) for panel in panels]
 
-        def b(k: Int, vector: int, left: Int | None) -> jit.Value:
+        def load(k: Int, vector: int, left: Int | None) -> jit.Value:
             return loaders[vector // width](k, vector % width, left)
 
+        b: Loader = load
         if self.fetch is Fetch.ROWS:
             b = self._fetching_rows(block.views.a, b)
         if self.fetch >= Fetch.NEXT and not self.packs:
