@@ -34,7 +34,7 @@ def tile_of(target, a, b, height, route=Route.PANELS):
     return Kernels(method).tiles(COPY, height, method.nr // target.lanes, True, True, Fetch.NOTHING)
 
 
-def busiest_kernel(target, a, b, columns):
+def busiest_kernel(target, a, b, columns, fetch=Fetch.NEXT):
     """The one that a large product with packed weights spends its time in, as the library plans it."""
     src, dst = MemoryDesc((768, 768), a), MemoryDesc((768, columns), f32)
     spec = MatmulSpec(Attr(), src=src, weights=MemoryDesc((768, columns), b, "any"), dst=dst)
@@ -42,9 +42,7 @@ def busiest_kernel(target, a, b, columns):
     gemm = step.program.kernel
     if isinstance(gemm, Gemm):
         method = gemm.method(jit.known(gemm.route(step.parameters)))
-        return Kernels(method).tiles(
-            gemm.epilogue, method.mr, method.nr // target.lanes, False, False, Fetch.NEXT
-        )
+        return Kernels(method).tiles(gemm.epilogue, method.mr, method.nr // target.lanes, False, False, fetch)
     form = gemm.form
     return Tiles(form, form.nr // target.lanes, False, gemm.epilogue, form.mr, expands(form, 768), False)
 
@@ -84,6 +82,14 @@ def test_the_inner_loop_is_the_intended_instruction_and_spills_nothing(name, a, 
     assert steps > 0 and steps % (tile.height * tile.width) == 0
     assert sums <= steps and steps + sums >= 0.4 * len(loop), Counter(line.split()[0] for line in loop)
     assert [line for line in loop if re.search(r"Spill|Reload|\bsp\b|%rsp", line)] == []
+
+
+@pytest.mark.parametrize("name", ["neon", "avx2", "avx512"])
+def test_prefetching_rows_spills_no_vector(name):
+    tile = busiest_kernel(TARGETS[name], f32, f32, 768, Fetch.ROWS)
+    loop = inner_loop(jit.assembly(kernels.trace(tile, TARGETS[name])), "fmla|vfmadd")
+    assert any(line.startswith(("prfm", "prefetch")) for line in loop)
+    assert [line for line in loop if re.search(r"mm.*%rsp|%rsp.*mm|\bq\d.*\bsp\b", line)] == []
 
 
 def test_neon_without_a_dot_instruction_multiplies_bytes_in_16_bits():

@@ -17,6 +17,10 @@ from tilework.cpu.totals import Totals as Totals
 from tilework.jit import Dot, Int, Value, View
 from tilework.layout import DataType, f32, s32
 
+# (k, steps): asks for lines at the start of a turn of the loop. A prefetch between the turn's loads would
+# keep the arithmetic from following them, and spill their values.
+Prefetch = Callable[[Int, int], None]
+
 
 class Readable(Protocol):
     """A view, or a matrix that computes its elements as they are loaded."""
@@ -35,6 +39,7 @@ class Term(NamedTuple):
     stride: int
     ragged: bool = False  # whether it may end in a short step
     unroll: int = 1
+    prefetches: Sequence[Prefetch] = ()
 
 
 def zeros(dot: Dot, rows: int, columns: int) -> Totals:
@@ -62,18 +67,24 @@ def contract(
 
 
 def _add_term(tile: Registers, term: Term) -> None:
-    a, b, start, stop, stride, ragged, unroll = term
+    a, b, start, stop, stride, ragged, unroll, prefetches = term
+
+    def add(ks: Sequence[Int]) -> None:
+        for prefetch in prefetches:
+            prefetch(ks[0], len(ks))
+        tile.add(a, b, ks)
+
     if isinstance(start, int) and isinstance(stop, int) and stop - start in (stride, stride * unroll):
-        tile.add(a, b, range(start, stop, stride))
+        add(range(start, stop, stride))
         return
     unroll = max(unroll, tile.unroll(a))
     if unroll > 1:
         start += (stop - start) // (stride * unroll) * (stride * unroll)
         for k in jit.loop(term.start, start, stride * unroll):
-            tile.add(a, b, [k + offset for offset in range(0, stride * unroll, stride)])
+            add([k + offset for offset in range(0, stride * unroll, stride)])
     left = (stop - start) % stride if ragged else 0
     for k in jit.loop(start, stop - left if ragged else stop, stride):
-        tile.add(a, b, [k])
+        add([k])
     if ragged:
         with jit.when(left != 0):
             tile.step(a, b, stop - left, left)

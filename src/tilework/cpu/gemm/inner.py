@@ -1,12 +1,13 @@
 """Tiles of dot products."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilework import jit
 from tilework.cpu import contraction
 from tilework.cpu.contraction import Loader, Term, Totals
-from tilework.cpu.gemm.tiles import Block, Fetch, Tiles, asking, finish
+from tilework.cpu.gemm.tiles import Block, Fetch, Tiles, finish
 from tilework.expr import Expr
 from tilework.jit import Int, View, when
 from tilework.layout import DataType
@@ -47,9 +48,9 @@ class InnerTiles(Tiles):
         b = contraction.runs_along_k(dot, views.b.transposed, dot.b)
         if self.is_woven:
             b = contraction.woven_columns(dot, views.b, self.width)
-        if self.fetch is Fetch.ROWS:
-            a = asking(a, lambda k, row: views.a.at(self.height + row, k).base.prefetch(level=2))
         term = Term(a, b, 0, block.depth, jit.target().lanes * dot.depth, self.ragged)
+        if self.fetch is Fetch.ROWS:
+            term = term._replace(prefetches=[functools.partial(self._ask_below, views.a)])
         if self.is_short:
             a, b = (
                 self._halves(*side, block.depth) for side in ((views.a, dot.a), (views.b.transposed, dot.b))
@@ -58,6 +59,10 @@ class InnerTiles(Tiles):
         parts = contraction.contract(dot, contraction.zeros(dot, self.height, self.width), [term])
 
         finish(dot, self.epilogue, views, [[row] for row in self._summed(parts)], lambda vector: self.width)
+
+    def _ask_below(self, a: View, k: Int, steps: int) -> None:
+        for row in range(self.height, 2 * self.height):
+            a.at(row, k).base.prefetch(level=2)
 
     def _halves(self, matrix: View, dtype: DataType, depth: Int) -> Loader:
         """Whole registers would straddle two cache lines twice as often, masked or not."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tilework import jit
 from tilework.cpu import contraction, prefetch
-from tilework.cpu.contraction import Loader, Term
-from tilework.cpu.gemm.tiles import Block, Fetch, Tiles, asking, finish, keep, within_panel
+from tilework.cpu.contraction import Loader, Prefetch, Term
+from tilework.cpu.gemm.tiles import Block, Fetch, Tiles, finish, keep, within_panel
 from tilework.jit import CACHE_LINE, Int, Var, View, loop, when
 
 # A lone tile reads a wide B several steps at a time, unrolled. Each load then walks along one row, which
@@ -66,17 +66,13 @@ class OuterTiles(Tiles):
 
         loaders = [self._vectors(panel.views.b, count) for panel in panels]
 
-        def load(k: Int, vector: int, left: Int | None) -> jit.Value:
+        def b(k: Int, vector: int, left: Int | None) -> jit.Value:
             return loaders[vector // width](k, vector % width, left)
 
-        b: Loader = load
-        if self.fetch is Fetch.ROWS:
-            b = self._fetching_rows(block.views.a, b)
-        if self.fetch >= Fetch.NEXT and not self.packs:
-            b = self._fetching_panel(block, b)
         a = contraction.broadcast_rows(dot, block.views.a)
+        prefetches = [each for panel in panels for each in self._prefetches(panel)]
         initial = [[total.value for total in row] for row in start]
-        totals = contraction.contract(dot, initial, self._terms(block, a, b))
+        totals = contraction.contract(dot, initial, self._terms(block, a, b, prefetches))
 
         def keep_all() -> None:
             for index, partial in enumerate(partials):
@@ -90,55 +86,63 @@ class OuterTiles(Tiles):
         with jit.otherwise():
             keep_all()
 
-    def _fetching_panel(self, block: Block, load: Loader) -> Loader:
-        """Two tiles can fetch all of the next panel. Those that fetch rows too are never so few."""
+    def _prefetches(self, block: Block) -> Iterator[Prefetch]:
+        if self.fetch is Fetch.STREAM and self.panel_depth:
+            yield self._own_panel(within_panel(block.views.b), self.panel_depth)
+        if self.fetch is Fetch.ROWS:
+            yield self._next_rows(block.views.a)
+        if self.fetch >= Fetch.NEXT and not self.packs:
+            yield self._next_panel(block)
+
+    def _own_panel(self, panel: View, depth: int) -> Prefetch:
+        def ask(k: Int, steps: int) -> None:
+            for line in range(0, steps * self._columns * depth * panel.dtype.itemsize, CACHE_LINE):
+                (panel.at(k, 0).base + (prefetch.STREAM_AHEAD + line)).prefetch("passing")
+
+        return ask
+
+    def _next_panel(self, block: Block) -> Prefetch:
+        """Two tiles can fetch all of it. Those that fetch rows too are never so few."""
         (place, share), depth, b = block.ahead, self.dot.depth, block.views.b
         ahead, half = Var(place + block.top * share), self._columns * b.dtype.itemsize // 2
         pace = jit.ceil_div(share * (self.height * depth), jit.maximum(block.depth, 1))
-        offsets: list[Int] = [0] if self.fetch is Fetch.ROWS else [*range(0, half * depth, CACHE_LINE)]
-        if not self.panel_depth and self.fetch is not Fetch.ROWS:
-            pace, lines = depth * b.strides[-2], range(0, half, CACHE_LINE)
-            offsets = [row * b.strides[-2] + line for row in range(depth) for line in lines]
+        is_strided = not self.panel_depth and self.fetch is not Fetch.ROWS
 
-        def ask(k: Int, vector: int) -> None:
-            if vector == 0:
-                for offset in offsets:
-                    (ahead.value + offset).prefetch("passing" if self.fetch is Fetch.NEXT_PASSING else 2)
-                ahead.value += pace
+        def ask(k: Int, steps: int) -> None:
+            rows, nbytes = (steps * depth, half) if is_strided else (1, steps * depth * half)
+            for row in range(rows):
+                for offset in range(0, 1 if self.fetch is Fetch.ROWS else nbytes, CACHE_LINE):
+                    line = ahead.value + row * b.strides[-2] + offset
+                    line.prefetch("passing" if self.fetch is Fetch.NEXT_PASSING else 2)
+            ahead.value += rows * b.strides[-2] if is_strided else steps * pace
 
-        return asking(load, ask)
+        return ask
 
-    def _fetching_rows(self, a: View, load: Loader) -> Loader:
+    def _next_rows(self, a: View) -> Prefetch:
         """The rows take turns. A line lasts sixteen steps, so each has its turn at every line."""
         first, stop = a.at(self.height, 0).base, a.at(2 * self.height, 0).base
         row = Var(first)
 
-        def ask(k: Int, vector: int) -> None:
-            if vector == 0:
+        def ask(k: Int, steps: int) -> None:
+            for _ in range(steps):
                 (row.value + k * a.dtype.itemsize).prefetch(level=2)
                 below = row.value + a.strides[-2]
                 row.value = first.if_else(below.address == stop.address, below)
 
-        return asking(load, ask)
+        return ask
 
-    def _terms(self, block: Block, a: Loader, b: Loader) -> Iterator[Term]:
+    def _terms(self, block: Block, a: Loader, b: Loader, prefetches: list[Prefetch]) -> Iterator[Term]:
+        is_wide = self.fetch is Fetch.STREAM and not self.panel_depth
+        unroll = min(_STREAMED_STEPS, STREAMED_ROWS // self.dot.depth) if is_wide else 1
+        whole = Term(a, b, 0, block.depth, self.dot.depth, self.ragged, unroll, prefetches)
         if not self.takes_turns:
-            is_wide = self.fetch is Fetch.STREAM and not self.panel_depth
-            unroll = min(_STREAMED_STEPS, STREAMED_ROWS // self.dot.depth) if is_wide else 1
-            yield Term(a, b, 0, block.depth, self.dot.depth, self.ragged, unroll)
+            yield whole
             return
         for first, length in jit.blocks(0, block.depth, block.ahead.share):
             prefetch.Cursor(block.ahead.place).advance()
-            yield Term(a, b, first, first + length, self.dot.depth, self.ragged)
+            yield whole._replace(start=first, stop=first + length)
 
     def _vectors(self, b: View, count: Callable[[int], Int | None]) -> Loader:
         if not self.panel_depth:
             return contraction.plain_columns(self.dot, b, count, self.width)
-        panel, elements = within_panel(b), jit.target().lanes * self.panel_depth
-        load = contraction.packed_columns(self.dot, panel, self.panel_depth)
-
-        def ask(k: Int, vector: int) -> None:
-            if vector * elements * panel.dtype.itemsize % CACHE_LINE == 0:
-                (panel.at(k, vector * elements).base + prefetch.STREAM_AHEAD).prefetch("passing")
-
-        return asking(load, ask) if self.fetch is Fetch.STREAM else load
+        return contraction.packed_columns(self.dot, within_panel(b), self.panel_depth)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu import blocks
-from tilework.cpu.contraction import Loader, Totals
+from tilework.cpu.contraction import Totals
 from tilework.cpu.gemm.product import Matrices
 from tilework.expr import Expr
 from tilework.jit import Dot, Int, Pointer, View, loop
@@ -116,16 +116,6 @@ def finish(
 def within_panel(panel: View) -> View:
     """Within one panel, columns are neighbours."""
     return panel._replace(strides=(panel.strides[-2], panel.dtype.itemsize))
-
-
-def asking(load: Loader, ask: Callable[[Int, int], None]) -> Loader:
-    """Calls `ask`, to prefetch, with the k and the row or vector of each load."""
-
-    def ask_and_load(k: Int, index: int, count: Int | None) -> jit.Value:
-        ask(k, index)
-        return load(k, index, count)
-
-    return ask_and_load
 
 
 def keep(view: View, totals: Totals) -> None:
