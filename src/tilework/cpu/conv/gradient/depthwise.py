@@ -6,7 +6,6 @@ input once for all the taps of a row, and finds it in L1 for the rows below.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -50,7 +49,8 @@ class Depthwise:
     def all(cls, p: Problem, across: Slide, target: jit.Target) -> list[Depthwise]:
         require(p.groups > 1 and p.inputs == p.outputs == 1, "there is one group, or it has several channels")
         columns, methods = p.axes[2].outputs, []
-        for vectors, height in itertools.product((1, 2), (jit.known(p.axes[1].kernel), 1)):
+        kernel = jit.known(p.axes[1].kernel)
+        for vectors, height in ((1, kernel), (2, kernel), (1, 1)):  # with several passes, two overflow L1
             channels, room = min(jit.known(p.groups), vectors * target.lanes), target.registers // vectors - 2
             fitting = range(1, min(room - height * across.kernel, _WIDEST) + 1)
             widths = [width for width in fitting if ceil_div(columns, width) * (width - 1) < columns]
@@ -61,7 +61,7 @@ class Depthwise:
     def for_images(self, p: Problem) -> Depthwise:
         dst, src = (jit.known(image.strides[3]) for image in (p.results[0], p.src))
         pitches = (dst, src) if type(dst) is type(src) is int else None
-        return replace(self, pitches=pitches, prefetches=footprint(p) > jit.cache_sizes().l3 * 3 // 4)
+        return replace(self, pitches=pitches, prefetches=footprint(p) > jit.cache_sizes().l3 // 4)
 
     @property
     def tile(self) -> Size:
@@ -183,11 +183,11 @@ class Accumulate(Stage[Block]):
         for y in loop(rows.first, select(depth.holds(from_z), rows.stop, 0)):
             lines = [height.reads(y, tap_y + i) for i in range(method.height)]
             if method.prefetches:
-                self._fetch_beside(diff_dst.at(y, 0, 0), width, channel)
-                for from_y in lines[-slide.stride :] if slide.stride <= slide.kernel else ():
-                    self._fetch_beside(
-                        src.at(from_y, slide.extent - slide.stride, 0), width * slide.stride, channel
-                    )
+                with when(tap_y + method.height == height.kernel):
+                    self._fetch_beside(diff_dst.at(y, 0, 0), width, channel)
+                    for from_y in lines[-slide.stride :] if slide.stride <= slide.kernel else ():
+                        fresh = src.at(from_y, slide.extent - slide.stride, 0)
+                        self._fetch_beside(fresh, width * slide.stride, channel)
             gradient = [widened(diff_dst.at(y, 0, 0).at(pixel, 0), method.channels) for pixel in range(width)]
             for i, from_y in enumerate(lines):
                 with when(height.holds(from_y)):

@@ -25,7 +25,7 @@ from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.stage import Stage
 from tilework.cpu.implementation import require
 from tilework.frozen import frozen
-from tilework.jit import FLOAT_DOT, Int, Value, View, ceil_div, loop, minimum, when
+from tilework.jit import FLOAT_DOT, Int, Value, Var, View, ceil_div, loop, minimum, when
 from tilework.layout import s32
 from tilework.runtime.kernels import Kernel
 
@@ -209,6 +209,9 @@ class SmallGroups(InPlace):
 
     inputs: int = 1
     outputs: int = 1
+    # The taps whose inputs stay in registers from the pixel before, for which they lay `stride` taps on.
+    kept: tuple[int, ...] = ()
+    stride: int = 0
     name = "small_groups"
     crowded = 128
 
@@ -217,18 +220,24 @@ class SmallGroups(InPlace):
         groups, inputs, outputs, taps = map(jit.known, (p.groups, p.inputs, p.outputs, p.taps))
         fits = target.lanes % outputs == 0 and inputs <= outputs < target.lanes
         require(groups > 1 and fits, "no vector holds several whole groups")
-        return [
-            cls(target, height, 1, columns, inputs=inputs, outputs=outputs)
-            for columns, rows in _shapes(target, groups * outputs)
-            for height in _even_sizes(taps, min(rows, target.registers * 3 // 8))
-        ]
+        row, methods = p.axes[-1], list[InPlace]()
+        kernel, stride = jit.known(row.kernel), jit.known(row.stride)
+        for columns, rows in _shapes(target, groups * outputs):
+            for height in _even_sizes(taps, min(rows, target.registers * 3 // 8)):
+                methods.append(plain := cls(target, height, 1, columns, inputs=inputs, outputs=outputs))
+                kept = tuple(tap for tap in range(height) if tap % kernel + stride < kernel)
+                registers = (height + len(kept) + 1) * plain.vectors + 2 + (outputs > 1)
+                if row.dilation == 1 and height % kernel == 0 and registers <= target.registers:
+                    methods.append(replace(plain, kept=kept, stride=stride))
+        return methods
 
     def band(self, p: Problem) -> Int:
         return p.groups * p.outputs
 
     def step_cycles(self, p: Problem) -> Int:
-        loads = (self.taps * (1 + (self.outputs > 1)) + 1) * (4 * self.vectors + 1) // 4
-        rows = math.isqrt(self.taps)  # whose lines come from L2
+        fresh = self.taps - len(self.kept)
+        loads = (fresh * (1 + 2 * (self.outputs > 1)) + 1) * (4 * self.vectors + 1) // 4
+        rows = fresh if self.kept else math.isqrt(self.taps)  # whose lines come from L2
         return 8 * (max(loads, self.taps * self.vectors, 8) + (rows + 1) * self.vectors) + 128
 
     def _input_of(self, output: Int) -> Int:
@@ -245,12 +254,24 @@ class SmallGroups(InPlace):
             return [jit.permute(value, picks) for value in loaded] if self.outputs > 1 else loaded
 
         sums = variables(contraction.zeros(FLOAT_DOT, self.taps, self.vectors))
-        for pixel in loop(tile.block.items.length):
-            tile.prefetch()
-            gradient = widened(tile.diff_dst(pixel), self.columns)
-            for tap, totals in enumerate(sums):
-                add_products(totals, gradient, factors(tap, pixel))
+        for start, stop in _rows(tile.block) if self.kept else [(0, tile.block.items.length)]:
+            held = {tap: [*map(Var, factors(tap, start))] for tap in self.kept}
+            for pixel in loop(start, stop):
+                tile.prefetch()
+                gradient = widened(tile.diff_dst(pixel), self.columns)
+                for tap, totals in enumerate(sums):
+                    inputs = [each.value for each in held[tap]] if tap in held else factors(tap, pixel)
+                    add_products(totals, gradient, inputs)
+                    for each, value in zip(held.get(tap - self.stride, ()), inputs, strict=False):
+                        each.value = value
         return values(sums)
+
+
+def _rows(block: Block) -> Iterator[tuple[Int, Int]]:
+    """Loops over the block's pixels by rows of the image, giving where each starts and stops."""
+    width, (first, count) = block.problem.axes[-1].outputs, block.items
+    for start in loop(0 - first % width, count, width):
+        yield jit.maximum(start, 0), minimum(start + width, count)
 
 
 @frozen
