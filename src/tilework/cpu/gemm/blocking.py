@@ -19,6 +19,7 @@ _REPACK_EVERY = 384  # rows or columns over which packing the other operand cost
 _MOST_ROWS = 512  # of C in progress: each is another page to keep in the TLB
 # The rows of a wide B in one block. Where they lie they must stay in L1, and on their way to a panel in L2.
 _WIDE_ROWS, _WIDE_ROWS_PACKED = 64, 256
+_PAGE = 4096  # within which the hardware prefetches
 _ONE_STREAM = 4 * jit.CACHE_LINE  # rows that are no further apart look like one to a prefetcher
 _BYTES_PER_CYCLE = 32
 _FINISHING_STEPS = 4  # that take as long as starting and storing a vector of totals
@@ -65,6 +66,16 @@ def is_wide(p: Product) -> Truth:
     return (stride > _ONE_STREAM) & (stride * p.k > jit.cache_sizes().l2 // 2)
 
 
+def _is_far(p: Product) -> Truth:
+    """Whether B is likely to come from memory."""
+    return p.k * p.n * p.views.b.dtype.itemsize > jit.cache_sizes().l3 // 2
+
+
+def _prefetching_rows(method: Method, p: Product) -> Int:
+    """The fewest that prefetch B. For a lone tile the hardware does, unless many rows come from memory."""
+    return select(_is_far(p) & (method.route is Route.DIRECT), method.mr // 2, method.mr + 1)
+
+
 def _kc(method: Method, p: Product) -> Int:
     """A quarter of L2 holds the panel in use, and a quarter the next one as it is prefetched."""
     if method.along_k:
@@ -72,8 +83,10 @@ def _kc(method: Method, p: Product) -> Int:
     itemsize = (method.dot.b if method.packs_b else p.views.b.dtype).itemsize
     most: Int = jit.cache_sizes().l2 // 4 // (method.nr * itemsize)
     if method.route is Route.DIRECT:
-        collides = (p.m <= method.mr) & rows_collide(p.views.b)
-        most = select(is_wide(p), select(collides, STREAMED_ROWS, _WIDE_ROWS), most)
+        # The hardware follows only a few rows, if they collide or each is a stream of its own from memory.
+        is_hard = rows_collide(p.views.b) | (_is_far(p) & (jit.magnitude(p.views.b.strides[-2]) > _PAGE))
+        few_at_once = is_hard & (p.m < _prefetching_rows(method, p))
+        most = select(is_wide(p), select(few_at_once, STREAMED_ROWS, _WIDE_ROWS), most)
     elif method.packs_b and method.template.views.b.is_contiguous:
         most = select(is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS_PACKED, most)
     elif not (method.packs_b or method.packs_a):  # one tile reads each panel only once
@@ -82,10 +95,13 @@ def _kc(method: Method, p: Product) -> Int:
 
 
 def _prefetches(method: Method, p: Product) -> Truth:
-    """A lone tile follows a stream as fast as memory allows; several would find it idle in between."""
     items = product(p.batch) if method.in_panels else 1  # small ones in place go to the tiles together
     outgrows_cache = items * p.k * p.n * p.views.b.dtype.itemsize > jit.cache_sizes().l2 // 4
-    return outgrows_cache & (p.m > method.mr) & (method.route in (Route.PANELS, Route.DIRECT))
+    return (
+        outgrows_cache
+        & (p.m >= _prefetching_rows(method, p))
+        & (method.route in (Route.PANELS, Route.DIRECT))
+    )
 
 
 def block(method: Method, p: Product, available: Int) -> Blocking:
