@@ -151,9 +151,9 @@ class Sdpa(Problem):
         else:
             mask = tensors.get("mask")
             if mask is not None:
-                mask = (mask if mask.dtype is torch.bool else mask.float()).numpy()
+                mask = (mask if mask.dtype is torch.bool else mask.float()).cpu().numpy()
             if (bias := self.masking.for_peer(mask, np.dtype(np.float32))) is not None:
-                keywords["attn_mask"] = torch.from_numpy(bias).to(query.dtype)
+                keywords["attn_mask"] = torch.from_numpy(bias).to(query)
         yield partial(torch.nn.functional.scaled_dot_product_attention, query, key, value, **keywords)
 
     @property
