@@ -41,9 +41,8 @@ def _widening(count, shift, mask, flips):
 def widened_bits(codes, SHIFT: tl.constexpr, MASK: tl.constexpr, FLIPS: tl.constexpr):
     """Bytes to 16 bits each, several at a time. LLVM would take them apart, in twice the instructions."""
     if _IS_COMPILED:
-        COUNT: tl.constexpr = (
-            4 if len(codes.shape) == 3 else 2
-        )  # neighbours in a thread, by the kind of product
+        # A thread holds four neighbours along K in a batch of products, and two in a warp group's.
+        COUNT: tl.constexpr = 4 if len(codes.shape) == 3 else 2
         CONSTRAINTS: tl.constexpr = "=r,=r,r" if COUNT == 4 else "=r,h"
         wide = tl.inline_asm_elementwise(
             _widening(COUNT, SHIFT, MASK, FLIPS), CONSTRAINTS, [codes], tl.int16, True, COUNT
