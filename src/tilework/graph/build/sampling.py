@@ -12,7 +12,7 @@ from tilework.graph.build.indexing import Indexed
 from tilework.graph.build.leaves import scalar
 from tilework.graph.build.shapes import reshape, select, unsqueeze
 from tilework.graph.nodes import Node, describe
-from tilework.layout import f32, s32, s64
+from tilework.layout import boolean, f32, f64, s32, s64
 
 _CUBIC_A = -0.75
 
@@ -25,7 +25,7 @@ def _cubic(distance: Expr) -> Expr:
 # The rounding that finds the first tap, each tap's offset from there, and its weight by its distance.
 _Mode = tuple[str, range, Callable[[Expr], Expr]]
 _MODES: dict[str, _Mode] = {
-    "nearest": ("round", range(1), lambda distance: distance * 0 + 1),
+    "nearest": ("round", range(1), lambda distance: expr.constant(1)),
     "linear": ("floor", range(2), lambda distance: 1 - abs(distance)),
     "cubic": ("floor", range(-1, 3), _cubic),
 }
@@ -41,6 +41,15 @@ def _reflected(x: Expr, size: Expr, align_corners: bool) -> Expr:
     return _inside(expr.where(span > 0, folded, 0), size)
 
 
+def _flattened(outer: Expr, size: Expr, inner: Expr) -> Expr:
+    return expr.where(expr.apply("min", outer, inner) < 0, -1, outer * size + inner)
+
+
+def _with_tap(total: Expr, pixel: Expr, is_inside: Expr, *shares: Expr) -> Expr:
+    """A weight of 0 would not do for a tap that is outside: the pixel read in its place may not be finite."""
+    return total + math.prod(shares, start=expr.where(is_inside, pixel, 0))
+
+
 def grid_sample(x: Node, grid: Node, mode: str, padding: str, align_corners: bool) -> Node:
     """`x` is [N, C, ...]. `grid` is [N, ..., axes], with positions from -1 to 1, the last axis first."""
     if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.ndim - 2):
@@ -51,38 +60,36 @@ def grid_sample(x: Node, grid: Node, mode: str, padding: str, align_corners: boo
         "border": _inside,
         "reflection": lambda x, size: _reflected(x, size, align_corners),
     }
-    padded = paddings[padding]
+    padded, pads_taps = paddings[padding], mode == "cubic"  # the other modes pad the position
+    wide = f64 if x.dtype is f64 else f32
 
     def tap(axis: int, offset: int) -> tuple[Node, Node]:
-        """Its index along a spatial axis, and its weight."""
+        """Its index along a spatial axis, or -1 if it is outside, and its weight."""
 
         def position(g: Expr, size: Expr) -> Expr:
             exact = (g + 1) / 2 * (size - 1) if align_corners else ((g + 1) * size - 1) / 2
-            return exact if len(offsets) > 2 else padded(exact, size)
+            return exact if pads_taps else padded(exact, size)
 
-        def place(g: Expr, size: Expr) -> Expr:
-            return expr.apply(rounding, position(g, size)) + offset
+        def index(g: Expr, size: Expr) -> Expr:
+            place = expr.apply(rounding, position(g, size)) + offset
+            place = padded(place, size) if pads_taps else place
+            return expr.where(BINARY["eq"](place, _inside(place, size)), place, -1)
 
         def share(g: Expr, size: Expr) -> Expr:
-            at = padded(place(g, size), size)
-            return expr.where(
-                BINARY["eq"](at, _inside(at, size)), weight(position(g, size) - place(g, size)), 0
-            )
+            return weight(position(g, size) - expr.apply(rounding, position(g, size)) - offset)
 
-        operands = unsqueeze(select(grid, -1, -1 - axis), 1), scalar(x.shape[2 + axis], f32)
-        index = apply(lambda g, size: _inside(padded(place(g, size), size), size), *operands, dtype=s32)
-        return index, apply(share, *operands, dtype=f32)
+        operands = unsqueeze(select(grid, -1, -1 - axis), 1), scalar(x.shape[2 + axis], wide)
+        return apply(index, *operands, dtype=s32), apply(share, *operands, dtype=wide)
 
     planes = reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
     axes = [2, 0, 1, *[None] * (x.ndim - 2)]
-    total = scalar(0, f32)
+    total = scalar(0, wide)
     for taps in itertools.product(*([tap(axis, n) for n in offsets] for axis in range(x.ndim - 2))):
         indices, shares = zip(*taps, strict=True)
         flat = indices[0]
         for size, index in zip(x.shape[3:], indices[1:], strict=True):
-            flat = apply(lambda flat, size, index: flat * size + index, flat, size, index, dtype=s64)
-        pixels = Indexed(planes, planes, axes, [flat]).gather(wraps=False)
-        total = apply(
-            lambda total, pixel, *shares: total + math.prod(shares, start=pixel), total, pixels, *shares
-        )
+            flat = apply(_flattened, flat, size, index, dtype=s64)
+        pixels = Indexed(planes, planes, axes, [flat]).gather()
+        is_inside = apply(lambda flat: flat >= 0, flat, dtype=boolean)
+        total = apply(_with_tap, total, pixels, is_inside, *shares)
     return cast(total, x.dtype)
