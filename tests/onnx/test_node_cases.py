@@ -67,6 +67,15 @@ def test_a_last_window_that_overhangs_is_divided_as_in_pytorch_or_refused(cases)
         }""")
     feed = {"x": np.float32([[[1, 3, 5, 7, 9]]])}
     assert check(undilated, feed).run(None, feed)[0].tolist() == [[[2, 6, 9]]]
+    dilated = model(
+        """
+        pool (float[1, 1, n] x) => (float[1, 1, m] y) {
+            y = AveragePool<kernel_shape=[2], strides=[2], dilations=[2], ceil_mode=1, count_include_pad=1>(x)
+        }""",
+        19,
+    )
+    with pytest.raises(Unimplemented, match="overhangs"):
+        check(dilated, feed).run(None, {"x": np.ones((1, 1, 6), np.float32)})
 
 
 def test_the_standards_own_expansion_of_attention_is_fused(cases):

@@ -79,14 +79,20 @@ def max_pool(at: Site, x: Node, *, storage_order: int = 0, **options: Any) -> li
     return build.results(Pool("max", window(x, **options), numbering=numbering if at.wants(1) else None)(x))
 
 
+def _overhangs(slides: Window, x: Node) -> bool:
+    """Whether `ceil_mode` adds a window that reaches beyond the padding."""
+    pairs = zip(slides.axes, x.shape[2:], strict=True)
+    return slides.ceil_mode and any(axis.output_size(n, True) > axis.output_size(n) for axis, n in pairs)
+
+
 @operator("AveragePool", like=window)
 def average_pool(at: Site, x: Node, *, count_include_pad: int = 0, **options: Any) -> Node:
-    is_dilated = any(step > 1 for step in options.get("dilations", ()))
-    if count_include_pad and is_dilated and options.get("ceil_mode"):
+    slides = window(x, **options)
+    if count_include_pad and any(axis.dilation > 1 for axis in slides.axes) and _overhangs(slides, x):
         # The standard counts a window's overhang and ONNX Runtime does not. PyTorch, whose exports show
         # which is meant, has no dilated windows.
-        raise Unimplemented("count_include_pad with both ceil_mode and dilations, whose divisor is disputed")
-    return Pool(f"avg_{'include' if count_include_pad else 'exclude'}_padding", window(x, **options))(x)
+        raise Unimplemented("count_include_pad for a dilated window that overhangs: its divisor is disputed")
+    return Pool(f"avg_{'include' if count_include_pad else 'exclude'}_padding", slides)(x)
 
 
 @operator("LpPool", like=window)
