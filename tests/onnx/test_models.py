@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from graphs import random
-from onnx_models import check, cnn, encoder, matrix, model, operations, tokens
+from onnx_models import check, cnn, encoder, expected, matrix, model, operations, tokens
 
 from tilework.errors import InvalidArguments
 from tilework.graph.ops.leaves import Constant
@@ -160,3 +160,37 @@ def test_sizes_that_come_often_give_the_same_and_are_still_checked():
     for wrong, cause in [(ids + 10**6, "out of range"), (ids.astype(np.int32), "must be of int64")]:
         with pytest.raises(InvalidArguments, match=cause):
             session.run(None, feeds[0] | {name: wrong})
+
+
+def test_a_dropped_session_frees_its_weights_without_the_collector():
+    session, feed = InferenceSession(cnn()), {"image": random(1, 3, 16, 16)}
+    for _ in range(20):
+        session.run(None, feed)
+    nodes = [weakref.ref(x) for x in session.translation(feed)[0].source.nodes if isinstance(x.op, Constant)]
+    gc.disable()
+    try:
+        del session
+        assert nodes and not any(node() for node in nodes)
+    finally:
+        gc.enable()
+
+
+def test_a_tile_of_many_axes():
+    tiled = model("g (float[2, 2, 2, 2, 2, 2, 3] x) => (float y) { y = Tile(x, n) }", n=np.full(7, 2))
+    x = random(2, 2, 2, 2, 2, 2, 3)
+    np.testing.assert_array_equal(InferenceSession(tiled).run(None, {"x": x})[0], np.tile(x, [2] * 7))
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding", "dtype"),
+    [("linear", "zeros", "double"), ("linear", "border", "float"), ("nearest", "zeros", "float")],
+)
+def test_grid_sampling_reads_no_pixel_for_a_tap_that_is_outside(mode, padding, dtype):
+    text = f"""g ({dtype}[2, 1, 4, 5] x, {dtype}[2, 6, 7, 2] grid) => ({dtype}[2, 1, 6, 7] y) {{
+        y = GridSample<mode="{mode}", padding_mode="{padding}">(x, grid)
+    }}"""
+    x, grid = (random(*shape).astype(dtype[0]) * 1.1 for shape in ((2, 1, 4, 5), (2, 6, 7, 2)))
+    x[..., 0, 0], x[..., -1, -1] = np.nan, np.inf
+    sampler, feed = model(text, 20), {"x": x, "grid": grid}
+    (found,), (wanted,) = InferenceSession(sampler).run(None, feed), expected(sampler, feed)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=50 * np.finfo(x.dtype).eps)

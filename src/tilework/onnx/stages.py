@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 
@@ -127,9 +127,9 @@ class Stage:
                 elements = bound(self._start.elements[variable] or tuple(any_values), items)
             forms.append(_Form(data_type(array.dtype), array.shape, elements))
         key: Hashable = tuple(forms)
-        function = self._functions.get(key) or self._functions.put(
-            key, Function(RUN, functools.partial(self._build, forms))
-        )
+        # Not a bound method: the cycle would keep a dropped model's weights until the next full collection.
+        graph_for = functools.partial(Stage._build, proxy(self), forms)
+        function = self._functions.get(key) or self._functions.put(key, Function(RUN, graph_for))
         return _Call(function, values, self._endings[function.translation(values).source])
 
     def _shape(self, variable: Variable, shape: Sequence[int]) -> Template:

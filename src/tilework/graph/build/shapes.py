@@ -6,10 +6,11 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from tilework.errors import InvalidArguments
-from tilework.graph.nodes import Node, broadcast_shape, describe
+from tilework.graph.nodes import Node, broadcast_shape, describe, long_axes
 from tilework.graph.ops.assembly import Concat, Update
 from tilework.graph.ops.views import Expand, Permute, Reshape, Slice
 from tilework.layout import sizes
+from tilework.layout.geometry import MAX_RANK
 
 
 def axis_of(x: Node, axis: int, extra: int = 0) -> int:
@@ -137,11 +138,14 @@ def concat(xs: Sequence[Node], axis: int) -> Node:
 
 def tile(x: Node, repeats: Sequence[int]) -> Node:
     x = with_rank(x, len(repeats))
+    doubled = [axis for axis in long_axes(x.shape) if not sizes.same(repeats[axis], 1)]  # they take two axes
+    if len(doubled) > 1 and x.ndim + len(doubled) > MAX_RANK:
+        x = tile(x, [count if axis == doubled[0] else 1 for axis, count in enumerate(repeats)])
+        return tile(x, [1 if axis == doubled[0] else count for axis, count in enumerate(repeats)])
     given, wide = list[int](), list[int]()
-    for count, size in zip(repeats, x.shape, strict=True):
-        is_one_axis = sizes.same(count, 1) or sizes.same(size, 1)
-        given += [size] if is_one_axis else [1, size]
-        wide += [count * size] if is_one_axis else [count, size]
+    for axis, (count, size) in enumerate(zip(repeats, x.shape, strict=True)):
+        given += [1, size] if axis in doubled else [size]
+        wide += [count, size] if axis in doubled else [count * size]
     return reshape(expand(reshape(x, given), wide), [*map(operator.mul, repeats, x.shape)])
 
 
