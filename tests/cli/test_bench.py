@@ -13,6 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tilework.cli import app
+from tilework.cli.bench import cores
 from tilework.cli.bench.layer import layer_cases
 from tilework.cli.bench.race import Race, Settings, Timing
 from tilework.cli.bench.stopwatch import Stopwatch
@@ -116,16 +117,36 @@ def test_table_with_cold_operands():
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel does not tell")
 def test_waiting_for_a_core_is_noticed():
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})  # children inherit this
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})  # children inherit this
     busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
     try:
         with Race([PEERS["numpy"]], Settings(threads=1, seconds=0.2, rounds=3, cold=False)) as race:
             assert race.run(problem("matmul 2x3:3x4"))["numpy"].is_disturbed
     finally:
-        os.sched_setaffinity(0, cores)
+        os.sched_setaffinity(0, allowed)
         busy.kill()
         busy.wait()
+
+
+@pytest.mark.parametrize(
+    ("siblings", "allowed", "threads", "expected"),
+    [
+        (["0-1", "0-1", "2-3", "2-3"], {0, 1, 2, 3}, 2, [0, 2]),
+        (["0-1", "0-1", "2-3", "2-3"], {0, 1, 2, 3}, 3, [0, 2, 1]),
+        (["0-1", "0-1", "2-3", "2-3"], {1, 2, 3}, 2, [1, 2]),
+        (["0,2", "1,3", "0,2", "1,3"], {0, 1, 2, 3}, 2, [0, 1]),
+        ([], {4, 5, 6}, 2, [4, 5]),
+        ([], {0, 1}, 2, None),
+    ],
+)
+def test_threads_get_cores_of_their_own(tmp_path, monkeypatch, siblings, allowed, threads, expected):
+    for cpu, text in enumerate(siblings):
+        (topology := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(text)
+    monkeypatch.setattr(cores, "_TOPOLOGY", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: allowed, raising=False)
+    assert cores.cores_for(threads) == expected
 
 
 def test_the_default_job_is_one_bert_layer():
@@ -134,12 +155,14 @@ def test_the_default_job_is_one_bert_layer():
 
 
 @needs_proc
-def test_contenders_wait_stopped_and_are_replaced_if_they_die():
+def test_contenders_wait_stopped_on_one_core_and_are_replaced_if_they_die():
     before, product = set(children(os.getpid())), problem("matmul 2x3:3x4")
     with Race([PEERS["numpy"]], QUICK) as race:
         race.run(product)
         (child,) = set(children(os.getpid())) - before
         assert state(child) == "T"
+        for thread in Path(f"/proc/{child}/task").iterdir():
+            assert os.sched_getaffinity(int(thread.name)) == {min(os.sched_getaffinity(0))}
         os.kill(child, signal.SIGKILL)
         wait_until(lambda: state(child) == "Z")
         assert isinstance(race.run(product)["numpy"], Timing)

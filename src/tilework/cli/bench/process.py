@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
+from tilework.cli.bench.cores import cores_for
 from tilework.cli.bench.worker import Worker
 from tilework.cli.contenders.contender import Contender
 from tilework.cli.outcome import Failure
@@ -34,6 +35,8 @@ class Process:
         variables = os.environ | self.contender.environment(self._threads)
         with theirs:
             program = f"from {Worker.__module__} import serve; serve({theirs.fileno()})"
+            if cores := cores_for(self._threads):  # before any import starts a thread
+                program = f"import os; os.sched_setaffinity(0, {cores}); {program}"
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-c", program],
                 env={name: value for name, value in variables.items() if value is not None},
