@@ -1,17 +1,17 @@
 """The two plain kinds of kernel: a stage that a driver calls, and a step that is one parallel loop."""
 
+from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from tilework import jit
 from tilework.cpu import sharing
-from tilework.frozen import frozen
 from tilework.jit import Int, Pointer, Value
 from tilework.runtime.steps import Frame, PlainKernel
 
 Arguments = TypeVar("Arguments")
 
 
-@frozen
+@dataclass(frozen=True)
 class Stage(Generic[Arguments]):
     """It does a block of a driver's work."""
 
@@ -26,7 +26,7 @@ class Stage(Generic[Arguments]):
         raise NotImplementedError
 
 
-@frozen
+@dataclass(frozen=True)
 class Pieces(PlainKernel, Generic[Arguments]):
     """A step whose tasks each take a piece of one of several equally long runs."""
 

@@ -7,6 +7,7 @@ are one short load, and a transpose sorts them.
 from __future__ import annotations
 
 import operator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,6 @@ import numpy as np
 from tilework import jit
 from tilework.cpu.conv.stage import Pieces
 from tilework.cpu.tensors import Tensor, view_of
-from tilework.frozen import frozen
 from tilework.jit import ADDRESS, Dot, Int, Pointer, Value, View, loop
 from tilework.layout import RUNTIME, MemoryDesc, f32, s32, sizes
 from tilework.runtime.steps import Address, Step, program
@@ -32,7 +32,7 @@ class _Weights(NamedTuple):
     packed: Pointer  # by group, panel, tap, input and column
 
 
-@frozen
+@dataclass(frozen=True)
 class PackTaps(Pieces[_Weights]):
     dot: Dot
     columns: int  # of a panel

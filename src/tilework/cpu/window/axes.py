@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
-from tilework.frozen import frozen
 from tilework.jit import Int, Value
 from tilework.layout import s32
 from tilework.specs.window import Slide
@@ -13,31 +13,31 @@ from tilework.specs.window import Slide
 SAME = Slide()  # each output reads the input at its own position
 
 
-@frozen
+@dataclass(frozen=True)
 class Bins:
     """The outputs share out the inputs, as in adaptive pooling."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Repeat:
     """So many outputs in a row read one input, as with a channel multiplier."""
 
     times: int
 
 
-@frozen
+@dataclass(frozen=True)
 class Sampling:
     """Outputs lie between inputs, where a table says."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Reverse:
     """A backward pass. Its inputs are the outputs of `rule`, and each of its outputs is an input of that."""
 
     rule: Rule
 
 
-@frozen
+@dataclass(frozen=True)
 class Blocks:
     """Each position holds one vector, and a window slides along the lanes, from one into the next."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import cast
 
 from tilework import jit
@@ -16,7 +17,6 @@ from tilework.cpu.window.readers import Gather, Reader
 from tilework.cpu.window.shapes import tile_shape, unrolled
 from tilework.cpu.window.taps import Read, Reading, Sums, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
-from tilework.frozen import frozen
 from tilework.jit import Dot, Int, Value
 from tilework.layout import MemoryDesc, bf16, f16, f32, s8, s32, u8
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
@@ -53,7 +53,7 @@ def _add_products(dot: Dot, total: Value, a: Value, b: Value) -> Value:
 _INTEGER_DOT = Dot("mul", s32, s32, s32, depth=1, step=lambda total, a, b: total + a * b)
 
 
-@frozen
+@dataclass(frozen=True)
 class _Filter:
     """Its views are the weights at the first tap, and then the zero points that it names."""
 
@@ -120,7 +120,7 @@ class _Filter:
             row.finish(totals, jit.convert_flushing if dot.a is bf16 else jit.convert)  # as that step does
 
 
-@frozen
+@dataclass(frozen=True)
 class _Transposed(Gather):
     """Its view is the weights at the first tap."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -9,7 +10,6 @@ from tilework.cpu import sharing
 from tilework.cpu.tensors import product, runs
 from tilework.cpu.window.tiles import Band, Nest, Operator, Shape
 from tilework.expr import Expr
-from tilework.frozen import frozen
 from tilework.jit import Int, Pointer, Value
 from tilework.layout import RUNTIME
 from tilework.runtime.steps import Frame
@@ -68,7 +68,7 @@ class _Job(NamedTuple):
     narrower: Pointer
 
 
-@frozen
+@dataclass(frozen=True)
 class WindowKernel:
     operator: Operator
     formula: Expr
@@ -130,7 +130,7 @@ class WindowKernel:
                 jit.call(tiles, nest, jit.stash(_ANY_SHARE, share))
 
 
-@frozen
+@dataclass(frozen=True)
 class _Tiles:
     """The code for a box that tiles of one width cover."""
 

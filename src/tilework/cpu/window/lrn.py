@@ -7,6 +7,7 @@ give both powers that the backward pass needs.
 import functools
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from tilework import expr, jit
 from tilework.cpu.blocks import leaves
@@ -21,7 +22,6 @@ from tilework.cpu.window.taps import Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.expr import Expr
 from tilework.expr.formulas import power
-from tilework.frozen import frozen
 from tilework.jit import Value, Var, floats
 from tilework.specs.pooling import LrnSpec
 from tilework.specs.spec import Spec
@@ -78,7 +78,7 @@ def _sums_through_blocks(tile: Tile, term: Expr, slide: Slide) -> list[Value]:
     ]
 
 
-@frozen
+@dataclass(frozen=True)
 class _SumOfSources(Sum):
     """Its term is a formula of src and any further sources."""
 
@@ -102,7 +102,7 @@ class _SumOfSources(Sum):
             row.finish(totals)
 
 
-@frozen
+@dataclass(frozen=True)
 class _Factor(_SumOfSources):
     """(offset + weight * the sum)^-beta. A view of its own is the workspace."""
 

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tilework import jit
 from tilework.cpu.window import taps
@@ -14,7 +15,6 @@ from tilework.cpu.window.combining import TALLEST_ROLLED, pool, pooling_shape, s
 from tilework.cpu.window.shapes import BAND_ROWS, rolling, rows_under_way, unrolled, whole_vectors
 from tilework.cpu.window.taps import Read, Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
-from tilework.frozen import frozen
 from tilework.jit import Int, Value, Var
 from tilework.layout import DataType, bf16, f16, f32, s16, s32
 from tilework.specs.window import LIMIT, Slide
@@ -47,7 +47,7 @@ def _reading(nest: Nest, target: jit.Target) -> Reading:
     return Reading(f32, -math.inf)
 
 
-@frozen
+@dataclass(frozen=True)
 class Maximum:
     """With a view of its own, it stores there where each maximum lies."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from dataclasses import dataclass
 
 from tilework import expr, jit
 from tilework.cpu.implementation import (
@@ -26,7 +27,6 @@ from tilework.cpu.window.taps import Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.expr import Expr, rows
 from tilework.expr.formulas import power
-from tilework.frozen import frozen
 from tilework.jit import Int, Value, Var
 from tilework.layout import f32, s32
 from tilework.specs.pooling import PoolingSpec
@@ -37,7 +37,7 @@ _VALUE = expr.operand(0)
 _LARGEST_EVEN_BIN = 4  # equal bins of adaptive pooling up to this size are compiled in, as a sliding window
 
 
-@frozen
+@dataclass(frozen=True)
 class Sum:
     name: str
     term: Expr = _VALUE
@@ -54,7 +54,7 @@ class Sum:
                 row.finish(totals)
 
 
-@frozen
+@dataclass(frozen=True)
 class _Mean(Sum):
     with_padding: bool = False
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -16,7 +17,6 @@ from tilework.cpu.window.axes import Axis, Bins, narrow
 from tilework.cpu.window.shapes import whole_vectors
 from tilework.cpu.window.taps import inside_lanes
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
-from tilework.frozen import frozen
 from tilework.jit import Int, Value, Var, View
 from tilework.layout import f32, s64
 from tilework.specs.window import Slide
@@ -71,7 +71,7 @@ def _outputs_over(forward: Axis, position: Int) -> Iterator[Int]:
             yield output
 
 
-@frozen
+@dataclass(frozen=True)
 class Gather:
     """The sum over the readers. A subclass gives them weights, or says which of them count."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tilework import jit
 from tilework.cpu.implementation import Schedule, Tensors, arena_end
@@ -15,7 +16,6 @@ from tilework.cpu.window.plan import Rules, Work
 from tilework.cpu.window.samples import Sample, Table, TableKernel
 from tilework.cpu.window.shapes import whole_vectors
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
-from tilework.frozen import frozen
 from tilework.jit import Int, Value, View
 from tilework.layout import DataType, MemoryDesc, f32, s32, s64
 from tilework.runtime.calls import ARENA
@@ -36,7 +36,7 @@ def _blend(terms: Sequence[tuple[Value, Value | None]]) -> Value:
     return total
 
 
-@frozen
+@dataclass(frozen=True)
 class _Interpolation:
     """Its views are the tables of samples, for the axes that have them."""
 

@@ -6,11 +6,11 @@ It is made by a step of its own in each call, so one kernel serves every size.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.window.axes import lane_numbers, narrow
-from tilework.frozen import frozen
 from tilework.jit import Int, Pointer, Value, View
 from tilework.layout import RUNTIME, f32, s32
 from tilework.runtime.steps import PlainKernel
@@ -57,7 +57,7 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class TableKernel(PlainKernel):
     algorithm: str
     coordinates: str

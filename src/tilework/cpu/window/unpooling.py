@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tilework import expr, jit
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, require, require_types
@@ -15,7 +16,6 @@ from tilework.cpu.window.plan import Rules, Work
 from tilework.cpu.window.pooling import is_global, pooling_rules
 from tilework.cpu.window.readers import Gather, Reader, load
 from tilework.cpu.window.tiles import Tile
-from tilework.frozen import frozen
 from tilework.jit import Int, Value
 from tilework.layout import f32, s32, u8
 from tilework.specs.spec import Spec
@@ -25,7 +25,7 @@ from tilework.specs.window_gradients import PoolingBackwardSpec
 _VALUE = expr.operand(0)
 
 
-@frozen
+@dataclass(frozen=True)
 class _ToMaxima(Gather):
     """Its further source says which input each reader has chosen."""
 
@@ -40,7 +40,7 @@ class _ToMaxima(Gather):
         return load(record, tile, readers).cast(dtype) - index
 
 
-@frozen
+@dataclass(frozen=True)
 class _Shares(Gather):
     with_padding: bool
 

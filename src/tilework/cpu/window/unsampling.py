@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -16,7 +17,6 @@ from tilework.cpu.window.readers import Gather, Reader
 from tilework.cpu.window.resampling import table_step
 from tilework.cpu.window.samples import Sample, Table, TableKernel
 from tilework.cpu.window.tiles import Nest
-from tilework.frozen import frozen
 from tilework.jit import Int, Pointer, Var
 from tilework.layout import MemoryDesc, f32, s32, s64
 from tilework.runtime.calls import ARENA
@@ -42,7 +42,7 @@ class _Lists(NamedTuple):
         return self.starts.word(self.inputs + 2).word(number)
 
 
-@frozen
+@dataclass(frozen=True)
 class _Sorting(PlainKernel):
     """A counting sort. Each start is moved on as its entries are placed, and ends as the next one's."""
 
@@ -77,7 +77,7 @@ class _Sorting(PlainKernel):
                     (place + s32.itemsize).store(sample.weight)
 
 
-@frozen
+@dataclass(frozen=True)
 class _FromLists(Gather):
     """Its views are the lists, for the axes that have them."""
 

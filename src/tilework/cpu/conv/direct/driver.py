@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -15,7 +16,6 @@ from tilework.cpu.conv.panels import Panels
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.rows import ANY_ROWS, RowBlock, Rows, most_per_block
 from tilework.expr import Expr
-from tilework.frozen import frozen
 from tilework.jit import ADDRESS, WORD, Dot, Int, Pointer, Value, View, ceil_div, select, when
 from tilework.layout import RUNTIME, s8, s64
 from tilework.runtime.steps import Frame
@@ -49,7 +49,7 @@ class _Job(NamedTuple):
     last_panel: _Kernels
 
 
-@frozen
+@dataclass(frozen=True)
 class Driver:
     target: jit.Target
     dot: Dot

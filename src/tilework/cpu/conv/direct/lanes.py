@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from tilework import jit
 from tilework.cpu.contraction import Broadcast, Loader, Term
-from tilework.frozen import frozen
 from tilework.jit import Dot, Int, Value, View
 from tilework.layout import s8, s32, u8
 
@@ -18,7 +18,7 @@ def _operand(dot: Dot, elements: Value) -> Value:
     return elements.bitcast(u8) ^ 0x80 if elements.dtype is s8 else jit.convert(elements, dot.a)
 
 
-@frozen
+@dataclass(frozen=True)
 class Outputs:
     """Neighbouring output channels: an element of a pixel meets a vector of weights."""
 
@@ -50,7 +50,7 @@ class Outputs:
         return list(totals)
 
 
-@frozen
+@dataclass(frozen=True)
 class Groups(Outputs):
     """The output channels of several small groups: a shuffle hands each lane an input of its own group."""
 
@@ -79,7 +79,7 @@ class Groups(Outputs):
         return [Term(a, b, k, k + dot.depth, dot.depth) for k in range(0, self.inputs, dot.depth)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Inputs(Outputs):
     """Parts of the sum for one output channel, where there are too few of those to fill a vector."""
 

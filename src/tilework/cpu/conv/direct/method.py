@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from tilework import expr, jit
 from tilework.cpu import contraction
@@ -18,7 +19,6 @@ from tilework.cpu.implementation import require
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
-from tilework.frozen import frozen
 from tilework.jit import Dot
 from tilework.layout import DataType, MemoryDesc, s8, u8
 from tilework.layout.sizes import example
@@ -31,7 +31,7 @@ _MOSTLY = 0.75  # of the taps fall on the image, or else even short ones are wor
 _FEW_STEPS = 16  # of the dot step. With more, a tap is long enough to hide the start of the next
 
 
-@frozen
+@dataclass(frozen=True)
 class Direct:
     name: str
     target: jit.Target

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilework import jit
@@ -19,7 +19,6 @@ from tilework.cpu.conv.panels import Width
 from tilework.cpu.conv.problem import varies_by_pixel
 from tilework.cpu.conv.stage import Stage
 from tilework.expr import Expr
-from tilework.frozen import frozen
 from tilework.jit import Dot, Int, Value, View, loop, when
 from tilework.layout import s32
 
@@ -49,7 +48,7 @@ class Block(NamedTuple):
         return self._replace(table=self.table.at(row), partial=self.partial.at(row, 0))
 
 
-@frozen
+@dataclass(frozen=True)
 class Tiles(Stage[Block]):
     dot: Dot
     lanes: Outputs

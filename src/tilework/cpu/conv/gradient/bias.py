@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.conv.gradient.block import Span
 from tilework.cpu.conv.gradient.products import Outlet, widened
 from tilework.cpu.conv.stage import Stage
-from tilework.frozen import frozen
 from tilework.jit import ADDRESS, Int, Var, View, loop
 from tilework.layout import RUNTIME, DataType, f32
 
@@ -33,7 +33,7 @@ class Pixels(NamedTuple):
         return cls(image, span, span, totals, sums, RUNTIME, RUNTIME)
 
 
-@frozen
+@dataclass(frozen=True)
 class SumPixels(Stage[Pixels]):
     columns: int  # of a tile
     name = "conv_gradient_bias"

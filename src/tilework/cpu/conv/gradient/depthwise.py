@@ -7,7 +7,7 @@ input once for all the taps of a row, and finds it in L1 for the rows below.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilework import jit
@@ -21,7 +21,6 @@ from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.stage import Stage
 from tilework.cpu.implementation import require
 from tilework.cpu.tensors import product, runs
-from tilework.frozen import frozen
 from tilework.jit import FLOAT_DOT, Int, Var, View, ceil_div, loop, minimum, select, when
 from tilework.runtime.kernels import Kernel
 from tilework.specs.window import Slide
@@ -32,7 +31,7 @@ _CYCLES_PER_ROW, _CYCLES_PER_WALK = 4, 40
 _CROWDED = 128  # channels. Pixels of a multiple share few sets of L1, and a tile of one vector the fewest
 
 
-@frozen
+@dataclass(frozen=True)
 class Depthwise:
     target: jit.Target
     across: Slide
@@ -132,7 +131,7 @@ class _Strip(NamedTuple):
     channel: Int
 
 
-@frozen
+@dataclass(frozen=True)
 class Accumulate(Stage[Block]):
     method: Depthwise
 

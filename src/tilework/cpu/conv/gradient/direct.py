@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tilework import jit
 from tilework.cpu.conv import table
@@ -12,7 +12,6 @@ from tilework.cpu.conv.gradient.block import Block, Extent, Size, Span
 from tilework.cpu.conv.gradient.streams import Walker, is_worthwhile
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.stage import Stage
-from tilework.frozen import frozen
 from tilework.jit import Dot, Int, View, ceil_div, loop, select
 from tilework.layout import f32, s32
 from tilework.runtime.kernels import Kernel
@@ -25,7 +24,7 @@ _CLASHING_PITCH = 4096  # bytes: pixels so far apart all fall into one set of L1
 _REPAYING_ROWS = 128  # so many repay the copy of a panel whose pixels fall into four sets
 
 
-@frozen
+@dataclass(frozen=True)
 class Direct:
     target: jit.Target
     dot: Dot
@@ -92,7 +91,7 @@ def inputs_read(block: Block, taps: Int) -> Span:
     )
 
 
-@frozen
+@dataclass(frozen=True)
 class Gather(Stage[Block]):
     dot: Dot
     spared: tuple[bool, bool]
@@ -131,7 +130,7 @@ class Gather(Stage[Block]):
             move(step, [whole], rest)
 
 
-@frozen
+@dataclass(frozen=True)
 class Multiply(Stage[Block]):
     dot: Dot
     tile: Size

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -14,7 +15,6 @@ from tilework.cpu.conv.gradient.streams import Stream
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.rows import odd_lines
 from tilework.cpu.tensors import product
-from tilework.frozen import frozen
 from tilework.jit import ADDRESS, CACHE_LINE, Int, Pointer, Value, Var, View, ceil_div, loop, select, when
 from tilework.layout import RUNTIME, DataType, f32, s32
 from tilework.runtime.kernels import Kernel
@@ -61,7 +61,7 @@ class _Workspace(NamedTuple):
     nbytes: Int
 
 
-@frozen
+@dataclass(frozen=True)
 class Driver:
     target: jit.Target
     method: Method

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilework import jit
@@ -24,7 +24,6 @@ from tilework.cpu.conv.gradient.streams import Walker, is_worthwhile
 from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.stage import Stage
 from tilework.cpu.implementation import require
-from tilework.frozen import frozen
 from tilework.jit import FLOAT_DOT, Int, Value, Var, View, ceil_div, loop, minimum, when
 from tilework.layout import s32
 from tilework.runtime.kernels import Kernel
@@ -57,7 +56,7 @@ class _Tile(NamedTuple):
         return first._replace(base=first.base + self.block.table.at(pixel).load())
 
 
-@frozen
+@dataclass(frozen=True)
 class InPlace:
     target: jit.Target
     taps: int  # of a tile
@@ -152,7 +151,7 @@ def _shapes(target: jit.Target, band: int) -> Iterator[tuple[int, int]]:
         yield min(vectors * target.lanes, band), target.registers * 3 // 4 // vectors
 
 
-@frozen
+@dataclass(frozen=True)
 class FewInputs(InPlace):
     """An element of src meets a vector of its group's output channels."""
 
@@ -203,7 +202,7 @@ class FewInputs(InPlace):
         return contraction.contract(FLOAT_DOT, zeros, terms())
 
 
-@frozen
+@dataclass(frozen=True)
 class SmallGroups(InPlace):
     """A vector holds several whole groups, and a shuffle hands each lane an input of its own group."""
 
@@ -274,7 +273,7 @@ def _rows(block: Block) -> Iterator[tuple[Int, Int]]:
         yield jit.maximum(start, 0), minimum(start + width, count)
 
 
-@frozen
+@dataclass(frozen=True)
 class Accumulate(Stage[Block]):
     method: InPlace
 

@@ -9,6 +9,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,7 +26,6 @@ from tilework.cpu.conv.winograd import schemes
 from tilework.cpu.conv.winograd.kernels import transform_patches
 from tilework.cpu.conv.winograd.method import expected_patches
 from tilework.cpu.conv.winograd.patches import Grid
-from tilework.frozen import frozen
 from tilework.jit import FLOAT_DOT, Int, Value, Var, ceil_div, loop
 from tilework.layout import f32, s32
 from tilework.runtime.kernels import Kernel
@@ -36,7 +36,7 @@ _CYCLES_TO_TRANSFORM, _CYCLES_TO_FINISH = 6, 12  # for each point and vector
 _WORTH_ROUNDING = 10_000  # cycles that it must save, as it is inexact even on small integers
 
 
-@frozen
+@dataclass(frozen=True)
 class Winograd:
     target: jit.Target
     grid: Grid
@@ -93,7 +93,7 @@ def _transposed(matrix: schemes.Matrix) -> schemes.Matrix:
     return rows
 
 
-@frozen
+@dataclass(frozen=True)
 class TransformGradient(Stage[Block]):
     grid: Grid
     name = "winograd_gradient_rows"
@@ -107,7 +107,7 @@ class TransformGradient(Stage[Block]):
         transform_patches(self.grid, (height, width), image, *block.items, block.padding, out, masked=True)
 
 
-@frozen
+@dataclass(frozen=True)
 class TransformSrc(Stage[Block]):
     grid: Grid
     is_masked: bool
@@ -125,7 +125,7 @@ class TransformSrc(Stage[Block]):
             )
 
 
-@frozen
+@dataclass(frozen=True)
 class Multiply(Stage[Block]):
     tile: Size
     points: int
@@ -171,7 +171,7 @@ class Multiply(Stage[Block]):
         add_to([*zip(cells, itertools.chain(*sums), strict=True)], block.adds != 0)
 
 
-@frozen
+@dataclass(frozen=True)
 class TransformTotals(Stage[Block]):
     grid: Grid
     name = "winograd_gradient_taps"

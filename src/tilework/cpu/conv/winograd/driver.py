@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -22,7 +23,6 @@ from tilework.cpu.conv.winograd.kernels import (
 from tilework.cpu.conv.winograd.method import LIVE_TILES
 from tilework.cpu.conv.winograd.patches import Grid
 from tilework.expr import Expr
-from tilework.frozen import frozen
 from tilework.jit import ADDRESS, CACHE_LINE, Int, Pointer, Value, View, when
 from tilework.layout import RUNTIME, f32
 from tilework.runtime.kernels import Kernel
@@ -57,7 +57,7 @@ class _Workspace(NamedTuple):
     nbytes: Int
 
 
-@frozen
+@dataclass(frozen=True)
 class Driver:
     target: jit.Target
     grid: Grid

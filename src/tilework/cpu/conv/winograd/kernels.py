@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
@@ -21,7 +22,6 @@ from tilework.cpu.conv.winograd.errands import Runner
 from tilework.cpu.conv.winograd.patches import Grid, Patch
 from tilework.cpu.conv.winograd.weights import transform_taps
 from tilework.expr import Expr
-from tilework.frozen import frozen
 from tilework.jit import FLOAT_DOT, WORD, Int, Pointer, Value, Var, View, loop, when
 from tilework.layout import f32, s64, u8
 
@@ -46,7 +46,7 @@ class Block(NamedTuple):
     totals: View  # by patch, point and column
 
 
-@frozen
+@dataclass(frozen=True)
 class _Stage(Stage[Block]):
     grid: Grid
 
@@ -55,7 +55,7 @@ class _Stage(Stage[Block]):
         return f"{self.grid.height.outputs}x{self.grid.width.outputs}"
 
 
-@frozen
+@dataclass(frozen=True)
 class TransformInputs(_Stage):
     masked: bool
 
@@ -120,7 +120,7 @@ def _locate(
         offsets.at(row, 0).store(jit.select(is_inside, along + y * p.src.strides[2], to_padding))
 
 
-@frozen
+@dataclass(frozen=True)
 class Multiply(_Stage):
     height: int
     vectors: int
@@ -172,7 +172,7 @@ class Multiply(_Stage):
         add_to(cells, adds)
 
 
-@frozen
+@dataclass(frozen=True)
 class TransformAndMultiply(Multiply):
     """For weights that are not transformed beforehand. `weights` is room for a few channels of them."""
 
@@ -224,7 +224,7 @@ class TransformAndMultiply(Multiply):
                         self._tile(rows, Term(a, b, 0, length, 1), block.totals.at(row, point, 0), first != 0)
 
 
-@frozen
+@dataclass(frozen=True)
 class TransformTotals(_Stage):
     epilogue: Expr
     width: Width

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from tilework import jit
 from tilework.cpu import contraction
@@ -18,7 +19,6 @@ from tilework.cpu.conv.winograd.weights import ANY_SLABS, Slabs, TransformWeight
 from tilework.cpu.implementation import require
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
-from tilework.frozen import frozen
 from tilework.layout import DataType, f32, sizes
 from tilework.runtime.steps import Address, Step, program
 
@@ -34,7 +34,7 @@ LIVE_TILES = 6  # in a block of patches, whose totals then share L2 with the tra
 _LIVE_BYTES_PER_CYCLE = 16  # of weights that are transformed there
 
 
-@frozen
+@dataclass(frozen=True)
 class Winograd:
     """Its weights are the transformed panels, and then the plain ones for patches that are redone.
 

@@ -7,6 +7,8 @@ and the rows are taps along the depth.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from tilework import jit
 from tilework.cpu.blocks import COPY, ZERO
 from tilework.cpu.conv.layer import Filter, Layer
@@ -17,7 +19,6 @@ from tilework.cpu.implementation import require
 from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
-from tilework.frozen import frozen
 from tilework.layout import DataType, MemoryDesc, f32
 from tilework.runtime.steps import Step
 
@@ -45,7 +46,7 @@ def _layer(layer: Layer, strides: Strides) -> Layer:
     return layer._replace(filter=filter, phases=(phase,))
 
 
-@frozen
+@dataclass(frozen=True)
 class SpaceToDepth:
     inner: winograd.Winograd
     strides: Strides

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
 from tilework.cpu.conv.stage import Pieces
 from tilework.cpu.conv.winograd import schemes
 from tilework.cpu.conv.winograd.patches import Grid
-from tilework.frozen import frozen
 from tilework.jit import ADDRESS, Int, Pointer, Value, View
 from tilework.layout import RUNTIME, f32
 
@@ -28,7 +28,7 @@ class Slabs(NamedTuple):
 ANY_SLABS = Slabs(RUNTIME, RUNTIME, RUNTIME, ADDRESS, ADDRESS)
 
 
-@frozen
+@dataclass(frozen=True)
 class TransformWeights(Pieces[Slabs]):
     grid: Grid
     per_task = 2048  # elements of each tap
