@@ -78,6 +78,11 @@ def test_a_last_window_that_overhangs_is_divided_as_in_pytorch_or_refused(cases)
         check(dilated, feed).run(None, {"x": np.ones((1, 1, 6), np.float32)})
 
 
+@pytest.mark.parametrize("name", ["test_shrink_soft", "test_mvn", "test_hannwindow"])
+def test_a_function_may_make_a_constant_of_its_attribute(cases, name):
+    assert outcome(cases[name]) == "passed"
+
+
 def test_the_standards_own_expansion_of_attention_is_fused(cases):
     case = cases["test_attention_4d_causal_fp16_expanded"]
     ((inputs, _),) = case.data_sets

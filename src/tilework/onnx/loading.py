@@ -132,7 +132,7 @@ class _Loader:
         if schema:
             schemas.check_node(schema, instruction, len(node.output), attributes)
         if operator == "Constant" and len(attributes) == 1 == len(node.output):
-            _define(scope, self._literal(node.output[0], *attributes.values()))
+            _define(scope, self._literal(node.output[0], *attributes.popitem()))
             return []
         if not function:
             given = {name: self._value(attribute, scope) for name, attribute in attributes.items()}
@@ -145,9 +145,10 @@ class _Loader:
         self.unsupported.update(operators.objections(instruction))
         return [instruction]
 
-    def _literal(self, name: str, attribute: Any) -> Variable:
+    def _literal(self, name: str, kind: str, attribute: Any) -> Variable:
+        """`kind` is the attribute's name in the node. One that a function was given has another itself."""
         value = onnx.helper.get_attribute_value(attribute)
-        if dtype := _PLAIN_CONSTANTS.get(attribute.name.removesuffix("s")):
+        if dtype := _PLAIN_CONSTANTS.get(kind.removesuffix("s")):
             return Variable(name, build.constant(np.array(value, dtype)))
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self._constant(name, value)
