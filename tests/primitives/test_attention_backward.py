@@ -135,6 +135,14 @@ def test_a_mask_s_gradient_is_summed_where_it_is_broadcast(set_threads, shape):
     check_on_threads(set_threads, drawn(3, 4, 2, 61, 170) | learned(mask), causal="bottom_right")
 
 
+def test_an_open_gradient_does_not_follow_an_expanded_mask():
+    x, lse = tw.MemoryDesc((2, 2, 4, 8), "f32", "acbd"), tw.MemoryDesc((2, 2, 4), "f32")
+    mask = tw.MemoryDesc((2, 2, 4, 4), "f32", (0, 0, 4, 1))
+    hint, left_open = Attention(x, x, x, x, mask, lse=lse), x.with_layout("any")
+    pd = AttentionBackward(left_open, x, x, x, diff_mask=mask.with_layout("any"), hint=hint)
+    assert (pd.arg_desc("diff_query"), pd.arg_desc("diff_mask")) == (x, mask.with_layout(None))
+
+
 def test_a_narrow_mask_s_gradient_is_rounded_once():
     mask = np.random.default_rng(2).standard_normal((1, 1, 1, 40)).astype(ml_dtypes.bfloat16)
     _, backward, arrays = both_passes(drawn(20, 8, 8, 16, 40) | learned(mask))

@@ -177,8 +177,15 @@ def _following(hint: PrimitiveDesc, spec: Spec) -> Spec:
         name for name, desc in spec.descs.items() if desc.is_any and name not in spec.chooses_layouts
     ]
     chosen = {name: hint.arg_desc(name.removeprefix("diff_")) for name in left_open}
-    fitting = {name: desc for name, desc in chosen.items() if desc and desc.shape == spec[name].shape}
+    fitting = {name: desc for name, desc in chosen.items() if _suits(spec, name, desc)}
     return spec.replace(**{name: desc.with_dtype(spec[name].dtype) for name, desc in fitting.items()})
+
+
+def _suits(spec: Spec, name: str, desc: MemoryDesc) -> bool:
+    """An input may be broadcast by its strides, but its gradient could not be written so."""
+    if not desc or desc.shape != spec[name].shape:
+        return False
+    return spec.usage(name) == "input" or desc.is_runtime or not desc.may_overlap_itself
 
 
 def _argument(name: str, index: int) -> str:
