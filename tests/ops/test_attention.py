@@ -139,6 +139,22 @@ def test_panels_cut_into_pieces_keep_their_bits(set_threads, dtype, keys):
                 assert_same_bits(found, expected)
 
 
+@pytest.mark.parametrize(("seen", "hidden"), [(1, np.nan), (1, np.inf), (-1e-30, 1)])
+def test_pieces_that_skip_keys_agree_with_those_that_cannot(set_threads, seen, hidden):
+    """The last query is too large for the mask. A tiny value that is seen leaves a total of -0."""
+    q, k, v = inputs(np.random.default_rng(5), 1, 1, 1, 64, 380, 32)
+    q[:, :, -1] *= 1e4
+    mask = np.full((64, 380), -1e4, F32)
+    mask[:, 0], mask[:, 1:96] = 0, -50
+    v[:, :, 0], v[:, :, 1:96], v[:, :, 96:] = 0, seen, hidden
+    results = []
+    for threads in (1, 5):
+        set_threads(threads)
+        results.append(tw.attention(q, k, v, mask))
+    assert results[0].tobytes() == results[1].tobytes()
+    assert np.isfinite(results[0][:, :, :-1]).all()
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("queries", [1, 40])
 def test_any_strides(dtype, queries):
@@ -166,8 +182,8 @@ def test_keys_under_a_very_low_mask_are_skipped_unread(low, queries, kept):
     q, k, v = inputs(np.random.default_rng(8), 1, 1, 1, queries, 380, 16)
     mask = np.where(np.arange(380) < kept, 0, low).astype(F32)
     expected = tw.attention(q, k[:, :, :kept], v[:, :, :kept])
-    v[:, :, kept:] = np.nan
-    assert_same_bits(tw.attention(q, k, v, mask), expected)
+    overhanging = np.lib.stride_tricks.as_strided(guarded(v[:, :, :kept]), v.shape, v.strides)
+    assert_same_bits(tw.attention(q, k, overhanging, mask), expected)
 
 
 @pytest.mark.parametrize("queries", [1, 30])

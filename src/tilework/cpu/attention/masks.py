@@ -189,7 +189,7 @@ class Masking:
     def _underflows(self, is_low: Value, ceiling: Value, keys: Matrix, count: Int) -> Value:
         """Whether the keys are masked, or no score can come near enough to the earlier ones to count."""
         p, lanes, negligible = self.problem, self.lanes, Var(is_low & (ceiling == MASKED))
-        if p.mask is None or (p.mask.dtype is boolean and p.fill is None):
+        if not p.masks_finitely:
             return negligible.value
         with when(is_low & ~negligible.value):
             floor = Var(jit.constant(-MASKED, f32, lanes))

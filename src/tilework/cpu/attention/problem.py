@@ -10,7 +10,7 @@ from tilework.cpu import contraction
 from tilework.cpu.attention.coded import Matrix, stored
 from tilework.cpu.philox import Source
 from tilework.jit import Dot, Int, Value, View
-from tilework.layout import f32, s32, s64
+from tilework.layout import boolean, f32, s32, s64
 
 UNBOUNDED = 1 << 48  # a reach past any sequence, far from overflowing when positions are added
 
@@ -55,6 +55,11 @@ class Problem(NamedTuple):
     @property
     def rows(self) -> Int:
         return self.queries * self.group
+
+    @property
+    def masks_finitely(self) -> bool:
+        """Whether masked keys may keep a score, so that it depends on the rows if they can be skipped."""
+        return self.mask is not None and (self.mask.dtype is not boolean or self.fill is not None)
 
     def length(self, batch: Int) -> Int:
         """The keys that one sequence has. Another thread may have changed it since it was checked."""

@@ -4,7 +4,7 @@ It computes the transposes: scores = K @ Q^T and totals = V^T @ weights. The sof
 work across lanes, K is read where it lies, and only Q and the result are ever transposed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilework import jit
@@ -81,8 +81,12 @@ class Wide(Form):
                     place = scores.at(key, column)
                     place.store(softmax.capped(self.problem, place.load(self.lanes)))
         self.mask(scores, bias, count)
-        self._weigh(values, count)
-        self.gather(values, self.space.weights, count)
+        added = self._weigh(values, count)
+        # Another piece of the panel may skip these keys. So a row that they add no weight to must stay as it
+        # is, which a product with zero does not ensure: a value may be NaN, or a total -0.
+        has_totals = jit.splat(self._has_totals.value, self.lanes)
+        idle = [has_totals & (weight == 0) for weight in added if self.problem.masks_finitely]
+        self.gather(values, self.space.weights, count, idle)
 
     def fetch_row(self, key: Int) -> None:
         """For each key of a first block, fetches a row of the result and one of the next task's queries."""
@@ -100,14 +104,14 @@ class Wide(Form):
         if self.dropping:
             self.dropping.draw(bias.start, count)
 
-    def gather(self, values: Matrix, weights: View, count: Int) -> None:
-        """Adds the weighted values to the totals, after those have decayed."""
+    def gather(self, values: Matrix, weights: View, count: Int, idle: Sequence[Value] = ()) -> None:
+        """Adds the weighted values to the totals, after those have decayed, but for the `idle` rows."""
         values = self._in_lanes(values, count)
         whole = self.shape.value_depth // self._height * self._height
         for row in loop(0, whole, self._height):
-            self._add_values(values, weights, row, self._height, count)
+            self._add_values(values, weights, row, self._height, count, idle)
         if whole < self.shape.value_depth:
-            self._add_values(values, weights, whole, self.shape.value_depth - whole, count)
+            self._add_values(values, weights, whole, self.shape.value_depth - whole, count, idle)
         self._has_totals.value = True
 
     def _in_lanes(self, values: Matrix, count: Int) -> View:
@@ -196,8 +200,8 @@ class Wide(Form):
                 var.value = jit.maximum(var.value, scores.at(key, column).load(self.lanes))
         return {column: var.value for column, var in found.items()}
 
-    def _weigh(self, values: Matrix, count: Int) -> None:
-        """Turns scores into weights, relative to the largest score so far."""
+    def _weigh(self, values: Matrix, count: Int) -> list[Value]:
+        """Turns scores into weights, relative to the largest score so far. Gives their sum in each row."""
         dot, lanes, space, sums = self.dot, self.lanes, self.space, self.sums
         before = {column: sums.largest.at(column).load(lanes) for column in self._columns}
         for column in self._columns if dot.depth > 1 else ():  # an odd key's partner weighs nothing
@@ -226,8 +230,11 @@ class Wide(Form):
             sums.weight.at(column).store(
                 jit.multiply_add(sums.weight.at(column).load(lanes), decay, total.value)
             )
+        return [total.value for total in totals.values()]
 
-    def _add_values(self, values: View, weights: View, first: Int, height: int, count: Int) -> None:
+    def _add_values(
+        self, values: View, weights: View, first: Int, height: int, count: Int, idle: Sequence[Value]
+    ) -> None:
         dot, lanes, space = self.dot, self.lanes, self.space
 
         def value(k: Int, row: int, _: Int | None) -> Value:
@@ -247,5 +254,5 @@ class Wide(Form):
         columns = contraction.packed_columns(dot, weights, dot.depth)
         added = contraction.contract(dot, earlier, [Term(value, columns, 0, count, dot.depth)])
         for row, results in zip(places, added, strict=True):
-            for place, result in zip(row, results, strict=True):
-                place.store(result)
+            for vector, (place, result) in enumerate(zip(row, results, strict=True)):
+                place.store(jit.select(idle[vector], place.load(lanes), result) if idle else result)
