@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import tilework as tw
-from tilework.primitives import dispatch
 
 pytest.importorskip("triton")
 
@@ -58,12 +57,6 @@ def assert_close(got, expected, tolerance):
     finite = np.abs(expected[np.isfinite(expected)])
     slack = tolerance * (finite.mean() if finite.size else 1)
     np.testing.assert_allclose(got.astype(np.float64), expected, rtol=tolerance, atol=slack)
-
-
-def boxes(pd):
-    """How many tensors the plan moves through the copy engine."""
-    steps = dispatch.plan(pd.spec, engine=GPU).schedule.steps
-    return sum(repr(step.program.arguments).count("Box(") for step in steps)
 
 
 def check(pd, tolerance=0.0, **given):

@@ -3,7 +3,6 @@
 It is a program of its own, because a process that interprets Triton's kernels cannot compile them.
 """
 
-import ctypes
 import json
 import re
 import subprocess
@@ -11,14 +10,13 @@ import sys
 import tempfile
 from collections import Counter, defaultdict
 from types import SimpleNamespace
-from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 
 import tilework as tw
 import tilework.gpu
-from tilework.gpu import driver, launch
+from tilework.gpu import launch
 from tilework.gpu.device import Device
 from tilework.gpu.target import H100
 from tilework.primitives import Attention, LayerNorm, Matmul, Reorder, dispatch
@@ -36,8 +34,7 @@ def pretend():
         )
     )
     tilework.gpu.open_device = lambda index: Device(index, H100, None)
-    driver.library = lambda: mock.Mock(**{"cuTensorMapEncodeTiled.return_value": 0})
-    triton.compiler.CompiledKernel._init_handles = lambda self: None
+    launch.addresses.set(defaultdict(lambda: 1 << 40))
     return tw.Engine("gpu")
 
 
@@ -49,12 +46,7 @@ def dump(compiled, option):
 
 
 def facts(step):
-    each = launch.launch_of(step)
-    arguments = each.placed(defaultdict(lambda: 1 << 40))
-    compiled = each.compile(arguments)
-    declared = re.findall(
-        r"^\s+\.param .*?\.[a-z](\d+) .*?(?:\[(\d+)\])?,?$", compiled.asm["ptx"], re.MULTILINE
-    )
+    compiled = launch.launch_of(step).compile()
     usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(compiled, "--dump-resource-usage")))
     instructions = re.findall(r"^\s+(?:@!?%\w+ )?([a-z]\w*\.[\w.:]+)", compiled.asm["ptx"], re.MULTILINE)
     return {
@@ -63,8 +55,6 @@ def facts(step):
         "stack": int(usage["STACK"]),
         "shared": compiled.metadata.shared,
         "keeps_stages": compiled.metadata.num_stages == step.program.kernel.stages,
-        "declared": [int(bits) // 8 * int(count or 1) for bits, count in declared],
-        "passed": [*map(ctypes.sizeof, driver.Function(compiled, each.grid, arguments).parameters)],
         "ptx": Counter(instructions),
     }
 

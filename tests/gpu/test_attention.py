@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gpus import BF16, GPU, D, assert_close, boxes, check, down, normal, up
+from gpus import BF16, GPU, D, assert_close, check, down, normal, up
 
 import tilework as tw
 from tilework.primitives import Attention
@@ -41,13 +41,6 @@ def test_positions_hide_keys(queries, keys, options):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-5), ("bf16", 2e-2)])
 def test_grouped_heads_of_odd_depths(dtype, tolerance):
     check(attention((4, 2), 35, 35, dtype, depths=(20, 9), causal=True), tolerance)
-
-
-@pytest.mark.skipif(not GPU.device.target.is_hopper_or_later, reason="needs the copy engine")
-def test_keys_and_values_go_through_the_copy_engine():
-    pd = attention((4, 2), 130, 500, depths=(72, 80), causal="top_left")
-    assert boxes(pd) == 2
-    check(pd, 3e-3)
 
 
 def test_decoding_shares_out_the_keys_and_never_reads_past_the_lengths():

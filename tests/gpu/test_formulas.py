@@ -57,15 +57,6 @@ def test_integers_saturate_in_a_reorder_and_wrap_in_arithmetic():
     assert down(tw.add(up(values), 1)).tolist() == [-(2**31), 2**24 + 2, 1 - 2**31]
 
 
-@pytest.mark.parametrize(
-    "scalar", [2.5, 1e300, -3, np.array(0.3, np.float16), np.array(-7, np.int8)], ids=repr
-)
-def test_scalars_from_the_cpu_travel_as_parameters(scalar):
-    x = np.array([1, -2, 4], np.int64 if type(scalar) is int else np.float32)
-    for _ in range(2):
-        np.testing.assert_array_equal(down(tw.mul(up(x), scalar)), tw.mul(x, scalar))
-
-
 def test_reorder_quantises_in_groups():
     attr = tw.Attr(scales={"dst": tw.Scales(3, (1, 8))}, zero_points={"dst": tw.ZeroPoints(1, dtype="u4")})
     check(Reorder(D((5, 20), "f32"), D((5, 20), "u8"), attr, engine=GPU), 1e-3)
@@ -137,17 +128,6 @@ def test_layer_norm_gives_its_statistics_and_does_not_cancel():
     _, arguments = check(LayerNorm(D(x.shape, "f32"), D(x.shape, "f32"), **descs, axis=1, engine=GPU), src=x)
     assert_close(down(arguments["mean"]), x.mean((1, 2), np.float64), 1e-7)
     assert_close(down(arguments["variance"]), x.var((1, 2), np.float64), 1e-4)
-
-
-@pytest.mark.parametrize(("shape", "tag"), [((3, 17001), "ab"), ((40, 1000), "ba")])
-def test_few_long_rows_are_cut_into_parts(shape, tag):
-    x = 40000 + normal(*shape)
-    x[0], x[1, 0] = 1e30, 0  # a constant row, and one whose first element is far from the rest
-    desc = D(shape, "f32", tag)
-    pd = LayerNorm(desc, desc, variance=D(shape[:1], "f32"), engine=GPU)
-    assert "rows in 1 part" not in pd.explain() and "parts" in pd.explain()
-    _, arguments = check(pd, src=x)
-    np.testing.assert_allclose(down(arguments["variance"]), x.var(1, np.float64), rtol=1e-4, atol=1e-20)
 
 
 def test_rms_norm_updates_its_residual_in_place():

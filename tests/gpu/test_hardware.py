@@ -1,4 +1,4 @@
-"""What only a real GPU shows: the order of work that overlaps, CUDA graphs, threads, and full-sized tiles."""
+"""What only a real GPU shows: the order of queued work, CUDA graphs, threads, and full-sized tiles."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,7 +36,7 @@ def layers(x, w, between=lambda: None):
 
 
 @pytest.mark.parametrize("rows", [1, 100, 4100])
-def test_kernels_that_overlap_give_the_bits_of_those_that_wait(rows):
+def test_queued_kernels_give_the_bits_of_those_that_wait(rows):
     x, w = random(rows, 2048), random(2048, 2048)
     expected = layers(x.clone(), w, torch.cuda.synchronize)
     queued, replayed, graph = x.clone(), x.clone(), torch.cuda.CUDAGraph()
@@ -75,7 +75,7 @@ def test_execute_returns_before_the_work_and_orders_it():
 
 @pytest.mark.parametrize("shift", [0, 1])
 def test_a_large_product_follows_its_arguments(shift):
-    """Out of alignment, they cannot go through the copy engine."""
+    """Out of alignment, they need another kernel."""
     w, bias = random(3000, 1000), random(3000)
     for more in (0, 8):
         x = random(2500 * 1000 + shift + more)[shift + more :].view(2500, 1000)

@@ -10,19 +10,18 @@ import triton
 from gpus import GPU, D
 
 import tilework as tw
-from tilework.gpu import driver, launch
+from tilework.gpu import launch
 from tilework.gpu.device import Device, cuda_target
 from tilework.gpu.interpreter import InterpretedDevice
 from tilework.gpu.target import H100
 from tilework.primitives import Reorder, dispatch
 
 BASE = 1 << 40
-DRIVER_CALLS = "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent_v2"
 
 
 @pytest.fixture
 def cuda(monkeypatch):
-    """PyTorch's streams and CUDA's driver, as mocks. `current` is the one in use."""
+    """PyTorch's streams, as mocks. `current` is the one in use."""
     state = SimpleNamespace(current=mock.Mock())
 
     @contextlib.contextmanager
@@ -34,56 +33,47 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: state.current)
     monkeypatch.setattr(torch.cuda, "stream", using)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
-    state.driver = mock.Mock(**{f"{name}.return_value": 0 for name in DRIVER_CALLS})
-    monkeypatch.setattr(driver, "library", lambda: state.driver)
     return state
 
 
 def conversion(src):
     spec = Reorder(src, D(src.shape, "f16"), engine=GPU).spec
-    return [launch.launch_of(step) for step in dispatch.walk(spec, H100, engine=GPU).schedule.steps]
+    return dispatch.walk(spec, H100, engine=GPU).schedule.steps
 
 
 def test_a_kernel_runs_only_on_buffers_aligned_as_it_was_compiled_for(cuda, monkeypatch):
-    def function(compiled, grid, arguments):
-        dst, (src,) = arguments[:2]
-        assumed.append(mine := {"dst": dst.pointer.data_ptr() % 16, "src": src.pointer.data_ptr() % 16})
-        return SimpleNamespace(launch=lambda at, stream: fits.append(mine == {n: at[n] % 16 for n in at}))
+    def remainders(each):
+        views = each.arguments["dst"], *each.arguments["inputs"]
+        return [view.pointer.data_ptr() % 16 for view in views]
 
-    monkeypatch.setattr(launch.Launch, "compile", mock.Mock())
-    monkeypatch.setattr(driver, "Function", function)
-    assumed, fits, launches = [], [], conversion(D((64,), "f32"))
+    def compile(each):
+        compiled.append(assumed := remainders(each))
+        return {each.grid: lambda *arguments, stream: launched.append(assumed == remainders(each))}
+
+    monkeypatch.setattr(launch.Launch, "compile", compile)
+    compiled, launched, steps = [], [], conversion(D((64,), "f32"))
     for aligned, shifted in (("src", "dst"), ("dst", "src"), ("src", "dst")):
-        Device(0, H100, None).launch(launches, {aligned: BASE, shifted: BASE + 4}, {}, [])
-    assert assumed == [{"dst": 4, "src": 0}, {"dst": 0, "src": 4}] and fits == [True] * 3
-
-
-def test_a_thread_without_the_context_borrows_it(cuda):
-    def retain(handle, device):
-        handle._obj.value = BASE
-        return 0
-
-    cuda.driver.cuDevicePrimaryCtxRetain.side_effect = retain
-    Device(0, H100, None).launch([cuda.driver.kernel], {}, {}, [])
-    calls = [name for name, *_ in cuda.driver.mock_calls]
-    assert calls[-3:] == ["cuCtxPushCurrent_v2", "kernel.run", "cuCtxPopCurrent_v2"]
+        Device(0, H100, None).launch(steps, {aligned: BASE, shifted: BASE + 4}, [])
+    assert compiled == [[4, 0], [0, 4]] and launched == [True] * 3
 
 
 def test_work_on_another_stream_waits_for_its_inputs_and_keeps_them(cuda):
     device, tensor, earlier = Device(0, H100, None), mock.Mock(), tw.Event(object())
     current, aside = cuda.current, mock.Mock()
-    event = device.submit(
-        lambda: device.launch([], {}, {}, [tensor]), SimpleNamespace(native=aside), [earlier]
-    )
+    event = device.submit(lambda: device.launch([], {}, [tensor]), SimpleNamespace(native=aside), [earlier])
     assert aside.mock_calls == [
         mock.call.wait_stream(current),
         mock.call.wait_event(earlier.native),
         mock.call.record_event(),
     ]
     assert event is aside.record_event.return_value
-    device.launch([], {}, {}, [tensor])
+    device.launch([], {}, [tensor])
     tensor.record_stream.assert_called_once_with(aside)
+
+
+def test_a_place_in_an_empty_tensor_is_null():
+    launch.addresses.set({"src": 0})
+    assert launch.Pointer("src", 64, D((), "f32").dtype).data_ptr() == 0
 
 
 def test_more_programs_than_a_grid_holds_are_refused():

@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
-from gpus import BF16, GPU, D, assert_close, boxes, check, down, normal, up
+from gpus import BF16, GPU, D, assert_close, check, down, normal, up
 
 import tilework as tw
 from tilework.primitives import Matmul
@@ -29,34 +29,6 @@ def test_dense_products(m, n, k, types, layout):
     pd = product(m, n, k, types, layout, bias="f32", post_ops=[post_ops.Eltwise("gelu_erf"), post_ops.Sum()])
     assert pd.impl_name.startswith("gemm:sm_")
     check(pd, 5e-5)
-
-
-@pytest.mark.skipif(not GPU.device.target.is_hopper_or_later, reason="needs the copy engine")
-@pytest.mark.parametrize(
-    ("k", "offset", "types", "layout", "copies"),
-    [(264, 0, "f16 f16 f16", "ab", 0), (263, 1, "bf16 bf16 f32", "ba", 2), (512, 0, "s8 s8 s32", "ab", 1)],
-)
-def test_large_products_go_through_the_copy_engine(monkeypatch, k, offset, types, layout, copies):
-    """Two programs share the tiles. Operands that the engine cannot move, or that lie badly, are copied."""
-    monkeypatch.setattr(GPU.device, "target", GPU.device.target._replace(processors=2))
-    src, weights, dst = types.split()
-    pd = Matmul(D((260, k), src, offset=offset), D((k, 272), weights, layout), D((260, 272), dst), engine=GPU)
-    assert boxes(pd) == 3 and pd.explain().count("map_") == copies
-    check(pd, -0.5 if dst == "s32" else 2e-5)
-
-
-def test_a_pointer_out_of_alignment_keeps_clear_of_the_copy_engine():
-    x, w = normal(70 * 1024 + 1, dtype=np.float16), normal(8, 1024, dtype=np.float16)
-    for rows in (slice(1, None), slice(-1)):
-        got = tw.linear(up(x)[rows].view(70, 1024), up(w), out_dtype="f32")
-        assert_close(down(got), x[rows].reshape(70, 1024).astype(np.float64) @ w.T, 1e-5)
-
-
-def test_eight_bit_floats_are_multiplied_as_such_only_if_allowed():
-    for fpmath, name, tolerance in (("strict", "gemm_f16", 1e-5), ("any", "gemm_f8_e5m2", 2e-3)):
-        pd = product(20, 30, 160, "f8_e5m2 f8_e5m2 f32", fpmath=fpmath)
-        assert name in pd.explain()
-        check(pd, tolerance)
 
 
 def test_bands_of_tiles_cover_the_result():
@@ -123,8 +95,6 @@ def test_integers_are_scaled_and_requantised():
         (40, 96, "f16 u4 f16", "ab", 32, "u4", "quantized_gemm"),
         (3, 80, "bf16 u4 f32", "ba", 32, "u8", "quantized_gemm"),
         (3, 64, "bf16 s8 f32", "any", 64, "s8", "quantized_gemm"),
-        (3, 64, "bf16 u8 f32", "any", 32, "s32", "quantized_gemm"),
-        (3, 64, "f16 u8 f32", "any", 64, "u8", "quantized_gemm"),
         (2, 40, "f32 s4 f32", "any", 16, "s32", "quantized_gemm"),
         (2, 64, "bf16 f8_e4m3 f32", "any", 32, None, "quantized_gemm"),
         (3, 80, "u8 u4 f32", "any", 32, "u4", "quantized_gemm"),

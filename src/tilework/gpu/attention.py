@@ -21,9 +21,8 @@ from tilework.gpu.indexing import (
 )
 from tilework.gpu.kernels import attention as kernels
 from tilework.gpu.launch import Kernel, step
-from tilework.gpu.mapping import encode, padding_steps
+from tilework.gpu.mapping import encode, padding_steps, row_steps
 from tilework.gpu.matmul import common_type, precision
-from tilework.gpu.rows import row_steps
 from tilework.gpu.target import Target
 from tilework.layout import (
     DataType,
@@ -59,7 +58,6 @@ _TYPES = {
 _FEW_QUERIES = 32  # up to here, the heads that share their keys are stacked
 _LEAST_SHARE = 256  # keys that repay a part's trip through memory
 _MOST_SHARES = 64
-_RESIDENT = 2  # programs on each processor, when decoding
 _LOG2_E = math.log2(math.e)
 
 
@@ -68,7 +66,6 @@ class _Tiling(NamedTuple):
     bn: int
     warps: int
     stages: int
-    uses_boxes: bool = False
 
 
 def accept(spec: Spec, target: Target) -> Spec:
@@ -91,12 +88,8 @@ def _tiling(dtype: DataType, height: int, depth: int, is_simple: bool) -> _Tilin
     if height <= 64:
         return _Tiling(power_of_two(height, 16), 64 if depth <= 128 else 32, 4, 3)
     if depth <= 64:
-        return _Tiling(128, 64, 8, 3, uses_boxes=True)
-    return (
-        _Tiling(128, 128 if is_simple else 64, 8, 3, uses_boxes=True)
-        if depth <= 128
-        else _Tiling(128, 32, 8, 3)
-    )
+        return _Tiling(128, 64, 8, 3)
+    return _Tiling(128, 128 if is_simple else 64, 8, 3) if depth <= 128 else _Tiling(128, 32, 8, 3)
 
 
 def _scoring(spec: AttentionSpec, items: dict[str, Indexed]) -> kernels.Scoring:
@@ -135,12 +128,7 @@ def _extents(mask: Indexed, shape: tuple[int, ...], arena: Arena, target: Target
 
 
 def _merge(
-    spec: AttentionSpec,
-    items: dict[str, Indexed],
-    parts: list[Indexed],
-    to_log2: float,
-    arena: Arena,
-    target: Target,
+    spec: AttentionSpec, items: dict[str, Indexed], parts: list[Indexed], to_log2: float, target: Target
 ) -> list[Step]:
     """From each share's peak, weight and total to dst and lse. The shares are the last axis."""
     epilogue, reads = spec.epilogue()
@@ -158,10 +146,10 @@ def _merge(
     order = [expr.operand(index) for index in (1, 2, 0)] + operands
     result = expr.substitute(expr.substitute(epilogue, [mean, *operands]), order)
     shape, inputs = parts[2].tensor.desc.shape, [parts[2], *parts[:2], *map(widened, reads)]
-    steps = row_steps([(widened("dst"), result)], inputs, shape, [4], arena, target)
+    steps = row_steps([(widened("dst"), result)], inputs, shape, [4], target)
     if "lse" in items:
         lse = peak * unit + expr.apply("log", weight)
-        steps += row_steps([(widened("lse"), lse)], parts[:2], parts[0].tensor.desc.shape, [4], arena, target)
+        steps += row_steps([(widened("lse"), lse)], parts[:2], parts[0].tensor.desc.shape, [4], target)
     return steps
 
 
@@ -191,8 +179,8 @@ def schedule(spec: Spec, tensors: Tensors, target: Target) -> Schedule:
     is_simple = not ({"mask", "cap"} & set(items) or spec.window or spec.softcap or keys % 16)
     tiling = _tiling(dtype, queries * stack, max(widths), is_simple)
     programs = batch * heads // stack * ceil_div(queries * stack, tiling.bm)
-    wanted = target.processors * (_RESIDENT if queries <= _FEW_QUERIES else 1)
-    shares = max(min(wanted // programs, keys // _LEAST_SHARE, _MOST_SHARES), 1)
+    shares = max(min(2 * target.processors // programs, keys // _LEAST_SHARE, _MOST_SHARES), 1)
+    shares = shares if programs < target.processors else 1
     how, (epilogue, reads) = _scoring(spec, items), spec.epilogue()
 
     before, extents, parts = list[Step](), None, list[Indexed]()
@@ -204,27 +192,22 @@ def schedule(spec: Spec, tensors: Tensors, target: Target) -> Schedule:
             MemoryDesc((batch, heads, queries, size, shares), f32, "abced") for size in (1, 1, value_depth)
         )
         parts = [indexed(arena.take(desc)) for desc in descs]
-        after = _merge(spec, items, parts, how.to_log2.value, arena, target)
+        after = _merge(spec, items, parts, how.to_log2.value, target)
     else:
         after = [each for name in spec.outputs for each in padding_steps(tensors[name], target)]
 
-    boxes = {}
-    if tiling.uses_boxes and target.is_hopper_or_later and "lengths" not in items:  # which a box would pass
-        boxes = {
-            "key": items["key"].box((batch, heads, keys, depth), {3: widths[0], 2: tiling.bn}),
-            "value": items["value"].box((batch, heads, keys, value_depth), {2: tiling.bn, 3: widths[1]}),
-        }
     launch = step(
         Kernel(
             f"attention_{dtype}_{tiling.bm}x{tiling.bn}",
             kernels.flash,
             tiling.warps,
             tiling.stages,
+            flushes=True,
         ),
         target,
         [programs, shares],
         f"{stack} head{'s' * (stack > 1)} to a tile, keys in {shares} share{'s' * (shares > 1)}",
-        **{name: factor(items, name, (2, 3), boxes.get(name)) for name in _INPUTS},
+        **{name: factor(items, name, (2, 3)) for name in _INPUTS},
         dst=items["dst"].view(full=(2, 3)),
         operands=tuple(items[name].view() for name in reads),
         lse=items["lse"].view(full=[2]) if "lse" in items else None,

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
-import operator
 import subprocess
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -16,14 +13,15 @@ import triton
 from numpy.typing import NDArray
 
 from tilework.errors import InvalidArguments, OutOfMemory, Unimplemented
-from tilework.gpu import driver, recipes
+from tilework.gpu import launch, recipes
 from tilework.gpu.implementations import implementations
-from tilework.gpu.launch import VECTOR_BYTES, Launch, Variant
+from tilework.gpu.launch import VECTOR_BYTES
 from tilework.gpu.matmul import weights_layout
 from tilework.gpu.memory import DeviceMemory
 from tilework.gpu.target import OLDEST, Target
 from tilework.layout import MemoryDesc, data_type
 from tilework.runtime.engine import Event, Stream
+from tilework.runtime.steps import Step
 
 _is_aside = ContextVar("is_aside", default=False)  # whether work goes to another stream than the caller's
 
@@ -36,11 +34,11 @@ def cuda_target(index: int) -> Target:
     if index >= count:
         raise InvalidArguments(f"there is no GPU {index}: PyTorch finds {count}")
     found = torch.cuda.get_device_properties(index)
-    try:  # Triton builds a module of C when it is first asked
+    try:  # Triton builds its launcher when it is first asked
         shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
     except (AssertionError, OSError, RuntimeError, subprocess.CalledProcessError) as reason:
         raise Unimplemented(
-            f"the GPU engine needs a C compiler, Python's headers and libcuda for Triton: {reason}"
+            f"the GPU engine needs a C compiler, Python's headers and libcuda for Triton's launcher: {reason}"
         ) from reason
     target = Target(10 * found.major + found.minor, found.multi_processor_count, shared)
     if target.capability < OLDEST:
@@ -52,13 +50,10 @@ class Device:
     blank_memory = staticmethod(DeviceMemory.blank)
     implementations = staticmethod(implementations)
     weights_layout = staticmethod(weights_layout)
+    call = staticmethod(recipes.call)
 
     def __init__(self, index: int, target: Target, place: Any) -> None:
         self.index, self.target, self.place = index, target, place
-        self._lock = threading.Lock()  # launches share their parameters
-
-    def gate(self, plan: Callable[..., Any], kept: Mapping[str, Any], takes_numbers: bool) -> recipes.Gate:
-        return recipes.Gate(plan, kept, takes_numbers)
 
     @property
     def name(self) -> str:
@@ -70,22 +65,14 @@ class Device:
         """A plain tensor in `place`, as this device's."""
         return tensor
 
-    def allocator(self, desc: MemoryDesc) -> Callable[[], Any]:
-        """A function that gives a new tensor each time."""
+    def empty(self, desc: MemoryDesc) -> Any:
         if desc.dtype.bits < 8:
             raise InvalidArguments(f"there are no tensors of {desc.dtype}: give a Memory for the result")
-        shape, strides, dtype = desc.shape, desc.strides, getattr(torch, desc.dtype.numpy_name)
-
-        def allocate() -> Any:
-            try:
-                return self.own(torch.empty_strided(shape, strides, dtype=dtype, device=self.place))
-            except torch.OutOfMemoryError:
-                raise OutOfMemory(f"cannot allocate {desc.nbytes:,} bytes on GPU {self.index}") from None
-
-        return allocate
-
-    def empty(self, desc: MemoryDesc) -> Any:
-        return self.allocator(desc)()
+        try:
+            dtype = getattr(torch, desc.dtype.numpy_name)
+            return self.own(torch.empty_strided(desc.shape, desc.strides, dtype=dtype, device=self.place))
+        except torch.OutOfMemoryError:
+            raise OutOfMemory(f"cannot allocate {desc.nbytes:,} bytes on GPU {self.index}") from None
 
     def upload(self, array: NDArray[Any]) -> Any:
         return self.empty(MemoryDesc(array.shape, data_type(array.dtype))).copy_(torch.from_numpy(array))
@@ -104,37 +91,21 @@ class Device:
 
     # Work
 
-    @functools.cached_property
-    def _context(self) -> driver.Context:
-        return driver.Context(self.index)
-
-    def launch(
-        self,
-        launches: Sequence[Launch],
-        addresses: Mapping[str, int],
-        scalars: Mapping[str, int],
-        owners: Sequence[Any],
-    ) -> None:
-        """Queues the kernels on PyTorch's current stream. `scalars` are bits, to pass as parameters."""
+    def launch(self, steps: Sequence[Step], addresses: Mapping[str, int], owners: Sequence[Any]) -> None:
+        """Queues the steps on PyTorch's current stream."""
+        stream = torch.cuda.current_stream(self.index)
         if _is_aside.get():  # the caller may free a tensor at once, and its own stream would reuse it
             for tensor in owners:
-                tensor.record_stream(torch.cuda.current_stream(self.index))
-        alignments = None
-        if functools.reduce(operator.or_, addresses.values(), 0) % VECTOR_BYTES:
-            # By name, since calls that share a plan may give their arguments in any order.
-            alignments = frozenset((name, at % VECTOR_BYTES) for name, at in addresses.items())
-        variant, words = (alignments, tuple(scalars)), {**addresses, **scalars} if scalars else addresses
-        with self._lock:
-            if self._context.is_current():
-                self._queue(launches, words, variant)
-            else:
-                with torch.cuda.device(self.index), self._context.entered():
-                    self._queue(launches, words, variant)
-
-    def _queue(self, launches: Sequence[Launch], addresses: Mapping[str, int], variant: Variant) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self.index)  # as Triton does: a `Stream` is slow to make
-        for each in launches:
-            each.run(addresses, variant, stream)
+                tensor.record_stream(stream)
+        # By name, since calls that share a plan may give their arguments in any order.
+        alignments = (
+            self.index,
+            *[(name, at % VECTOR_BYTES) for name, at in addresses.items() if at % VECTOR_BYTES],
+        )
+        launch.addresses.set(addresses)
+        with torch.cuda.device(self.index):
+            for step in steps:
+                launch.launch_of(step).run(alignments, stream.cuda_stream)
 
     def stream(self, native: Any) -> Any:
         if native is None:
@@ -147,15 +118,12 @@ class Device:
         """Runs on `stream`, after the events and whatever PyTorch's current stream holds. Gives an event."""
         current = torch.cuda.current_stream(self.index)
         queue = current if stream is None else stream.native
-        if is_aside := queue != current:
+        if queue != current:
             queue.wait_stream(current)
         for event in after:
             if event.native is not None:
                 queue.wait_event(event.native)
-        if not is_aside:
-            run()
-            return queue.record_event()
-        token = _is_aside.set(True)
+        token = _is_aside.set(queue != current)
         try:
             with torch.cuda.stream(queue):
                 run()

@@ -9,8 +9,7 @@ from tilework.errors import InvalidArguments, Unimplemented
 from tilework.gpu.indexing import Arena, Indexed, arguments_of, ceil_div, indexed
 from tilework.gpu.kernels import maps
 from tilework.gpu.launch import Kernel, Pointer, step
-from tilework.gpu.mapping import COPY, check_formula, map_steps
-from tilework.gpu.rows import row_steps
+from tilework.gpu.mapping import COPY, check_formula, map_steps, row_steps
 from tilework.gpu.target import Target
 from tilework.layout import DataType, f32, s32, s64, u4, u8
 from tilework.runtime.steps import Step
@@ -37,7 +36,7 @@ def accept(spec: Spec, target: Target) -> Spec:
 
 
 def schedule(spec: Spec, tensors: Tensors, target: Target) -> Schedule:
-    steps, arena = list[Step](), Arena()
+    steps = list[Step]()
     for form, arithmetic in _formulate(spec):
         items = [indexed(tensors[name]._replace(desc=desc), len(form.shape)) for name, desc in form.terms]
         inputs, outputs = items[: len(form.inputs)], items[len(form.inputs) :]
@@ -47,8 +46,8 @@ def schedule(spec: Spec, tensors: Tensors, target: Target) -> Schedule:
             ((output, formula),) = results
             steps += map_steps(formula, output, inputs, target, arithmetic)
         else:
-            steps += row_steps(results, inputs, form.shape, form.row_axes or (), arena, target)
-    return Schedule(steps, arena.nbytes)
+            steps += row_steps(results, inputs, form.shape, form.row_axes or (), target)
+    return Schedule(steps)
 
 
 def _is_unchanged(spec: Spec) -> bool:

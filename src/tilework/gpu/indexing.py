@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -12,14 +12,12 @@ from tilework import jit
 from tilework.cpu.implementation import Tensors
 from tilework.cpu.tensors import Tensor
 from tilework.gpu.kernels import views
-from tilework.gpu.launch import VECTOR_BYTES, Pointer
-from tilework.layout import DataType, MemoryDesc, f8_e4m3, f8_e5m2
+from tilework.gpu.launch import Pointer
+from tilework.layout import DataType, MemoryDesc
 from tilework.runtime.calls import ARENA
 from tilework.specs.spec import Spec
 
 LONGEST = 1 << 30  # the longest axis whose coordinates, with a tile's overhang, are safe in 32 bits
-_BOX_RANK = 5
-BOX_REACH = range(1 << 17, 1 << 40)  # bytes. Drivers up to CUDA 13.1 encode smaller tensors wrongly
 
 Group = Sequence[int]  # axes that one coordinate runs over, outermost first; none for an axis of length 1
 
@@ -82,46 +80,18 @@ class Indexed(NamedTuple):
         )
         return self._replace(axes=tuple(axes))
 
-    @property
-    def _pointer(self) -> Pointer:
-        buffer, desc, start = self.tensor
-        return Pointer(buffer, start + desc.offset * desc.dtype.bits // 8, desc.dtype)
-
-    def box(
-        self, shape: Sequence[int], tile: Mapping[int, int], is_written: bool = False
-    ) -> views.Box | None:
-        """For tiles with these lengths down and across, by axis of `shape`, if the copy engine can."""
-        sides, itemsize = {axis % len(shape): length for axis, length in tile.items()}, self.dtype.itemsize
-        plain = {axis: digits[0] for axis, digits in enumerate(self.axes) if digits}
-        if self.dtype.bits < 8 or any(d.radix or d.stride < 0 for digits in self.axes for d in digits):
-            return None
-        if len(plain) > _BOX_RANK or any(axis not in plain or plain[axis].place != 1 for axis in sides):
-            return None
-        axes = sorted(plain, key=lambda axis: (axis in sides, -plain[axis].stride))
-        sizes, strides = [ceil_div(shape[a], plain[a].place) for a in axes], [plain[a].stride for a in axes]
-        block = [sides.get(axis, 1) for axis in axes]
-        runs = *strides[:-1], block[-1], sizes[-1] * is_written
-        reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) * itemsize
-        if strides[-1] != 1 or math.gcd(*runs) * itemsize % VECTOR_BYTES or reach not in BOX_REACH:
-            return None
-        return views.Box(
-            (self._pointer, sizes, strides, block),
-            tuple(map(tl.constexpr, axes)),
-            tuple(tl.constexpr(plain[axis].place) for axis in axes),
-            tl.constexpr(axes[-1] == next(iter(sides))),
-        )
-
-    def view(self, full: Collection[int] = (), box: views.Box | None = None) -> views.View:
+    def view(self, full: Collection[int] = ()) -> views.View:
         """Along the `full` axes, tiles are whole and masked, even if the tensor broadcasts."""
+        buffer, desc, start = self.tensor
         whole = {axis % len(self.axes) for axis in full}
         digits = tuple(
             digit.argument(axis)
             for axis, digits in enumerate(self.axes)
             for digit in digits or [Digit(1, 0, 0)] * (axis in whole)
         )
-        skip = self.tensor.desc.offset * self.dtype.bits % 8 // 4
-        kind = tl.constexpr(self.dtype.name)
-        return views.View(self._pointer, digits, kind, tl.constexpr(skip), box, tl.constexpr(False))
+        offset, bits = divmod(desc.offset * desc.dtype.bits, 8)
+        pointer = Pointer(buffer, start + offset, desc.dtype)
+        return views.View(pointer, digits, tl.constexpr(desc.dtype.name), tl.constexpr(bits // 4))
 
 
 def indexed(tensor: Tensor, rank: int = 0) -> Indexed:
@@ -148,13 +118,9 @@ def arguments_of(spec: Spec, tensors: Tensors, rank: int) -> dict[str, Indexed]:
     return found
 
 
-def factor(
-    items: dict[str, Indexed], name: str, full: Collection[int], box: views.Box | None = None
-) -> views.Factor:
+def factor(items: dict[str, Indexed], name: str, full: Collection[int]) -> views.Factor:
     scales, zero_points = (items.get(f"{name}_{field}") for field in ("scales", "zero_points"))
-    return views.Factor(
-        items[name].view(full, box), scales and scales.view(), zero_points and zero_points.view()
-    )
+    return views.Factor(items[name].view(full), scales and scales.view(), zero_points and zero_points.view())
 
 
 def merged(shape: Sequence[int], items: Iterable[Indexed], axes: Iterable[int]) -> list[list[int]]:
@@ -187,7 +153,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def triton_type(dtype: DataType) -> Any:
-    return getattr(tl, {f8_e4m3: "float8e4nv", f8_e5m2: "float8e5"}.get(dtype, dtype.numpy_name))
+    return getattr(tl, dtype.numpy_name)
 
 
 class Arena:

@@ -21,14 +21,15 @@ from numpy.typing import NDArray
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.runtime.jit import mangle_type
 
 from tilework.errors import InvalidArguments
+from tilework.gpu import launch
 from tilework.gpu.device import Device
-from tilework.gpu.launch import Launch, Pointer
 from tilework.gpu.memory import DeviceMemory
 from tilework.gpu.target import H100
 from tilework.runtime.engine import Event, Stream
+from tilework.runtime.steps import Step
 
 _NARROW = {
     tl.bfloat16: ml_dtypes.bfloat16,
@@ -102,8 +103,9 @@ def _mend() -> None:
 
 
 def _argument(item: Any) -> Any:
-    if isinstance(item, Pointer | TensorDescriptor):  # before the interpreter looks for a tensor to copy
-        return interpreter._implicit_cvt(item)
+    if isinstance(item, launch.Pointer):
+        kind = tl.str_to_ty(mangle_type(item), None)
+        return tl.tensor(TensorHandle(np.array([item.data_ptr()], np.uint64), kind), kind)
     if isinstance(item, tuple):
         return getattr(type(item), "_make", tuple)(map(_argument, item))
     if type(item) is int and 2**31 <= item < 2**32:  # which the interpreter would take as unsigned
@@ -131,20 +133,13 @@ class InterpretedDevice(Device):
             raise InvalidArguments("Triton's interpreter cannot read a CUDA tensor: unset TRITON_INTERPRET")
         return super().share(source)
 
-    def launch(
-        self,
-        launches: Sequence[Launch],
-        addresses: Mapping[str, int],
-        scalars: Mapping[str, int],
-        owners: Sequence[Any],
-    ) -> None:
+    def launch(self, steps: Sequence[Step], addresses: Mapping[str, int], owners: Sequence[Any]) -> None:
+        launch.addresses.set(addresses)
         with _lock, np.errstate(all="ignore"), ExitStack() as stack:
             stack.callback(interpreter._patch_lang(tl.sum.fn).restore)  # for Triton's own library
-            for each in launches:
-                placed = zip(each.arguments, each.placed({**addresses, **scalars}, scalars), strict=True)
-                each.kernel.function[each.grid](
-                    *(a if name.isupper() else _argument(a) for name, a in placed)
-                )
+            for each in map(launch.launch_of, steps):
+                arguments = (a if name.isupper() else _argument(a) for name, a in each.arguments.items())
+                each.kernel.function[each.grid](*arguments)
 
     def stream(self, native: Any) -> None:
         if native is not None:

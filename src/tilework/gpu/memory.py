@@ -138,7 +138,11 @@ def mirror(memory: Memory, engine: Engine, is_read: bool = True) -> DeviceMemory
     desc = memory.desc
     low, high = desc.span
     data = engine.device.empty(MemoryDesc((high - low,), u8))
-    if is_read or desc.dtype.bits < 8:
+    if is_read and not desc.ndim and desc.dtype.bits >= 8 and not memory.engine.device:
+        # A fill takes its value as an argument, where a copy would wait for the stream.
+        bits = memory.bits().view(f"i{desc.dtype.itemsize}")
+        data.view(getattr(interop.loaded_torch(), bits.dtype.name)).fill_(int(bits))
+    elif is_read or desc.dtype.bits < 8:
         data.as_subclass(interop.loaded_torch().Tensor).copy_(
             _bytes_of(memory)[low - min(low, 0) : high - min(low, 0)]
         )

@@ -14,10 +14,5 @@ class Target(NamedTuple):
     def name(self) -> str:
         return f"sm_{self.capability}"
 
-    @property
-    def is_hopper_or_later(self) -> bool:
-        """Whether it has the copy engine (TMA), and can start a kernel while the one before it ends."""
-        return self.capability >= 90
-
 
 H100 = Target(capability=90, processors=132, shared_bytes=227 << 10)

@@ -40,7 +40,7 @@ _LN2_LOW = _LN2 - _LN2_HIGH
 # The logarithm of the normal distribution's upper tail. An error in it matters in proportion to the
 # tail itself, so this is a minimax fit with that weight on [0, 6], by Lawson's iteration. It keeps
 # falling beyond 6.
-LOG_TAIL = (
+_LOG_TAIL = (
     -_LN2, -0.7978853, -0.31829888, -0.036387578, 0.004895992,
     -9.491889e-05, -0.00012904951, 2.729436e-05, -1.9649967e-06,
 )  # fmt: skip
@@ -172,7 +172,7 @@ def _tail(x: Value) -> Value:
     """The normal distribution's mass above x >= 0, to within an absolute error. It ends at exactly 0."""
     if has_tables():
         return piecewise(_exact_tail, x, flat_from=5.4, pieces=16, degree=4, centred=False)
-    return _exp(maximum(horner(x, LOG_TAIL), -88), subnormals=False)
+    return _exp(maximum(horner(x, _LOG_TAIL), -88), subnormals=False)
 
 
 def normal_cdf(x: Value) -> Value:

@@ -65,13 +65,11 @@ class _Gate(ModuleType):
         self._kept: tuple[Array, ...] = tuple(kept.values())
         self._recipes: dict[int, Recipe] = {}
         self._takes_numbers = takes_numbers
-        self._on_gpu: Any = None  # a `gpu.recipes.Gate`, once an argument has been on a GPU
+        self._gpu_recipes: dict[object, Any] = {}
         _gates.add(self)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Array:
         """The slow path: plan, check, run and, if the native side could repeat it, remember."""
-        if self._on_gpu and (result := self._on_gpu.repeat(args, keywords)) is not NotImplemented:
-            return result
         _native.meet_torch()
         given = [*args, *keywords.values(), *self._kept]
         for item in given:
@@ -79,9 +77,8 @@ class _Gate(ModuleType):
                 return item.intercept(self._plan, args, keywords)
         for item in given:
             if device := engine_of(item).device:
-                kept = dict(zip(self._kept_names, self._kept, strict=True))
-                self._on_gpu = on_gpu = self._on_gpu or device.gate(self._plan, kept, self._takes_numbers)
-                return on_gpu.call(args, keywords)
+                named = dict(zip(self._kept_names, self._kept, strict=True)) | keywords
+                return device.call(self._plan, args, named, self._gpu_recipes, self._takes_numbers)
         repeatable = len(given) < gate_records.MAX_ARGUMENTS and all(map(_native.can_read, given))
         # Operands are traced back to arguments by identity, so each must be an object of its own.
         arguments = [
@@ -303,7 +300,7 @@ def forget_recipes() -> None:
     """Sends every gate's next calls through Python, after a setting that plans depend on has changed."""
     for gate in list(_gates):
         gate._recipes.clear()
-        gate._on_gpu = None
+        gate._gpu_recipes.clear()
 
 
 def table_runner() -> tuple[int, int, int]:

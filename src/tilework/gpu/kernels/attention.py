@@ -10,7 +10,6 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tilework.gpu.kernels.formulas import finish
-from tilework.gpu.kernels.native import flushed_exp2, follow
 from tilework.gpu.kernels.views import View, load, load_real, store, unravel
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -77,9 +76,9 @@ def _sweep(
     batch, first_head, heads, queries, shift, length = rows
     depths, value_depths = tl.arange(0, q.shape[1])[:, None], tl.arange(0, total.shape[1])[None, :]
     for start in range(first * BN, stop * BN, BN):
-        keys, corner = tl.multiple_of(start, BN) + tl.arange(0, BN), (batch, first_head, start, 0)
+        keys = tl.multiple_of(start, BN) + tl.arange(0, BN)
         limits = None, None, length if EDGE else None, sizes.depth
-        k = load_real(key, (batch, first_head, keys[None, :], depths), limits, q.dtype, corner)
+        k = load_real(key, (batch, first_head, keys[None, :], depths), limits, q.dtype)
         limits = None, None, sizes.queries, sizes.keys if EDGE else None
         scores = _scores(
             tl.dot(q, k, input_precision=PRECISION), how, (batch, heads, queries, keys[None, :]), limits
@@ -94,13 +93,10 @@ def _sweep(
 
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         base = tl.where(higher == _NEVER, 0.0, higher)  # a row that has seen no key yet keeps weights of 0
-        weights, decay = (
-            flushed_exp2((scores - base) * how.to_log2),
-            flushed_exp2((peak - base) * how.to_log2),
-        )
+        weights, decay = tl.exp2((scores - base) * how.to_log2), tl.exp2((peak - base) * how.to_log2)
         peak, weight = higher, weight * decay + tl.sum(weights, 1, keep_dims=True)
         limits = None, None, length if EDGE else None, sizes.value_depth
-        v = load_real(value, (batch, first_head, keys[:, None], value_depths), limits, q.dtype, corner)
+        v = load_real(value, (batch, first_head, keys[:, None], value_depths), limits, q.dtype)
         total = tl.dot(weights.to(q.dtype), v, total * decay, input_precision=PRECISION)
     return peak, weight, total
 
@@ -151,7 +147,6 @@ def flash(
     For decoding, the rows are the queries of `STACK` heads that share their keys, and the grid's second axis
     shares the keys out. Each share then leaves its peak, weight and total in `parts`, to be merged.
     """
-    follow()
     tiles = tl.cdiv(sizes.queries * STACK, BM)
     stack = tl.program_id(0) // tiles * STACK
     batch, first_head = stack // sizes.heads, stack % sizes.heads
@@ -210,7 +205,6 @@ def flash(
 @triton.jit
 def mask_extents(extents, mask, tiles, queries, keys, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """The first key that each row of a mask leaves on, and the end of the last."""
-    follow()
     batch, head, tile = unravel(tl.program_id(0), tiles)
     rows, limits = tile * ROWS + tl.arange(0, ROWS)[:, None], (None, None, queries, keys)
     low, high = tl.zeros((ROWS, COLUMNS), tl.int32) + keys, tl.zeros((ROWS, COLUMNS), tl.int32)

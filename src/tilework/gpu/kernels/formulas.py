@@ -4,15 +4,11 @@ A formula arrives as a constant: a tuple with `op, a, b, c` for each node, whose
 earlier nodes. The loop over them unrolls while Triton compiles.
 """
 
-import math
-
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tilework.gpu.kernels.native import flushed_exp2
 from tilework.gpu.kernels.views import load, store
-from tilework.jit.maths import LOG_TAIL
 
 EXACT = frozenset(
     {"add", "sub", "mul", "multiply_add", "neg", "abs", "sign", "max", "min", "where", "isnan"}
@@ -37,17 +33,6 @@ REAL = EXACT | frozenset(
         "atanh",
     }
 )
-_LOG2_TAIL = tl.constexpr(tuple(coefficient / math.log(2) for coefficient in reversed(LOG_TAIL)))
-
-
-@triton.jit
-def _normal_cdf(x):
-    """By the CPU's polynomial, in half the instructions of `erf`."""
-    power = tl.full((), _LOG2_TAIL[0], tl.float32)
-    for number in tl.static_range(1, len(_LOG2_TAIL.value)):
-        power = tl.fma(power, tl.abs(x), _LOG2_TAIL[number])
-    tail = flushed_exp2(power)
-    return tl.where(x > 0, 1 - tail, tail)
 
 
 @triton.jit
@@ -99,7 +84,7 @@ def _function(OP: tl.constexpr, a, b):
     elif OP == "erf":
         y = tl.erf(a)
     elif OP == "normal_cdf":
-        y = _normal_cdf(a)
+        y = 0.5 + 0.5 * tl.erf(a * 0.7071067811865476)
     elif OP == "sin":
         y = libdevice.sin(a)
     elif OP == "cos":
@@ -216,8 +201,8 @@ def load_all(views, index, limits):
 
 
 @triton.jit
-def finish(total, dst, operands, index, limits, EPILOGUE: tl.constexpr, corner=None):
+def finish(total, dst, operands, index, limits, EPILOGUE: tl.constexpr):
     """Stores a formula of a tile of totals and of further operands. Without one, the totals stay exact."""
     if EPILOGUE is not None:
         total = evaluate(EPILOGUE, (total,) + load_all(operands, index, limits), tl.float32)
-    store(dst, index, limits, total, corner)
+    store(dst, index, limits, total)

@@ -1,8 +1,7 @@
 """Loading and storing tiles of tensors in any layout and type.
 
 An `index` has a coordinate for each axis: a scalar, a column or a row. `limits` has the size of each axis, or
-None where the coordinate cannot pass it. A `corner` is a tile's first index: given one, a view that has a
-box moves the tile through the copy engine.
+None where the coordinate cannot pass it.
 """
 
 from typing import Any, NamedTuple
@@ -27,22 +26,11 @@ class Digit(NamedTuple):
     grain: tl.constexpr  # of the axis's limit
 
 
-class Box(NamedTuple):
-    """How the copy engine moves a tile between memory and shared memory. It checks the bounds itself."""
-
-    descriptor: Any  # a pointer, shape, strides and block shape, until the pointer's alignment is known
-    axes: tuple[tl.constexpr, ...]  # of the index, one for each dimension
-    places: tuple[tl.constexpr, ...]  # how many coordinates share each element
-    is_transposed: tl.constexpr  # whether the tile's columns are contiguous
-
-
 class View(NamedTuple):
     pointer: Any
     digits: tuple[Digit, ...]
     kind: tl.constexpr  # the name of the data type. Those that Triton lacks have pointers to bytes
     skip: tl.constexpr  # 1 if element 0 is the upper half of its byte
-    box: Box | None
-    is_value: tl.constexpr  # whether the pointer is no address, but the bits of a scalar from the CPU
 
 
 class Factor(NamedTuple):
@@ -97,28 +85,9 @@ def _inside(view, index, limits):
     return inside
 
 
-@triton.constexpr_function
-def _unsigned(bits):
-    return tl.dtype(f"uint{bits}")
-
-
 @triton.jit
-def _read(view, offset, inside):
-    TYPE: tl.constexpr = view.pointer.dtype.element_ty
-    if view.is_value:
-        bits = tl.where(inside, view.pointer.to(tl.int64), 0)
-        tile = bits.to(_unsigned(TYPE.primitive_bitwidth)).to(TYPE, bitcast=True)
-    else:
-        tile = tl.load(view.pointer + offset, inside, other=0.0)
-    return tile
-
-
-@triton.jit
-def _coordinates(box, corner):
-    coordinates = ()
-    for number in tl.static_range(len(box.axes)):
-        coordinates = coordinates + (tl.cast(corner[box.axes[number]], tl.int32) // box.places[number],)
-    return coordinates
+def signed_nibble(nibble):
+    return (nibble ^ 8).to(tl.int8) - 8
 
 
 @triton.jit
@@ -134,32 +103,28 @@ def float_nibble(nibble, TYPE: tl.constexpr):
 
 
 @triton.jit
-def load(view, index, limits, corner=None):
+def load(view, index, limits):
     """Elements in their own type, and zeros beyond the limits. The tile has length 1 where it broadcasts."""
     offset, inside = _offset(view, index), _inside(view, index, limits)
-    if corner is not None and view.box is not None:
-        tile = view.box.descriptor.load(_coordinates(view.box, corner))
-        tile = tile.reshape(tile.shape[-2], tile.shape[-1])
-        tile = tile.T if view.box.is_transposed else tile
-    elif view.kind == "s4" or (view.kind == "u4" or view.kind == "f4_e2m1"):
-        byte = _read(view, offset >> 1, inside)
+    if view.kind == "s4" or (view.kind == "u4" or view.kind == "f4_e2m1"):
+        byte = tl.load(view.pointer + (offset >> 1), inside, other=0)
         tile = tl.where(offset & 1 == 0, byte & 15, byte >> 4)
         if view.kind == "f4_e2m1":
             tile = float_nibble(tile, tl.float16)
         else:
-            tile = (tile ^ 8).to(tl.int8) - 8 if view.kind == "s4" else tile.to(tl.int8)
+            tile = signed_nibble(tile) if view.kind == "s4" else tile.to(tl.int8)
     elif view.kind == "e8m0":  # an f32's exponent, but the lowest is subnormal and the highest NaN
-        byte = _read(view, offset, inside).to(tl.int32)
+        byte = tl.load(view.pointer + offset, inside, other=0).to(tl.int32)
         tile = (byte << 23 | tl.where((byte == 0) | (byte == 255), 1 << 22, 0)).to(tl.float32, bitcast=True)
     else:
-        tile = _read(view, offset, inside)
+        tile = tl.load(view.pointer + offset, inside, other=0.0)
     return tile
 
 
 @triton.jit
-def load_real(factor, index, limits, TYPE: tl.constexpr, corner=None):
+def load_real(factor, index, limits, TYPE: tl.constexpr):
     """The numbers that a factor stands for. Beyond the limits they are finite if its scales are."""
-    tile = load(factor.codes, index, limits, corner)
+    tile = load(factor.codes, index, limits)
     if factor.zero_points is not None:
         tile = tile.to(tl.int32) - load(factor.zero_points, index, limits).to(tl.int32)
     if factor.scales is not None:
@@ -195,7 +160,7 @@ def _to_f8(x, TYPE: tl.constexpr):
 
 
 @triton.jit
-def store(view, index, limits, tile, corner=None):
+def store(view, index, limits, tile):
     """Floats round and saturate on their way to integers. Integers wrap."""
     TYPE: tl.constexpr = view.pointer.dtype.element_ty
     if view.kind == "boolean":
@@ -206,9 +171,4 @@ def store(view, index, limits, tile, corner=None):
         tile = _to_f8(tile.to(tl.float32), TYPE)
     else:
         tile = tile.to(tl.float32).to(TYPE)
-    if corner is not None and view.box is not None:
-        tile = tile.T if view.box.is_transposed else tile
-        descriptor = view.box.descriptor
-        descriptor.store(_coordinates(view.box, corner), tile.reshape(descriptor.block_shape))
-    else:
-        tl.store(view.pointer + _offset(view, index), tile, _inside(view, index, limits))
+    tl.store(view.pointer + _offset(view, index), tile, _inside(view, index, limits))
