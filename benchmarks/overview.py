@@ -2,7 +2,7 @@
 
     python benchmarks/overview.py
 
-It needs the `bench` extra and the other peers of docs/cli.md. It downloads four models, and takes about ten
+It needs the `bench` extra and the other peers of docs/cli.md. It downloads four models, and takes about 17
 minutes.
 """
 
