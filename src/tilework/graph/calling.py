@@ -37,6 +37,16 @@ def natural_orders(translation: Translation, inputs: Sequence[MemoryDesc]) -> li
     return [orders[value] for _, value in graph.updates]
 
 
+def fits_gate(plan: Plan, operands: int, results: int) -> bool:
+    is_native = all(isinstance(item, Native) for item in plan.run.executable.work)
+    return is_native and operands < MAX_ARGUMENTS and results <= MAX_RESULTS
+
+
+def is_worth_a_recipe(plan: Plan, uses: int) -> bool:
+    """One costs about as much for each step as it saves in each call."""
+    return not uses % (len(plan.run.executable.work) + 2)
+
+
 def _offset(place: Place) -> int:
     return place.desc.offset * place.desc.dtype.bits // 8
 
@@ -72,8 +82,7 @@ class Binding:
     def for_gate(self) -> Call | Array:
         """What a gated function returns: the call, or the result of one that the gate cannot make."""
         call, run = self._call, self._plan.run
-        is_native = all(isinstance(item, Native) for item in run.executable.work)
-        if not is_native or len(call.operands) >= MAX_ARGUMENTS or len(self._new) > MAX_RESULTS:
+        if not fits_gate(self._plan, len(call.operands), len(self._new)):
             return self.run()
         steps = run.as_steps(
             [p.address if isinstance(p, Memory) else Address(n, _offset(p)) for n, p in self._places.items()]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.errors import InvalidArguments
-from tilework.graph.calling import Binding, layout
+from tilework.graph.calling import Binding, is_worth_a_recipe, layout
 from tilework.graph.compiled import Build, Compiled, Plan
 from tilework.graph.executable import Timing
 from tilework.graph.layouts import dense
@@ -39,12 +39,9 @@ class Function(Compiled):
         return self._run(plan, arrays, timings)
 
     def for_gate(self, arrays: Sequence[Values], values: Mapping[str, int]) -> Call | Sequence[Values]:
-        """The outputs, or once these sizes have come often, a call for the gate to remember.
-
-        A recipe costs about as much for each step as it saves in each call.
-        """
+        """The outputs, or once these sizes have come often, a call for the gate to remember."""
         (plan, uses), arrays = self._known(arrays, values)
-        if next(uses) % (len(plan.run.executable.work) + 2):
+        if not is_worth_a_recipe(plan, next(uses)):
             return self._run(plan, arrays)
         outputs = [NewArray(dense(type), None) for type in plan.outputs]
         return Binding(plan, [*map(self._operand, itertools.count(), arrays), *outputs]).for_gate()

@@ -103,6 +103,7 @@ class Call(NamedTuple):
     arena: int = 0  # bytes, in whole cache lines
     info: object = ""  # for the log
     several: Mapping[str, NewArray] | None = None  # in place of `result`: new outputs, returned as a tuple
+    label: object = None  # follows those in the tuple, so that the caller knows which call was made
     engine: Engine = CPU
     holds_team: bool = False  # whether all its steps had better run in one OpenMP region
     streams: bool = False  # as in `Frame`

@@ -69,16 +69,19 @@ class _Gate(ModuleType):
         _gates.add(self)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Array:
+        return self.learn(self._plan, args, keywords)
+
+    def learn(self, plan: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Array:
         """The slow path: plan, check, run and, if the native side could repeat it, remember."""
         _native.meet_torch()
         given = [*args, *keywords.values(), *self._kept]
         for item in given:
             if isinstance(item, Interceptor):
-                return item.intercept(self._plan, args, keywords)
+                return item.intercept(plan, args, keywords)
         for item in given:
             if device := engine_of(item).device:
                 named = dict(zip(self._kept_names, self._kept, strict=True)) | keywords
-                return device.call(self._plan, args, named, self._gpu_recipes, self._takes_numbers)
+                return device.call(plan, args, named, self._gpu_recipes, self._takes_numbers)
         repeatable = len(given) < gate_records.MAX_ARGUMENTS and all(map(_native.can_read, given))
         # Operands are traced back to arguments by identity, so each must be an object of its own.
         arguments = [
@@ -89,7 +92,7 @@ class _Gate(ModuleType):
         names = [*keywords, *self._kept_names]
         named = dict(reversed([*zip(names, arguments[len(args) :], strict=True)]))  # keywords beat kept ones
         before = self._signature(args, keywords) if repeatable else None
-        call = self._plan(*arguments[: len(args)], **named)
+        call = plan(*arguments[: len(args)], **named)
         positions = {id(argument): position for position, argument in enumerate(arguments)}
         if not isinstance(call, Call):
             return given[positions[id(call)]] if id(call) in positions else call
@@ -118,6 +121,20 @@ class _Gate(ModuleType):
 
     def _signature(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> bytes:
         return bytes(_native.builtin("signature", self)(*args, **keywords))
+
+
+class Shortcut(_Gate):
+    """For a caller with a slow path of its own: its builtin gives None for calls that it has not learnt."""
+
+    def __init__(self) -> None:
+        super().__init__(Shortcut, {})
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> None:
+        return None
+
+    def builtin(self) -> Callable[..., Any]:
+        found: Callable[..., Any] = _native.public_builtin("shortcut", "", self)
+        return found
 
 
 def _seen_before(items: Sequence[object], position: int) -> bool:
@@ -151,7 +168,7 @@ def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tupl
 
     calls.finish(call)
     if call.several is not None:
-        return tuple(map(_in_library, result, call.several.values())), recipe
+        return (*map(_in_library, result, call.several.values()), *result[len(call.several) :]), recipe
     if call.new is None:
         return (call.operands[call.result].source if call.result else None), recipe
     return _in_library(result, call.new), recipe

@@ -173,7 +173,11 @@ def trace(symbol: str, links: Links) -> None:
         with when(recipe.result == NEW):
             made.value = call_for_pointer(allocate, entry, 0, reading.buffers)
         with when(recipe.result == NEW_TUPLE):
-            made.value = call_for_pointer(links.PyTuple_New, recipe.new_count)
+            has_label = ~recipe.label.is_null
+            made.value = call_for_pointer(links.PyTuple_New, recipe.new_count + has_label.cast(s64))
+            with when(has_label & ~made.value.is_null):
+                call(links.Py_IncRef, recipe.label)
+                call(links.PyTuple_SetItem, made.value, recipe.new_count, recipe.label)
             for index in loop(jit.select(made.value.is_null, 0, recipe.new_count)):
                 item = call_for_pointer(allocate, entry, index, reading.buffers)
                 with when(item.is_null):

@@ -22,6 +22,7 @@ class Recipe(np.ndarray[Any, Any]):
 
     steps: Sequence[steps.Step]
     operation: str
+    label: object
     referents: object
 
     def supply(self, status: int, step: int, request: int) -> None:
@@ -38,6 +39,7 @@ def write(
         "holds_team": int(call.holds_team and not is_brief),
         "streams": int(call.streams),
         "arena_size": call.arena,
+        "label": 0 if call.label is None else id(call.label),
     }
     hazards = [
         gate_records.Hazard.words(
@@ -82,5 +84,5 @@ def write(
     fields |= {name: place(words) for name, words in parts.items()}
     head = gate_records.Recipe.words(**fields, signature_length=len(signature), hazard_count=len(hazards))
     recipe = np.array(head + tail, np.int64).view(Recipe)
-    recipe.steps, recipe.operation = call.steps, call.operation
+    recipe.steps, recipe.operation, recipe.label = call.steps, call.operation, call.label
     return recipe

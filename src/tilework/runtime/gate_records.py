@@ -88,6 +88,7 @@ class Recipe(jit.Record):
     written_count = IntField()
     new = IntField()
     new_count = IntField()
+    label = PointerField()  # an object that ends the tuple of new outputs, or null
 
 
 class New(jit.Record):

@@ -8,6 +8,7 @@ wrappers that take strings or branch on values, all need no knowledge of them he
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import time
@@ -28,6 +29,7 @@ from tilework.torch.calls import Call
 from tilework.torch.capture import Capture, Padding
 from tilework.torch.intricacy import TooIntricate
 from tilework.torch.program import MAX_PLANS
+from tilework.torch.repeats import Repeats
 from tilework.torch.replay import Replay
 from tilework.torch.tensors import FLOATS, torch_type
 
@@ -54,10 +56,14 @@ class Forward:
         self._forget()
 
     def _forget(self) -> None:
-        self.captures: dict[Hashable, list[Capture]] = {}
-        self._replays: dict[Hashable, Replay] = {}
         self.refusals: dict[Hashable, str] = {}
         self._state: changes.State | None = None
+        self._forget_captures()
+
+    def _forget_captures(self) -> None:
+        self.captures: dict[Hashable, list[Capture]] = {}
+        self._replays: dict[Hashable, Replay] = {}
+        self._repeats = Repeats()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"module": self.module, "settings": self.settings, "_own": self._own}
@@ -74,29 +80,34 @@ class Forward:
         started, now = time.perf_counter(), clock.thread.clock
         if tracing.thread.is_tracing:
             return self.__wrapped__(*args, **keywords)
-        native = now.native
+        native, autocast = now.native, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        modes = self.module.training, autocast, not now.depth
         now.depth += 1
         try:
-            return self._call(args, keywords, now.depth == 1)
+            if not (self._state and self._state.holds()):
+                self._notice_changes()
+            entered = time.perf_counter()
+            if (made := self._repeats.made(*modes, *args, **keywords)) is None:
+                return self._call(args, keywords, modes)
+            now.native += time.perf_counter() - entered
+            return made[-1](made)
         finally:
             now.depth -= 1
             self.settings.native_seconds = now.native - native
             self.settings.seconds = time.perf_counter() - started
 
-    def _call(self, args: Any, keywords: dict[str, Any], is_outermost: bool) -> Any:
+    def _call(self, args: Any, keywords: dict[str, Any], modes: tuple[bool, Any, bool]) -> Any:
         key: Hashable = None
+        replays, repeats, is_outermost = self._replays, self._repeats, modes[-1]
         try:
             call = Call(args, keywords)
-            autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-            modes = self.module.training, autocast, is_outermost
-            self._notice_changes()
-            replays, signature = self._replays, (modes, *call.signature)
+            signature = modes, *call.signature
             if (replay := replays.get(signature)) is None:
                 key = call.key, *modes
                 replay = self._find(key, call) or self._capture(key, call, args, keywords, is_outermost)
                 if len(replays) >= MAX_PLANS:
                     replays.clear()
-            run = replay.bind(call)
+            run = replay.bind(call, functools.partial(repeats.learn, modes))
             if key:
                 replays[signature] = replay
         except Unimplemented as reason:
@@ -106,18 +117,18 @@ class Forward:
         with tracing.lock, torch.no_grad():
             result = self.__wrapped__(*args, **keywords)
             if self._state and not self._state.holds():  # what forward itself changes merits no new trace
-                self.captures, self._replays, self._state = {}, {}, changes.State(self.module)
+                self._forget_captures()
+                self._state = changes.State(self.module)
         # Only now: the arguments, not forward, may have been at fault.
         if len(self.refusals) < _MAX_STRUCTURES:
             self.refusals[key] = refusal
         return result
 
     def _notice_changes(self) -> None:
-        if not (self._state and self._state.holds()):
-            with tracing.lock:  # another thread's trace may have put stand-ins there
-                if not (self._state and self._state.holds()):
-                    self._forget()
-                    self._state = changes.State(self.module)
+        with tracing.lock:  # another thread's trace may have put stand-ins there
+            if not (self._state and self._state.holds()):
+                self._forget()
+                self._state = changes.State(self.module)
 
     def _find(self, key: Hashable, call: Call) -> Replay | None:
         for capture in self.captures.get(key, ()):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilework import jit
+from tilework.graph.calling import is_worth_a_recipe
 from tilework.graph.nodes import Values
 from tilework.graph.passes import padding
 from tilework.runtime import interop
 from tilework.torch.calls import Call, caches_module
 from tilework.torch.capture import CacheChange, Capture
 from tilework.torch.program import Prepared, strides_of
+from tilework.torch.repeats import can_repeat
 from tilework.torch.stores import EMPTY, Store
 from tilework.torch.structure import Filling
 from tilework.torch.symbols import Symbols
@@ -36,9 +39,12 @@ class Replay:
         self._batches = [known.value(cache.batch) for cache in self._program.caches]
         self._lengths = [known.value(cache.length) for cache in self._program.caches]
         self._last: tuple[object, Prepared] | None = None
+        self._uses = itertools.count(1)
 
-    def bind(self, call: Call) -> Callable[[], Any]:
-        """The call, ready to make."""
+    def bind(
+        self, call: Call, learn: Callable[[Capture, Prepared, Call], Any] | None = None
+    ) -> Callable[[], Any]:
+        """The call, ready to make: by `learn`, if it has come often and the gate could repeat it."""
         program, extra = self._program, dict[str, int]()
         addresses = [*map(interop.address_of, call.tensors)]
         stores = self._stores(call) if program.caches else ()
@@ -56,7 +62,14 @@ class Replay:
         if last is None or last[0] != key:
             strides = self._strides + [None] * (len(addresses) - len(self._strides))
             last = self._last = key, program.prepare(self._values | extra, strides)
-        return functools.partial(self._run, call, last[1], addresses, stores, tokens)
+        prepared = last[1]
+        if (
+            learn
+            and is_worth_a_recipe(prepared.plan, next(self._uses))
+            and can_repeat(self._capture, prepared, call)
+        ):
+            return functools.partial(learn, self._capture, prepared, call)
+        return functools.partial(self._run, call, prepared, addresses, stores, tokens)
 
     def _stores(self, call: Call) -> list[Store]:
         """One for each cache, given or made, with room for what the call adds."""

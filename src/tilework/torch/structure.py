@@ -42,7 +42,7 @@ class Parts:
             return Filling.plain, item, kind
         if isinstance(item, _LEAVES):
             self.leaves.append(item)
-            return _LEAF
+            return LEAF
         if isinstance(item, _PLAIN):
             return Filling.plain, item, kind
         if isinstance(item, tuple | list):
@@ -205,4 +205,4 @@ class Filling:
         return self.pairs[number]
 
 
-_LEAF = (Filling.leaf,)
+LEAF = (Filling.leaf,)
