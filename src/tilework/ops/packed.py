@@ -12,7 +12,8 @@ from tilework.layout import DataTypeLike, MemoryDesc
 from tilework.ops.arguments import Arguments
 from tilework.ops.reorder import reorder
 from tilework.ops.weights import UniqueWeights, Weights
-from tilework.primitives import Convolution, InnerProduct
+from tilework.primitives.kinds.convolution import Convolution
+from tilework.primitives.kinds.products import InnerProduct
 from tilework.primitives.primitive import prepare_weights
 from tilework.runtime.calls import Operand
 from tilework.runtime.interop import Array

@@ -28,7 +28,7 @@ from tilework.ops.quantized import (
     read_numbers,
 )
 from tilework.ops.reorder import reorder
-from tilework.primitives import Reorder
+from tilework.primitives.kinds.formulas import Reorder
 from tilework.runtime import slabs
 from tilework.runtime.calls import Operand
 from tilework.runtime.engine import engine_of

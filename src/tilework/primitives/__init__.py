@@ -4,28 +4,24 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tilework.primitives.descriptor import PrimitiveDesc
-from tilework.primitives.kinds.attention import Attention, AttentionBackward
-from tilework.primitives.kinds.convolution import Convolution, Deconvolution
-from tilework.primitives.kinds.formulas import (
-    Binary,
-    Concat,
-    Eltwise,
-    Embedding,
-    Prelu,
-    Reduction,
-    Reorder,
-    Rotary,
-    Shuffle,
-    Softmax,
-    Sum,
-)
-from tilework.primitives.kinds.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
-from tilework.primitives.kinds.products import GroupedMatmul, InnerProduct, Matmul
-from tilework.primitives.kinds.rnn import Rnn, RnnBackward
-from tilework.primitives.kinds.windows import Lrn, Pooling, Resampling
 from tilework.primitives.primitive import Primitive
 
 if TYPE_CHECKING:
+    from tilework.primitives.kinds.attention import Attention, AttentionBackward
+    from tilework.primitives.kinds.convolution import Convolution, Deconvolution
+    from tilework.primitives.kinds.formulas import (
+        Binary,
+        Concat,
+        Eltwise,
+        Embedding,
+        Prelu,
+        Reduction,
+        Reorder,
+        Rotary,
+        Shuffle,
+        Softmax,
+        Sum,
+    )
     from tilework.primitives.kinds.gradients import (
         BatchNormBackward,
         EltwiseBackward,
@@ -47,6 +43,10 @@ if TYPE_CHECKING:
         InnerProductBackwardData,
         InnerProductBackwardWeights,
     )
+    from tilework.primitives.kinds.norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+    from tilework.primitives.kinds.products import GroupedMatmul, InnerProduct, Matmul
+    from tilework.primitives.kinds.rnn import Rnn, RnnBackward
+    from tilework.primitives.kinds.windows import Lrn, Pooling, Resampling
 
 __all__ = [
     "Attention",
@@ -96,11 +96,22 @@ __all__ = [
     "SoftmaxBackward",
     "Sum",
 ]
+_KINDS = (
+    "products",
+    "convolution",
+    "formulas",
+    "norms",
+    "windows",
+    "attention",
+    "rnn",
+    "gradients",
+    "layer_gradients",
+)
 
 
 def __getattr__(name: str) -> object:
-    """Most backward descriptors are imported when they are first named, since inference needs none."""
-    for module in ("gradients", "layer_gradients") if name in __all__ else ():
+    """Descriptors are imported when they are first named, since most programs need few or none."""
+    for module in _KINDS if name in __all__ else ():
         if found := getattr(importlib.import_module(f"{__name__}.kinds.{module}"), name, None):
             return globals().setdefault(name, found)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,64 +16,49 @@ from tilework.runtime import log, settings
 from tilework.runtime.calls import Call, NewArray, Operand
 from tilework.runtime.engine import CPU, Engine
 from tilework.runtime.lru import MAX_CAPACITY, LruCache
-from tilework.specs.attention import AttentionSpec
-from tilework.specs.attention_backward import AttentionBackwardSpec
-from tilework.specs.convolution import ConvolutionSpec, PreparationSpec
-from tilework.specs.convolution_backward import BackwardDataSpec, BackwardWeightsSpec
-from tilework.specs.formulation import FormulaSpec
-from tilework.specs.grouped import GroupedMatmulSpec
-from tilework.specs.indexing import IndexingSpec, IotaSpec
-from tilework.specs.layer_gradients import InnerProductBackwardDataSpec, InnerProductBackwardWeightsSpec
-from tilework.specs.lines import LineSpec
-from tilework.specs.masks import MaskSpec
-from tilework.specs.matmul import InnerProductSpec, MatmulSpec
-from tilework.specs.movement import EmbeddingSpec
-from tilework.specs.pooling import LrnSpec, PoolingSpec
-from tilework.specs.reorder import ReorderSpec
-from tilework.specs.resampling import ResamplingSpec
-from tilework.specs.rnn import RnnBackwardSpec, RnnSpec
-from tilework.specs.separable import SeparableSpec
-from tilework.specs.sparse import SparseMatmulSpec
 from tilework.specs.spec import Spec
-from tilework.specs.window_gradients import LrnBackwardSpec, PoolingBackwardSpec, ResamplingBackwardSpec
 
-IMPLEMENTATIONS: dict[type[Spec], tuple[Implementation, ...] | str] = {  # a name is imported on first use
-    MatmulSpec: matmul.MATMUL,
-    InnerProductSpec: inner_product.IMPLEMENTATIONS,
-    SparseMatmulSpec: "tilework.cpu.sparse.plan:IMPLEMENTATIONS",
-    GroupedMatmulSpec: "tilework.cpu.grouped.plan:IMPLEMENTATIONS",
-    AttentionSpec: "tilework.cpu.attention.plan:IMPLEMENTATIONS",
-    AttentionBackwardSpec: "tilework.cpu.attention.backward.plan:IMPLEMENTATIONS",
-    RnnSpec: "tilework.cpu.rnn.forward:IMPLEMENTATIONS",
-    RnnBackwardSpec: "tilework.cpu.rnn.backward:IMPLEMENTATIONS",
-    ReorderSpec: reorder.IMPLEMENTATIONS,
-    EmbeddingSpec: "tilework.cpu.indexing:EMBEDDING",
-    IndexingSpec: "tilework.cpu.indexing:IMPLEMENTATIONS",
-    LineSpec: "tilework.cpu.lines:IMPLEMENTATIONS",
-    IotaSpec: "tilework.cpu.lines:IOTA",
-    PoolingSpec: "tilework.cpu.window.pooling:POOLING",
-    LrnSpec: "tilework.cpu.window.lrn:IMPLEMENTATIONS",
-    ResamplingSpec: "tilework.cpu.window.resampling:RESAMPLING",
-    PoolingBackwardSpec: "tilework.cpu.window.unpooling:IMPLEMENTATIONS",
-    LrnBackwardSpec: "tilework.cpu.window.lrn:BACKWARD",
-    ResamplingBackwardSpec: "tilework.cpu.window.unsampling:IMPLEMENTATIONS",
-    ConvolutionSpec: "tilework.cpu.conv.plan:IMPLEMENTATIONS",
-    SeparableSpec: "tilework.cpu.conv.separable:IMPLEMENTATIONS",
-    BackwardDataSpec: "tilework.cpu.conv.backward:IMPLEMENTATIONS",
-    BackwardWeightsSpec: "tilework.cpu.conv.gradient.plan:IMPLEMENTATIONS",
-    InnerProductBackwardDataSpec: "tilework.cpu.inner_product_backward:DATA",
-    InnerProductBackwardWeightsSpec: "tilework.cpu.inner_product_backward:WEIGHTS",
-    PreparationSpec: "tilework.cpu.conv.plan:PREPARATIONS",
-    MaskSpec: "tilework.cpu.draws:MASK",
-    FormulaSpec: "tilework.cpu.formulas:IMPLEMENTATIONS",
+# From a class in `specs` to a list in `cpu`. By name, so that only what a program uses is imported.
+IMPLEMENTATIONS: dict[str, tuple[Implementation, ...] | str] = {
+    "matmul.MatmulSpec": matmul.MATMUL,
+    "matmul.InnerProductSpec": inner_product.IMPLEMENTATIONS,
+    "sparse.SparseMatmulSpec": "sparse.plan:IMPLEMENTATIONS",
+    "grouped.GroupedMatmulSpec": "grouped.plan:IMPLEMENTATIONS",
+    "attention.AttentionSpec": "attention.plan:IMPLEMENTATIONS",
+    "attention_backward.AttentionBackwardSpec": "attention.backward.plan:IMPLEMENTATIONS",
+    "rnn.RnnSpec": "rnn.forward:IMPLEMENTATIONS",
+    "rnn.RnnBackwardSpec": "rnn.backward:IMPLEMENTATIONS",
+    "reorder.ReorderSpec": reorder.IMPLEMENTATIONS,
+    "movement.EmbeddingSpec": "indexing:EMBEDDING",
+    "indexing.IndexingSpec": "indexing:IMPLEMENTATIONS",
+    "lines.LineSpec": "lines:IMPLEMENTATIONS",
+    "indexing.IotaSpec": "lines:IOTA",
+    "pooling.PoolingSpec": "window.pooling:POOLING",
+    "pooling.LrnSpec": "window.lrn:IMPLEMENTATIONS",
+    "resampling.ResamplingSpec": "window.resampling:RESAMPLING",
+    "window_gradients.PoolingBackwardSpec": "window.unpooling:IMPLEMENTATIONS",
+    "window_gradients.LrnBackwardSpec": "window.lrn:BACKWARD",
+    "window_gradients.ResamplingBackwardSpec": "window.unsampling:IMPLEMENTATIONS",
+    "convolution.ConvolutionSpec": "conv.plan:IMPLEMENTATIONS",
+    "separable.SeparableSpec": "conv.separable:IMPLEMENTATIONS",
+    "convolution_backward.BackwardDataSpec": "conv.backward:IMPLEMENTATIONS",
+    "convolution_backward.BackwardWeightsSpec": "conv.gradient.plan:IMPLEMENTATIONS",
+    "layer_gradients.InnerProductBackwardDataSpec": "inner_product_backward:DATA",
+    "layer_gradients.InnerProductBackwardWeightsSpec": "inner_product_backward:WEIGHTS",
+    "convolution.PreparationSpec": "conv.plan:PREPARATIONS",
+    "masks.MaskSpec": "draws:MASK",
+    "formulation.FormulaSpec": "formulas:IMPLEMENTATIONS",
 }
 
 
 def _implementations(spec: Spec, engine: Engine) -> tuple[Implementation, ...]:
     if engine.device:
         return tuple(engine.device.implementations(spec))
-    found = next(IMPLEMENTATIONS[kind] for kind in type(spec).__mro__ if kind in IMPLEMENTATIONS)
-    listed = pkgutil.resolve_name(found) if isinstance(found, str) else found
+    kinds = (
+        f"{kind.__module__}.{kind.__name__}".removeprefix("tilework.specs.") for kind in type(spec).__mro__
+    )
+    found = next(IMPLEMENTATIONS[kind] for kind in kinds if kind in IMPLEMENTATIONS)
+    listed = pkgutil.resolve_name(f"tilework.cpu.{found}") if isinstance(found, str) else found
     if spec.attr.stochastic or (spec.attr.dropout and spec.drops == "dst"):
         return tuple(map(pkgutil.resolve_name("tilework.cpu.draws:with_draws"), listed))
     return listed

@@ -15,8 +15,15 @@ def same(call: Call, x: Node, *options: Any, **more: Any) -> Node:
     return x
 
 
-@translates("view.default", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze")
-def reshape(call: Call, x: Node, *options: Any) -> Node:
+@translates("view.default", "_unsafe_view", "reshape", "_reshape_alias")
+def reshape(call: Call, x: Node, asked: Sequence[int], *options: Any) -> Node:
+    """PyTorch may restate a plain number of the shape in symbols, which would hide it from the kernels."""
+    pairs = zip(asked, call.shape, strict=True)
+    return build.reshape(x, [size if type(size) is int and size >= 0 else traced for size, traced in pairs])
+
+
+@translates("squeeze", "unsqueeze")
+def squeeze(call: Call, x: Node, *options: Any) -> Node:
     return build.reshape(x, call.shape)
 
 
