@@ -1,4 +1,4 @@
-"""Operations on images [N, C, ...]. A convolution writes channels-last, and the others keep their layout."""
+"""Operations on images [N, C, ...]. Most convolutions write channels-last, and the rest keep their layout."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from tilework.graph.layouts import channels_last
 from tilework.graph.nodes import Node, Order, Shape, Type, describe
 from tilework.graph.ops.primitive import Primitive
-from tilework.layout import DataType, MemoryDesc, s64
+from tilework.layout import DataType, MemoryDesc, s64, sizes
 from tilework.specs.attr import Attr
 from tilework.specs.convolution import ConvolutionSpec, DeconvolutionSpec
 from tilework.specs.convolution_backward import BackwardWeightsSpec, DeconvolutionBackwardWeightsSpec
@@ -48,7 +48,10 @@ class Conv(Primitive):
         return [Type((image[0], *shape), self.dtype)]
 
     def order(self, node: Node, orders: Mapping[Node, Order]) -> Order:
-        return channels_last(node.ndim)
+        """A depthwise one can run along rows too, which is quicker than a reorder."""
+        image, by_rows = node.inputs[0], tuple(range(node.ndim))
+        is_depthwise = self.groups > 1 and sizes.same(image.shape[1], self.groups)
+        return by_rows if is_depthwise and orders[image] == by_rows else channels_last(node.ndim)
 
     def arguments(self, node: Node) -> Sequence[str]:
         return "src", "weights", "dst"
