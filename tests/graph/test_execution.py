@@ -100,6 +100,25 @@ def test_the_arena_does_not_grow_with_depth():
     assert arena(3) == arena(12) == 2 * 100 * 32 * 4
 
 
+@pytest.mark.parametrize(("is_read_later", "tensors"), [(False, 1), (True, 2)])
+def test_a_sum_replaces_its_residual_unless_a_view_of_that_is_read_later(is_read_later, tensors):
+    def function(x):
+        residual = g.linear(x, weights(32, 32))
+        total = g.apply(lambda a, b: a + b, g.linear(g.transpose(x, 0, 1), weights(32, 32, seed=1)), residual)
+        return g.matmul(total, g.transpose(residual, 0, 1) if is_read_later else x)
+
+    model = Model(function, (32, 32))
+    model.check(random(32, 32))
+    assert model.executable.wanted[0] == tensors * 32 * 32 * 4
+
+
+def test_a_depthwise_convolution_keeps_channels_first():
+    window = Window.of("conv", (9, 20), 3)
+    model = Model(lambda x: g.conv(x, weights(6, 1, 3, 3), None, window, 6), (2, 6, 9, 20))
+    model.check(random(2, 6, 9, 20))
+    assert len(model.kernels) == 1
+
+
 def test_outputs_that_are_inputs_constants_or_repeated_are_copies():
     def function(x):
         y = g.apply(lambda x: x + 1, x)

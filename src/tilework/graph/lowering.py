@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -66,6 +67,7 @@ class Lowering:
         self.numbers: list[int] = []
         self._node: Node = None  # type: ignore[assignment]  # the one being lowered
         self._plans: dict[Spec, Plan] = {}
+        self._reads_left = Counter[object]()  # of each buffer, by the nodes that are yet to be lowered
         given = {node: Tensor(node, desc) for node, desc in zip(graph.inputs, inputs, strict=True)}
         results = [Tensor(index, desc) for index, desc in enumerate(outputs)]
         self._tensors: dict[Node, Sequence[Tensor]] = {node: [tensor] for node, tensor in given.items()}
@@ -77,6 +79,9 @@ class Lowering:
         for node in computed:
             self._node = node
             self._tensors[node] = node.op.lower(node, self)
+            for tensor in self._tensors[node]:
+                self._reads_left[tensor.buffer] += graph.uses[node]
+            self._reads_left.subtract(t.buffer for x in node.inputs for t in self._tensors.get(x, ()))
         for node, result in zip(graph.outputs, results, strict=True):
             self._store(node, self.tensor(node), result)
         self._write_back(given)
@@ -122,12 +127,18 @@ class Lowering:
             inner = [axis for axis in order if not sizes.same(node.shape[axis], 1)][-1:]
             if node.op.writes_any_layout or all(sizes.same(home.desc.strides[axis], 1) for axis in inner):
                 return home
-        home = self._homes.get(Pick(index)(node)) if index else None
+        home = self._homes.get(Pick(index)(node)) if index else self._spent_input(node)
         return (
             home
             if home and sizes.same(home.desc.strides, dense(type, order).strides)
             else self.temporary(type, order)
         )
+
+    def _spent_input(self, node: Node) -> Tensor | None:
+        """One that nothing else will read. Writing over it spares the cache a second tensor."""
+        inputs = (self.tensor(x) for x in placement.replaceable(node) if not self.is_folded(x))
+        spent = (x for x in inputs if isinstance(x.buffer, Temporary) and self._reads_left[x.buffer] == 1)
+        return next(spent, None)
 
     def plan(self, spec: Spec) -> Plan:
         """Plans with symbolic sizes hold under this lowering's guards only, so they are cached only here."""

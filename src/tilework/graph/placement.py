@@ -64,27 +64,25 @@ def homes(
     return found
 
 
+def replaceable(node: Node) -> list[Node]:
+    """The inputs that the result may be written over, as each element is read only for its own place."""
+    operands: Sequence[Node] = ()
+    if isinstance(node.op, Formula) and not node.op.reduces:
+        operands = node.inputs
+    elif isinstance(node.op, Fused):
+        operands = node.inputs[len(node.inputs) - node.op.extra :]
+    return [x for x in operands if x.dtype is node.dtype and sizes.same(x.shape, node.shape)]
+
+
 def in_place_pairs(graph: Graph) -> list[tuple[int, int]]:
     """The positions of an updated input and of another, whose buffers may be the very same elements.
 
-    The other is read once, by the step that makes the update, and each element only for its own place.
+    The other is read once, by the step that makes the update.
     """
     position = {node: index for index, node in enumerate(graph.inputs)}
     targets, pairs = {target for target, _ in graph.updates}, []
     for target, value in graph.updates:
-        operands: Sequence[Node] = ()
-        if isinstance(value.op, Formula) and not value.op.reduces:
-            operands = value.inputs
-        elif isinstance(value.op, Fused):
-            operands = value.inputs[len(value.inputs) - value.op.extra :]
-        for x in operands:
-            is_alike = x.dtype is value.dtype and sizes.same(x.shape, value.shape)
-            if (
-                is_alike
-                and x in position
-                and x not in targets
-                and graph.uses[x] == 1
-                and not graph.uses[target]
-            ):
+        for x in replaceable(value):
+            if x in position and x not in targets and graph.uses[x] == 1 and not graph.uses[target]:
                 pairs.append((position[target], position[x]))
     return pairs
