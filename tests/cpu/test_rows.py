@@ -164,3 +164,16 @@ def test_passes_follow_the_dependencies_and_keep_what_is_costly():
     assert recalled(rows.softmax(X)) == [[], [], ["exp"]]
     assert recalled(rows.log_softmax(X)) == [[], [], []]
     assert recalled(X / rows.total(X), rows.mean_square(X), expr.apply("row_max", X)) == [[], []]
+
+
+@pytest.mark.parametrize("axes", [[0], [1], [0, 1]])
+@pytest.mark.parametrize(("columns", "step"), [(2, 1), (3, -1), (6, 5), (11, -7), (21, 7)])
+def test_sums_over_few_columns_of_a_wider_array(axes, columns, step):
+    for length in (50, 2051):
+        x = normal(length, columns * abs(step) + 4)[::-1, 4:][:, ::step]
+        check([], [rows.mean(X) + rows.variance(X)], [x], axes)
+
+
+def test_a_map_with_sums_down_wide_columns():
+    x, y = normal(1001, 141), normal(1, 141, seed=1)
+    check([X * Y], [rows.total(X * X), rows.total(abs(X))], [x, y], [0])

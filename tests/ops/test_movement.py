@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from agreement import assert_agrees, channels_last, normal
-from guard import guarded
+from guard import SIDES, guarded
 
 import tilework as tw
 
@@ -15,6 +15,25 @@ def test_concat(axis, dtype):
     whole = (normal(9, 9, 21) * 100).astype(dtype)
     parts = [guarded(part) for part in np.split(whole, [2, 2, 7], axis)]
     np.testing.assert_array_equal(tw.concat(parts, axis), whole)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_concat_of_many_sources_is_shared_between_threads(rng, set_threads, threads, axis):
+    set_threads(threads)
+    whole = rng.integers(256, size=(70, 71, 201), dtype=np.uint8)
+    parts = [guarded(part) for part in np.split(whole, [1, 3, 10, 11, 40, 49], axis)]
+    np.testing.assert_array_equal(tw.concat(parts, axis), whole)
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_rows_of_every_length_are_copied_exactly(target, rng, side):
+    indices = np.array([2, 0, 2])
+    for length in [*range(1, 10), *(2**bits + off for bits in range(4, 13) for off in (-1, 0, 1))]:
+        table = guarded(rng.integers(256, size=(3, length), dtype=np.uint8), side)
+        out = guarded(np.zeros_like(table), side)
+        np.testing.assert_array_equal(tw.embedding(indices, table, out=out), table[indices])
+        np.testing.assert_array_equal(tw.reorder(table[::-1], out=out), table[::-1])
 
 
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])

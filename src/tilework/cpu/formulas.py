@@ -10,7 +10,7 @@ from tilework.cpu.implementation import (
     require_types,
     staged,
 )
-from tilework.cpu.mapping import map_steps
+from tilework.cpu.mapping import joined, map_steps
 from tilework.cpu.rows import holds_whole_rows, row_schedule, schedule_with_column_sums
 from tilework.cpu.tensors import Tensor
 from tilework.errors import InvalidArguments, Unimplemented
@@ -99,15 +99,16 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     is_pair = [arithmetic for _, arithmetic in parts] == [f32, f32]
     if is_pair and (both := _in_one_reading(parts[0][0], parts[1][0], tensors, target)):
         return both
+    maps = list[Step]()
     for form, arithmetic in parts:
         inputs, results = _placed(form, tensors)
         if form.row_axes is None:
             ((output, formula),) = results
-            steps += map_steps(formula, output, inputs, target, arithmetic)
+            maps += map_steps(formula, output, inputs, target, arithmetic)
         else:
             schedule = row_schedule(results, inputs, form.shape, form.row_axes, target, arena, arithmetic)
             steps, arena = [*steps, *schedule.steps], schedule.arena
-    return Schedule(steps, arena)
+    return Schedule([*steps, *joined(maps, target)], arena)
 
 
 _DIRECT = Implementation("formula", _accept, _schedule)

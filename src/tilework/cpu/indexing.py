@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import expr, jit
-from tilework.cpu import blocks
+from tilework.cpu import blocks, copying
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, plain_bytes, staged
 from tilework.cpu.stacks import Nest, Part, Units, share_matrices
-from tilework.cpu.tensors import Tensor, axes_of, product
+from tilework.cpu.tensors import Tensor, axes_of, each_row, product
 from tilework.jit import Int, Pointer, Value, Var, View
 from tilework.layout import RUNTIME, Axis, boolean, f16, f32, merge_axes, s32, s64, u64
 from tilework.layout.sizes import same
@@ -112,17 +112,28 @@ class _Walk(PlainKernel):
             share_matrices(Frame(place), self.template, nest, self.cycles(nest), self.units, self._visit)
 
     def _visit(self, part: Part) -> None:
-        for row in jit.loop(part.rows):
-            walked, table, *indices = (view.at(row, 0) for view in part.views)
-            if self._by_rows:
-                self._move_row(walked, _moved(table, _offset(indices, part.extras)), part.columns)
-            else:  # one at a time: neighbours may name the same element, and gather instructions are slow
+        if not self._by_rows:
+            for row in each_row(part.views, part.rows):
+                self._move_elements(row, part)
+        elif self.algorithm not in expr.BINARY and copying.is_plain_copy(*part.views[:2]):
+            for copy in copying.by_length(part.columns, part.views[0].dtype.itemsize):
+                for walked, found in _rows(part):
+                    copy(*(view.base for view in self._place_and_source(walked, found)))
+        else:
+            for walked, found in _rows(part):
+                self._move_row(walked, found, part.columns)
 
-                def move(column: Int, _: Int | None) -> None:
-                    offset = _offset([view.at(column) for view in indices], part.extras)  # noqa: B023
-                    self._move(walked.at(column), _moved(table.at(column), offset), 1, None)  # noqa: B023
+    def _place_and_source(self, walked: View, found: View) -> tuple[View, View]:
+        return (walked, found) if self.algorithm == "gather" else (found, walked)
 
-                blocks.spans(part.columns, 1, move, unroll=8)
+    def _move_elements(self, row: Sequence[View], part: Part) -> None:
+        """One at a time: neighbours may name the same element, and gather instructions are slow."""
+
+        def move(column: Int, _: Int | None) -> None:
+            walked, table, *indices = (view.at(column) for view in row)
+            self._move(walked, _moved(table, _offset(indices, part.extras)), 1, None)
+
+        blocks.spans(part.columns, 1, move, unroll=8)
 
     def _move_row(self, walked: View, found: View, columns: Int) -> None:
         lanes = jit.target().lanes * 32 // max(walked.dtype.bits, found.dtype.bits)
@@ -130,7 +141,7 @@ class _Walk(PlainKernel):
         blocks.spans(columns, lanes, lambda i, width: self._move(walked.at(i), found.at(i), lanes, width), 2)
 
     def _move(self, walked: View, found: View, lanes: int, width: Int | None) -> None:
-        source, place = (found, walked) if self.algorithm == "gather" else (walked, found)
+        place, source = self._place_and_source(walked, found)
         value, dtype = source.load(lanes, width), place.dtype
         if self.algorithm in expr.BINARY:
             formula = expr.BINARY[self.algorithm](expr.operand(0), expr.operand(1))
@@ -140,6 +151,12 @@ class _Walk(PlainKernel):
             operands = [jit.splat(operand, wide) for operand in (place.load(lanes, width), value)]
             value = jit.extract(blocks.compute(formula, operands, dtype, wide, arithmetic), 0, lanes)
         place.store(jit.convert(value, dtype), width)
+
+
+def _rows(part: Part) -> Iterator[tuple[View, View]]:
+    """Loops over the rows, giving each with the one in the table that its indices name."""
+    for walked, table, *indices in each_row(part.views, part.rows):
+        yield walked, _moved(table, _offset(indices, part.extras))
 
 
 def _moved(view: View, nbytes: Int) -> View:

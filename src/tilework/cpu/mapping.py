@@ -6,11 +6,12 @@ and strides stay run-time arguments, so one kernel serves every problem with tha
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from tilework import expr, jit
-from tilework.cpu import blocks, sharing
+from tilework.cpu import blocks, copying, sharing
 from tilework.cpu.arrangement import (
     BLOCK_WIDTHS,
     arrange,
@@ -19,13 +20,13 @@ from tilework.cpu.arrangement import (
     padding_after,
     read_forwards,
 )
-from tilework.cpu.stacks import Nest, Part, layout_class, share_matrices
-from tilework.cpu.tensors import BITS, Tensor, product, views_of
+from tilework.cpu.stacks import Nest, Part, layout_class, share_matrices, share_nests
+from tilework.cpu.tensors import BITS, Tensor, each_row, product, views_of
 from tilework.expr import Expr
 from tilework.jit import Int, Pointer, View
 from tilework.layout import RUNTIME, Axis, Box, DataType, boxes, f32, merge_axes, padding_boxes
 from tilework.layout.sizes import common_factor, example, is_symbolic, same
-from tilework.runtime.steps import Frame, PlainKernel, Step, program
+from tilework.runtime.steps import Frame, Leaves, PlainKernel, Program, Step, leaves, program
 
 _PAGE = 4 << 10
 
@@ -37,6 +38,7 @@ class _Map(PlainKernel):
     arithmetic: DataType
     streams: bool
     padding: int
+    is_joint: bool = False  # whether its parameters are a number of nests, and then those
 
     @property
     def name(self) -> str:
@@ -54,21 +56,33 @@ class _Map(PlainKernel):
 
         @jit.function(symbol, Pointer, Pointer)
         def entry(parameters: Pointer, place: Pointer) -> None:
-            nest = jit.fetch(self.template, parameters)
-            share_matrices(
-                Frame(place), self.template, nest, self.cycles(nest, lanes), units, self._visit, self.streams
-            )
+            frame, cycles = Frame(place), functools.partial(self.cycles, lanes=lanes)
+            if self.is_joint:
+                share_nests(frame, self.template, parameters, cycles, units, self._visit, self.streams)
+            else:
+                nest = jit.fetch(self.template, parameters)
+                share_matrices(frame, self.template, nest, cycles(nest), units, self._visit, self.streams)
 
     def _visit(self, part: Part) -> None:
         output, *inputs = part.views
-        mapper = blocks.Mapper(self.formula, output, inputs, self.arithmetic, self.streams, self.padding)
-        mapper.trace(part.rows, part.columns)
+        is_open = not (isinstance(part.rows, int) or isinstance(part.columns, int) or self.streams)
+        if is_open and self.formula is blocks.COPY and copying.is_plain_copy(output, *inputs):
+            for copy in copying.by_length(part.columns, output.dtype.itemsize):
+                for destination, source in each_row(part.views, part.rows):
+                    copy(destination.base, source.base)
+        else:
+            mapper = blocks.Mapper(self.formula, output, inputs, self.arithmetic, self.streams, self.padding)
+            mapper.trace(part.rows, part.columns)
 
 
 def _in_words(axes: list[Axis], itemsize: int) -> tuple[list[Axis], int]:
-    """For a plain copy: its loops over the widest integers up to a lane, and the elements in one of those."""
+    """For a plain copy: its loops over the widest integers up to a lane, and the elements in one of those.
+
+    A run of two lanes becomes one integer too, which leaves the kernel another axis.
+    """
     *outer, inner = merge_axes(axes) or [Axis(1, (0, 0))]
-    together = common_factor(inner.size, max(4 // itemsize, 1), *(s for axis in outer for s in axis.strides))
+    widest = inner.size if same(inner.size * itemsize, 8) else max(4 // itemsize, 1)
+    together = common_factor(inner.size, widest, *(s for axis in outer for s in axis.strides))
     if together == 1 or inner.strides != (1, 1):
         return axes, 1
     outer = [Axis(size, (a // together, b // together)) for size, (a, b) in outer]
@@ -150,6 +164,21 @@ def map_steps(
     parts = [(box, padding_after(box, output.desc, target.lanes)) for box in boxes([t.desc for t in tensors])]
     steps = [_step(formula, tensors, box, target, arithmetic, padding) for box, padding in parts]
     return steps if any(padding for _, padding in parts) else steps + padding_steps(output, target)
+
+
+def joined(steps: Sequence[Step], target: jit.Target) -> Iterator[Step]:
+    """Independent steps of this skeleton, with those of one kernel as one step."""
+    groups: dict[Program, list[Step]] = {}
+    for step in steps:
+        groups.setdefault(step.program, []).append(step)
+    for shared, group in groups.items():
+        assert isinstance(shared.kernel, _Map)
+        if len(group) == 1:
+            yield group[0]
+        else:
+            words = Leaves([len(group), *(leaf for step in group for leaf in leaves(step))])
+            kernel = replace(shared.kernel, is_joint=True)
+            yield Step(program(kernel, target), words, sum(step.cycles for step in group))
 
 
 def padding_steps(output: Tensor, target: jit.Target) -> list[Step]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilework import jit
-from tilework.jit import Int, Var, View
+from tilework.jit import Int, Value, Var, View
 from tilework.layout import Axis, MemoryDesc, s16, s32, s64, u8
 from tilework.runtime.steps import Address
 
@@ -59,16 +59,30 @@ def product(sizes: Sequence[Int]) -> Int:
 
 def runs(sizes: Sequence[Int], first: Int, stop: Int, longest: Int) -> Iterator[tuple[list[Int], Int]]:
     """Loops over a range of flattened axes by runs along the last, giving each one's position and length."""
-    *outer, inner = sizes
-    index = Var(first)
-    with jit.repeat(until=lambda: index.value >= stop):
-        rest, position = (index.value // inner, [index.value % inner]) if outer else (0, [index.value])
-        for size in reversed(outer):
-            position.insert(0, jit.as_value(rest % size))
-            rest //= size
-        length = jit.minimum(jit.minimum(stop - index.value, inner - position[-1]), longest)
-        yield list(position), length
-        index.value += length
+    left, rest, position = Var(stop - first), first, list[Var[Value]]()
+    for size in reversed(sizes[1:]):
+        position.insert(0, Var(rest % size))
+        rest //= size
+    position.insert(0, Var(rest))
+    with jit.repeat(until=lambda: left.value <= 0):
+        length = jit.minimum(jit.minimum(left.value, sizes[-1] - position[-1].value), longest)
+        yield [index.value for index in position], length
+        left.value -= length
+        carry = length  # counting on costs less than dividing again
+        for index, size in zip(position[:0:-1], sizes[:0:-1], strict=True):
+            wraps = index.value + carry == size
+            index.value, carry = jit.select(wraps, 0, index.value + carry), wraps.cast(s64)
+        position[0].value += carry
+
+
+def each_row(views: Sequence[View], count: Int) -> Iterator[list[View]]:
+    """Loops over the rows of matrices. It steps their addresses, as products would show in a short row."""
+    bases = [Var(view.base) for view in views]
+    for _ in jit.loop(count):
+        rows = [view._replace(base=base.value) for view, base in zip(views, bases, strict=True)]
+        yield rows
+        for row, base in zip(rows, bases, strict=True):
+            base.value = row.at(1, 0).base
 
 
 def matrices(sizes: Sequence[Int], views: Sequence[View], first: Int, stop: Int) -> Iterator[list[View]]:

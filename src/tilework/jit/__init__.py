@@ -10,7 +10,7 @@ from tilework.jit.evaluate import can_evaluate, cost, evaluate
 from tilework.jit.floats import has_tables, maximum_or_nan, minimum_or_nan, nearest_integer
 from tilework.jit.functions import call, call_for_pointer, function, spin_hint
 from tilework.jit.host import HOST_TRIPLE, CacheSizes, cache_sizes, host_cpu_name
-from tilework.jit.pointers import NULL, WORD, Pointer, fence, stack, static
+from tilework.jit.pointers import NULL, WORD, Pointer, fence, has_string_moves, move_string, stack, static
 from tilework.jit.records import IntField, PointerField, Record, Words
 from tilework.jit.targets import (
     CACHE_LINE,
@@ -116,6 +116,7 @@ __all__ = [
     "fetch",
     "first_lanes",
     "function",
+    "has_string_moves",
     "has_tables",
     "host_cpu_name",
     "host_targets",
@@ -131,6 +132,7 @@ __all__ = [
     "maximum_or_nan",
     "minimum",
     "minimum_or_nan",
+    "move_string",
     "multiply_add",
     "nearest_integer",
     "otherwise",

@@ -28,10 +28,10 @@ forking.renewed(_llvm_lock)
 
 @functools.cache
 def _back_end(triple: str) -> Any:
-    if triple == _HOST.triple:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-    else:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    if triple != _HOST.triple:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple)

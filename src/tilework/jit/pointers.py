@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from tilework.jit.builder import body, module, target
+from tilework.jit.host import HOST_ARCHITECTURE
 from tilework.jit.values import Int, Truth, Value, as_value, constant, ir_type, overload_suffix
 from tilework.layout import DataType, boolean, f32, s16, s32, s64, u8
 
@@ -155,6 +156,18 @@ def _keep_unfused(stored: Value) -> None:
 
 def fence() -> None:
     body().effect("fence seq_cst")
+
+
+def has_string_moves() -> bool:
+    """Cores with AVX-512 move strings by whole lines. LLVM reads assembly only for the host's own kind."""
+    return target().has("avx512f") and target().architecture == HOST_ARCHITECTURE
+
+
+def move_string(destination: Pointer, source: Pointer, nbytes: Int) -> None:
+    """Copies bytes in ascending order, on a target that `has_string_moves`."""
+    registers = "={di},={si},={cx},0,1,2,~{memory}"
+    operands = f"{destination}, {source}, {as_value(nbytes)}"
+    body().result(f'call {{ptr, ptr, i64}} asm sideeffect "rep movsb", "{registers}"({operands})')
 
 
 def stack(nbytes: Int) -> Pointer:

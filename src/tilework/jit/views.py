@@ -13,10 +13,10 @@ from typing import NamedTuple
 from tilework.jit.builder import target
 from tilework.jit.control import Var, otherwise, when
 from tilework.jit.partial import load_first, store_first
-from tilework.jit.pointers import Pointer
+from tilework.jit.pointers import Pointer, zero_word
 from tilework.jit.templates import ADDRESS
 from tilework.jit.values import Int, Value, as_value, clamp, constant, constants, minimum, splat
-from tilework.jit.vectors import assemble, first_lanes, pick, pieces, shuffle
+from tilework.jit.vectors import assemble, first_lanes, join, pick, pieces, shuffle
 from tilework.layout import RUNTIME, DataType, boolean, s32, s64
 
 SPACINGS = (-1, 2, 3, 4)
@@ -93,7 +93,7 @@ class View(NamedTuple):
         return self._load_scattered(lanes, count)
 
     def _load_scattered(self, lanes: int, count: Int | None) -> Value:
-        """Whole vectors by single loads, which take half a gather's time, and which prefetchers follow."""
+        """By single loads, which take half a gather's time, and which prefetchers follow."""
         if self.dtype is boolean or not target().has("avx512f"):  # elsewhere, LLVM makes gathers of those
             return self.base.gather(self.dtype, *self._lanes(lanes, count))
         result = Var(constant(0, self.dtype, lanes))
@@ -102,8 +102,20 @@ class View(NamedTuple):
             result.value = assemble([place.load(self.dtype) for place in places])
         if count is not None:
             with when(count < lanes):
-                result.value = self.base.gather(self.dtype, *self._lanes(lanes, count))
+                result.value = self._load_few(lanes, count)
         return result.value
+
+    def _load_few(self, lanes: int, count: Int) -> Value:
+        """Four lanes at a time, of which any beyond `count` read a zero."""
+        length = min(lanes, 4)
+        groups = [Var(constant(0, self.dtype, length)) for _ in range(0, lanes, length)]
+        for first, group in zip(range(0, lanes, length), groups, strict=True):
+            with when(count > first):
+                places = (
+                    self.at(at).base.if_else(count > at, zero_word()) for at in range(first, first + length)
+                )
+                group.value = assemble([place.load(self.dtype) for place in places])
+        return join([group.value for group in groups])
 
     def store(self, value: Value, count: Int | None = None, streams: bool = False) -> None:
         """Writes a vector along the last axis, or only its first `count` elements.

@@ -9,13 +9,37 @@ from collections.abc import Sequence
 
 from tilework import expr, jit
 from tilework.cpu.rows.cuts import reach
-from tilework.cpu.rows.flights import Along
+from tilework.cpu.rows.flights import Across, Along
 from tilework.cpu.rows.kernel import ROWS_IN_A_SUM
 from tilework.cpu.rows.nests import registers, step_for
+from tilework.cpu.rows.passes import nodes
 from tilework.cpu.rows.split import Planner
 from tilework.cpu.rows.work import Place, Work
 from tilework.expr import rows
 from tilework.layout import Axis
+from tilework.layout.sizes import example
+
+_WIDE, _LARGE = (
+    128,
+    1 << 17,
+)  # elements: two flights, and more than a second-level cache holds of three arrays
+
+
+def add_transposed(planner: Planner, work: Work) -> bool:
+    """Plans a map with sums down many wide columns, as in PReLU's gradient. False for other work.
+
+    Flights across the rows would take a few lines from each page at a time, which prefetchers cannot follow.
+    """
+    tidy = work.tidied()
+    sums = {place: node.args[0] for place, node in tidy.results.items() if node.op == "row_sum"}
+    turned = tidy._replace(kept=tidy.reduced, reduced=tidy.kept, results=tidy.results | sums)
+    is_map = {*tidy.elementwise} == tidy.results.keys() - sums.keys() != set()
+    if not (sums and is_map and tidy.flight is Across and len(tidy.kept) == 1):
+        return False
+    width, height = example(tidy.kept[0].size), math.prod(example(axis.size) for axis in tidy.reduced)
+    is_plain = not any(node.op.startswith("row_") for node in nodes(turned.results.values()))
+    is_large = width >= _WIDE and width * height >= _LARGE and not any(p.padding for p in tidy.places)
+    return is_plain and is_large and add_with_column_sums(planner, turned, [*sums])
 
 
 def add_with_column_sums(planner: Planner, work: Work, summed: Sequence[int]) -> bool:

@@ -16,6 +16,7 @@ _STREAMS = 32  # far-apart lines that prefetchers can follow at once
 _PAGE = 4 << 10
 _MOST_RUNS = 256  # their subtotals are added one after the other
 _RUNS_IN_A_PART = 128  # where rows are interleaved: with fewer, merging shows in the time
+_GATHERED_STEPS = 4  # in a part at least, to repay folding its lanes
 _INTERLEAVED_RUN = 16  # vectors: a shorter run ends before prefetchers have caught up with it
 
 
@@ -26,6 +27,8 @@ def reach(work: Work, target: jit.Target) -> dict[int, int] | None:
         return None
     if _is_interleaved(work, target.lanes):
         return {last - 1: _RUNS_IN_A_PART}
+    if length := _shared_stretch(work, target.lanes):
+        return {last: length}
     if _is_scattered(work):
         return {last: _STREAMS * min(_PAGE // min(abs(work.reduced[-1].strides[work.main]), _PAGE), 4)}
     slots = 1 if work.flight is Along else registers(work, target)[0]
@@ -51,6 +54,16 @@ def _is_interleaved(work: Work, lanes: int) -> bool:
     *_, runs, columns = work.reduced
     adjacent = work.pitch(work.kept[-1]) == work.pitch(columns) * columns.size
     return adjacent and columns.size < _INTERLEAVED_RUN * lanes and runs.size >= _STREAMS // 2
+
+
+def _shared_stretch(work: Work, lanes: int) -> int:
+    """If long rows are gathered from the same lines: the columns whose lines a first-level cache holds."""
+    columns = work.reduced[-1]
+    pitch = abs(columns.strides[work.main])
+    if work.flight is Across or all(work.pitch(axis) >= pitch for axis in (*work.kept, *work.reduced)):
+        return 0
+    length = max(_PART // 2 // example(pitch) // lanes, _GATHERED_STEPS) * lanes
+    return length if columns.size > 4 * length else 0
 
 
 def _is_scattered(work: Work) -> bool:

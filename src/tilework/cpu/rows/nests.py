@@ -68,7 +68,10 @@ def _row(work: Work, slots: int, chains: int, lanes: int) -> Row:
     *runs, columns = [axis.size for axis in work.reduced] or [1]
     is_short = not runs and work.steps_per_row(lanes) <= _SHORT_ROW
     padded, length = work.padded_width(lanes), example(work.in_lanes.size)
-    is_large = sharing.outgrows_the_cache([*work.kept, *work.reduced], [p.dtype for p in work.places])
+    axes = [
+        a._replace(size=padded) if padded and a is work.in_lanes else a for a in (*work.kept, *work.reduced)
+    ]
+    is_large = sharing.outgrows_the_cache(axes, [p.dtype for p in work.places])
     # Streaming pays only if nearly all vectors are aligned, as they are made to be in a single long row.
     is_aligned = (padded or length) % lanes == 0 or (work.flight is Along and slots == 1 and not is_short)
     # The hardware does not prefetch for masked moves, and short odd rows have many.

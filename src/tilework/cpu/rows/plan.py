@@ -7,7 +7,7 @@ from tilework import jit
 from tilework.cpu.arrangement import padding_after
 from tilework.cpu.implementation import Schedule
 from tilework.cpu.mapping import padding_steps
-from tilework.cpu.rows.columns import add_with_column_sums
+from tilework.cpu.rows.columns import add_transposed, add_with_column_sums
 from tilework.cpu.rows.split import Planner
 from tilework.cpu.rows.work import Place, Work
 from tilework.cpu.tensors import Tensor
@@ -58,7 +58,8 @@ def row_schedule(
     """
     planner, padded = Planner(target, arena), set[int]()
     for work in _works(results, inputs, shape, axes, arithmetic):
-        planner.add(work)
+        if not add_transposed(planner, work):
+            planner.add(work)
         padded |= {place for place in work.results if work.places[place].padding}
     padding = [
         step

@@ -193,8 +193,7 @@ class _Parts:
         full, rest = divmod(cut.size, self.length)
         for first, count, length in [(0, full, self.length), (full, 1, rest)][: 1 + bool(rest)]:
             places = [
-                place._replace(address=Address(place.address.name, place.address.offset + first * stride))
-                for place, stride in zip(self.places, chunks.strides, strict=True)
+                place.moved(first * step) for place, step in zip(self.places, chunks.strides, strict=True)
             ]
             kept, reduced = [*grid, chunks._replace(size=count)], [cut._replace(size=length), *whole]
             yield Work(kept, reduced, places, results, self.work.arithmetic)

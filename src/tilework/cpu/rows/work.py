@@ -12,8 +12,10 @@ from tilework.cpu.rows.passes import nodes
 from tilework.expr import Expr, rewrite
 from tilework.jit.views import SPACINGS
 from tilework.layout import Axis, DataType, merge_axes
-from tilework.layout.sizes import same
+from tilework.layout.sizes import is_symbolic, same
 from tilework.runtime.steps import Address
+
+_FEW_DENSE, _FEW_APART = 3, 12  # elements: gathering a lane takes a cycle, and a step several
 
 
 class Place(NamedTuple):
@@ -22,6 +24,9 @@ class Place(NamedTuple):
     address: Address
     dtype: DataType
     padding: int = 0  # the zeros that should follow each run of an output's neighbouring elements
+
+    def moved(self, nbytes: int) -> Place:
+        return self._replace(address=Address(self.address.name, self.address.offset + nbytes))
 
 
 class Work(NamedTuple):
@@ -44,7 +49,33 @@ class Work(NamedTuple):
             for axes in (self.kept, self.reduced)
         )
         work = Work(kept, reduced, [self.places[place] for place in used], results, self.arithmetic)
-        return work._replace(kept=work._ordered(kept), reduced=work._ordered(reduced))
+        work = work._forwards()
+        return work._replace(kept=work._ordered(kept), reduced=work._long_last(work._ordered(work.reduced)))
+
+    def _forwards(self) -> Work:
+        """Rows are walked from their ends along the axes that no operand holds forwards."""
+        places, reduced = list(self.places), list(self.reduced)
+        for index, (size, strides) in enumerate(self.reduced):
+            if not any(map(is_symbolic, strides)) and max(strides) <= 0 and min(strides) < 0 < size:
+                places = [
+                    place.moved((size - 1) * stride) for place, stride in zip(places, strides, strict=True)
+                ]
+                reduced[index] = Axis(size, tuple(-stride for stride in strides))
+        return self._replace(places=places, reduced=reduced)
+
+    def _long_last(self, axes: Sequence[Axis]) -> Sequence[Axis]:
+        if len(axes) < 2 or not self._is_too_short(axes[-1], axes[-2]):
+            return axes
+        *others, runs, columns = axes
+        is_nearest = all(self.pitch(columns) <= self.pitch(axis) for axis in self.kept)
+        return (*others, columns, runs) if is_nearest else axes
+
+    def _is_too_short(self, nearest: Axis, other: Axis) -> bool:
+        """Whether lanes had better be gathered along the `other` axis than lie idle along the `nearest`."""
+        if is_symbolic(nearest.size) or is_symbolic(other.size) or self.elementwise:
+            return False
+        is_dense = same(self.pitch(nearest), self.places[self.main].dtype.itemsize)
+        return nearest.size <= (_FEW_DENSE if is_dense else _FEW_APART) and other.size >= 4 * nearest.size
 
     def _ordered(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         return merge_axes(sorted(axes, key=self.pitch, reverse=True))
@@ -65,7 +96,13 @@ class Work(NamedTuple):
         """The lanes go along whichever axis is nearest to contiguous, unless rows would hardly fill any."""
         kept, reduced = (min(map(self.pitch, axes), default=math.inf) for axes in (self.kept, self.reduced))
         is_packed = any(same(kept, n * self.places[self.main].dtype.itemsize) for n in SPACINGS)
-        return Across if kept < reduced or is_packed else Along
+        if is_packed or not (self.kept and self.reduced):
+            return Across if is_packed or kept < reduced else Along
+        rows, columns = min(self.kept, key=self.pitch), self.reduced[-1]
+        if kept >= reduced:
+            return Across if len(self.reduced) == 1 and self._is_too_short(columns, rows) else Along
+        is_dense = same(kept, self.places[self.main].dtype.itemsize)
+        return Along if not is_dense and self._is_too_short(rows, columns) else Across
 
     @property
     def reduces(self) -> bool:
