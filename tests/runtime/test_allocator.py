@@ -62,3 +62,17 @@ def test_scratch_sizes_cannot_overflow():
     row = np.broadcast_to(np.ones(1, F32), (1, 1 << 60))
     with pytest.raises(tw.Unimplemented, match=r"matmul: .* too long"):
         tw.matmul(row, row.T)
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_result_that_outgrows_the_container_is_refused(tmp_path, name):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text("1000000\n")
+    script = f"""
+        import pathlib, pytest
+        tw.runtime.container.ROOT = pathlib.Path({str(tmp_path)!r})
+        assert not tw.relu(np.zeros(200_000, np.float32)).any()
+        with pytest.raises(tw.OutOfMemory, match="relu: cannot allocate 1,200,000 bytes"):
+            tw.relu(np.zeros(300_000, np.float32))
+    """
+    run_python(tmp_path, script)

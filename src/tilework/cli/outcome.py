@@ -1,7 +1,6 @@
 """Why a case gave no good result. One case's trouble is reported, and never ends the run."""
 
 import os
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 from tilework.cli.problem import Problem
 from tilework.cli.verify import Mismatch
 from tilework.errors import Unimplemented
+from tilework.runtime import container
 
 T = TypeVar("T")
 
@@ -53,11 +53,9 @@ def require_memory(nbytes: int) -> None:
 
 
 def _available_memory() -> int:
-    bounds = [sys.maxsize]
+    bounds = [container.memory()]
     with suppress(AttributeError):  # Windows
         bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError, IndexError):
         bounds.append(int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024)
-    with suppress(OSError, ValueError):  # a container's limit, unless it is "max"
-        bounds.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(bounds)

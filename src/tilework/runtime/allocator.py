@@ -16,7 +16,7 @@ from tilework import jit
 from tilework.errors import OutOfMemory
 from tilework.jit import IntField, Pointer, PointerField, Value, Words, loop, when
 from tilework.layout import s64
-from tilework.runtime import abi, system
+from tilework.runtime import abi, container, system
 from tilework.runtime.service import Service
 
 HEADER = 128  # bytes before a block's data: room for a DLPack tensor, then what `malloc` gave, then the size
@@ -34,6 +34,7 @@ _LARGE = 1 << 20  # from here on, a block in every class would add up: six times
 class _Pool(jit.Record):
     slots = Words(_CLASSES * _SLOTS)
     pooled = Words()
+    largest = IntField()
     huge_pages = IntField()  # madvise's advice for them, or 0
     malloc = PointerField()
     madvise = PointerField()
@@ -78,7 +79,7 @@ def _trace(symbol: str, pool: _Pool) -> None:
     @jit.function(symbol, s64, returns=Pointer)
     def take(nbytes: Value) -> Pointer:
         """A block with `nbytes` after its header, or null."""
-        with when(nbytes > _LARGEST):
+        with when(nbytes > pool.largest):
             jit.return_(jit.NULL)
         size, slots = _class_of(pool, nbytes)
         neighbours = jit.select(size >= _LARGE, 3 * _SLOTS, 0)  # the classes within a doubling
@@ -130,7 +131,8 @@ def _initial() -> dict[str, int]:
     advice = getattr(mmap, "MADV_HUGEPAGE", 0)
     names = ("malloc", "free", "madvise") if advice else ("malloc", "free")
     python = system.functions(ctypes.pythonapi, "PyCapsule_GetPointer")
-    return {"huge_pages": advice, **system.functions(system.c_library, *names), **python}
+    limits = {"largest": min(container.memory(), _LARGEST), "huge_pages": advice}
+    return {**limits, **system.functions(system.c_library, *names), **python}
 
 
 service = Service("allocator", _Pool, _trace, _initial)

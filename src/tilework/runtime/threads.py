@@ -4,24 +4,12 @@ import ctypes
 import math
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import threadpoolctl
 
 from tilework import forking, version
-from tilework.runtime import settings, system, team
+from tilework.runtime import container, settings, system, team
 from tilework.runtime.service import Service
-
-
-def _cpu_quota() -> float:
-    """The cores' worth of time that the container may use."""
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-            if quota > 0:
-                return quota / period
-    return math.inf
 
 
 def _default_count() -> int:
@@ -29,7 +17,7 @@ def _default_count() -> int:
     if openmp.isdecimal() and int(openmp) > 0:
         return min(int(openmp), team.MAX_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, _cpu_quota(), team.MAX_THREADS))
+    return math.ceil(min(cores, container.cores(), team.MAX_THREADS))
 
 
 _count = settings.count_from_environment("TILEWORK_NUM_THREADS", _default_count(), 1, team.MAX_THREADS)

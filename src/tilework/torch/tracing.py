@@ -142,8 +142,8 @@ class Trace:
             module = self._graph(_functional(module, changed), examples)
         self._conditions = [guard.expr for guard in self._shapes.guards]
         self._replacements = self._pinned | self._shapes.replacements
-        _share_examples(module.graph)
-        return module
+        self._shapes.fake_tensor_cache.clear()
+        return _lean(module)
 
     def _thaw(self, weights: Sequence[Frozen]) -> None:
         """Makes them ordinary tensors, which the module's own code can write.
@@ -175,15 +175,20 @@ class Trace:
         return check
 
 
-def _share_examples(graph: Any) -> None:
-    """The graph is kept for new translations, which read only types and layouts. Layers repeat those."""
-    known: dict[Any, Any] = {}
+def _lean(module: Any) -> Any:
+    """A copy to keep for new translations, which read only types and layouts. Layers repeat those.
+
+    The original also holds every node that tracing has erased.
+    """
+    graph, known = torch.fx.Graph(), dict[Any, Any]()
+    graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         example = node.meta.get("val")
         if isinstance(example, FakeTensor) and example.layout == torch.strided:
             layout = *example.shape, *example.stride(), example.storage_offset()
             example = known.setdefault((example.dtype, example.device, *map(expression, layout)), example)
         node.meta = {"val": example}
+    return torch.fx.GraphModule(module, graph)
 
 
 def _functional(module: Any, changed: Sequence[int]) -> Callable[..., Any]:
