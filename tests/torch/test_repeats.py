@@ -1,5 +1,6 @@
 """Calls that come often go through the gate, and must behave as the first did."""
 
+import copy
 import gc
 import weakref
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import tilework as tw
 from tilework.torch import optimize, optimized, report
+from tilework.torch.program import Program
 
 OFTEN = 40
 
@@ -116,3 +118,24 @@ def test_neither_arguments_nor_a_dropped_model_are_kept():
     del fast
     gc.collect()
     assert not any(each() for each in gone)
+
+
+def test_a_compiled_model_reads_live_weights_and_trains(monkeypatch):
+    torch.set_grad_enabled(True)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)), torch.randn(2, 3, 8)
+    compiled, twin = torch.compile(model, backend="tilework"), copy.deepcopy(model)
+    for step in range(OFTEN):
+        if step == OFTEN - 2:
+            monkeypatch.setattr(Program, "prepared_for", None)
+        for run, holder in ((compiled, model), (twin, twin)):
+            run(x).square().sum().backward()
+            for weight in holder.parameters():
+                weight.data -= 0.01 * weight.grad
+                weight.grad = None
+    assert_close(model.state_dict(), twin.state_dict())
+    assert len(report(compiled).graphs) == 2
+
+
+def test_a_compiled_function_still_writes_into_its_argument():
+    compiled, x = torch.compile(lambda x: x.add_(1) * 2, backend="tilework"), torch.zeros(4)
+    assert often(compiled, x).tolist() == [2 * OFTEN] * 4 and x.tolist() == [OFTEN] * 4

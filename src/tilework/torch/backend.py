@@ -13,6 +13,7 @@ from tilework.runtime import interop
 from tilework.torch import aten, clock, saving
 from tilework.torch.aten import dropout
 from tilework.torch.program import Program
+from tilework.torch.repeats import Repeats, is_due
 
 graphs: WeakSet["CompiledGraph"] = WeakSet()
 _numbers = itertools.count()
@@ -25,6 +26,7 @@ class CompiledGraph:
         self._boxed_call = True  # asks for the arguments as one list
         self._seeds = dropout.take_seeds_as_input(module)
         self.module, self.program = module, Program(module)
+        self._repeats = Repeats()
         self.number, self.refusal = next(_numbers), ""
         # Of the last call. `report` knows a model's graphs by the addresses of its weights.
         self.addresses: list[int] = []
@@ -38,13 +40,21 @@ class CompiledGraph:
         return results
 
     def _run(self, arguments: list[Any]) -> Any:
+        entered = time.perf_counter()
+        if (made := self._repeats.made(*arguments)) is not None:
+            clock.thread.clock.native += time.perf_counter() - entered
+            self.addresses = [*map(torch.Tensor.data_ptr, self.program.tensors(arguments))]
+            return made[-1](made, arguments)
         if not self.refusal:
             try:
                 prepared = self.program.prepared_for(arguments)
             except Unimplemented as reason:
                 self.refusal = str(reason)
             else:
-                self.addresses = addresses = [*map(interop.address_of, self.program.tensors(arguments))]
+                tensors = self.program.tensors(arguments)
+                self.addresses = addresses = [*map(interop.address_of, tensors)]
+                if is_due(prepared, tensors):
+                    return self._repeats.learn(self.program.results, prepared, arguments)
                 return self.program.run(prepared, arguments, [*addresses])
         self.addresses = [x.data_ptr() for x in arguments if isinstance(x, torch.nn.Parameter)]
         return self._in_pytorch(arguments)

@@ -8,7 +8,6 @@ wrappers that take strings or branch on values, all need no knowledge of them he
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import math
 import time
@@ -90,7 +89,7 @@ class Forward:
             if (made := self._repeats.made(*modes, *args, **keywords)) is None:
                 return self._call(args, keywords, modes)
             now.native += time.perf_counter() - entered
-            return made[-1](made)
+            return made[-1](made, args)
         finally:
             now.depth -= 1
             self.settings.native_seconds = now.native - native
@@ -107,7 +106,7 @@ class Forward:
                 replay = self._find(key, call) or self._capture(key, call, args, keywords, is_outermost)
                 if len(replays) >= MAX_PLANS:
                     replays.clear()
-            run = replay.bind(call, functools.partial(repeats.learn, modes))
+            run = replay.bind(call, repeats, modes)
             if key:
                 replays[signature] = replay
         except Unimplemented as reason:
@@ -153,7 +152,8 @@ class Forward:
             self._state = changes.State(self.module)
             if not (known := capture.symbols(call)):
                 raise Unimplemented("its trace does not hold for its own arguments")
-            (replay := Replay(capture, call, known)).bind(call)  # a trace that cannot be compiled is not kept
+            replay = Replay(capture, call, known)
+            replay.bind(call, Repeats(), ())  # a trace that cannot be compiled is not kept
             slabs.trim()
             self.captures[key] = [capture, *self.captures.get(key, ())[: _MAX_STRUCTURES - 1]]
             return replay

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +90,7 @@ class Prepared(NamedTuple):
     plan: Plan
     allocations: Sequence[Allocation]
     numbers: Sequence[Any]
+    uses: Iterator[int]
 
 
 class Program:
@@ -135,9 +136,8 @@ class Program:
 
     def prepare(self, values: Mapping[str, int], strides: Sequence[Strides]) -> Prepared:
         plan = self.compiled.plan(values, strides)
-        return Prepared(
-            plan, self.results.allocations(plan.outputs), self.results.numbers(self.symbols(values))
-        )
+        numbers = self.results.numbers(self.symbols(values))
+        return Prepared(plan, self.results.allocations(plan.outputs), numbers, itertools.count(1))
 
     def run(self, prepared: Prepared, arguments: Sequence[Any], addresses: list[int]) -> list[Any]:
         self.last = prepared

@@ -1,75 +1,73 @@
-"""Calls of an optimised module that come often, as calls of the gate, which leave Python almost nothing."""
+"""Calls of a program that come often, as calls of the gate, which leave Python almost nothing to do."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tilework.graph.calling import Binding, fits_gate
+from tilework.graph.calling import Binding, fits_gate, is_worth_a_recipe
 from tilework.layout import MemoryDesc, data_type
-from tilework.runtime import calls, gate
-from tilework.runtime.calls import NewArray, Operand
-from tilework.torch.calls import Call
-from tilework.torch.capture import Capture
-from tilework.torch.program import Prepared
-from tilework.torch.structure import LEAF, Filling
+from tilework.runtime import gate
+from tilework.runtime.calls import Call, NewArray, Operand
+from tilework.torch.program import Prepared, Results
 from tilework.torch.tensors import Tensor
 
 _LIKE = torch.empty(0, device="cpu")
 
 
 class Repeats:
-    """`made(*modes, *args, **keywords)` gives None, or new tensors and last a function of that very tuple."""
+    """`made(*args, **keywords)` gives None for a call that it has not learnt.
+
+    Otherwise `made[-1](made, args)` is the result: `made` has the new tensors, and then that function.
+    """
 
     def __init__(self) -> None:
         self._shortcut = gate.Shortcut()
         self.made = self._shortcut.builtin()
 
-    def learn(self, modes: Sequence[Any], capture: Capture, prepared: Prepared, call: Call) -> Any:
-        """Makes a call that `can_repeat`."""
-        operation = prepared.plan.run.executable.operation
-        outputs, result = _outputs(capture, prepared)
+    def learn(
+        self,
+        results: Results,
+        prepared: Prepared,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any] = {},
+        structured: Callable[[Sequence[Any]], Any] = list,
+    ) -> Any:
+        """Makes a call that `is_due`, whose tensors are the program's inputs, and structures its results."""
+        computed = [allocate() for allocate in prepared.allocations]
+        numbers, assemble = prepared.numbers, results.assemble
+        leaves = assemble(args, computed, numbers)
+        # A view of a whole tensor is allocated in its place, since taking one costs more than the call.
+        are_whole = len(leaves) == len(computed) and all(map(_is_whole, leaves, computed))
+        descs = (
+            MemoryDesc(x.shape, data_type(x.dtype), x.stride()) for x in (leaves if are_whole else computed)
+        )
+        outputs = [NewArray(desc, _LIKE) for desc in descs]
 
-        def plan(*args: Any, **keywords: Any) -> calls.Call:
-            named = [keywords[name] for name in call.keywords]
-            tensors = filter(torch.is_tensor, (*args, *named))
-            inputs = [Operand.of(operation, "an argument", tensor) for tensor in tensors]
-            whole: calls.Call = Binding(prepared.plan, [*inputs, *outputs]).for_gate()
-            return whole._replace(label=result)
+        def result(made: Sequence[Any], args: Sequence[Any]) -> Any:
+            return structured(made[:-1] if are_whole else assemble(args, made, numbers))
 
-        return result(self._shortcut.learn(plan, (*modes, *call.args), call.keywords))
+        def plan(*args: Any, **named: Any) -> Call:
+            tensors = filter(torch.is_tensor, (*args, *map(named.get, keywords)))
+            inputs = [Operand.of(prepared.plan.run.executable.operation, "an argument", x) for x in tensors]
+            call: Call = Binding(prepared.plan, [*inputs, *outputs]).for_gate()
+            return call._replace(label=result)
+
+        return result(self._shortcut.learn(plan, args, keywords), args)
 
 
-def can_repeat(capture: Capture, prepared: Prepared, call: Call) -> bool:
-    """Whether it is one native call from tensors that are arguments themselves to new ones."""
-    program, plan = capture.program, prepared.plan
+def is_due(prepared: Prepared, tensors: Sequence[Tensor]) -> bool:
+    """Counts a use. Only one native call that writes nothing but new tensors is ever repeated."""
+    plan = prepared.plan
     return (
-        sum(map(torch.is_tensor, (*call.args, *call.keywords.values()))) == len(call.tensors)
-        and not (program.caches or program.results.viewed or call.parts.holders or call.parts.pairs)
-        and program.mask is None
-        and capture.returned is None
-        and not any(tensor.requires_grad for tensor in call.tensors)
+        is_worth_a_recipe(plan, next(prepared.uses))
+        and fits_gate(plan, len(tensors), len(plan.outputs))
         and len(plan.outputs) == len(prepared.allocations)
-        and fits_gate(plan, len(call.tensors), len(plan.outputs))
+        and not plan.graph.updates
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
     )
-
-
-def _outputs(capture: Capture, prepared: Prepared) -> tuple[list[NewArray], Callable[[Sequence[Any]], Any]]:
-    """What to allocate, and how the result follows. A view of a whole tensor is allocated in its place."""
-    template, numbers, assemble = capture.templates[0], prepared.numbers, capture.program.results.assemble
-    computed = [allocate() for allocate in prepared.allocations]
-    leaves = assemble((), computed, numbers)
-    are_whole = len(leaves) == len(computed) and all(map(_is_whole, leaves, computed))
-
-    def result(made: Sequence[Any]) -> Any:
-        return Filling(made if are_whole else assemble((), made, numbers), ())(template)
-
-    descs = [MemoryDesc(x.shape, data_type(x.dtype), x.stride()) for x in (leaves if are_whole else computed)]
-    is_first = are_whole and template == LEAF
-    return [NewArray(desc, _LIKE) for desc in descs], operator.itemgetter(0) if is_first else result
 
 
 def _is_whole(view: Any, base: Tensor) -> bool:

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from tilework import jit
-from tilework.graph.calling import is_worth_a_recipe
 from tilework.graph.nodes import Values
 from tilework.graph.passes import padding
 from tilework.runtime import interop
 from tilework.torch.calls import Call, caches_module
 from tilework.torch.capture import CacheChange, Capture
 from tilework.torch.program import Prepared, strides_of
-from tilework.torch.repeats import can_repeat
+from tilework.torch.repeats import Repeats, is_due
 from tilework.torch.stores import EMPTY, Store
-from tilework.torch.structure import Filling
+from tilework.torch.structure import Filling, maker
 from tilework.torch.symbols import Symbols
 from tilework.torch.tensors import Tensor
 
@@ -39,12 +38,15 @@ class Replay:
         self._batches = [known.value(cache.batch) for cache in self._program.caches]
         self._lengths = [known.value(cache.length) for cache in self._program.caches]
         self._last: tuple[object, Prepared] | None = None
-        self._uses = itertools.count(1)
+        # From tensors that are arguments themselves to new ones, with nothing to bring up to date.
+        self._is_flat = (
+            sum(map(torch.is_tensor, (*call.args, *call.keywords.values()))) == len(call.tensors)
+            and not (self._program.caches or self._program.results.viewed)
+            and (len(capture.templates), capture.returned, self._program.mask) == (1, None, None)
+        )
 
-    def bind(
-        self, call: Call, learn: Callable[[Capture, Prepared, Call], Any] | None = None
-    ) -> Callable[[], Any]:
-        """The call, ready to make: by `learn`, if it has come often and the gate could repeat it."""
+    def bind(self, call: Call, repeats: Repeats, modes: Sequence[Any]) -> Callable[[], Any]:
+        """The call, ready to make. If it has come often, `repeats` learns it, after these `modes`."""
         program, extra = self._program, dict[str, int]()
         addresses = [*map(interop.address_of, call.tensors)]
         stores = self._stores(call) if program.caches else ()
@@ -63,12 +65,12 @@ class Replay:
             strides = self._strides + [None] * (len(addresses) - len(self._strides))
             last = self._last = key, program.prepare(self._values | extra, strides)
         prepared = last[1]
-        if (
-            learn
-            and is_worth_a_recipe(prepared.plan, next(self._uses))
-            and can_repeat(self._capture, prepared, call)
-        ):
-            return functools.partial(learn, self._capture, prepared, call)
+        if self._is_flat and is_due(prepared, call.tensors):
+            structured = maker(self._capture.templates[0])
+            args = *modes, *call.args
+            return functools.partial(
+                repeats.learn, program.results, prepared, args, call.keywords, structured
+            )
         return functools.partial(self._run, call, prepared, addresses, stores, tokens)
 
     def _stores(self, call: Call) -> list[Store]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import operator
 import sys
 from collections import OrderedDict, UserDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any
 
@@ -42,7 +43,7 @@ class Parts:
             return Filling.plain, item, kind
         if isinstance(item, _LEAVES):
             self.leaves.append(item)
-            return LEAF
+            return _LEAF
         if isinstance(item, _PLAIN):
             return Filling.plain, item, kind
         if isinstance(item, tuple | list):
@@ -205,4 +206,9 @@ class Filling:
         return self.pairs[number]
 
 
-LEAF = (Filling.leaf,)
+_LEAF = (Filling.leaf,)
+
+
+def maker(template: Template) -> Callable[[Sequence[Any]], Any]:
+    """From leaves to a structure that has no cache."""
+    return operator.itemgetter(0) if template == _LEAF else lambda leaves: Filling(leaves, ())(template)
