@@ -17,8 +17,9 @@ _ANY_HEIGHT = 24  # rows that tiles of every height divide
 _ANY_DEPTH = 4  # values of k that every dot step and packed layout divides
 _REPACK_EVERY = 384  # rows or columns over which packing the other operand costs about 2%
 _MOST_ROWS = 512  # of C in progress: each is another page to keep in the TLB
-# The rows of a wide B in one block. Where they lie they must stay in L1, and on their way to a panel in L2.
-_WIDE_ROWS, _WIDE_ROWS_PACKED = 64, 256
+# The rows of a wide B in one block. For several tiles they must stay in L1. If they are read once, by a lone
+# tile or on their way to a panel, the lines beside them need only stay in L2.
+_WIDE_ROWS, _WIDE_ROWS_ONCE = 64, 256
 _PAGE = 4096  # within which the hardware prefetches
 _ONE_STREAM = 4 * jit.CACHE_LINE  # rows that are no further apart look like one to a prefetcher
 _BYTES_PER_CYCLE = 32
@@ -66,14 +67,12 @@ def is_wide(p: Product) -> Truth:
     return (stride > _ONE_STREAM) & (stride * p.k > jit.cache_sizes().l2 // 2)
 
 
-def _is_far(p: Product) -> Truth:
-    """Whether B is likely to come from memory."""
-    return p.k * p.n * p.views.b.dtype.itemsize > jit.cache_sizes().l3 // 2
-
-
-def _prefetching_rows(method: Method, p: Product) -> Int:
-    """The fewest that prefetch B. For a lone tile the hardware does, unless many rows come from memory."""
-    return select(_is_far(p) & (method.route is Route.DIRECT), method.mr // 2, method.mr + 1)
+def streams_rows(method: Method, p: Product) -> Truth:
+    """Whether a lone tile takes few rows of B at once: they collide, or each is a stream from memory."""
+    b = p.views.b
+    is_far = p.k * p.n * b.dtype.itemsize > jit.cache_sizes().l3 // 2
+    is_hard = rows_collide(b) | (is_far & (jit.magnitude(b.strides[-2]) > _PAGE))
+    return is_wide(p) & is_hard & (p.m <= method.mr)
 
 
 def _kc(method: Method, p: Product) -> Int:
@@ -83,12 +82,10 @@ def _kc(method: Method, p: Product) -> Int:
     itemsize = (method.dot.b if method.packs_b else p.views.b.dtype).itemsize
     most: Int = jit.cache_sizes().l2 // 4 // (method.nr * itemsize)
     if method.route is Route.DIRECT:
-        # The hardware follows only a few rows, if they collide or each is a stream of its own from memory.
-        is_hard = rows_collide(p.views.b) | (_is_far(p) & (jit.magnitude(p.views.b.strides[-2]) > _PAGE))
-        few_at_once = is_hard & (p.m < _prefetching_rows(method, p))
-        most = select(is_wide(p), select(few_at_once, STREAMED_ROWS, _WIDE_ROWS), most)
+        most = select(is_wide(p), select(p.m <= method.mr, _WIDE_ROWS_ONCE, _WIDE_ROWS), most)
+        most = select(streams_rows(method, p), STREAMED_ROWS, most)
     elif method.packs_b and method.template.views.b.is_contiguous:
-        most = select(is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS_PACKED, most)
+        most = select(is_wide(p) & (p.m < _REPACK_EVERY // 2), _WIDE_ROWS_ONCE, most)
     elif not (method.packs_b or method.packs_a):  # one tile reads each panel only once
         most = select(p.m <= method.mr, maximum(p.k, 1), most)
     return maximum(round_up(ceil_div(p.k, maximum(ceil_div(p.k, most), 1)), _ANY_DEPTH), _ANY_DEPTH)
@@ -97,11 +94,7 @@ def _kc(method: Method, p: Product) -> Int:
 def _prefetches(method: Method, p: Product) -> Truth:
     items = product(p.batch) if method.in_panels else 1  # small ones in place go to the tiles together
     outgrows_cache = items * p.k * p.n * p.views.b.dtype.itemsize > jit.cache_sizes().l2 // 4
-    return (
-        outgrows_cache
-        & (p.m >= _prefetching_rows(method, p))
-        & (method.route in (Route.PANELS, Route.DIRECT))
-    )
+    return outgrows_cache & (p.m > method.mr) & (method.route in (Route.PANELS, Route.DIRECT))
 
 
 def block(method: Method, p: Product, available: Int) -> Blocking:

@@ -120,7 +120,8 @@ class Driver:
             totals = form.partial.filled(task.partial, task.rows * method.dot.total.itemsize).at(
                 column.value - task.left
             )
-            block = Block(items, 0, task.rows, columns, depth, k, select(is_last, 1, 0), ahead, totals, here)
+            finishes = select(is_last, 1, 0)
+            block = Block(items, 0, 0, task.rows, columns, depth, k, finishes, ahead, totals, here)
             self._run_tiles(job, block, reaches_end=task.top + task.rows == p.m)
             if method.unpacks_c:
                 with when(is_last):

@@ -41,7 +41,7 @@ class Kernels:
         elif method.packs_b:
             views = views._replace(b=_rows(dot.b).transposed)
         partial = self._panels(dot.total).last(2)
-        return Block._make([*[RUNTIME] * 7, Ahead(ADDRESS, RUNTIME), partial, views])
+        return Block._make([RUNTIME, RUNTIME, 0, *[RUNTIME] * 5, Ahead(ADDRESS, RUNTIME), partial, views])
 
     def tiles(
         self, epilogue: Expr, height: int, width: int, masked: bool, ragged: bool, fetch: Fetch

@@ -27,7 +27,7 @@ def fetch(method: Method, p: Product, cut: Blocking, streams: Int) -> Int:
     if method.route is Route.SWAPPED:  # whose A is weights, which are seldom in the cache
         choices = [((a_bytes > l2 // 4) & (not method.packs_a), Fetch.ROWS)]
     elif method.route is Route.DIRECT:
-        choices = [(prefetches, Fetch.NEXT), (blocking.is_wide(p), Fetch.STREAM), *choices]
+        choices = [(prefetches, Fetch.NEXT), (blocking.streams_rows(method, p), Fetch.STREAM), *choices]
     elif method.panels:
         is_few = p.m <= _FEW_TILES * method.mr
         passes = (streams != 0) & (cut.row_parts == 1) & is_few

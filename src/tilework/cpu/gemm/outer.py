@@ -9,9 +9,10 @@ from tilework.cpu.contraction import Loader, Prefetch, Term
 from tilework.cpu.gemm.tiles import Block, Fetch, Tiles, finish, keep, within_panel
 from tilework.jit import CACHE_LINE, Int, Var, View, loop, when
 
-# A lone tile reads a wide B several steps at a time, unrolled. Each load then walks along one row, which
-# the hardware's prefetcher follows. In a loop it would walk down, and fetch rows that are not yet wanted.
+# A single row streams a wide B several steps at a time, unrolled. Each load then walks along one row of B,
+# which the hardware's prefetcher follows. With more arithmetic between the loads, it falls behind.
 _STREAMED_STEPS, STREAMED_ROWS = 8, 16
+_ALONG_ROW = 512  # bytes by which a taller tile prefetches ahead of itself in each of those rows
 
 
 def side_by_side(target: jit.Target, rows: Int) -> Int:
@@ -89,6 +90,8 @@ class OuterTiles(Tiles):
     def _prefetches(self, block: Block) -> Iterator[Prefetch]:
         if self.fetch is Fetch.STREAM and self.panel_depth:
             yield self._own_panel(within_panel(block.views.b), self.panel_depth)
+        elif self.fetch is Fetch.STREAM and self.height > 1:
+            yield self._own_rows(block)
         if self.fetch is Fetch.ROWS:
             yield self._next_rows(block.views.a)
         if self.fetch >= Fetch.NEXT and not self.packs:
@@ -98,6 +101,19 @@ class OuterTiles(Tiles):
         def ask(k: Int, steps: int) -> None:
             for line in range(0, steps * self._columns * depth * panel.dtype.itemsize, CACHE_LINE):
                 (panel.at(k, 0).base + (prefetch.STREAM_AHEAD + line)).prefetch("passing")
+
+        return ask
+
+    def _own_rows(self, block: Block) -> Prefetch:
+        """Past their end come those of the next block of K."""
+        b = block.views.b
+        column = block.left + _ALONG_ROW // b.dtype.itemsize
+        ahead = b.at(column // block.columns * block.depth, column % block.columns - block.left)
+
+        def ask(k: Int, steps: int) -> None:
+            for row in range(steps * self.dot.depth):
+                for line in range(0, self._columns * b.dtype.itemsize, CACHE_LINE):
+                    (ahead.at(k, 0).at(row, 0).base + line).prefetch()
 
         return ask
 
@@ -132,8 +148,8 @@ class OuterTiles(Tiles):
         return ask
 
     def _terms(self, block: Block, a: Loader, b: Loader, prefetches: list[Prefetch]) -> Iterator[Term]:
-        is_wide = self.fetch is Fetch.STREAM and not self.panel_depth
-        unroll = min(_STREAMED_STEPS, STREAMED_ROWS // self.dot.depth) if is_wide else 1
+        is_followed = self.fetch is Fetch.STREAM and not self.panel_depth and self.height == 1
+        unroll = min(_STREAMED_STEPS, STREAMED_ROWS // self.dot.depth) if is_followed else 1
         whole = Term(a, b, 0, block.depth, self.dot.depth, self.ragged, unroll, prefetches)
         if not self.takes_turns:
             yield whole

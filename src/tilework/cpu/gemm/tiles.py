@@ -39,6 +39,7 @@ class Block(NamedTuple):
 
     items: Int
     top: Int  # the first row, counted from the task's
+    left: Int  # the first column, counted from the block's
     rows: Int
     columns: Int
     depth: Int
@@ -50,7 +51,7 @@ class Block(NamedTuple):
 
     def at(self, row: Int = 0, column: Int = 0) -> "Block":
         partial, views = self.partial.at(row, column), self.views.at(row, column)
-        return self._replace(top=self.top + row, partial=partial, views=views)
+        return self._replace(top=self.top + row, left=self.left + column, partial=partial, views=views)
 
 
 @dataclass(frozen=True)
