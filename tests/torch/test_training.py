@@ -159,7 +159,20 @@ def test_a_compiled_optimiser_updates_in_place():
     assert_close(ours, theirs)
     graph = max(backend.graphs, key=lambda graph: graph.number)
     work = graph.program.last.plan.run.executable.work
-    assert [item.step.program.kernel.name[:3] for item in work if item.node.size == 500] == ["map"] * 3
+    assert sum(item.node.size == 500 for item in work) == 1
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (), (7, 67)])
+def test_joined_updates_read_old_and_new_values_rightly(shape):
+    def update(position, speed, push):
+        before = speed * 2
+        speed.mul_(0.5).add_(push - position)
+        position.add_(speed * speed + before)
+
+    ours = [torch.randn(shape), torch.randn(shape[::-1]).t(), torch.randn(shape)]
+    theirs = [x.clone() for x in ours]
+    compiled(update)(*ours), update(*theirs)
+    torch.testing.assert_close(ours, theirs)
 
 
 class Block(nn.Module):

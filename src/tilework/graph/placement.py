@@ -12,6 +12,8 @@ from tilework.graph.layouts import order_of
 from tilework.graph.nodes import Graph, Node, Order, Type
 from tilework.graph.ops.assembly import Overwrite
 from tilework.graph.ops.formula import Formula
+from tilework.graph.ops.leaves import Pick
+from tilework.graph.ops.norms import RowFormulas
 from tilework.graph.ops.primitive import Fused
 from tilework.graph.ops.views import Rearrangement
 from tilework.layout import sizes
@@ -34,8 +36,10 @@ def _may_overwrite(graph: Graph, target: Node, value: Node) -> bool:
     whole = value
     while isinstance(value.op, Overwrite | Rearrangement) and graph.uses[value.inputs[0]] == 1:
         value = value.inputs[0]
-    is_elementwise = isinstance(value.op, Formula) and value.op.axes is None and value is whole
-    return value is target or graph.uses[target] == (is_elementwise and target in value.inputs)
+    step = value.inputs[0] if isinstance(value.op, Pick) else value
+    is_map = isinstance(step.op, Formula) and step.op.axes is None
+    is_elementwise = value is whole and (is_map or (isinstance(step.op, RowFormulas) and not step.op.axes))
+    return value is target or graph.uses[target] == (is_elementwise and target in step.inputs)
 
 
 def homes(

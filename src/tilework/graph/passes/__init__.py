@@ -22,6 +22,7 @@ from tilework.graph.passes import (
     scalars,
     siblings,
     tied,
+    updates,
     weights,
 )
 
@@ -50,6 +51,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "rows": chains.fuse_rows,
     "recompose": recompose.recompose,
     "requantising": requantising.shorten,
+    "updates": updates.join,
     "bodies": lambda graph: graph.mapped(_optimise_body),
 }
 
