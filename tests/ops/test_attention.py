@@ -76,6 +76,15 @@ def test_depths(dtype, depth, value_depth):
         assert_matches(*inputs(rng, 1, 4, 2, queries, 101, depth, value_depth, dtype))
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(5, BF16), (6, F16), (10, BF16), (14, F32)], ids=str)
+def test_rows_that_share_vectors(rows, dtype):
+    rng = np.random.default_rng(1)
+    for keys in (3, 250):
+        q, k, v = inputs(rng, 1, 2, 2, rows, keys, 70, 100, dtype)
+        mask = np.where(np.arange(keys) < 200, normal(rng, (rows, keys)), F32.type(-1e4))
+        assert_matches(q, k, v, mask=mask, causal="bottom_right")
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 2), (7, 1), (20, 1)])
 def test_grouped_heads_with_a_causal_mask(target, heads, kv_heads):
     rng = np.random.default_rng(2)

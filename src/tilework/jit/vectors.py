@@ -188,12 +188,15 @@ def reduce_each(vectors: Sequence[Value], combine: Combine) -> Value:
     return vectors[0]
 
 
-def sum_each(vectors: Sequence[Value]) -> Value:
-    """A vector whose lane i is the sum of `vectors[i]`, added in an order that their number leaves alone."""
+def sum_each(vectors: Sequence[Value], span: int | None = None) -> Value:
+    """A vector whose lane i is the sum of `vectors[i]`, added in an order that their number leaves alone.
+
+    With a `span` of four lanes, that holds within each 128 bits.
+    """
     lanes = vectors[0].lanes
     zero = constant(0, vectors[0].dtype, lanes)
     sums = list(vectors)
-    for run in (1, 1, *[4] * (lanes.bit_length() - 3)):  # first within 128 bits, where shuffles are cheapest
+    for run in (1, 1, *[4] * ((span or lanes).bit_length() - 3)):  # shuffles are cheapest within 128 bits
         group = 4 if run == 1 else lanes
         evens = [
             source + base + first + lane

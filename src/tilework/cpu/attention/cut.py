@@ -11,7 +11,7 @@ from tilework.cpu.attention.workspace import KEYS, Sums, Workspace
 from tilework.jit import Int, Pointer, ceil_div, loop, select
 from tilework.runtime.steps import Frame
 
-_ENOUGH_TASKS = 64  # with fewer, keys are cut too: for a machine of this many cores, whatever this one has
+_ENOUGH_VECTORS = 64  # of rows. With fewer, keys are cut too: for this many cores, whatever the machine has
 _KEYS_PER_PART = 4 * KEYS
 _SHORT = 8  # panels: up to here, half-width ones save more on a causal diagonal than their tiles lose
 
@@ -50,13 +50,14 @@ def cycles(shape: Shape, p: Problem, keys: Int) -> Int:
 
 def cut(shape: Shape, p: Problem, keys: Int, available: Int) -> Cut:
     """`keys` is the longest sequence. Only sizes decide panels and parts, on which the bits depend."""
-    # Rows that would leave most of a vector empty are cheaper apart, as the 33rd or the 197th token is.
+    # Rows that would leave half of a vector empty are cheaper apart, as the 33rd or the 197th token is.
     odd = 0 if p.dropout else p.rows % shape.target.lanes  # only the wide form drops
-    few_rows = select((p.rows <= shape.few) | (3 * odd <= shape.target.lanes), odd, 0)
+    few_rows = select((p.rows <= shape.few) | (2 * odd <= shape.target.lanes), odd, 0)
     is_triangle = (p.after == 0) & (keys * p.group <= _SHORT * shape.panel)
     widest = select(is_triangle, shape.panel // 2, shape.panel)
     panels = ceil_div(p.rows - few_rows, widest) + jit.minimum(few_rows, 1)
-    parts = jit.clamp(keys // _KEYS_PER_PART, 1, _ENOUGH_TASKS // (p.batch * p.kv_heads * panels))
+    vectors = p.batch * p.kv_heads * ceil_div(p.rows, shape.target.lanes)
+    parts = jit.clamp(keys // _KEYS_PER_PART, 1, _ENOUGH_VECTORS // vectors)
     threads = sharing.threads_for(cycles(shape, p, keys), available)
     tasks = p.batch * p.kv_heads * panels * parts
     # Pieces need narrower kernels, whose compiling two threads would seldom repay.

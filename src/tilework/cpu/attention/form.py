@@ -1,6 +1,6 @@
 """What the two forms of attention's arithmetic have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from tilework import jit
@@ -69,6 +69,23 @@ def clamped_rows(
     return stacked(rows)
 
 
+def key_tiles(
+    load: Callable[[Matrix], Loader], keys: Matrix, height: int, count: Int
+) -> Iterator[tuple[Int, Loader]]:
+    """Loops over tiles of keys. The last overlaps the one before, so that no tile has to clamp its rows."""
+    rows = [keys.at(jit.minimum(row, count - 1), 0) for row in range(height)]
+    last = jit.maximum(count - height, 0)
+    for start in jit.loop(0, count, height):
+        first = jit.minimum(start, last)
+        yield first, stacked([load(row.at(first, 0)) for row in rows])
+
+
+def vectors_of(size: int, lanes: int, visit: Callable[[Int, Int | None], None]) -> None:
+    """`blocks.spans` with one copy of a long body: if the last vector is short, all are masked."""
+    for first in jit.loop(0, size, lanes):
+        visit(first, size - first if size % lanes else None)
+
+
 def fill_row(output: Matrix, columns: int, source: Callable[[Int, Int | None], Value]) -> None:
     def copy(column: Int, width: Int | None) -> None:
         output.at(column).store(jit.convert(source(column, width), output.dtype), width)
@@ -83,13 +100,17 @@ def write_row(p: Problem, out: Matrix, weight: Value, total: Callable[[Int], Val
     fill_row(out, p.value_depth, lambda column, _: jit.select(is_empty, empty, total(column) * inverse))
 
 
-def prefetch_row(row: Matrix, columns: int) -> None:
+def prefetch_row(row: Matrix, columns: int, part: Int = 0, parts: int = 1) -> None:
+    """Asks for one of `parts` equal shares of its lines."""
     elements = stored(row)
     start = elements.bytes if isinstance(elements, Nibbles) else elements
-    for offset in range(0, columns * elements.dtype.bits // 8 if start.is_contiguous else 0, jit.CACHE_LINE):
-        (start.base + offset).prefetch()
+    lines = -(-columns * elements.dtype.bits // (8 * jit.CACHE_LINE * parts)) if start.is_contiguous else 0
+    for line in range(lines):
+        (start.base + part * lines * jit.CACHE_LINE + line * jit.CACHE_LINE).prefetch()
 
 
-def prefetch_rows(matrix: Matrix, first: Int, rows: int, columns: int) -> None:
-    for row in range(rows):
-        prefetch_row(matrix.at(first + row, 0), columns)
+def prefetch_rows(matrix: Matrix, first: Int, rows: int, columns: int, part: Int = 0, parts: int = 1) -> None:
+    row = matrix.at(first, 0)
+    for _ in range(rows):
+        prefetch_row(row, columns, part, parts)
+        row = row.at(1, 0)

@@ -136,6 +136,13 @@ class Masking:
     def addend(self, given: Value) -> Value:
         return select(given, 0.0, self._off) if given.dtype is boolean else jit.convert(given, f32)
 
+    def applied(self, scores: Value, given: Value) -> Value:
+        """A masked key stays masked even if its score is NaN or infinite."""
+        if given.dtype is boolean:
+            return select(given, scores, self._off)
+        bias = self.addend(given)
+        return select(bias == MASKED, bias, scores + bias)
+
     def runs(self, keys: Matrix, start: Int, count: Int, shared: Pointer) -> Iterator[tuple[Int, Int, Bias]]:
         """Loops over the parts of a block whose weights may not be zero, giving their start and length.
 
@@ -148,7 +155,9 @@ class Masking:
         place = jit.stash(jit.ADDRESS, jit.NULL).if_else(shared.is_null, shared)
         word = Var(place.atomic_load())
         with when(word.value == 0):
-            word.value = self._summarise(start, count).word
+            word.value = _Summary(jit.constant(0), jit.as_value(count), jit.constant(MASKED, f32)).word
+            with when(~self._is_eventful(start, count)):
+                word.value = self._summarise(start, count).word
             place.atomic_store(word.value)
 
         # First the keys that count. The low ones after them are skipped unless a score could make up for it.
@@ -164,6 +173,15 @@ class Masking:
         low, high = self.edges
         edges_from = select(start >= low + self.last_lag, jit.maximum(high - start, 0), 0)
         return Bias(self, start, edges_from, mask_from)
+
+    def _is_eventful(self, start: Int, count: Int) -> Value:
+        """Whether the last row alone shows that a summary would spare less than a vector at either end."""
+        lanes, found = self.lanes, Var(jit.constant(False, boolean))
+        with when(~self.is_one_row & (count >= 2 * lanes)):
+            row = self.places[self.panel.size - 1].at(start)
+            first, last = (self.addend(row.at(key).load(lanes)) for key in (0, count - lanes))
+            found.value = jit.any_lane(first != 0) & jit.any_lane(last >= -softmax.UNDERFLOW)
+        return found.value
 
     def _summarise(self, start: Int, count: Int) -> _Summary:
         lanes = self.lanes

@@ -103,8 +103,8 @@ class Shape(NamedTuple):
 
     @property
     def few(self) -> int:
-        """With no more rows than this, a vector across them would be half empty."""
-        return self.target.lanes // 2
+        """With no more rows than this, a vector across them would have too many idle lanes."""
+        return self.target.lanes - 2
 
     def whole_vectors(self, size: int) -> int:
         return size + -size % self.target.lanes

@@ -27,13 +27,6 @@ def capped(p: Problem, scores: Value) -> Value:
     return maths.tanh(scores * (1.0 / as_float(p.softcap))) * as_float(p.softcap)
 
 
-def biased(p: Problem, scores: Value, bias: Value) -> Value:
-    """A masked key stays masked even if its score is NaN or infinite."""
-    if p.fill is not None:
-        return jit.select(bias == 0, scores, bias)
-    return jit.select(bias == MASKED, bias, scores + bias)
-
-
 def origin(largest: Value) -> Value:
     """What to subtract from scores. While a row is wholly masked, -inf itself would give NaN."""
     return jit.select(largest == MASKED, 0.0, largest)

@@ -4,7 +4,7 @@ It computes the transposes: scores = K @ Q^T and totals = V^T @ weights. The sof
 work across lanes, K is read where it lies, and only Q and the result are ever transposed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from tilework import jit
@@ -12,7 +12,7 @@ from tilework.cpu import blocks, contraction
 from tilework.cpu.attention import softmax
 from tilework.cpu.attention.coded import Coded, Matrix, decoded_as, stored
 from tilework.cpu.attention.dropout import Dropping
-from tilework.cpu.attention.form import Form, clamped_rows, prefetch_row, prefetch_rows
+from tilework.cpu.attention.form import Form, key_tiles, prefetch_row, prefetch_rows, vectors_of
 from tilework.cpu.attention.masks import Bias, largest_magnitude
 from tilework.cpu.attention.problem import as_float, times
 from tilework.cpu.contraction import Term
@@ -22,12 +22,6 @@ from tilework.layout import DataType, bf16, boolean, f32, s32
 
 _BURST = 128  # columns of a row that are fetched at once: the core would drop the requests for more
 _AHEAD = 64  # columns of V. Tiles walk down them, which the hardware cannot follow, so they fetch later ones
-
-
-def _vectors(size: int, lanes: int, visit: Callable[[Int, Int | None], None]) -> None:
-    """`blocks.spans` with one copy of a long body: if the last vector is short, all are masked."""
-    for first in loop(0, size, lanes):
-        visit(first, size - first if size % lanes else None)
 
 
 class Wide(Form):
@@ -61,7 +55,7 @@ class Wide(Form):
                 self.space.query_panel.at(k + step * dot.depth, row * dot.depth).store(vector.bitcast(dot.b))
 
         for row in loop(0, self.padded_rows, self.lanes):
-            _vectors(self.shape.depth, run, partial(transpose, row))
+            vectors_of(self.shape.depth, run, partial(transpose, row))
         self._to_next = self.rows.distance_to_next(stored(self.problem.q).strides)
         self._has_totals = Var(jit.constant(False, boolean))
         dropped = self.problem.dropout
@@ -149,7 +143,7 @@ class Wide(Form):
                 blocks.store_block(self.sums.values.at(row, column), block, None, None)
 
         for row in loop(0, self.padded_rows, lanes):
-            _vectors(self.shape.value_depth, lanes, partial(transpose, row))
+            vectors_of(self.shape.value_depth, lanes, partial(transpose, row))
 
     def _narrow(self, results: Value, dtype: DataType) -> Value:
         """The bf16 dot step has flushed subnormals already."""
@@ -161,20 +155,19 @@ class Wide(Form):
         if not (isinstance(keys, View) and keys.is_contiguous and keys.dtype is dot.a):
             keys = self.copy_keys(keys, count, self.space.keys)
         queries = contraction.packed_columns(dot, self.space.query_panel, dot.depth)
-        for first in loop(0, count, self._height):
+        for first, rows in key_tiles(partial(contraction.broadcast_rows, dot), keys, self._height, count):
             # The rows of a projection lie too far apart for the hardware to follow.
             prefetch_rows(keys, first + self._height, self._height, min(depth, _BURST))
-            rows = clamped_rows(partial(contraction.broadcast_rows, dot), keys, first, self._height, count)
             term = Term(rows, queries, 0, depth, dot.depth, ragged=depth % dot.depth != 0)
             products = contraction.contract(dot, contraction.zeros(dot, self._height, self.size), [term])
             for i, row in enumerate(products):
                 for column, product in zip(self._columns, row, strict=True):
-                    scores.at(first + i, column).store(softmax.scaled(self.problem, dot, product))
+                    scores.at(first, 0).at(i, column).store(softmax.scaled(self.problem, dot, product))
 
     def _add_mask(self, scores: View, bias: Bias, count: Int) -> None:
         def add(key: Int, row: Int, given: Value) -> None:
             place = scores.at(key, row)
-            place.store(softmax.biased(self.problem, place.load(self.lanes), bias.masking.addend(given)))
+            place.store(bias.masking.applied(place.load(self.lanes), given))
 
         with jit.when(bias.masking.is_one_row):
             for key in loop(bias.mask_from, count):

@@ -74,6 +74,6 @@ class Workspace(Layout):
         self.totals = self._matrix(f32, value_depth, panel)
 
         self.row_keys = self._matrix(shape.few_dot.a, MOST_KEYS, depth)
-        self.queries = self._matrix(shape.few_dot.a, shape.few, depth)
+        self.queries = self._matrix(shape.few_dot.a, lanes, depth)
         self.row_scores = self._matrix(f32, shape.few, MOST_KEYS)
         self.row_weights = self._matrix(shape.few_dot.a, shape.few, MOST_KEYS)
