@@ -261,6 +261,23 @@ def test_maxima_that_are_nan_or_all_minus_infinity():
     np.testing.assert_array_equal(values(found), leaf.grad)
 
 
+@pytest.mark.parametrize(("dtype", "kernel", "stride"), [("bf16", 3, 2), ("f16", (2, 3), 1)])
+def test_the_first_of_equal_maxima_in_16_bits(rng, target, dtype, kernel, stride):
+    def function(x):
+        return F.max_pool2d(x, kernel, stride, (0, 1))
+
+    window = {"kernel": kernel, "stride": stride, "padding": (0, 1)}
+    shape = 1, 41, 11, 37
+    forward, backward = image_passes("Pooling", function, shape, "axb", dtype, training=True, **window)
+    x = rng.choice([-2.0, -1.0, 0.0, 1.0], shape, p=[0.4, 0.4, 0.15, 0.05])
+    x[0, 35, :3, 20:], x[0, 3, 4, 5], x[0, 18, 7:, :6] = rng.choice([-0.0, 0.0], (3, 17)), -np.nan, -np.inf
+    saved, leaf = execute(forward, src=x), torch.tensor(x, requires_grad=True)
+    found = execute(backward, **saved, diff_dst=np.ones(forward.dst_desc.shape))["diff_src"]
+    function(leaf).sum().backward()
+    np.testing.assert_array_equal(values(saved["dst"]), function(leaf).detach())
+    np.testing.assert_array_equal(values(found), leaf.grad)
+
+
 def image_passes(kind, function, shape, tag, dtype="f32", **options):
     src = MemoryDesc(shape, dtype, tag)
     dst = MemoryDesc(function(torch.zeros(shape)).shape, dtype, tag)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilework import jit
 from tilework.jit import Int, Value
-from tilework.layout import s32
+from tilework.layout import s32, u64
 from tilework.specs.window import Slide
 
 SAME = Slide()  # each output reads the input at its own position
@@ -88,6 +88,10 @@ class Axis(NamedTuple):
     @property
     def is_plain(self) -> bool:
         return self.rule == SAME
+
+    def holds(self, position: Int) -> Value:
+        """Whether `position` is that of an input, and not of padding."""
+        return jit.as_value(position).cast(u64) < jit.as_value(self.inputs).cast(u64)
 
     def is_interior(self, first: Int, count: int) -> jit.Truth:
         """Whether so many outputs exist, and the whole vectors under their taps lie inside the input."""

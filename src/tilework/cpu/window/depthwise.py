@@ -33,10 +33,10 @@ def _pack(taps: Sequence[Value]) -> Value:
     """Neighbouring taps side by side in each lane, as a dot step takes them."""
     if taps[0].dtype.bits == 32:
         return taps[0]
-    first, *rest = (tap.bitcast(u8).cast(s32) if tap.dtype is s8 else tap.cast(s32) for tap in taps)
-    for place, tap in enumerate(rest, start=1):
-        first |= tap << place * taps[0].dtype.bits
-    return first
+    if len(taps) > 2:  # in pairs, which neighbouring windows share
+        return _pack(taps[:2]) | _pack(taps[2:]) << 16
+    first, *second = (tap.bitcast(u8).cast(s32) if tap.dtype is s8 else tap.cast(s32) for tap in taps)
+    return first | second[0] << taps[0].dtype.bits if second else first
 
 
 def _add_products(dot: Dot, total: Value, a: Value, b: Value) -> Value:

@@ -23,6 +23,7 @@ from tilework.cpu.window.axes import Axis, Bins
 from tilework.cpu.window.combining import pool, pooling_shape
 from tilework.cpu.window.maxima import Maximum
 from tilework.cpu.window.plan import Rules, Work
+from tilework.cpu.window.shapes import unrolled
 from tilework.cpu.window.taps import Reading, Windows
 from tilework.cpu.window.tiles import Band, Nest, Shape, Tile
 from tilework.expr import Expr, rows
@@ -59,13 +60,21 @@ class _Mean(Sum):
     with_padding: bool = False
 
     def compute(self, band: Band) -> None:
-        (*outer, across, _), windows = band.nest.axes, Windows(band)
-        widths = [self._count(across, band.column + column) for column in range(band.shape.columns)]
+        outer, windows = band.nest.axes[:-2], Windows(band)
+        widths = [self._width(band, column) for column in range(band.shape.columns)]
         for tile in band.tiles():
             along = self._along_lanes(tile)
             for row, totals in pool(windows, tile, Reading(), operator.add):
                 count = math.prod(map(self._count, outer, row.row), start=along)
                 row.finish([total / (count * width) for total, width in zip(totals, widths, strict=True)])
+
+    def _width(self, band: Band, column: int) -> Value:
+        """Wherever a tile lies, only its outer columns can meet padding."""
+        across, after = band.nest.axes[-2], band.shape.columns - 1 - column
+        rule = unrolled(across)
+        if rule and column * rule.stride >= rule.before and after * rule.stride >= across.overhang:
+            return jit.constant(rule.kernel, f32)
+        return self._count(across, band.column + column)
 
     def _count(self, axis: Axis, output: Int) -> Value:
         """A window that is all padding has the mean 0."""

@@ -55,7 +55,7 @@ class _Interpolation:
         for vectors in (2, 4) if target.has_masks else (2,):
             if 0 <= pixel <= vectors * lanes * template.src.dtype.itemsize:
                 return Shape(8 // vectors, vectors * lanes)  # few channels leave too little work for a loop
-        return Shape(2, lanes * whole_vectors(template, lanes))
+        return Shape(2, lanes * whole_vectors(template, target, lanes))
 
     def _samples(self, nest: Nest, axis: int, output: Int, lanes: int = 1) -> list[Sample]:
         if nest.axes[axis].is_plain:

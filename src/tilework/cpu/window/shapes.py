@@ -34,11 +34,11 @@ def rolling(template: Nest, tallest: int) -> Slide | None:
     return rule if is_flat and overlaps and isinstance(rule, Slide) else None
 
 
-def whole_vectors(template: Nest, lanes: int, most: int = _MOST_VECTORS) -> int:
-    """How many vectors can lie side by side and still divide the channels."""
+def whole_vectors(template: Nest, target: jit.Target, lanes: int, most: int = _MOST_VECTORS) -> int:
+    """How many vectors can lie side by side with none idle. Under a mask, the last may be short."""
     pixel, vector = jit.known(template.src.strides[-2]), lanes * template.src.dtype.itemsize
-    divides = template.axes[-1].is_plain and pixel not in (0, RUNTIME) and pixel % vector == 0
-    return math.gcd(most, pixel // vector) if divides else 1
+    is_known = template.axes[-1].is_plain and pixel not in (0, RUNTIME)
+    return math.gcd(most, -(-pixel // vector)) if is_known and (pixel % vector == 0 or target.has_masks) else 1
 
 
 def _spans_a_line(template: Nest, target: jit.Target, lanes: int) -> bool:
@@ -57,22 +57,20 @@ def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tall
     is_crowded = pixel != RUNTIME and pixel % _CROWDED == 0
     if _spans_a_line(template, target, lanes):
         if across.stride > 1:
-            vectors = max(whole_vectors(template, lanes), 2)
+            vectors = max(whole_vectors(template, target, lanes), 2)
             return Shape(target.registers // 2 // vectors, vectors * lanes)
         if (down := rolling(template, tallest)) and down.stride == 1:
             return Shape(2, 2 * lanes, BAND_ROWS)
         return Shape(min(widest, target.registers * 3 // 8), 2 * lanes)
-    # Rolling fetches a line twice if two vectors share it, which windows with a stride do not repay.
-    straddles = pixel != RUNTIME and pixel % (lanes * template.src.dtype.itemsize) != 0
-    if (down := rolling(template, tallest)) and not (straddles and down.stride > 1):
+    if down := rolling(template, tallest):
         spare = target.registers // 4 + 1  # for inputs and weights on their way
         columns = min((target.registers - spare) // rows_under_way(down), widest)
         # Two vectors side by side use twice as many sets, and half as many strides for the same bytes.
-        if columns >= 4 and (is_crowded or down.stride > 1) and whole_vectors(template, lanes, 2) == 2:
+        if columns >= 4 and (is_crowded or down.stride > 1) and whole_vectors(template, target, lanes, 2) == 2:
             return Shape(4, 2 * lanes, BAND_ROWS)
         if columns >= 3:
             return Shape(columns, lanes, BAND_ROWS)
     # Columns that share no inputs gain nothing from a wide tile, and a deep one reads memory in order.
-    deepest = _MOST_VECTORS if across.extent <= across.stride else 2 if is_crowded else 1
-    vectors = whole_vectors(template, lanes, deepest)
+    deepest = _MOST_VECTORS if across.extent <= across.stride else 2 if is_crowded or across.stride > 1 else 1
+    vectors = whole_vectors(template, target, lanes, deepest)
     return Shape(min(widest, target.registers // 2 // vectors), lanes * vectors)

@@ -22,6 +22,7 @@ from tilework.jit import Int, Value, Var, View
 from tilework.layout import DataType, f32
 from tilework.specs.window import Slide
 
+_MOST_UNROLLED = 2  # turns of a loop over taps, of which the first then has no total to join
 _MOST_SHIFTS = 5  # taps along the lanes that are shifted out of the same vectors, and not loaded anew
 
 
@@ -56,7 +57,7 @@ Add = Callable[[Iterator[Read], Sequence[Sums]], None]
 
 
 def _turns(count: Int) -> Iterator[Int]:
-    return iter(range(count)) if isinstance(count, int) and count <= 1 else jit.loop(count)
+    return iter(range(count)) if isinstance(count, int) and count <= _MOST_UNROLLED else jit.loop(count)
 
 
 def _walk(spans: Sequence[Span]) -> Iterator[list[tuple[Int, Int]]]:
@@ -119,7 +120,7 @@ class _Column(NamedTuple):
 
     offset: int
     uses: list[tuple[int, int]]
-    safe_offset: Int  # that of the nearest input, if this is padding
+    safe_offset: Int  # that of an input at the edge, if this is padding
     exists: Value | None  # unless that is certain
 
 
@@ -168,9 +169,9 @@ def _columns(shape: Shape, axis: Axis, rule: Slide, start: Int) -> list[_Column]
         if rule.before <= offset <= max(users) - axis.overhang:  # wherever the tile lies
             found.append(_Column(offset, uses, offset, None))
         else:
-            nearest = jit.as_value(jit.clamp(start + offset, 0, axis.inputs - 1))
-            inside = jit.splat(narrow(jit.minimum(abs(start + offset - nearest), 1)), shape.lanes) == 0
-            found.append(_Column(offset, uses, nearest - start, inside))
+            inside, edge = axis.holds(start + offset), 0 if offset < rule.before else axis.inputs - 1
+            exists = jit.splat(narrow(jit.select(inside, 0, 1)), shape.lanes) == 0
+            found.append(_Column(offset, uses, jit.select(inside, offset, edge - start), exists))
     return found
 
 

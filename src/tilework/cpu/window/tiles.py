@@ -15,7 +15,7 @@ from tilework.cpu import blocks
 from tilework.cpu.window.axes import Axis
 from tilework.expr import Expr
 from tilework.jit import Int, Value, View
-from tilework.layout import DataType
+from tilework.layout import DataType, bf16
 
 Convert = Callable[[Value, DataType], Value]
 
@@ -94,7 +94,8 @@ class Tile(NamedTuple):
         """Applies the epilogue to a vector for each column, and stores them."""
         dst = self.nest.dst
         is_copy = self.formula is blocks.COPY and results[0].dtype is dst.dtype
-        lanes = self.lanes if is_copy else min(self.lanes, jit.target().lanes)
+        rounds_pairs = self.formula is blocks.COPY and dst.dtype is bf16 and jit.target().has("avx512bf16")
+        lanes = self.lanes if is_copy else min(self.lanes, jit.target().lanes * (1 + rounds_pairs))
         for start in range(0, self.lanes, lanes):
             count = None if self.left is None else self.left - start
             part = self._replace(lane=self.lane + start, lanes=lanes, left=count)
