@@ -101,7 +101,9 @@ class Gather:
         assert along
         budget, is_plain = target.registers // 2, template.axes[-1].is_plain
         if not across or across.stride > _LONGEST_PERIOD or across.kernel * along.kernel > _MOST_TAPS:
-            vectors = whole_vectors(template, target, target.lanes, 2 * _MOST_VECTORS) if is_plain else along.stride
+            vectors = (
+                whole_vectors(template, target, target.lanes, 2 * _MOST_VECTORS) if is_plain else along.stride
+            )
             return Shape(1, target.lanes * (max(vectors, _MOST_VECTORS) if is_plain else vectors), period=0)
         most = _MOST_VECTORS if across.stride * _MOST_VECTORS <= budget else 1
         vectors = whole_vectors(template, target, target.lanes, most) if is_plain else along.stride

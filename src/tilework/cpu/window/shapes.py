@@ -38,7 +38,9 @@ def whole_vectors(template: Nest, target: jit.Target, lanes: int, most: int = _M
     """How many vectors can lie side by side with none idle. Under a mask, the last may be short."""
     pixel, vector = jit.known(template.src.strides[-2]), lanes * template.src.dtype.itemsize
     is_known = template.axes[-1].is_plain and pixel not in (0, RUNTIME)
-    return math.gcd(most, -(-pixel // vector)) if is_known and (pixel % vector == 0 or target.has_masks) else 1
+    return (
+        math.gcd(most, -(-pixel // vector)) if is_known and (pixel % vector == 0 or target.has_masks) else 1
+    )
 
 
 def _spans_a_line(template: Nest, target: jit.Target, lanes: int) -> bool:
@@ -66,7 +68,11 @@ def tile_shape(template: Nest, target: jit.Target, lanes: int, widest: int, tall
         spare = target.registers // 4 + 1  # for inputs and weights on their way
         columns = min((target.registers - spare) // rows_under_way(down), widest)
         # Two vectors side by side use twice as many sets, and half as many strides for the same bytes.
-        if columns >= 4 and (is_crowded or down.stride > 1) and whole_vectors(template, target, lanes, 2) == 2:
+        if (
+            columns >= 4
+            and (is_crowded or down.stride > 1)
+            and whole_vectors(template, target, lanes, 2) == 2
+        ):
             return Shape(4, 2 * lanes, BAND_ROWS)
         if columns >= 3:
             return Shape(columns, lanes, BAND_ROWS)

@@ -57,6 +57,7 @@ class Driver:
     panels: Panels
     tallest: int
     ragged: bool
+    channels: int  # that each output reads of a tap, if that makes the short step quicker; or else RUNTIME
     skips_padding: bool
     prefetches: bool
     epilogue: Expr
@@ -100,7 +101,7 @@ class Driver:
             RUNTIME,
             RUNTIME,
             (RUNTIME, RUNTIME),
-            (RUNTIME, RUNTIME),
+            (RUNTIME, RUNTIME) if self.channels == RUNTIME else (0, self.channels),
             RUNTIME,
             RUNTIME,
             View(ADDRESS, s64, (RUNTIME, WORD)),
@@ -125,7 +126,8 @@ class Driver:
 
     def _pixel_cycles(self, p: Problem) -> Int:
         vectors = p.groups * ceil_div(p.outputs, self.panels.per_vector)
-        return vectors * (p.taps * ceil_div(self._run(p), self._stride) // 2 + _PIXEL_CYCLES)
+        steps = p.taps * ceil_div(self._run(p), self._stride)
+        return vectors * (steps // 2 + _PIXEL_CYCLES) + p.taps  # and a cycle to list each tap
 
     def cycles(self, p: Problem) -> Int:
         return p.pixels * self._pixel_cycles(p)

@@ -39,8 +39,12 @@ class Outputs:
         self, dot: Dot, pixels: Sequence[View], b: Loader, start: Int, stop: Int, ragged: bool
     ) -> list[Term]:
         def read(k: Int, row: int, size: int, count: Int | None) -> Value:
-            group = pixels[row].at(k).load(size, count)
-            return jit.convert(group, dot.a) if group.dtype.is_float else group
+            place = pixels[row].at(k)
+            if place.dtype.is_float:
+                return jit.convert(place.load(size, count), dot.a)
+            if jit.is_constant(count, 1):  # its copies meet weights of zero, and need no mask
+                return jit.splat(place.load(), size)
+            return place.load(size, count)
 
         a = Broadcast(dot.depth, read, functools.partial(_operand, dot))
         return [Term(a, b, start, stop, dot.depth, ragged)]

@@ -20,7 +20,7 @@ from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.jit import Dot
-from tilework.layout import DataType, MemoryDesc, s8, u8
+from tilework.layout import RUNTIME, DataType, MemoryDesc, s8, u8
 from tilework.layout.sizes import example
 from tilework.runtime.steps import Step, program
 
@@ -28,6 +28,7 @@ _TALLEST = 10  # each row takes a general register for its address
 _COPIED_BYTES_PER_CYCLE = 12  # of src, to write out its padding
 _HANDOVER_CYCLES = 40_000  # for the further steps, whose lines then pass from one core to another
 _MOSTLY = 0.75  # of the taps fall on the image, or else even short ones are worth skipping
+_SKIPPED_STEPS = 2  # for each pixel of a tap on average, which repay testing it
 _FEW_STEPS = 16  # of the dot step. With more, a tap is long enough to hide the start of the next
 
 
@@ -120,11 +121,16 @@ class Direct:
         p = folded(p) if self.folds else p.flattened()
         if not jit.known(p.inputs):  # however many taps there are, none needs listing
             p = p._replace(axes=tuple(axis._replace(kernel=0) for axis in p.axes))
-        joined, ragged = self.lanes.groups_per_vector, jit.known(p.inputs) % self._stride != 0
+        joined, run = self.lanes.groups_per_vector, jit.known(p.inputs)
+        ragged = run % self._stride != 0
         p = p._replace(groups=p.groups // joined, inputs=p.inputs * joined, outputs=p.outputs * joined)
-        # A tap must be long enough to repay the test, and a branch that is hard to predict.
-        is_long = jit.known(p.inputs) >= _FEW_STEPS * self.dot.depth * joined
-        skips = (is_long and any(jit.known(axis.before) > 0 for axis in p.axes)) or p.on_image() < _MOSTLY
+        # Each tap must repay the test, and a branch that is hard to predict.
+        steps, outside = -(-run // self._stride), 1 - p.on_image()
+        is_long = steps >= _FEW_STEPS * joined and any(jit.known(axis.before) > 0 for axis in p.axes)
+        skips = (
+            is_long or outside > 1 - _MOSTLY or outside * steps * self.panels.whole.vectors > _SKIPPED_STEPS
+        )
+        ends_in_a_byte = self.dot.b.itemsize == 1 and run % self._stride == 1 and steps <= _FEW_STEPS
         tallest = self._tallest(p.weights_zero_points is not None)
         # Each request takes a turn from the loads, which narrow tiles have none to spare of.
         caches, weights = jit.cache_sizes(), p.groups * p.outputs * p.inputs * p.taps * self.dot.b.itemsize
@@ -137,6 +143,7 @@ class Direct:
             self.panels,
             tallest,
             ragged,
+            run if ends_in_a_byte else RUNTIME,
             skips,
             prefetches,
             epilogue,

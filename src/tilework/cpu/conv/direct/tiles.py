@@ -124,7 +124,8 @@ class Tiles(Stage[Block]):
 
         def b(k: Int, vector: int, count: Int | None) -> Value:
             if vector == self.width.vectors:
-                return jit.constant(1, dot.b, jit.target().lanes * dot.depth)
+                ones = [int(not isinstance(count, int) or i < count) for i in range(dot.depth)]
+                return jit.constants(ones * jit.target().lanes, dot.b)
             return weights(k, vector, count)
 
         return self.lanes.terms(dot, pixels, b, *block.channels, self.ragged)

@@ -21,7 +21,7 @@ from tilework.cpu.conv.problem import Problem
 from tilework.cpu.conv.stage import Stage
 from tilework.cpu.implementation import require
 from tilework.cpu.tensors import product, runs
-from tilework.jit import FLOAT_DOT, Int, Var, View, ceil_div, loop, minimum, select, when
+from tilework.jit import FLOAT_DOT, Int, Value, Var, View, ceil_div, loop, minimum, select, when
 from tilework.runtime.kernels import Kernel
 from tilework.specs.window import Slide
 
@@ -38,6 +38,7 @@ class Depthwise:
     width: int  # of the first strips. The others are one narrower
     height: int  # the rows of the kernel that a tile holds
     channels: int
+    kept: int = 0  # rows of inputs that stay in registers for the next row of outputs
     pitches: tuple[int, int] | None = None  # of the pixels of diff_dst and src, if they are compiled in
     prefetches: bool = False
     name = "depthwise"
@@ -47,15 +48,32 @@ class Depthwise:
     @classmethod
     def all(cls, p: Problem, across: Slide, target: jit.Target) -> list[Depthwise]:
         require(p.groups > 1 and p.inputs == p.outputs == 1, "there is one group, or it has several channels")
-        columns, methods = p.axes[2].outputs, []
-        kernel = jit.known(p.axes[1].kernel)
-        for vectors, height in ((1, kernel), (2, kernel), (1, 1)):  # with several passes, two overflow L1
+        (kernel, stride, dilation), columns = map(jit.known, p.axes[1][2:5]), p.axes[2].outputs
+
+        def widest(vectors: int, height: int, kept: int = 0) -> list[Depthwise]:
             channels, room = min(jit.known(p.groups), vectors * target.lanes), target.registers // vectors - 2
-            fitting = range(1, min(room - height * across.kernel, _WIDEST) + 1)
-            widths = [width for width in fitting if ceil_div(columns, width) * (width - 1) < columns]
-            methods += [cls(target, across, width, height, channels) for width in widths[-2:]]
+            tiles = (cls(target, across, width, height, channels, kept) for width in range(1, _WIDEST + 1))
+            return [tile for tile in tiles if tile.registers <= room and tile.cuts(columns)][-2:]
+
+        is_far = 4 * p.groups * p.pixels * stride * across.stride > jit.cache_sizes().l3 // 4
+        require(stride == 1 or not is_far, "a large image is better read in order if windows share little")
+        methods = [
+            *widest(1, kernel),
+            *widest(2, kernel),
+            *widest(1, 1),
+        ]  # in several passes, two overflow L1
+        methods += widest(1, kernel, kept=kernel - 1) if stride == dilation == 1 < kernel else []
         require(methods, "the registers cannot hold a row of the kernel")
         return methods
+
+    @property
+    def registers(self) -> int:
+        """For each vector of channels."""
+        return self.height * self.across.kernel + self.kept * len(self.readers(self.width)) + self.width
+
+    def cuts(self, columns: Int) -> jit.Truth:
+        """Whether strips of this width, and of one less, can make up the row."""
+        return ceil_div(columns, self.width) * (self.width - 1) < columns
 
     def for_images(self, p: Problem) -> Depthwise:
         dst, src = (jit.known(image.strides[3]) for image in (p.results[0], p.src))
@@ -105,7 +123,7 @@ class Depthwise:
 
         def row(width: int) -> int:
             """Two loads or two products start in a cycle, and a total is ready again after four."""
-            loads = width + self.height * len(self.readers(width))
+            loads = width + (self.height - self.kept) * len(self.readers(width))
             steps = width * max(self.height * kernel * self.vectors, 8) + loads * self.vectors
             return steps // 2 + 2 * width * self.vectors + self.height * _CYCLES_PER_ROW  # with what L2 sends
 
@@ -114,7 +132,7 @@ class Depthwise:
             height * (wide * row(self.width) + (strips - wide) * row(self.width - 1))
             + strips * _CYCLES_PER_WALK
         )
-        plane += select(p.groups % _CROWDED == 0, plane // (3 * self.vectors), 0)
+        plane += select(p.groups % _CROWDED == 0, plane // (3 * (self.vectors + self.kept)), 0)
         return batch * depth * plane * (p.taps // self.tile.rows) * ceil_div(p.groups, self.channels)
 
     def stages(self, template: Block) -> Sequence[Kernel]:
@@ -129,6 +147,11 @@ class _Strip(NamedTuple):
     rows: Span
     x: Int
     channel: Int
+
+
+def _assign(held: Sequence[Var[Value]], vectors: Sequence[Value]) -> None:
+    for variable, vector in zip(held, vectors, strict=True):
+        variable.value = vector
 
 
 @dataclass(frozen=True)
@@ -179,6 +202,21 @@ class Accumulate(Stage[Block]):
         )
         certain = range(slide.before, max(readers) - slide.after + 1)  # wherever the strip lies
         exists = {offset: row.holds(from_x + offset) for offset in readers if offset not in certain}
+
+        def read(from_y: Int, offset: int) -> list[Value]:
+            pixel = src.at(from_y, offset, 0)
+            if offset in exists:
+                pixel = pixel._replace(base=pixel.base.if_else(exists[offset], block.padding))
+            return widened(pixel, method.channels)
+
+        def read_or_zeros(from_y: Int) -> Variables:
+            line = variables(contraction.zeros(FLOAT_DOT, len(readers), method.vectors))
+            with when(depth.holds(from_z) & height.holds(from_y)):
+                for offset, held in zip(readers, line, strict=True):
+                    _assign(held, read(from_y, offset))
+            return line
+
+        kept = [read_or_zeros(height.reads(rows.first, i)) for i in range(method.kept)]
         for y in loop(rows.first, select(depth.holds(from_z), rows.stop, 0)):
             lines = [height.reads(y, tap_y + i) for i in range(method.height)]
             if method.prefetches:
@@ -189,14 +227,14 @@ class Accumulate(Stage[Block]):
                         self._fetch_beside(fresh, width * slide.stride, channel)
             gradient = [widened(diff_dst.at(y, 0, 0).at(pixel, 0), method.channels) for pixel in range(width)]
             for i, from_y in enumerate(lines):
-                with when(height.holds(from_y)):
-                    for offset, uses in readers.items():
-                        pixel = src.at(from_y, offset, 0)
-                        if offset in exists:
-                            pixel = pixel._replace(base=pixel.base.if_else(exists[offset], block.padding))
-                        inputs = widened(pixel, method.channels)
+                held = kept and values(kept[i] if i < method.kept else read_or_zeros(from_y))
+                with when(bool(held) or height.holds(from_y)):
+                    for number, (offset, uses) in enumerate(readers.items()):
+                        inputs = held[number] if held else read(from_y, offset)
                         for reader, j in uses:
                             add_products(sums[i * slide.kernel + j], gradient[reader], inputs)
+                        if kept and i:
+                            _assign(kept[i - 1][number], inputs)
 
     def _fetch_beside(self, line: View, pixels: int, channel: Int) -> None:
         """No hardware prefetcher follows the walk. Each tile asks for a share of the next strip's row."""
