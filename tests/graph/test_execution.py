@@ -14,7 +14,7 @@ from graphs import Model, random, weights
 import tilework as tw
 from tilework import expr
 from tilework.graph import build as g
-from tilework.graph.ops.assembly import Update
+from tilework.graph.ops.assembly import Concat, Update
 from tilework.graph.ops.host import Host
 from tilework.graph.ops.leaves import Pick
 from tilework.layout import f32
@@ -142,6 +142,24 @@ def test_parts_of_a_concatenation_are_computed_in_place():
     model = Model(lambda x: g.concat([g.linear(x, weights(16, 8)), g.softmax(x, -1)], -1), ("rows", 8))
     model.check(random(6, 8))
     assert len(model.kernels) == 2
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_images_that_grow_by_channels_share_a_buffer_unless_it_is_overwritten(overwrites):
+    def conv(x):
+        return g.conv(x, weights(4, x.shape[1], 1, 1), None, Window.of("conv", (5, 6), 1))
+
+    def function(x):
+        parts = [conv(x)]
+        for _ in range(3):
+            parts.append(conv(g.concat(parts, 1)))
+        whole = g.concat(parts, 1)
+        last = conv(Update((0, 0, 0, 0))(whole, x) if overwrites else whole)
+        return conv(g.apply(lambda a, b: a * b, last, parts[0]))
+
+    model = Model(function, ("batch", 3, 5, 6))
+    model.check(random(2, 3, 5, 6), tolerance=1e-5)
+    assert any(isinstance(item.node.op, Concat) for item in model.executable.work) == overwrites
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])

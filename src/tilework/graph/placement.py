@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tilework.cpu.tensors import Tensor
 from tilework.graph.layouts import order_of
 from tilework.graph.nodes import Graph, Node, Order, Type
-from tilework.graph.ops.assembly import Overwrite
+from tilework.graph.ops.assembly import Concat, Overwrite
 from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.norms import RowFormulas
@@ -42,6 +42,11 @@ def _may_overwrite(graph: Graph, target: Node, value: Node) -> bool:
     return value is target or graph.uses[target] == (is_elementwise and target in step.inputs)
 
 
+def _joins_channels(node: Node, place: Tensor) -> bool:
+    """Operations on images read some of each pixel's channels as fast as a dense image."""
+    return node.op == Concat(1) and node.ndim > 3 and sizes.same(place.desc.strides[1], 1)
+
+
 def homes(
     graph: Graph,
     nodes: Sequence[Node],
@@ -57,11 +62,13 @@ def homes(
     for node in reversed(nodes):
         if node not in found and node.op.assembles(node, orders):
             found[node] = temporary(node.type, orders[node])
+            final |= {node} if _joins_channels(node, found[node]) else set()
         places = [*node.op.places(node, found[node])] if node in found else []
         if any(x in given and place.buffer is x and place != given[x] for x, place in places):
             continue  # the input must move within its buffer, before anything else is written there
         for source, place in places:
-            if node in final and isinstance(node.op, Rearrangement) and source not in found:
+            passes_on = isinstance(node.op, Rearrangement) or _joins_channels(node, found[node])
+            if node in final and passes_on and source not in found:
                 final.add(source)
             if graph.uses[source] == 1 or source in final:
                 found.setdefault(source, place)

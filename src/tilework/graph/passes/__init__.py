@@ -12,6 +12,7 @@ from tilework.graph.passes import (
     broadcasts,
     chains,
     epilogues,
+    growth,
     hoisting,
     integers,
     masks,
@@ -52,6 +53,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "recompose": recompose.recompose,
     "requantising": requantising.shorten,
     "updates": updates.join,
+    "growth": growth.nest,
     "bodies": lambda graph: graph.mapped(_optimise_body),
 }
 
