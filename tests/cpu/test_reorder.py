@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cpu.memories import buffer_of, laid_out, memory_holding, memory_of_nans
-from guard import SIDES, guarded
+from guard import SIDES, guarded, strided
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from layout import model
@@ -157,3 +157,21 @@ def test_8_bit_floats_convert_as_ml_dtypes_does(target, name):
     narrowed = tw.reorder(wide, out_dtype=dtype).astype(np.float32)
     np.testing.assert_array_equal(narrowed, expected)
     assert (np.signbit(narrowed) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+@pytest.mark.parametrize("tag", ["aBc8b", "aBc16b"])
+@pytest.mark.parametrize(("channels", "group"), [(1, 1), (6, 2), (32, 8), (58, 29), (35, 5)])
+def test_a_shuffle_across_blocks_zeroes_the_padding(target, rng, tag, channels, group):
+    values = rng.standard_normal((2, channels, 67), np.float32)
+    src = memory_holding(values, tag)
+    dst = memory_of_nans(src.desc)
+    tw.primitives.Shuffle(src.desc, dst.desc, group).create().execute(src=src, dst=dst)
+    order = np.arange(channels).reshape(-1, group).T.ravel()
+    np.testing.assert_array_equal(buffer_of(dst), laid_out(values[:, order], tag))
+
+
+def test_rows_with_gaps_as_wide_as_the_padding_are_not_read_past_their_end(target, rng):
+    values = rng.standard_normal((64, 3), np.float32)
+    dst = memory_of_nans(tw.MemoryDesc(values.shape, "f32", "aB8b"))
+    tw.reorder(strided(values, (32, 4)), out=dst)
+    np.testing.assert_array_equal(buffer_of(dst), laid_out(values, "aB8b"))

@@ -105,3 +105,10 @@ def test_in_place_needs_the_same_layout_and_width(rng):
 def test_wrong_arguments_are_named(options, message):
     with pytest.raises(tw.InvalidArguments, match=f"^reorder: .*{message}"):
         tw.reorder(np.ones((3, 4), F32), **options)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_long_rows_round_and_saturate_in_order(target, dtype):
+    x = np.append([np.nan, np.inf, -np.inf, 3e9, -3e9, 70_000, -70_000], np.arange(-600, 600) / 2).astype(F32)
+    limits = np.iinfo(dtype)
+    assert_exact(tw.reorder(x, out_dtype=dtype), np.clip(np.rint(np.nan_to_num(x)), limits.min, limits.max))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilework.layout import Axis, Box, MemoryDesc, merge_axes, padding_boxes
-from tilework.layout.sizes import is_symbolic, same
+from tilework.layout.sizes import example, is_symbolic, same
 
 BLOCK_WIDTHS = (4, 8, 16, 32, 64)  # the rows of blocked layouts: so short that a loop would show
 _MOST_WOVEN = 16  # rows, with their padding: they must fit the registers
@@ -12,7 +12,7 @@ _MOST_WOVEN = 16  # rows, with their padding: they must fit the registers
 
 class Arrangement(NamedTuple):
     axes: list[Axis]
-    is_woven: bool  # whether the last but one is a few rows that lie interleaved in some operand
+    is_woven: bool  # whether the last but one is a few rows, which lie interleaved in some operand
 
 
 def in_output_order(axes: Sequence[Axis]) -> list[Axis]:
@@ -59,7 +59,14 @@ def arrange(axes: Sequence[Axis], lanes: int) -> Arrangement:
 
     if woven(columns, rows) and rows.size >= columns.size:
         return Arrangement([*outer, columns, rows], True)
-    return Arrangement([*outer, rows, columns], woven(rows, columns))
+    is_narrow = bool(across) and not is_symbolic(columns.size) and columns.size <= lanes // 4
+    if is_narrow and same(outer[-1].strides[0], columns.size) and example(outer[-1].size) >= lanes // 2:
+        # Squares would be nearly empty. The output's next axis fills them, and is stored with gaps.
+        return Arrangement([*outer[:-1], columns, rows, outer[-1]], False)
+    is_sparse = (
+        bool(across) and not is_symbolic(rows.size) and 8 * rows.size <= 3 * lanes
+    )  # gathers cost less
+    return Arrangement([*outer, rows, columns], is_sparse or woven(rows, columns))
 
 
 def _around_block(axes: Sequence[Axis]) -> list[Axis]:

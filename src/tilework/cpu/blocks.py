@@ -4,6 +4,7 @@ A block is a few rows of one vector each. However a matrix lies in memory, `load
 `store_block` move it by whole vectors along its contiguous axis and rearrange them in registers.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -19,6 +20,8 @@ COPY, ZERO = expr.operand(0), expr.constant(0)
 
 _CHOOSING = ("where", "max", "min", "abs", "neg")
 LONG_ROW = 256  # elements: enough to repay a short vector at the start, which aligns the others
+ROWS_AHEAD = 16  # short ones: as many as pass while a line comes from memory
+_SMALL_MATRIX = 128  # columns: a few rows of them fill a page
 _JOINED = 4  # registers
 _CHEAP = 8  # instructions: so few that the loop around them shows
 
@@ -107,6 +110,14 @@ def spans(size: Int, lanes: int, visit: Callable[[Int, Int | None], None], unrol
             visit(first, size - first)
 
 
+def _zero_padded(rows: Value, columns: int, length: int) -> Value:
+    """Rows of `length` lanes, end to end, with zeros after each one's columns."""
+    if columns == length:
+        return rows
+    picks = [lane if lane % length < columns else rows.lanes + lane for lane in range(rows.lanes)]
+    return jit.pick([rows, jit.constant(0, rows.dtype, rows.lanes)], picks)
+
+
 def _squares(rows: Int, columns: Int, side: int) -> Iterator[tuple[Value, Value, Value, Value]]:
     """The order in which to transpose: down bands of columns, and across each band.
 
@@ -136,13 +147,22 @@ class Mapper(NamedTuple):
 
     def trace(self, rows: Int, columns: Int) -> None:
         if isinstance(rows, int):  # a few channels, against many pixels
-            spans(columns, self.lanes, lambda column, width: self._block(rows, 0, column, None, width))
+            spans(columns, self.lanes, functools.partial(self._woven, rows, columns))
         elif any(map(is_transposed, self.inputs)):
             self._transpose(rows, columns)
         elif isinstance(columns, int):
             self._short_rows(rows, columns)
         else:
             self._rows(rows, columns)
+
+    def _woven(self, rows: int, columns: Int, column: Int, width: Int | None) -> None:
+        # Small matrices lie end to end, but their lines are touched in no order that prefetchers follow.
+        with jit.when(columns <= _SMALL_MATRIX):
+            for view in (*self.inputs, self.output):
+                size = rows * view.dtype.itemsize
+                for line in range(0, self.lanes * size, jit.CACHE_LINE):
+                    view._replace(base=view.base + column * size + line).prefetch_ahead()
+        self._block(rows, 0, column, None, width)
 
     def _compute(self, operands: Sequence[Value], lanes: int) -> Value:
         return compute(self.formula, operands, self.output.dtype, lanes, self.arithmetic)
@@ -151,10 +171,6 @@ class Mapper(NamedTuple):
         lanes, place = self.lanes, self.output.at(row, column)
         loaded = [load_block(view.at(row, column), height, lanes, rows_left, width) for view in self.inputs]
         results = [self._compute([each[i] for each in loaded], lanes) for i in range(height)]
-        if width is not None and rows_left is None:  # small matrices end to end may have no whole block
-            for view in (*self.inputs, self.output):
-                for line in range(0, height * lanes * view.dtype.itemsize, jit.CACHE_LINE):
-                    view._replace(base=view.at(row, column).base + line).prefetch_ahead()
         results += [jit.constant(0, place.dtype, lanes)] * self.padding
         store_block(place, results, rows_left, width, self.streams and width is None)
 
@@ -171,46 +187,47 @@ class Mapper(NamedTuple):
     def _short_rows(self, rows: Int, columns: int) -> None:
         length = columns + self.padding
         lanes = min(length, self.lanes * (1 if self.padding else 2))
-        for row in jit.loop(0 if self.padding else self._joined_rows(rows, columns), rows):
+        for row in jit.loop(self._joined_rows(rows, columns), rows):
             for first in range(0, length, lanes):
                 count = min(length - first, lanes)
                 value = self._filled_up([view.at(row, first) for view in self.inputs], count, columns - first)
                 self.output.at(row, first).store(value, streams=self.streams)
 
     def _joined_rows(self, rows: Int, columns: int) -> Int:
-        """Takes rows that lie end to end as one wide vector. Gives how many it took."""
-        count, lanes = _JOINED * self.lanes // columns, _JOINED * self.lanes
+        """Takes rows that lie end to end, with any padding, as one wide vector. Gives how many it took."""
+        lanes = self.lanes * (_JOINED if jit.cost(self.formula) < _CHEAP else 1)
+        length = columns + self.padding
+        count = lanes // length
 
         def is_dense(view: View) -> bool:
-            return view.is_contiguous and jit.is_constant(view.strides[-2], columns * view.dtype.itemsize)
+            return view.is_contiguous and jit.is_constant(view.strides[-2], length * view.dtype.itemsize)
 
         def load(view: View, row: Int) -> Value:
             if is_dense(view):
                 return view.at(row, 0).load(lanes)
-            return jit.join([view.at(row + index, 0).load(columns) for index in range(count)])
+            return jit.join([view.at(row + index, 0).load(length, columns) for index in range(count)])
 
-        if count < 2 or not is_dense(self.output) or jit.cost(self.formula) >= _CHEAP:
+        if count < 2 or lanes % length or not is_dense(self.output):
             return 0
         same = {
             i: load(view, 0) for i, view in enumerate(self.inputs) if jit.is_constant(view.strides[-2], 0)
         }
-        end = rows // count * count
+        end = (rows - bool(self.padding)) // count * count  # an input may end where its last row does
         for row in jit.loop(0, end, count):
             operands = [same[i] if i in same else load(view, row) for i, view in enumerate(self.inputs)]
-            self.output.at(row, 0).store(self._compute(operands, lanes), streams=self.streams)
+            results = _zero_padded(self._compute(operands, lanes), columns, length)
+            self.output.at(row, 0).store(results, streams=self.streams)
         return end
 
     def _filled_up(self, inputs: Sequence[View], lanes: int, count: int) -> Value:
         """A vector of results, with zeros from lane `count` on."""
         if count >= lanes:
             return self._compute([view.load(lanes) for view in inputs], lanes)
-        zeros = jit.constant(0, self.output.dtype, lanes)
         if count <= 0:
-            return zeros
+            return jit.constant(0, self.output.dtype, lanes)
         for view in inputs:
             view.prefetch_ahead()
-        results = self._compute([view.load(lanes, count) for view in inputs], lanes)
-        return jit.pick([results, zeros], [lane if lane < count else lanes for lane in range(lanes)])
+        return _zero_padded(self._compute([view.load(lanes, count) for view in inputs], lanes), count, lanes)
 
     def _rows(self, rows: Int, columns: Int) -> None:
         """Several registers at a time, as one wide vector, and what is left of each row by single ones."""
@@ -242,6 +259,10 @@ class Mapper(NamedTuple):
                 for column in jit.loop(wide_end, columns - rest, lanes) if wide > lanes else ():
                     run(column, lanes)
                 with jit.when(rest > 0):
+                    for (
+                        view
+                    ) in inputs:  # prefetchers do not follow masked loads, which may be all that a row has
+                        view.at(ROWS_AHEAD, 0).base.prefetch()
                     run(columns - rest, lanes, rest)
             else:  # less code, and the masks cost little beside the formula
                 for column in jit.loop(wide_end, columns, lanes):

@@ -99,14 +99,16 @@ def _template(nest: Nest, is_woven: bool, padding: int) -> Nest:
 
     def with_pitch(view: View, template: View) -> View:
         *outer, _, step = template.strides
-        known = (pitch for pitch in (0, columns * view.dtype.itemsize) if same(view.strides[-2], pitch))
+        known = (
+            pitch for pitch in (0, (columns + padding) * view.dtype.itemsize) if same(view.strides[-2], pitch)
+        )
         return template._replace(strides=(*outer, next(known, RUNTIME), step))
 
     (output, *inputs), rows, columns = nest.views, jit.known(nest.rows), jit.known(nest.columns)
     views = classify(output, rows + padding), *(classify(view, rows) for view in inputs)
     is_block = not is_symbolic(columns) and columns in BLOCK_WIDTHS and product((*nest.outer, rows)) >= 64
     is_short = not is_woven if padding else is_block and not any(map(blocks.is_transposed, nest.views))
-    if is_short and not (is_woven or padding):
+    if is_short and not is_woven:
         views = tuple(map(with_pitch, nest.views, views))
     outer = (RUNTIME,) * len(nest.outer)
     return Nest(outer, rows if is_woven else RUNTIME, columns if is_short else RUNTIME, views)

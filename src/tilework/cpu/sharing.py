@@ -23,14 +23,14 @@ def cycles_per_vector(moved: Sequence[DataType], instructions: int, lanes: int) 
     return max(nbytes // BYTES_PER_CYCLE + instructions // _INSTRUCTIONS_PER_CYCLE, 1)
 
 
-def outgrows_the_cache(axes: Sequence[Axis], dtypes: Sequence[DataType]) -> bool:
+def outgrows_the_cache(axes: Sequence[Axis], dtypes: Sequence[DataType], sharers: int = 1) -> bool:
     """For the operands of a loop nest. Results had then better go straight to memory."""
     counts = (
         math.prod(example(axis.size) for axis in axes if not same(axis.strides[index], 0))
         for index in range(len(dtypes))
     )
     nbytes = sum(count * dtype.itemsize for count, dtype in zip(counts, dtypes, strict=True))
-    return nbytes > jit.cache_sizes().l3
+    return nbytes * sharers > jit.cache_sizes().l3
 
 
 def threads_for(cycles: Int, available: Int) -> Int:

@@ -26,7 +26,7 @@ from tilework.jit.values import (
     minimum,
     select,
 )
-from tilework.jit.vectors import any_lane, join, pieces
+from tilework.jit.vectors import any_lane, join, pick, pieces
 from tilework.layout import (
     DataType,
     bf16,
@@ -130,12 +130,26 @@ def _saturate(value: Value, dtype: DataType) -> Value:
     if value.dtype is f32 and dtype.bits <= 16:
         # NaN fails the comparison, and the addition leaves the rounded number in the low bits.
         number = select(value == value, value, 0) if low else value
+        if dtype.bits == 8 and value.lanes % 64 == 0 and target().has("avx512bw"):
+            return join([_pack_bytes(piece, dtype) for piece in pieces(number, 64)])
         return (minimum(select(number > low, number, low), high) + ROUNDER).bitcast(s32).cast(dtype)
     dropped = max(high.bit_length() - np.finfo(value.dtype.numpy).nmant - 1, 0)
     largest = high >> dropped << dropped  # the last float within the range
     inside = minimum(maximum(select(value == value, value, 0), low), largest)
     whole = round_to_even(inside).cast(s32 if s32.holds(dtype) else dtype)
     return select(value > largest, high, whole).cast(dtype)
+
+
+def _pack_bytes(value: Value, dtype: DataType) -> Value:
+    """Four registers. NaN and very low numbers convert to the least integer, and packing saturates."""
+    high, every, as_set = dtype.limits[1], constant(-1, s16), constant(4, s32)
+    a, b, c, d = (
+        intrinsic("x86.avx512.mask.cvtps2dq.512", s32, 16, piece, constant(0, s32, 16), every, as_set)
+        for piece in pieces(select(value > high, high, value), 16)
+    )
+    halves = (intrinsic("x86.avx512.packssdw.512", s16, 32, *pair) for pair in ((a, b), (c, d)))
+    packed = intrinsic(f"x86.avx512.pack{'us' if dtype is u8 else 'ss'}wb.512", dtype, 64, *halves)
+    return pick([packed.bitcast(s32)], [at % 4 * 4 + at // 4 for at in range(16)]).bitcast(dtype)
 
 
 def _rounds_to_bf16(value: Value) -> bool:

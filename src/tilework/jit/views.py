@@ -20,7 +20,7 @@ from tilework.jit.vectors import assemble, first_lanes, join, pick, pieces, shuf
 from tilework.layout import RUNTIME, DataType, boolean, s32, s64
 
 SPACINGS = (-1, 2, 3, 4)
-_AHEAD = 2048  # bytes: what a core streams while it waits for memory once
+_AHEAD = 6 << 10  # bytes: what a core streams while it waits for busy memory once
 
 
 def is_constant(number: Int, value: int) -> bool:
@@ -76,9 +76,15 @@ class View(NamedTuple):
             return splat(self.base.load(self.dtype), lanes)
         if self.is_contiguous:
             return load_first(self.base, self.dtype, lanes, count)
-        if self.spacing and self.spacing > 0 and not target().has_masks:
-            # The gaps are read too. They lie between elements, so they cannot fault.
-            span = ((lanes if count is None else clamp(count, 0, lanes)) - 1) * self.spacing + 1
+        # Gaps may be read too: they lie between elements, so they cannot fault.
+        if self.spacing and self.spacing > 0 and count is None:  # the last vector overlaps, and needs no mask
+            places = range(0, lanes * self.spacing, self.spacing)
+            last, overlap = places.stop - lanes, self.spacing - 1
+            firsts = [*range(0, last, lanes), last - overlap]
+            vectors = [(self.base + at * self.dtype.itemsize).load(self.dtype, lanes) for at in firsts]
+            return pick(vectors, [at if at < last else at + overlap for at in places])
+        if self.spacing and self.spacing > 0 and count is not None and not target().has_masks:
+            span = (clamp(count, 0, lanes) - 1) * self.spacing + 1
             starts = range(0, lanes * self.spacing, lanes)
             vectors = [
                 load_first(self.base + at * self.dtype.itemsize, self.dtype, lanes, span - at)

@@ -47,6 +47,8 @@ IMPLEMENTATIONS: dict[str, tuple[Implementation, ...] | str] = {
     "layer_gradients.InnerProductBackwardWeightsSpec": "inner_product_backward:WEIGHTS",
     "convolution.PreparationSpec": "conv.plan:PREPARATIONS",
     "masks.MaskSpec": "draws:MASK",
+    "movement.ShuffleSpec": "shuffling:IMPLEMENTATIONS",
+    "formula_gradients.ShuffleBackwardSpec": "shuffling:IMPLEMENTATIONS",
     "formulation.FormulaSpec": "formulas:IMPLEMENTATIONS",
 }
 

@@ -18,7 +18,10 @@ from tilework.runtime.steps import Step
 
 _CHAINS = 4  # accumulators in all: as many as a multiply-add takes cycles
 _SHORT_ROW = 32  # steps: few enough to add up without subtotals
+_SHORT_RUN = 12  # steps: one chain does for these, as the core overlaps it with the next run's
+_PAGES_RUN = 2048  # elements: a page or two
 _HUGE = 1 << 22  # elements: they come from memory, where one aligned stream does best
+_FAR, _SHARERS = 3, 4  # flights ahead, for operands that outgrow one of so many parts of the last cache
 _FIRST_LEVEL = 48 << 10  # bytes of cache
 
 # (steps, rows). Rows in flight share the cost of folding their lanes and hide the latency of a root or
@@ -30,9 +33,11 @@ _ROWS_MAPPED = ((6, 4),)  # with nothing to fold, one stream of addresses is bes
 def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     """The slots of a flight and the chains of each: enough to cover the latency of an addition."""
     rows, steps = work.kept[-1].size if work.kept else 1, work.steps_per_row(target.lanes)
+    in_run = work.steps_per_run(target.lanes)
+    chains = 1 if len(work.reduced) > 1 and in_run <= _SHORT_RUN else _CHAINS
     if work.flight is Across:
         slots = next((n for n in range(_CHAINS, 1, -1) if rows > (n - 1) * target.lanes), 1)
-        return slots, max(_CHAINS // slots, 1)
+        return slots, max(chains // slots, 1)
     table = _ROWS_IN_FLIGHT if work.reduces else _ROWS_MAPPED
     wanted = next((slots for longest, slots in table if steps <= longest), 1)
     slots = min(wanted, target.registers // 4, target.lanes)
@@ -41,7 +46,7 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     if slots > 1 and steps > _SHORT_ROW:
         is_huge = math.prod(axis.size for axis in (*work.kept, *work.reduced)) > _HUGE
         slots = 1 if is_huge or not _fits_beside_the_next(work, slots, target.lanes) else slots
-    return slots, 1 if steps < _CHAINS else max(_CHAINS // slots, 1)
+    return slots, 1 if steps < _CHAINS else max(chains // slots, 1)
 
 
 def is_one_flight_wide(work: Work, lanes: int) -> bool:
@@ -71,16 +76,28 @@ def _row(work: Work, slots: int, chains: int, lanes: int) -> Row:
     axes = [
         a._replace(size=padded) if padded and a is work.in_lanes else a for a in (*work.kept, *work.reduced)
     ]
-    is_large = sharing.outgrows_the_cache(axes, [p.dtype for p in work.places])
+    dtypes = [place.dtype for place in work.places]
+    is_large = sharing.outgrows_the_cache(axes, dtypes)
     # Streaming pays only if nearly all vectors are aligned, as they are made to be in a single long row.
     is_aligned = (padded or length) % lanes == 0 or (work.flight is Along and slots == 1 and not is_short)
     # The hardware does not prefetch for masked moves, and short odd rows have many.
-    is_narrow = length < _CHAINS * lanes if work.flight is Across else is_short and is_large
+    is_narrow = length < _CHAINS * lanes if work.flight is Across or runs else is_short and is_large
     looks_ahead = is_narrow and length % lanes != 0
+    if (
+        runs
+        and work.flight is Along
+        and length < _PAGES_RUN
+        and sharing.outgrows_the_cache(axes, dtypes, _SHARERS)
+    ):
+        looks_ahead = True  # each run ends before prefetchers have caught up with it
     is_brief = not work.reduces and slots > 1 and work.flight is Along  # then prefetching gains nothing
     prefetches = not (is_brief or looks_ahead) and _fits_beside_the_next(work, slots, lanes)
-    streams = is_large and is_aligned
-    return Row(math.prod(runs), columns, chains, is_short, prefetches, looks_ahead, streams, padded)
+    # Moves that take turns between short rows are no stream to the hardware, and pass faster than memory answers.
+    is_far = (
+        work.flight is Along and slots > 1 and is_short and sharing.outgrows_the_cache(axes, dtypes, _SHARERS)
+    )
+    distance, streams = prefetches * (_FAR if is_far else 1), is_large and is_aligned
+    return Row(math.prod(runs), columns, chains, is_short, distance, looks_ahead, streams, padded)
 
 
 def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> Step:

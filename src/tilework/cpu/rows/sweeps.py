@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilework import expr, jit
+from tilework.cpu.blocks import ROWS_AHEAD
 from tilework.cpu.rows.accumulators import Accumulators, Known, accumulate
 from tilework.cpu.rows.flights import Flight, Spot, Vector
 from tilework.cpu.rows.method import Method, is_per_row
@@ -15,6 +16,7 @@ from tilework.jit import Int, Pointer, Value, Var, View
 from tilework.layout import bf16, s32
 
 _STEPS_PER_SUBTOTAL = 32  # so that a chain of a thousand steps is summed in two rounds of this many
+_NARROW = 8  # steps in a run: two such runs pass before memory answers
 
 Steady = dict[Expr, list[Value]]  # for each slot, what stays the same from step to step
 
@@ -26,7 +28,9 @@ class Row(NamedTuple):
     columns: Int
     chains: int  # independent accumulators for each slot, which take the steps in turn
     is_short: bool  # too short to need subtotals
-    prefetches: bool  # whether the next flight is fetched during this one
+    prefetches: (
+        int  # how many flights ahead it fetches: none, the next one's inputs, or further and results too
+    )
     looks_ahead: bool  # whether each move fetches what lies a fixed distance further on instead
     streams: bool  # whether results pass the caches by
     padded: int  # unless 0, the lanes of each result to store, with zeros after the elements
@@ -39,8 +43,9 @@ class Row(NamedTuple):
 def _store(vectors: Sequence[Vector], values: Sequence[Value], streams: bool = False) -> None:
     """Last slot first: one that only repeats a row has no row values, and must not have the last word."""
     dtype, lanes = vectors[0].view.dtype, values[0].lanes
-    if dtype is bf16 and lanes > 1:  # several registers are rounded as cheaply as one
-        values = jit.pieces(jit.convert(jit.join(values), dtype), lanes)
+    if dtype is bf16 and lanes > 1:  # a power of two of registers are rounded as cheaply as one
+        count = 1 << len(values).bit_length() - 1
+        values = [*jit.pieces(jit.convert(jit.join(values[:count]), dtype), lanes), *values[count:]]
     for (view, count), value in reversed(list(zip(vectors, values, strict=True))):
         view.store(jit.convert_wrapping(value, dtype), count, streams)
 
@@ -244,10 +249,17 @@ class Sweeps:
         views += [view for view, _ in self.outputs if each.stores and not self.row.streams]
         for view in filter(_is_streamed, views):
             for place, _ in self.flight.vectors(view, spot):
-                place.prefetch_ahead()
+                if self.flight.width == 1 or jit.is_constant(self.row.runs, 1):
+                    place.prefetch_ahead()
+                else:
+                    runs = jit.select(self.row.columns < _NARROW * self.flight.width, ROWS_AHEAD, 2)
+                    for column in (0,) if spot.width is None else (0, spot.width - 1):
+                        place.at(runs, column).base.prefetch()
 
     def _prefetch(self, spot: Spot) -> None:
-        for view in self.inputs.values():
-            if _is_streamed(view):
-                for place, _ in self.flight.vectors(view.at(self.flight.height, 0, 0), spot):
-                    place.base.prefetch()
+        outputs = [view for view, _ in self.outputs if self.row.prefetches > 1 and not self.row.streams]
+        for view in filter(_is_streamed, (*self.inputs.values(), *outputs)):
+            for place, _ in self.flight.vectors(
+                view.at(self.row.prefetches * self.flight.height, 0, 0), spot
+            ):
+                place.base.prefetch()

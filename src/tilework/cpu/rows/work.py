@@ -50,7 +50,26 @@ class Work(NamedTuple):
         )
         work = Work(kept, reduced, [self.places[place] for place in used], results, self.arithmetic)
         work = work._forwards()
-        return work._replace(kept=work._ordered(kept), reduced=work._long_last(work._ordered(work.reduced)))
+        work = work._replace(kept=work._ordered(kept), reduced=work._long_last(work._ordered(work.reduced)))
+        return work._replace(kept=work._lanes_last())
+
+    def _lanes_last(self) -> Sequence[Axis]:
+        """The kept axes, ending in the one that lanes across the rows should lie along."""
+        sizes = tuple(place.dtype.itemsize for place in self.places)
+        is_padded = any(self.places[place].padding for place in self.results)
+        if is_padded and all(self.pitch(axis) > sizes[self.main] for axis in (*self.kept, *self.reduced)):
+            return *self.kept, Axis(1, sizes)  # a block's only channel, which is stored with its padding
+        if len(self.kept) >= 2 and self._is_tiny_block(*self.kept[-2:]):
+            return *self.kept[:-2], self.kept[-1], self.kept[-2]
+        return self.kept
+
+    def _is_tiny_block(self, outer: Axis, inner: Axis) -> bool:
+        """Whether a few short rows lie woven into each other, in a long line of such blocks."""
+        if len(self.reduced) != 1 or any(is_symbolic(axis.size) for axis in (outer, inner, *self.reduced)):
+            return False
+        (row,) = self.reduced
+        is_woven = self.pitch(inner) * inner.size == self.pitch(row) < self.pitch(outer)
+        return is_woven and inner.size <= _FEW_DENSE and row.size <= _FEW_APART < outer.size
 
     def _forwards(self) -> Work:
         """Rows are walked from their ends along the axes that no operand holds forwards."""
@@ -127,7 +146,9 @@ class Work(NamedTuple):
         is_dense = all(strides[p] == self.places[p].dtype.itemsize for p in self.elementwise)
         return size + padding if is_dense and size + padding <= lanes else 0
 
-    def steps_per_row(self, lanes: int) -> int:
+    def steps_per_run(self, lanes: int) -> int:
         _, width = self.flight.extent(1, lanes)
-        *runs, columns = [axis.size for axis in self.reduced] or [1]
-        return math.prod(runs) * -(-columns // width)
+        return -(-self.reduced[-1].size // width) if self.reduced else 1
+
+    def steps_per_row(self, lanes: int) -> int:
+        return math.prod(axis.size for axis in self.reduced[:-1]) * self.steps_per_run(lanes)
