@@ -92,7 +92,7 @@ def _row(work: Work, slots: int, chains: int, lanes: int) -> Row:
         looks_ahead = True  # each run ends before prefetchers have caught up with it
     is_brief = not work.reduces and slots > 1 and work.flight is Along  # then prefetching gains nothing
     prefetches = not (is_brief or looks_ahead) and _fits_beside_the_next(work, slots, lanes)
-    # Moves that take turns between short rows are no stream to the hardware, and pass faster than memory answers.
+    # Moves that take turns between short rows are no stream to the hardware, and pass before memory answers.
     is_far = (
         work.flight is Along and slots > 1 and is_short and sharing.outgrows_the_cache(axes, dtypes, _SHARERS)
     )
