@@ -81,6 +81,7 @@ def test_sizes_left_open_share_the_prepared_weights(rng, algorithm):
     [
         (Convolution, "u8 s8 u8", (1, 21, 70), {"src": 0, "dst": 0}),
         (Convolution, "s8 s8 s32", (1, 3, 20), {"src": 0}),
+        (Convolution, "u8 s8 s32", (1, 3, 20), {"src": 0, "weights": 0}),
         (Convolution, "u8 u8 f32", (2, 21, 70), {"src": 2, "weights": 1}),
         (Convolution, "s8 u8 s32", (4, 4, 4), {"src": 2}),
         (Convolution, "s8 s8 s32", (1, 130, 3), {"src": 2}),

@@ -110,6 +110,7 @@ def test_weights_in_bf16_with_an_odd_number_of_pixels(rng, target, case):
         ("few_inputs", (2, 23, 5, 5), (41, 23, 5, 5), {"padding": 2}),
         ("few_inputs", (2, 15, 31, 31), (36, 5, 3, 3), {"stride": 2, "groups": 3}),
         ("depthwise", (2, 37, 19, 13), (37, 1, 3, 3), {"padding": 1, "groups": 37}),
+        ("depthwise", (1, 128, 19, 7), (128, 1, 3, 3), {"padding": (2, 1), "groups": 128}),
         ("depthwise", (1, 9, 4, 9, 20), (9, 1, 2, 7, 5), {"padding": 3, "dilation": 2, "groups": 9}),
         ("small_groups", (2, 19, 70), (19, 1, 31), {"padding": 15, "groups": 19}),
         ("direct", (3, 100, 9, 9), (37, 100, 1, 1), {}),

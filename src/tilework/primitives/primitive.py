@@ -50,7 +50,7 @@ class _Arguments:
         }
         for name, how in spec.attr.quantization:
             if (values := f"{name}_{how.field}") in operands:
-                operands[values] = _with_unit_axes(operands[values], how.spans(spec[name].ndim))
+                operands[values] = _with_unit_axes(operands[values], how.spans(spec[values].ndim))
         for name, operand in operands.items():
             given, wanted = operand.desc, self.descs.get(name)
             if (home := self.homes.get(name, self.plan.engine)) != operand.memory.engine:
