@@ -85,6 +85,14 @@ def test_rows_that_share_vectors(rows, dtype):
         assert_matches(q, k, v, mask=mask, causal="bottom_right")
 
 
+def test_rows_that_share_vectors_read_a_compressed_cache():
+    q, k, v = inputs(np.random.default_rng(1), 1, 7, 1, 1, 150, 160)
+    cache = tw.KVCache(dtype="int4")
+    cache.append(k, v)
+    expected, _ = in_float64(q, cache.keys, cache.values)
+    np.testing.assert_allclose(tw.attention(q, cache), expected, rtol=0, atol=TOLERANCE[F32])
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (6, 2), (7, 1), (20, 1)])
 def test_grouped_heads_with_a_causal_mask(target, heads, kv_heads):
     rng = np.random.default_rng(2)

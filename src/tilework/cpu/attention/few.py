@@ -57,9 +57,8 @@ class Few(Form):
 
         def copy(row: Int, k: Int, count: Int | None) -> None:
             given = self.queries[row].at(k).load(elements, count)
-            for i, piece in enumerate(
-                jit.pieces(softmax.scaled_queries(self.problem, self.dot, given), step)
-            ):
+            scaled = softmax.scaled_queries(self.problem, self.dot, given)
+            for i, piece in enumerate(jit.pieces(scaled, step)):
                 self._queries.at(row // fold, (k + i * step) * fold + row % fold * step).store(piece)
 
         for row in loop(self.padded_rows):
@@ -125,9 +124,8 @@ class Few(Form):
                 store(place, [part for row in parts for part in row], width, self.size)
                 continue
             for row, key in itertools.product(range(0, self.size, fold), range(0, width, run)):
-                store(
-                    place.at(row, key), parts[row // fold][key : key + run], run, min(self.size - row, fold)
-                )
+                totals = parts[row // fold][key : key + run]
+                store(place.at(row, key), totals, run, min(self.size - row, fold))
 
     def _mask(self, count: Int, bias: Bias) -> None:
         """Applies the cap and the masks, and hides what lies past the last key in its vector."""
