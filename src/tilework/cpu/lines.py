@@ -16,6 +16,7 @@ from tilework.cpu.stacks import Nest, Part, share_matrices
 from tilework.cpu.tensors import Tensor, axes_of, product
 from tilework.jit import Int, Pointer
 from tilework.layout import RUNTIME, MemoryDesc, merge_axes
+from tilework.layout.sizes import example, is_symbolic
 from tilework.runtime.steps import Frame, PlainKernel, Step, program
 from tilework.specs.indexing import IotaSpec
 from tilework.specs.lines import ArgExtremeSpec, CumulativeSpec, LineSpec, TopKSpec
@@ -85,6 +86,10 @@ def _step(
     line = others.pop(axis)
     others = list(merge_axes(sorted(others, key=lambda axis: -abs(axis.strides[-1]))))
     is_nearer = bool(others) and 0 < abs(others[-1].strides[-1]) < abs(line.strides[-1])
+    if is_nearer and not is_symbolic(others[-1].size) and 4 * others[-1].size <= target.lanes:
+        is_nearer = (
+            example(line.size) < 4 * target.lanes
+        )  # long lines fill the lanes that so few would leave idle
     if isinstance(method, Extreme):  # folding the lanes would cost a short line more than gathering does
         is_across = is_nearer or (bool(others) and line.size < target.lanes <= others[-1].size)
     else:

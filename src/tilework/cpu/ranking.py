@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework import jit
+from tilework.cpu.blocks import spans
 from tilework.jit import WORD, Int, Pointer, Value, Var, View
 from tilework.layout import f32, f64, s32, s64
 
@@ -58,21 +59,24 @@ class Extreme:
         """Finds the best block, and then the place in it."""
         (dst, src), lanes = views, jit.target().lanes
         best, block = Var(_keys(src.load(), self.largest, nan_wins=True)), Var(0)
-        for start, size in jit.blocks(0, length, _BLOCK * lanes):
+        most = (
+            jit.select(length < 8 * _BLOCK * lanes, _BLOCK // 4, _BLOCK) * lanes
+        )  # or the search would show
+        for start, size in jit.blocks(0, length, most):
             peak = self._peak(src.at(start), size)
             block.value = jit.select(self._beats(peak, best.value), start, block.value)
             best.value = jit.maximum(best.value, peak)
-        size, choose = (
-            jit.minimum(length - block.value, _BLOCK * lanes),
-            jit.maximum if self.last else jit.minimum,
-        )
+        size, choose = jit.minimum(length - block.value, most), jit.maximum if self.last else jit.minimum
         found = Var(jit.splat(jit.as_value(0 if self.last else size - 1).cast(s32), lanes))
-        for start, width in jit.blocks(0, size, lanes):
-            is_best = (self._load(src.at(block.value + start), width) == best.value) & jit.first_lanes(
-                width, lanes
-            )
-            places = jit.constants(list(range(lanes))) + start.cast(s32)
-            found.value = jit.select(is_best, choose(found.value, places), found.value)
+        places = Var(jit.constants(list(range(lanes))))
+
+        def search(start: Int, width: Int | None) -> None:
+            is_best = self._load(src.at(block.value + start), width) == best.value
+            is_best = is_best if width is None else is_best & jit.first_lanes(width, lanes)
+            found.value = jit.select(is_best, choose(found.value, places.value), found.value)
+            places.value += lanes
+
+        spans(size, lanes, search)
         dst.store((block.value + jit.reduce_lanes(found.value, choose).cast(s64)).cast(dst.dtype))
 
     def across(self, views: Sequence[View], length: Int, count: Int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilework import jit
+from tilework.cpu.blocks import spans
 from tilework.jit import Int, Pointer, Value, Var, View
 from tilework.jit.vectors import shuffle
 from tilework.layout import f64, s64
@@ -32,28 +33,29 @@ class Running:
         # Shifting in a known zero becomes an expand instruction, which on AMD waits for its last result.
         identity = self._identity(src, lanes)
         identity += (jit.as_value(length) >> 63).cast(identity.dtype)
-        before, whole = Var(identity), length // lanes * lanes
-        for first in jit.loop(0, whole, lanes):
-            within = jit.convert_wrapping(src.at(first).load(lanes), identity.dtype)
+        before = Var(identity)
+
+        def advance(first: Int, width: Int | None) -> None:
+            within = jit.convert_wrapping(src.at(first).load(lanes, width), identity.dtype)
             for doubling in range(lanes.bit_length() - 1):
                 within = combine(within, _shifted(within, 1 << doubling, identity))
             totals = combine(before.value, _shifted(within, 1, identity) if self.exclusive else within)
-            dst.at(first).store(jit.convert_wrapping(totals, dst.dtype))
+            dst.at(first).store(jit.convert_wrapping(totals, dst.dtype), width)
             before.value = combine(before.value, jit.splat(jit.extract(within, lanes - 1), lanes))
-        total = Var(jit.extract(before.value, 0))
-        for index in jit.loop(whole, length):
-            self._advance(total, dst.at(index), src.at(index), None)
 
-    def _advance(self, total: Var[Value], dst: View, src: View, count: Int | None) -> None:
-        before, (combine, _) = total.value, _COMBINATIONS[self.algorithm]
-        total.value = combine(before, jit.convert_wrapping(src.load(before.lanes, count), before.dtype))
-        dst.store(jit.convert_wrapping(before if self.exclusive else total.value, dst.dtype), count)
+        spans(length, lanes, advance)
 
     def across(self, views: Sequence[View], length: Int, count: Int) -> None:
-        dst, src = views
-        total = Var(self._identity(src, jit.target().lanes))
+        (dst, src), (combine, _), lanes = views, _COMBINATIONS[self.algorithm], jit.target().lanes
+        total = Var(self._identity(src, lanes))
         for index in jit.loop(length):
-            self._advance(total, dst.at(index, 0), src.at(index, 0), count)
+            before = total.value
+            total.value = combine(
+                before, jit.convert_wrapping(src.at(index, 0).load(lanes, count), before.dtype)
+            )
+            dst.at(index, 0).store(
+                jit.convert_wrapping(before if self.exclusive else total.value, dst.dtype), count
+            )
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,8 @@ def _store(vectors: Sequence[Vector], values: Sequence[Value], streams: bool = F
     """Last slot first: one that only repeats a row has no row values, and must not have the last word."""
     dtype, lanes = vectors[0].view.dtype, values[0].lanes
     if dtype is bf16 and lanes > 1:  # a power of two of registers are rounded as cheaply as one
-        count = 1 << len(values).bit_length() - 1
-        values = [*jit.pieces(jit.convert(jit.join(values[:count]), dtype), lanes), *values[count:]]
+        joined = 1 << len(values).bit_length() - 1
+        values = [*jit.pieces(jit.convert(jit.join(values[:joined]), dtype), lanes), *values[joined:]]
     for (view, count), value in reversed(list(zip(vectors, values, strict=True))):
         view.store(jit.convert_wrapping(value, dtype), count, streams)
 
