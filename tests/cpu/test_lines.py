@@ -107,3 +107,9 @@ def test_mismatches_are_named():
         run_spec(
             TopKSpec(describe(src), *(describe(lines_of(src, 1, 1, t)) for t in (np.float32, np.int64)), 1)
         )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.uint32])
+def test_long_lines_are_sorted_by_every_digit(target, rng, dtype):
+    bits = rng.integers(0, 256, (2, 700, np.dtype(dtype).itemsize), np.uint8)
+    check_searches(guarded(np.tile(bits.view(dtype)[..., 0], 2)), 1)

@@ -37,6 +37,12 @@ FAMILIES = {
         x.div(0.3, rounding_mode="trunc"),
         x * x.shape[0],
     ),
+    "doubles": lambda x, i: (
+        ((x.double() * (1 + 2**-40) - x) * 2**40).float(),
+        (F.elu(x.double(), 1 + 2**-28) - F.elu(x.double())) * 2**28,
+        x.double().exp().clamp(0.1, 2) / i.sum(),
+    ),
+    "circular": lambda x, i: (F.pad(x, (2, 0), "circular"), F.pad(x, (1, 3, 5, 2), "circular")),
     "integers": lambda x, i: (
         i // 2,
         (i - 1) % 2,

@@ -1,4 +1,4 @@
-"""The kernel for operations along one axis: `ranking` and `running` say what it does with each line.
+"""The kernel along one axis: `ranking`, `sorting` and `running` say what it does with each line.
 
 Its lanes lie along a line, or across neighbouring lines if those are nearer in memory.
 """
@@ -12,6 +12,7 @@ from tilework.cpu import sharing
 from tilework.cpu.implementation import Implementation, Schedule, Tensors, plain_bytes, staged
 from tilework.cpu.ranking import Extreme, Top
 from tilework.cpu.running import Count, Running
+from tilework.cpu.sorting import Sort
 from tilework.cpu.stacks import Nest, Part, share_matrices
 from tilework.cpu.tensors import Tensor, axes_of, product
 from tilework.jit import Int, Pointer
@@ -41,13 +42,13 @@ class _Lines(PlainKernel):
     def cycles(self, nest: Nest, lanes: int) -> Int:
         per_line = jit.ceil_div(nest.columns, lanes) * _CYCLES_PER_VECTOR + _CYCLES_PER_LINE
         if isinstance(self.method, Top):
-            per_line += nest.extras[0] * Top.CYCLES_PER_RESULT
+            per_line += self.method.cycles(nest.columns, *nest.extras)
         return product((*nest.outer, nest.rows, per_line))
 
     def scratch(self, nest: Nest, lanes: int, available: Int) -> tuple[Int, Int]:
         """The threads that need any, and the room for each."""
         threads = sharing.threads_for(self.cycles(nest, lanes), available)
-        nbytes = nest.extras[0] * Top.BYTES_PER_RESULT if isinstance(self.method, Top) else 0
+        nbytes = self.method.scratch(nest.columns, *nest.extras) if isinstance(self.method, Top) else 0
         return threads, sharing.apart(nbytes, threads)
 
     def define(self, symbol: str) -> None:
@@ -98,7 +99,7 @@ def _step(
     kernel = _Lines(nest.template((RUNTIME,) * len(numbers)), method, is_across)
 
     def scratch(available: int) -> dict[str, int]:
-        return {"heaps": jit.known(product(kernel.scratch(nest, target.lanes, available)))}
+        return {"entries": jit.known(product(kernel.scratch(nest, target.lanes, available)))}
 
     return Step(program(kernel, target), nest, jit.known(kernel.cycles(nest, target.lanes)), scratch)
 
@@ -118,7 +119,9 @@ def _schedule(spec: Spec, tensors: Tensors, target: jit.Target) -> Schedule:
     if isinstance(spec, ArgExtremeSpec):
         return Schedule([_step(Extreme(spec.algorithm == "max", spec.last), used, spec.axis, (), target)])
     if isinstance(spec, TopKSpec):
-        return Schedule([_step(Top(spec.largest), used, spec.axis, (spec["dst"].shape[spec.axis],), target)])
+        length, k = (spec[name].shape[spec.axis] for name in ("src", "dst"))
+        method = Sort if Sort.suits(length, k) else Top
+        return Schedule([_step(method(spec.largest), used, spec.axis, (k,), target)])
     assert isinstance(spec, CumulativeSpec)
     used = [_reversed(tensor, spec.axis) for tensor in used] if spec.reverse else used
     return Schedule([_step(Running(spec.algorithm, spec.exclusive), used, spec.axis, (), target)])

@@ -89,27 +89,32 @@ class Extreme:
         dst.store(found.value, count)
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     key: Value
     column: Value
 
-    def is_worse(self, other: "_Entry") -> Value:
+    def is_worse(self, other: "Entry") -> Value:
         return (self.key < other.key) | ((self.key == other.key) & (self.column > other.column))
 
 
-class _Heap(NamedTuple):
-    """Entries in scratch memory, the worst first."""
+class Entries:
+    BYTES = 2 * WORD
 
-    words: Pointer
+    def __init__(self, words: Pointer) -> None:
+        self.words = words
 
-    def get(self, place: Int) -> _Entry:
-        return _Entry(self.words.word(2 * place).load(), self.words.word(2 * place + 1).load())
+    def get(self, place: Int) -> Entry:
+        return Entry(self.words.word(2 * place).load(), self.words.word(2 * place + 1).load())
 
-    def put(self, place: Int, entry: _Entry) -> None:
+    def put(self, place: Int, entry: Entry) -> None:
         self.words.word(2 * place).store(entry.key)
         self.words.word(2 * place + 1).store(entry.column)
 
-    def sink(self, entry: _Entry, start: Int, size: Int) -> None:
+
+class _Heap(Entries):
+    """The worst is first."""
+
+    def sink(self, entry: Entry, start: Int, size: Int) -> None:
         """Puts `entry` in the place of the one at `start`, and lets it fall to its level."""
         place = Var(start)
         with jit.repeat():
@@ -132,8 +137,13 @@ class Top:
     """
 
     largest: bool
-    BYTES_PER_RESULT = 2 * WORD
     CYCLES_PER_RESULT = 200
+
+    def cycles(self, length: Int, k: Int) -> Int:
+        return k * self.CYCLES_PER_RESULT
+
+    def scratch(self, length: Int, k: Int) -> Int:
+        return k * Entries.BYTES
 
     def _keys(self, elements: Value) -> Value:
         return _keys(elements, self.largest, nan_wins=self.largest)
@@ -141,8 +151,8 @@ class Top:
     def along(self, views: Sequence[View], length: Int, numbers: Sequence[Int], scratch: Pointer) -> None:
         (dst, indices, src), (k,), heap, lanes = views, numbers, _Heap(scratch), jit.target().lanes
 
-        def entry(index: Value) -> _Entry:
-            return _Entry(self._keys(src.at(index).load()).cast(s64), index)
+        def entry(index: Value) -> Entry:
+            return Entry(self._keys(src.at(index).load()).cast(s64), index)
 
         for done in jit.loop(k):
             heap.sink(entry(k - 1 - done), k - 1 - done, k)

@@ -142,7 +142,7 @@ class Executable:
             "version": 3,
             "data": (value(offset) + sum(slots[base] for base in bases), False),
             "shape": tuple(map(value, desc.shape)),
-            "strides": tuple(map(value, desc.byte_strides)),
+            "strides": tuple([value(stride) * desc.dtype.itemsize for stride in desc.strides]),
             "typestr": f"=u{desc.dtype.itemsize}",
         }
         if 0 in interface["shape"]:  # type: ignore[operator]

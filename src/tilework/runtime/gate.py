@@ -80,7 +80,7 @@ class _Gate(ModuleType):
                 return item.intercept(plan, args, keywords)
         for item in given:
             if device := engine_of(item).device:
-                named = dict(zip(self._kept_names, self._kept, strict=True)) | keywords
+                named = dict(zip(self._kept_names, self._kept, strict=True), **keywords)
                 return device.call(plan, args, named, self._gpu_recipes, self._takes_numbers)
         repeatable = len(given) < gate_records.MAX_ARGUMENTS and all(map(_native.can_read, given))
         # Operands are traced back to arguments by identity, so each must be an object of its own.

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from tilework.graph.layouts import dense
@@ -31,8 +30,7 @@ def as_tensor(array: Values) -> Tensor:
     """It shares the array's memory, unless that is laid out as no tensor can be."""
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
-    bits = np.lib.stride_tricks.as_strided(array.view(f"u{array.itemsize}"))
-    return torch.from_dlpack(bits).view(torch_type(data_type(array.dtype)))
+    return torch.from_numpy(array.view(f"u{array.itemsize}")).view(torch_type(data_type(array.dtype)))
 
 
 Allocation = Callable[[], Tensor]

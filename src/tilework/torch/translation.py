@@ -52,6 +52,11 @@ def _with_defaults(
     return positional, {a.name: value for a, value in rest.items() if a.kwarg_only}
 
 
+def _used(node: FxNode) -> frozenset[int]:
+    """Which of several results are read."""
+    return frozenset(user.args[1] for user in node.users if user.target is operator.getitem and user.users)
+
+
 class Translation:
     """`values` has what stands for each node of the graph, starting with its placeholders."""
 
@@ -96,6 +101,10 @@ class Translation:
             return self._translate(node, args, keywords, types)
         except Unimplemented as reason:
             is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+            if all(
+                user.target is operator.getitem for user in node.users
+            ):  # what nothing reads is not copied
+                types = [type if index in {0, *_used(node)} else None for index, type in enumerate(types)]
             results = in_pytorch(node, args, keywords, types, str(reason), self._drawn * is_random)
         if is_random:
             self._drawn = [*filter(None, results)]
@@ -105,11 +114,8 @@ class Translation:
     def _translate(self, node: FxNode, args: Any, keywords: Any, types: Sequence[Type | None]) -> Any:
         if (translate := aten.translation(node.target)) is None:
             raise Unimplemented("it has no translation")
-        used = frozenset(
-            user.args[1] for user in node.users if user.target is operator.getitem and user.users
-        )
         args, keywords = _with_defaults(node.target._schema, args, keywords)
-        result = translate(aten.Call(types, used), *args, **keywords)
+        result = translate(aten.Call(types, _used(node)), *args, **keywords)
         for found, type in zip([result] if isinstance(result, Node) else result, types, strict=False):
             if found is not None and found.type != type:
                 raise Unimplemented(f"its translation gives {found.type}, where PyTorch has {type}")

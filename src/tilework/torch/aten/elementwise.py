@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilework import expr
+from tilework import expr, jit
 from tilework.expr import ACTIVATIONS, ELTWISE, Expr
 from tilework.expr.derivatives import eltwise_gradient
 from tilework.graph import build
@@ -74,9 +74,16 @@ def _within(dtype: DataType, x: Any) -> Operand:
     return number
 
 
+def _holds_in_f64(part: Expr) -> bool:
+    """A formula's own constants have been rounded to f32, which only whole numbers survive."""
+    return jit.can_evaluate(part.op, f64) if part.args else part.value % 1 == 0
+
+
 def formula(call: Call, function: Callable[..., Expr], *operands: Any) -> Node:
     given: list[Any] = [_within(call.dtype, x) for x in operands]
-    require(call.dtype is not f64, "there is no kernel for f64")
+    if call.dtype is f64:
+        parts = expr.walk(function(*map(expr.operand, range(len(given)))))
+        require(all(map(_holds_in_f64, parts)), "there is no kernel for f64")
     if not any(isinstance(x, Node) for x in given):
         given[0] = build.scalar(given[0], call.dtype)
     return build.apply(function, *given, dtype=call.dtype)
@@ -148,10 +155,10 @@ TRANSLATIONS["mish_backward"] = partial(_activation_backward, "mish")
 
 @translates("elu")
 def elu(call: Call, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
-    def scaled(x: Expr) -> Expr:
+    def scaled(x: Expr, alpha: Expr, scale: Expr, input_scale: Expr) -> Expr:
         return expr.where(x > 0, x, expr.apply("expm1", x * input_scale) * alpha) * scale
 
-    return formula(call, scaled, x)
+    return formula(call, scaled, x, alpha, scale, input_scale)
 
 
 @translates("_to_copy", "convert_element_type")

@@ -33,8 +33,20 @@ def _adaptive_mean(x: Tensor, size: Any) -> Tensor:
     return _ADAPTIVE_MEAN._op_dk(torch.DispatchKey.CompositeImplicitAutograd, x, size)
 
 
+def _wrapped_around(x: Tensor, amounts: Any) -> Tensor:
+    """PyTorch would copy the whole tensor for each border."""
+    axes = [*zip(range(-1, -x.ndim, -1), amounts[::2], amounts[1::2], strict=False)]
+    is_plain = 0 < len(amounts) == 2 * len(axes) and x.ndim <= len(axes) + 2
+    if not (is_plain and all(0 <= n <= x.shape[axis] for axis, *both in axes for n in both)):
+        return _CIRCULAR._op_dk(torch.DispatchKey.CompositeImplicitAutograd, x, amounts)
+    for axis, before, after in axes:
+        x = torch.cat([x.narrow(axis, x.shape[axis] - before, before), x, x.narrow(axis, 0, after)], axis)
+    return x
+
+
+_CIRCULAR = torch.ops.aten._pad_circular.default
 _ADAPTIVE_MEAN = torch.ops.aten.adaptive_avg_pool2d.default
-_EXPANSIONS: dict[Any, Any] = {_ADAPTIVE_MEAN: _adaptive_mean}
+_EXPANSIONS: dict[Any, Any] = {_ADAPTIVE_MEAN: _adaptive_mean, _CIRCULAR: _wrapped_around}
 for _packet in (getattr(torch.ops.aten, name) for name in RESAMPLINGS):
     _EXPANSIONS |= {_packet.default: None, _packet.vec: functools.partial(_with_sizes, _packet.default)}
 for _backward in (getattr(torch.ops.aten, f"{name}_backward").default for name in RESAMPLINGS):
