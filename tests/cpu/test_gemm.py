@@ -232,6 +232,32 @@ def test_very_long_and_very_short_sums_end_in_a_row_reduction(rng, m, k, n, orde
     assert_exact(result, np.maximum(wide(a) @ wide(b) + bias, 0))
 
 
+def test_short_sums_of_bytes_are_exact_and_saturate(rng):
+    a, b = rng.integers(0, 256, (1030, 4), np.uint8), np.array([[-128], [127], [3], [-1]], np.int8)
+    assert_exact(tw.matmul(guarded(a), guarded(b)), wide(a) @ wide(b))
+    assert_exact(tw.matmul(a, b, out_dtype="s8"), np.clip(wide(a) @ wide(b), -128, 127))
+
+
+def test_a_long_product_of_two_transposed_matrices_packs_no_rows(rng):
+    m, k = jit.current_target().lanes + 1, 1030
+    a, b = guarded(integers(rng, (k, m))).T, guarded(integers(rng, (70, k))).T
+    assert "packed_a" not in Matmul(describe(a), describe(b), MemoryDesc((m, 70), F32)).explain()
+    assert_exact(tw.matmul(a, b, out=guarded(nans((m, 70)))), wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_a_lone_tile_streams_rows_that_collide(rng, dtype):
+    k = jit.cache_sizes().l2 // 2048 + 5
+    a, b = integers(rng, (3, k), dtype), guarded(integers(rng, (k, 1024), dtype))
+    assert_exact(tw.matmul(a, b[:, 24:], out_dtype="f32"), wide(a) @ wide(b[:, 24:]))
+
+
+def test_a_few_transposed_rows_are_shared_by_columns(set_threads):
+    set_threads(2)
+    pd = Matmul(MemoryDesc((13, 2800), F32, "ba"), MemoryDesc((2800, 190), F32), MemoryDesc((13, 190), F32))
+    assert int(explained(pd, r"x(\d+) tasks")) > 1
+
+
 def test_the_parts_of_a_long_sum_do_not_depend_on_the_threads(rng, set_threads):
     a, results = reals(rng, (20000, 6)), []
     for threads in (1, 3):

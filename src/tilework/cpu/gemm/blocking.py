@@ -133,7 +133,8 @@ def block(method: Method, p: Product, available: Int) -> Blocking:
     rows = select(is_even & (columns == panels), cached_rows, rows)
     # Too few tasks to even out: make their number a multiple of the threads, even if packing repeats.
     uneven = (rows * columns < 4 * needed) & (rows * columns % needed != 0)
-    columns = minimum(select(uneven & (panels >= 4 * needed), round_up(columns, needed), columns), panels)
+    by_columns = (panels >= 4 * needed) | (row_units < needed)
+    columns = minimum(select(uneven & by_columns, round_up(columns, needed), columns), panels)
     uneven &= rows * columns % needed != 0
     rows = minimum(select(uneven, round_up(rows, needed), rows), row_units)
     rows_first, prefetches = select(cached_rows == 1, 1, 0), select(_prefetches(method, p), 1, 0)

@@ -33,13 +33,15 @@ def schedule(
     """As `gemm_step`, if the product is such a one. Shapes alone decide, so threads cannot change bits."""
     (a, b), shape = factors, c.desc.shape
     k = a.desc.shape[-1]
-    if not (b.desc.is_plain and dot.total.is_float) or any(map(is_symbolic, (*shape, k))):
+    if not b.desc.is_plain or any(map(is_symbolic, (*shape, k))):
         return None
     (*_, m, n), results = shape, math.prod(shape)
-    if k >= _LONG and results == m * n <= _FEW_RESULTS:
+    is_float = dot.total.is_float  # f32 holds only short sums of bytes exactly
+    is_short = 1 < k <= _SPACED or (is_float and target.lanes < k < 2 * target.lanes)
+    if is_float and k >= _LONG and results == m * n <= _FEW_RESULTS:
         before, parts = _parts(target, dot, a, b, arena)
         inputs = [parts]
-    elif (1 < k <= _SPACED or target.lanes < k < 2 * target.lanes) and _is_matrix_by_vector(a, b, m, n):
+    elif is_short and _is_matrix_by_vector(a, b, m, n):
         before, inputs = Schedule([], arena), [_with_axis(a, 1), _with_axis(_turned(b), 2)]
     else:
         return None

@@ -61,18 +61,17 @@ def _product(a: Tensor, b: Tensor, c: Tensor, operands: Sequence[Tensor]) -> Pro
 
 def _is_better_transposed(target: jit.Target, dot: Dot, p: Product) -> bool:
     """Vectors should run along the axis in which C is contiguous or, if C is narrow, in which A is."""
-    a, _, c, _ = p.views
+    a, b, c, _ = p.views
     if p.m == 1:
         return False
     if blocks.is_transposed(a) and routes.is_narrow(target, dot, p.n, p.k) and p.m > p.n:
         return True
-    if (
-        blocks.is_transposed(a)
-        and p.n <= target.lanes
-        and p.k >= 16 * target.lanes
-        and p.m > 4 * target.lanes
-    ):
-        return True  # transposing A would take as long as the product
+    if blocks.is_transposed(a):  # a long K repays scattering C
+        lanes = target.lanes
+        if p.n <= lanes and p.k >= 16 * lanes and p.m > 4 * lanes:
+            return True  # transposing A would take as long as the product
+        if blocks.is_transposed(b) and p.k >= 64 * lanes and lanes < p.m <= 4 * lanes and p.n > 2 * p.m:
+            return True  # both are then read where they lie
     return c.transposed.is_contiguous and (bool(p.n == 1) or not c.is_contiguous)
 
 

@@ -142,17 +142,17 @@ def _for_narrow_b(target: jit.Target, p: Product) -> Int:
     return select(p.m <= 6 * tile_height(target, panel_vectors(target)), in_place, int(Route.NARROW))
 
 
-def _for_transposed_b(target: jit.Target, dot: Dot, p: Product) -> Int:
+def _for_transposed_b(target: jit.Target, dot: Dot, template: Product, p: Product) -> Int:
     """Compares what the routes cost, in rows of plain multiplying."""
     steps = jit.ceil_div(p.k, dot.depth)
     transposing = 16  # one vector takes as long to transpose as 16 to multiply and add
     route: Int = int(Route.PANELS)
-    rows = p.m + transposing
+    padded = jit.round_up(p.m, target.lanes)
+    turning_a = padded * transposing // jit.minimum(p.n, 512)  # for the route that wants it the other way
+    is_turned = blocks.is_transposed(template.views.a)
+    rows = p.m + transposing + (turning_a if is_turned else 0)
     if p.views.b.dtype is dot.a:  # else B would need a pass of its own all the same
-        padded = jit.round_up(p.m, target.lanes)
-        swapped = (
-            padded + padded * 2 * transposing // (steps + 1) + padded * transposing // jit.minimum(p.n, 512)
-        )
+        swapped = padded + padded * 2 * transposing // (steps + 1) + (0 if is_turned else turning_a)
         route, rows = select(swapped < rows, int(Route.SWAPPED), route), jit.minimum(swapped, rows)
     # Dot products load an operand for every other step, and end in a sum over the lanes.
     dots = p.m + p.m // 2 + p.m * 6 * target.lanes // (steps + 1)
@@ -168,5 +168,5 @@ def choose(target: jit.Target, dot: Dot, template: Product, p: Product) -> Int:
     elif template.views.b.spacing:
         route = select(p.m <= 2 * tile_height(target, panel_vectors(target)), int(Route.DIRECT), route)
     elif blocks.is_transposed(template.views.b):
-        route = _for_transposed_b(target, dot, p)
+        route = _for_transposed_b(target, dot, template, p)
     return select(is_narrow(target, dot, p.n, p.k), narrow, route)
