@@ -105,7 +105,8 @@ class Gather:
                 whole_vectors(template, target, target.lanes, 2 * _MOST_VECTORS) if is_plain else along.stride
             )
             return Shape(1, target.lanes * (max(vectors, _MOST_VECTORS) if is_plain else vectors), period=0)
-        most = _MOST_VECTORS if across.stride * _MOST_VECTORS <= budget else 1
+        # The deeper a tile is, the longer the runs that it writes.
+        most = next((n for n in (2 * _MOST_VECTORS, _MOST_VECTORS) if across.stride * n <= budget), 1)
         vectors = whole_vectors(template, target, target.lanes, most) if is_plain else along.stride
         periods = max(min(budget // vectors, _MOST_TAPS // along.kernel // 2) // across.stride, 1)
         return Shape(periods, target.lanes * vectors, period=across.stride)
