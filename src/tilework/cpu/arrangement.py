@@ -7,6 +7,7 @@ from tilework.layout import Axis, Box, MemoryDesc, merge_axes, padding_boxes
 from tilework.layout.sizes import example, is_symbolic, same
 
 BLOCK_WIDTHS = (4, 8, 16, 32, 64)  # the rows of blocked layouts: so short that a loop would show
+_MOST_REVISITED = 4096  # lines: a second-level cache holds them from one matrix to the next
 _MOST_WOVEN = 16  # rows, with their padding: they must fit the registers
 
 
@@ -59,6 +60,9 @@ def arrange(axes: Sequence[Axis], lanes: int) -> Arrangement:
 
     if woven(columns, rows) and rows.size >= columns.size:
         return Arrangement([*outer, columns, rows], True)
+    is_tiny = not (across or is_symbolic(rows.size * columns.size)) and rows.size * columns.size <= lanes
+    if is_tiny and lanes <= example(outer[-1].size) <= _MOST_REVISITED:  # a matrix would not repay its start
+        return Arrangement([*outer[:-1], rows, outer[-1], columns], False)
     is_narrow = bool(across) and not is_symbolic(columns.size) and columns.size <= lanes // 4
     if is_narrow and same(outer[-1].strides[0], columns.size) and example(outer[-1].size) >= lanes // 2:
         # Squares would be nearly empty. The output's next axis fills them, and is stored with gaps.

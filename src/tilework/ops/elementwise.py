@@ -16,7 +16,7 @@ from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
 from tilework.runtime.scalars import Number
-from tilework.specs.checks import Checks
+from tilework.specs.checks import SEQUENCES, Checks
 from tilework.specs.pointwise import SOURCES, BinarySpec, EltwiseSpec, PreluSpec, SumSpec, binary_formula
 from tilework.specs.post_ops import Eltwise
 
@@ -252,8 +252,10 @@ def weighted_sum(
     out_dtype: DataTypeLike | None = None,
 ) -> Array:
     """The sum of arrays of one shape, each times its scale, in one pass. The scales are compiled in."""
-    arrays = _SUM.sequence("arrays", arrays)
-    scales = [1] * len(arrays) if scales is None else _SUM.sequence("scales", scales)
+    if type(arrays) not in SEQUENCES:
+        arrays = _SUM.sequence("arrays", arrays)
+    if scales is None or type(scales) not in SEQUENCES:
+        scales = (1,) * len(arrays) if scales is None else _SUM.sequence("scales", scales)
     return _weighted_sum(out, out_dtype, len(arrays), *arrays, *scales)
 
 

@@ -8,18 +8,17 @@ from tilework.ops.arguments import Arguments, memory_order
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
 from tilework.runtime.interop import Array
-from tilework.specs.checks import Checks
+from tilework.specs.checks import SEQUENCES, Checks
 from tilework.specs.movement import ConcatSpec, EmbeddingSpec, RotarySpec, ShuffleSpec
 
 _CONCAT = Checks("concat")
-_SEQUENCES = list, tuple  # these need no check, whose call would show beside a small copy
 
 
 def concat(
     arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None, out_dtype: DataTypeLike | None = None
 ) -> Array:
     """The arrays end to end along `axis`, in the type and the order of axes that the first has."""
-    sources = arrays if type(arrays) in _SEQUENCES else _CONCAT.sequence("arrays", arrays)
+    sources = arrays if type(arrays) in SEQUENCES else _CONCAT.sequence("arrays", arrays)
     return _concat(axis, out, out_dtype, *sources)
 
 

@@ -11,6 +11,8 @@ from tilework.layout import DataType, DataTypeLike, data_type
 
 T = TypeVar("T")
 
+SEQUENCES = list, tuple  # these need no check, whose call would show beside a small operation
+
 
 def _between(least: float, most: float) -> str:
     if least == -math.inf:

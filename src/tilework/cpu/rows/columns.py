@@ -23,6 +23,7 @@ _WIDE, _LARGE = (
     128,
     1 << 17,
 )  # elements: two flights, and more than a second-level cache holds of three arrays
+_FEWEST_PARTS = 4  # for threads to share
 
 
 def add_transposed(planner: Planner, work: Work) -> bool:
@@ -39,7 +40,8 @@ def add_transposed(planner: Planner, work: Work) -> bool:
     width, height = example(tidy.kept[0].size), math.prod(example(axis.size) for axis in tidy.reduced)
     is_plain = not any(node.op.startswith("row_") for node in nodes(turned.results.values()))
     is_large = width >= _WIDE and width * height >= _LARGE and not any(p.padding for p in tidy.places)
-    return is_plain and is_large and add_with_column_sums(planner, turned, [*sums])
+    is_tall = height >= _FEWEST_PARTS * ROWS_IN_A_SUM
+    return is_plain and is_large and is_tall and add_with_column_sums(planner, turned, [*sums])
 
 
 def add_with_column_sums(planner: Planner, work: Work, summed: Sequence[int]) -> bool:

@@ -21,7 +21,7 @@ _SHORT_ROW = 32  # steps: few enough to add up without subtotals
 _SHORT_RUN = 12  # steps: one chain does for these, as the core overlaps it with the next run's
 _PAGES_RUN = 2048  # elements: a page or two
 _HUGE = 1 << 22  # elements: they come from memory, where one aligned stream does best
-_FAR, _SHARERS = 3, 4  # flights ahead, for operands that outgrow one of so many parts of the last cache
+_SHARERS = 4  # of the last cache: operands that outgrow one share often come from memory
 _FIRST_LEVEL = 48 << 10  # bytes of cache
 
 # (steps, rows). Rows in flight share the cost of folding their lanes and hide the latency of a root or
@@ -78,25 +78,18 @@ def _row(work: Work, slots: int, chains: int, lanes: int) -> Row:
     ]
     dtypes = [place.dtype for place in work.places]
     is_large = sharing.outgrows_the_cache(axes, dtypes)
+    may_miss = work.flight is Along and sharing.outgrows_the_cache(axes, dtypes, _SHARERS)
     # Streaming pays only if nearly all vectors are aligned, as they are made to be in a single long row.
     is_aligned = (padded or length) % lanes == 0 or (work.flight is Along and slots == 1 and not is_short)
     # The hardware does not prefetch for masked moves, and short odd rows have many.
     is_narrow = length < _CHAINS * lanes if work.flight is Across or runs else is_short and is_large
-    looks_ahead = is_narrow and length % lanes != 0
-    if (
-        runs
-        and work.flight is Along
-        and length < _PAGES_RUN
-        and sharing.outgrows_the_cache(axes, dtypes, _SHARERS)
-    ):
-        looks_ahead = True  # each run ends before prefetchers have caught up with it
+    # A run of a page or two ends before it has caught up.
+    looks_ahead = (is_narrow and length % lanes != 0) or (bool(runs) and may_miss and length < _PAGES_RUN)
     is_brief = not work.reduces and slots > 1 and work.flight is Along  # then prefetching gains nothing
     prefetches = not (is_brief or looks_ahead) and _fits_beside_the_next(work, slots, lanes)
-    # Moves that take turns between short rows are no stream to the hardware, and pass before memory answers.
-    is_far = (
-        work.flight is Along and slots > 1 and is_short and sharing.outgrows_the_cache(axes, dtypes, _SHARERS)
-    )
-    distance, streams = prefetches * (_FAR if is_far else 1), is_large and is_aligned
+    # One flight passes before memory answers, and results are waited for as long as inputs.
+    distance = prefetches * ((3 if is_short else 2) if may_miss else 1)
+    streams = is_large and is_aligned
     return Row(math.prod(runs), columns, chains, is_short, distance, looks_ahead, streams, padded)
 
 
