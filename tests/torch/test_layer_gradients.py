@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+from tiny import assert_close
 from torch import nn
+from torch.nn import functional as F
 
-from tilework.torch import report
+from tilework.torch import backend, report
 from tilework.torch.backend import compile_graph
 
 MODELS = {
@@ -57,3 +59,33 @@ def test_global_pooling_of_a_channels_last_image(is_training):
     if is_training:
         torch.testing.assert_close(*(torch.autograd.grad(z, x, y) for z in (y, pool(x))))
     assert not report(fast).fallbacks
+
+
+def losses(x, target):
+    weight, rows = torch.linspace(1, 2, x.shape[1]), x[:, :, 0, 0]
+    return (
+        F.cross_entropy(x, target, weight, ignore_index=1)
+        + F.cross_entropy(x, target, reduction="none").sin().sum()
+        + F.cross_entropy(rows, target[:, 0, 0], ignore_index=0, reduction="sum")
+        + F.nll_loss(rows[0], target[0, 0, 0], weight, reduction="none")
+    )
+
+
+def borders(x, target):
+    amounts = [(2, 0), (1, 3, 2, 2), (0, 1, 1, 0, 2, 1)]
+    padded = [
+        F.pad(x[0] if len(each) == 2 else x, each, mode)
+        for each in amounts
+        for mode in ("reflect", "replicate")
+    ]
+    return sum((y * torch.arange(y.numel()).view(y.shape).sin()).sum() for y in padded)
+
+
+@pytest.mark.parametrize("function", [losses, borders])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients_that_are_restated(function, dynamic):
+    x, target = torch.randn(2, 5, 3, 4, requires_grad=True), torch.randint(5, (2, 3, 4))
+    fast = torch.compile(function, backend=compile_graph, dynamic=dynamic)
+    assert_close(*(torch.autograd.grad(run(x, target), x) for run in (fast, function)))
+    graph = max(backend.graphs, key=lambda graph: graph.number)
+    assert not graph.refusal and len(graph.program.last.plan.run.executable.segments) == 1

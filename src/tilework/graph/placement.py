@@ -15,7 +15,7 @@ from tilework.graph.ops.formula import Formula
 from tilework.graph.ops.leaves import Pick
 from tilework.graph.ops.norms import RowFormulas
 from tilework.graph.ops.primitive import Fused
-from tilework.graph.ops.views import Rearrangement
+from tilework.graph.ops.views import Expand, Rearrangement, beneath_rearrangements
 from tilework.layout import sizes
 
 
@@ -27,8 +27,15 @@ def orders(
         if node in given:
             found[node] = order_of(given[node].desc)
         else:
-            found[node] = tuple(range(node.ndim)) if is_folded(node) else node.op.order(node, found)
+            found[node] = _order_of_constant(node) if is_folded(node) else node.op.order(node, found)
     return found
+
+
+def _order_of_constant(node: Node) -> Order:
+    """A tensor of zeros that is scattered into is seen permuted, and should end up row-major."""
+    if isinstance(node.op, Rearrangement) and isinstance(beneath_rearrangements(node).op, Expand):
+        return node.op.order(node, {x: _order_of_constant(x) for x in node.inputs})
+    return tuple(range(node.ndim))
 
 
 def _may_overwrite(graph: Graph, target: Node, value: Node) -> bool:

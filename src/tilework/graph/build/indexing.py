@@ -10,7 +10,7 @@ from tilework.graph.build.shapes import axis_of, narrow, permute, reshape, selec
 from tilework.graph.nodes import Node, describe
 from tilework.graph.ops.assembly import Update
 from tilework.graph.ops.indexing import Gather, Iota, Scatter
-from tilework.layout import DataType, boolean, s64, sizes
+from tilework.layout import DataType, boolean, s64
 
 
 def iota(length: int, dtype: DataType = s64, start: int = 0, step: int = 1) -> Node:
@@ -86,7 +86,7 @@ def along(data: Node, indices: Node, axis: int) -> Indexed:
         raise InvalidArguments(f"indices {describe(indices.shape)} need the rank of {describe(data.shape)}")
     axis, part = axis_of(data, axis), data
     for other, length in enumerate(indices.shape):
-        if other != axis and not sizes.same(length, data.shape[other]):
+        if other != axis and length != data.shape[other]:
             part = narrow(part, other, 0, length)
     return Indexed(data, part, [axis, *(None if a == axis else a for a in range(data.ndim))], [indices])
 

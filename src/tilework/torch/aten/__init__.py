@@ -27,7 +27,7 @@ __all__ = ["Call", "decompositions", "tiled_attention", "translation", "whole_ne
 
 _ALSO_DECOMPOSED = (
     *("_log_softmax_backward_data", "_softmax_backward_data", "addcmul"),
-    *("_native_batch_norm_legit", "nll_loss_forward", "nll_loss_backward"),
+    *("_native_batch_norm_legit", "nll_loss_forward"),
     *("linalg_vector_norm", "logsumexp", "std", "std_mean", "_weight_norm_interface", "_fused_rms_norm"),
 )
 

@@ -1,5 +1,6 @@
-"""Decompositions that PyTorch lacks. One that gives `NotImplemented` leaves its call as it is."""
+"""Decompositions that PyTorch lacks, or has slow ones for. `NotImplemented` leaves a call as it is."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from tilework.torch.aten.library import define
 from tilework.torch.tensors import Tensor
 
 aten = torch.ops.aten
+
+_EACH, _MEAN = 0, 1  # a loss's reductions
 
 # The same as ATen's `_grouped_mm`, which runs in any float type but can be traced only in bfloat16.
 define(
@@ -63,7 +66,46 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *more: Any) -> Tensor:
     return x
 
 
+def _likelihood_gradient(
+    diff: Tensor, x: Tensor, target: Tensor, weight: Tensor, reduction: int, ignored: int, total: Tensor
+) -> Tensor:
+    """A comparison in floats, which fuses into the softmax's gradient where a scatter would not."""
+    axis = min(x.ndim - 1, 1)
+    each = [1 if other == axis else size for other, size in enumerate(x.shape)]
+    along = [size if other == axis else 1 for other, size in enumerate(x.shape)]
+    exact = torch.float32 if x.shape[axis] <= 1 << 24 else torch.float64
+    classes = torch.arange(x.shape[axis], dtype=exact, device=x.device).view(along)
+    chosen = torch.where(target == ignored, -1, target.long()).to(exact).reshape(each)
+    diff = diff.reshape(each) if reduction == _EACH else diff / total if reduction == _MEAN else diff
+    return torch.where(classes == chosen, -diff if weight is None else -diff * weight.reshape(along), 0)
+
+
+def _border_gradient(reflects: bool, diff: Tensor, x: Tensor, amounts: Any) -> Any:
+    """That of padding: the middle, with each border added to the elements that it was copied from."""
+    if any(amount < 0 for amount in amounts):
+        return NotImplemented
+    axes = [*zip(range(x.ndim - 1, 0, -1), amounts[::2], amounts[1::2], strict=False)]
+    for axis, before, after in reversed(axes):
+        size = x.shape[axis]
+        front, middle, back = diff.split([before, size, after], axis)
+        places = torch.cat(
+            [torch.arange(-before, 0, device=x.device), torch.arange(after, device=x.device) + size]
+        )
+        edges = places.clamp(0, size - 1)
+        diff = middle.index_add(
+            axis, 2 * edges - places if reflects else edges, torch.cat([front, back], axis)
+        )
+    return diff
+
+
 REWRITES = {
+    aten.nll_loss_backward.default: _likelihood_gradient,
+    aten.nll_loss2d_backward.default: _likelihood_gradient,
+    **{
+        getattr(aten, f"{kind}_pad{rank}d_backward").default: partial(_border_gradient, kind == "reflection")
+        for kind in ("reflection", "replication")
+        for rank in "123"
+    },
     aten._grouped_mm.default: _grouped_mm,
     aten.histc.default: _histogram,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
