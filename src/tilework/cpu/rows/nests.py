@@ -6,6 +6,7 @@ import math
 
 from tilework import expr, jit
 from tilework.cpu import sharing
+from tilework.cpu.blocks import ROWS_AHEAD
 from tilework.cpu.rows.flights import Across, Along
 from tilework.cpu.rows.kernel import RowKernel, RowNest
 from tilework.cpu.rows.passes import as_sums
@@ -82,9 +83,10 @@ def _row(work: Work, slots: int, chains: int, lanes: int) -> Row:
     # Streaming pays only if nearly all vectors are aligned, as they are made to be in a single long row.
     is_aligned = (padded or length) % lanes == 0 or (work.flight is Along and slots == 1 and not is_short)
     # The hardware does not prefetch for masked moves, and short odd rows have many.
-    is_narrow = length < _CHAINS * lanes if work.flight is Across or runs else is_short and is_large
+    in_runs = example(math.prod(runs)) >= ROWS_AHEAD  # with fewer, looking ahead would pass the row's end
+    is_narrow = length < _CHAINS * lanes if work.flight is Across or in_runs else is_short and is_large
     # A run of a page or two ends before it has caught up.
-    looks_ahead = (is_narrow and length % lanes != 0) or (bool(runs) and may_miss and length < _PAGES_RUN)
+    looks_ahead = (is_narrow and length % lanes != 0) or (in_runs and may_miss and length < _PAGES_RUN)
     is_brief = not work.reduces and slots > 1 and work.flight is Along  # then prefetching gains nothing
     prefetches = not (is_brief or looks_ahead) and _fits_beside_the_next(work, slots, lanes)
     # One flight passes before memory answers, and results are waited for as long as inputs.
