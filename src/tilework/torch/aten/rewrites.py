@@ -88,13 +88,11 @@ def _border_gradient(reflects: bool, diff: Tensor, x: Tensor, amounts: Any) -> A
     for axis, before, after in reversed(axes):
         size = x.shape[axis]
         front, middle, back = diff.split([before, size, after], axis)
-        places = torch.cat(
-            [torch.arange(-before, 0, device=x.device), torch.arange(after, device=x.device) + size]
-        )
+        places = torch.arange(-before, after, device=x.device)
+        places = torch.where(places < 0, places, places + size)
         edges = places.clamp(0, size - 1)
-        diff = middle.index_add(
-            axis, 2 * edges - places if reflects else edges, torch.cat([front, back], axis)
-        )
+        sources = 2 * edges - places if reflects else edges
+        diff = middle.index_add(axis, sources, torch.cat([front, back], axis))
     return diff
 
 
