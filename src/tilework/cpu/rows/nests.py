@@ -38,7 +38,9 @@ def registers(work: Work, target: jit.Target) -> tuple[int, int]:
     chains = 1 if len(work.reduced) > 1 and in_run <= _SHORT_RUN else _CHAINS
     if work.flight is Across:
         slots = next((n for n in range(_CHAINS, 1, -1) if rows > (n - 1) * target.lanes), 1)
-        return slots, max(chains // slots, 1)
+        # With several arrays a step outlasts an addition, and more chains would only take more addresses.
+        arrays = sum(not same(stride, 0) for axis in work.reduced[-1:] for stride in axis.strides)
+        return slots, max(min(chains // slots, 2 if arrays > 1 else _CHAINS), 1)
     table = _ROWS_IN_FLIGHT if work.reduces else _ROWS_MAPPED
     wanted = next((slots for longest, slots in table if steps <= longest), 1)
     slots = min(wanted, target.registers // 4, target.lanes)
