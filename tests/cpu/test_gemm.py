@@ -221,15 +221,18 @@ def test_two_chained_products_are_one_call_for_every_m(rng):
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "n", "order"), [(5, 8192, 3, "C"), (1, 9001, 17, "F"), (1030, 3, 1, "C"), (1, 19, 1030, "F")]
+    ("m", "k", "n", "order"),
+    [(1, 9001, 1, "C"), (5, 8192, 3, "C"), (1, 9001, 17, "F"), (1030, 3, 1, "C"), (1, 19, 1030, "F")],
 )
 def test_very_long_and_very_short_sums_end_in_a_row_reduction(rng, m, k, n, order):
     a, b, bias = integers(rng, (m, k)), integers(rng, (k, n)), integers(rng, (n,))
     b = guarded(b) if order == "C" else guarded(b.T).T
     if k > 1000 or k < 2 * jit.current_target().lanes:
-        assert "rows_" in Matmul(describe(a), describe(b), MemoryDesc((m, n), F32)).explain()
-    result = tw.linear(guarded(a), b.T, bias, activation="relu", out=guarded(nans((m, n))))
-    assert_exact(result, np.maximum(wide(a) @ wide(b) + bias, 0))
+        for weights in [describe(b), *[MemoryDesc((k, n), F32, "any")] * (n <= 3)]:
+            assert "rows_" in Matmul(describe(a), weights, MemoryDesc((m, n), F32)).explain()
+    for weights, rows in itertools.product((b.T, tw.pack(b.T)), (m, 1)):
+        result = tw.linear(guarded(a[:rows]), weights, bias, activation="relu", out=guarded(nans((rows, n))))
+        assert_exact(result, np.maximum(wide(a[:rows]) @ wide(b) + bias, 0))
 
 
 def test_short_sums_of_bytes_are_exact_and_saturate(rng):

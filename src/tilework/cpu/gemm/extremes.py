@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from tilework import expr, jit
 from tilework.cpu.blocks import COPY
 from tilework.cpu.gemm.plan import gemm_step
+from tilework.cpu.gemm.weights import SPACED, unblocked
 from tilework.cpu.implementation import Schedule
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.jit import Dot
 from tilework.layout import MemoryDesc, f32
-from tilework.layout.sizes import is_symbolic
+from tilework.layout.sizes import is_symbolic, same
 from tilework.runtime.calls import ARENA
 
 _LONG, _PART = 8192, 2048  # values of k: in a sum that is worth cutting, and at least in each part
 _MOST_PARTS = 64  # for a machine of this many cores, whatever this one has
 _FEW_RESULTS = 64 * 64  # with more, threads have enough rows and columns to share
-_SPACED = 4  # rows of up to so many elements lie across the lanes; longer ones must fill a vector
 _MANY_ROWS = 1024  # of a few elements each, which repay a kernel of their own
 
 
@@ -32,17 +32,18 @@ def schedule(
 ) -> Schedule | None:
     """As `gemm_step`, if the product is such a one. Shapes alone decide, so threads cannot change bits."""
     (a, b), shape = factors, c.desc.shape
-    k = a.desc.shape[-1]
-    if not b.desc.is_plain or any(map(is_symbolic, (*shape, k))):
+    k, (plain, panels) = a.desc.shape[-1], unblocked(b.desc)
+    if panels:
         return None
-    (*_, m, n), results = shape, math.prod(shape)
+    (*_, m, n), b = shape, b._replace(desc=plain)
     is_float = dot.total.is_float  # f32 holds only short sums of bytes exactly
-    is_short = 1 < k <= _SPACED or (is_float and target.lanes < k < 2 * target.lanes)
-    if is_float and k >= _LONG and results == m * n <= _FEW_RESULTS:
+    is_known = not any(map(is_symbolic, (*shape, k)))
+    is_short = not is_symbolic(k) and (1 < k <= SPACED or (is_float and target.lanes < k < 2 * target.lanes))
+    if (is_float and same((m, n), (1, 1)) and k >= _LONG) or (is_short and _is_matrix_by_vector(a, b, m, n)):
+        before, inputs = Schedule([], arena), [_with_axis(a, 1), _with_axis(_turned(b), 2)]
+    elif is_float and is_known and k >= _LONG and math.prod(shape) == m * n <= _FEW_RESULTS:
         before, parts = _parts(target, dot, a, b, arena)
         inputs = [parts]
-    elif is_short and _is_matrix_by_vector(a, b, m, n):
-        before, inputs = Schedule([], arena), [_with_axis(a, 1), _with_axis(_turned(b), 2)]
     else:
         return None
     from tilework.cpu.rows import row_schedule  # late, since most products never need it
@@ -61,9 +62,9 @@ def schedule(
 
 def _is_matrix_by_vector(a: Tensor, b: Tensor, m: int, n: int) -> bool:
     """Whether many short rows meet one vector."""
-    if n == 1:
+    if same(n, 1):
         return m >= _MANY_ROWS and a.desc.strides[-1] == 1
-    return m == 1 and n >= _MANY_ROWS and b.desc.strides[-2] == 1
+    return same(m, 1) and n >= _MANY_ROWS and b.desc.strides[-2] == 1
 
 
 def _with_axis(tensor: Tensor, before: int = 0) -> Tensor:

@@ -10,6 +10,7 @@ from tilework.jit import Dot
 from tilework.layout import MemoryDesc
 
 _LETTERS = "abcdefghijkl"
+SPACED = 4  # rows of up to so many elements lie across the lanes; longer ones must fill a vector
 _LONG_ROW = 64  # vectors of columns, beside which one narrow panel does not matter
 
 
@@ -39,7 +40,9 @@ def packed_layout(
     n = _LETTERS[n_axis]
     batch = "".join(letter for letter in _LETTERS[: weights.ndim] if letter not in (*outer_k, k, n))
 
-    if routes.is_narrow(target, dot, columns, depth):  # each column by itself, in whole vectors
+    if (columns == 1 and depth <= SPACED) or routes.is_narrow(
+        target, dot, columns, depth
+    ):  # each column by itself, in whole vectors
         k_block = target.lanes * dot.depth
         tag = f"{batch}{n}{''.join(outer_k)}{k.upper()}{k_block}{k}"
     else:
