@@ -6,8 +6,10 @@ import torch
 from cpu.memories import describe, run_spec
 from guard import guarded
 
+from tilework import jit
 from tilework.errors import InvalidArguments
-from tilework.layout import bf16
+from tilework.layout import MemoryDesc, bf16, f32, s64
+from tilework.primitives import dispatch
 from tilework.specs.lines import ArgExtremeSpec, CumulativeSpec, TopKSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -113,3 +115,10 @@ def test_mismatches_are_named():
 def test_long_lines_are_sorted_by_every_digit(target, rng, dtype):
     bits = rng.integers(0, 256, (2, 700, np.dtype(dtype).itemsize), np.uint8)
     check_searches(guarded(np.tile(bits.view(dtype)[..., 0], 2)), 1)
+
+
+@pytest.mark.parametrize("lines", [1, 3])
+def test_a_sort_books_memory_for_no_more_threads_than_it_has_lines(lines):
+    values, indices = (MemoryDesc((lines, 1 << 20), dtype) for dtype in (f32, s64))
+    (step,) = dispatch.walk(TopKSpec(values, values, indices, 1), jit.current_target()).schedule.steps
+    assert step.scratch(64)["entries"] // (32 << 20) == lines

@@ -89,3 +89,13 @@ def test_gradients_that_are_restated(function, dynamic):
     assert_close(*(torch.autograd.grad(run(x, target), x) for run in (fast, function)))
     graph = max(backend.graphs, key=lambda graph: graph.number)
     assert not graph.refusal and len(graph.program.last.plan.run.executable.segments) == 1
+
+
+def test_circular_padding_of_a_channels_last_image_is_contiguous():
+    def function(x):
+        padded = F.pad(x, (1, 2, 1, 0), "circular")
+        return padded, (padded * 2).view(2, -1)
+
+    x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    found = torch.compile(function, backend=compile_graph)(x)
+    torch.testing.assert_close(found, function(x), check_stride=True)

@@ -255,3 +255,12 @@ def test_a_cast_to_16_bits_and_back_rounds(dtype):
 
     x = torch.randn(4, 16)
     assert all(map(torch.equal, optimize(Calls(function))(x), function(x)))
+
+
+def test_a_tensor_of_too_many_axes_is_left_to_pytorch():
+    def function(x):
+        return (x + 1).view(*[1] * 11, 2, 2).transpose(-1, -2) * 2
+
+    x = torch.randn(4)
+    for fast in (optimize(Calls(function)), torch.compile(function, backend="tilework")):
+        torch.testing.assert_close(fast(x), function(x))

@@ -13,6 +13,7 @@ from torch import nn
 import tilework as tw
 from tilework.torch import optimize, optimized, report
 from tilework.torch.program import Program
+from tilework.torch.repeats import Repeats
 
 OFTEN = 40
 
@@ -42,6 +43,7 @@ def often(fast, *args, **keywords):
         lambda x, y: (x + y)[1:, ::2],
         lambda x, y: (x + y).sum(),
         lambda x, y: (x + y)[:0],
+        lambda x, y: (x + y)._neg_view(),
         lambda x, y: (x + y)[:1].expand(4, 6),
         lambda x, y: {"both": [x * y, (x > y).t()], "rows": len(x), "nothing": None},
         lambda x, y: ((z := x - y), z.t(), z),
@@ -102,6 +104,21 @@ def test_arguments_that_the_gate_cannot_take_still_work_or_are_refused():
     x.untyped_storage().resize_(8)
     with pytest.raises(tw.InvalidArguments, match="storage"):
         fast(x, index)
+
+
+def test_the_call_that_is_learnt_is_timed_like_the_others():
+    fast, x = optimize(nn.Tanh()), torch.randn(3, 8)
+    for _ in range(8):
+        fast(x)
+        assert report(fast).native_share > 0
+
+
+def test_a_call_that_the_gate_cannot_recognise_is_learnt_ever_more_rarely(monkeypatch):
+    tries, learn = [], Repeats.learn
+    monkeypatch.setattr(Repeats, "learn", lambda *args: tries.append(1) or learn(*args))
+    x = torch.randn(3, 8)
+    assert_close(often(optimize(Calls(lambda x, scales: x * scales[0])), x, [2]), x * 2)
+    assert len(tries) == 4  # after 3, 6, 12 and 24 uses
 
 
 def test_a_view_of_an_argument_stays_one():

@@ -46,8 +46,9 @@ class _Lines(PlainKernel):
         return product((*nest.outer, nest.rows, per_line))
 
     def scratch(self, nest: Nest, lanes: int, available: Int) -> tuple[Int, Int]:
-        """The threads that need any, and the room for each."""
-        threads = sharing.threads_for(self.cycles(nest, lanes), available)
+        """The threads that need any, which are no more than the lines, and the room for each."""
+        lines = product((*nest.outer, nest.rows))
+        threads = jit.minimum(sharing.threads_for(self.cycles(nest, lanes), available), lines)
         nbytes = self.method.scratch(nest.columns, *nest.extras) if isinstance(self.method, Top) else 0
         return threads, sharing.apart(nbytes, threads)
 
@@ -88,9 +89,8 @@ def _step(
     others = list(merge_axes(sorted(others, key=lambda axis: -abs(axis.strides[-1]))))
     is_nearer = bool(others) and 0 < abs(others[-1].strides[-1]) < abs(line.strides[-1])
     if is_nearer and not is_symbolic(others[-1].size) and 4 * others[-1].size <= target.lanes:
-        is_nearer = (
-            example(line.size) < 4 * target.lanes
-        )  # long lines fill the lanes that so few would leave idle
+        # Long lines fill the lanes that so few would leave idle.
+        is_nearer = example(line.size) < 4 * target.lanes
     if isinstance(method, Extreme):  # folding the lanes would cost a short line more than gathering does
         is_across = is_nearer or (bool(others) and line.size < target.lanes <= others[-1].size)
     else:

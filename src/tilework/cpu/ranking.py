@@ -59,9 +59,8 @@ class Extreme:
         """Finds the best block, and then the place in it."""
         (dst, src), lanes = views, jit.target().lanes
         best, block = Var(_keys(src.load(), self.largest, nan_wins=True)), Var(0)
-        most = (
-            jit.select(length < 8 * _BLOCK * lanes, _BLOCK // 4, _BLOCK) * lanes
-        )  # or the search would show
+        # Shorter blocks for a short line, in which searching one again would be much of the work.
+        most = jit.select(length < 8 * _BLOCK * lanes, _BLOCK // 4, _BLOCK) * lanes
         for start, size in jit.blocks(0, length, most):
             peak = self._peak(src.at(start), size)
             block.value = jit.select(self._beats(peak, best.value), start, block.value)

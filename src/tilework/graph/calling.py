@@ -43,8 +43,12 @@ def fits_gate(plan: Plan, operands: int, results: int) -> bool:
 
 
 def is_worth_a_recipe(plan: Plan, uses: int) -> bool:
-    """One costs about as much for each step as it saves in each call."""
-    return not uses % (len(plan.run.executable.work) + 2)
+    """One costs about as much for each step as it saves in each call.
+
+    Uses that go on afterwards may have arguments that the gate cannot recognise, so each wait is doubled.
+    """
+    waits, rest = divmod(uses, len(plan.run.executable.work) + 2)
+    return not rest and waits.bit_count() == 1
 
 
 def _offset(place: Place) -> int:

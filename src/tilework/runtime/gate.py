@@ -39,7 +39,7 @@ from tilework.runtime.calls import Call, Interceptor, NewArray
 from tilework.runtime.engine import engine_of
 from tilework.runtime.gate_recipes import Recipe
 from tilework.runtime.interop import Array
-from tilework.runtime.memory import Buffer, Memory
+from tilework.runtime.memory import Buffer
 from tilework.runtime.scalars import Number, is_number
 from tilework.runtime.service import Service
 
@@ -111,7 +111,9 @@ class _Gate(ModuleType):
         else:
             slots = {name: slot for slot, name in enumerate(call.operands)}
 
-        result, recipe = _launch(call, slots, signature)
+        slots |= {name: gate_records.NEW_SLOT + index for index, name in enumerate(call.new_arrays)}
+        recipe = gate_recipes.write(call, slots, signature, _native.tensor_types)
+        result = self._follow(recipe, call, slots)
         if signature and self._signature(args, keywords) == before:  # no other thread changed an argument
             recipe.referents = names, [_referent(item) for item in given]
             if len(self._recipes) * (1 + len(call.steps) // _USUAL_STEPS) >= _MAX_RECIPES:
@@ -119,17 +121,26 @@ class _Gate(ModuleType):
             self._recipes[key] = recipe
         return given[positions[id(result)]] if id(result) in positions else result
 
+    def _follow(self, recipe: Recipe, call: Call, slots: Mapping[str, int]) -> Array:
+        return _launch(recipe, call, slots)
+
     def _signature(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> bytes:
         return bytes(_native.builtin("signature", self)(*args, **keywords))
 
 
 class Shortcut(_Gate):
-    """For a caller with a slow path of its own: its builtin gives None for calls that it has not learnt."""
+    """For a caller with a slow path of its own: its builtin gives None for calls that it has not learnt.
+
+    `learn` only remembers a call, and leaves it to that path to make.
+    """
 
     def __init__(self) -> None:
         super().__init__(Shortcut, {})
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
+        return None
+
+    def _follow(self, recipe: Recipe, call: Call, slots: Mapping[str, int]) -> None:
         return None
 
     def builtin(self) -> Callable[..., Any]:
@@ -154,12 +165,9 @@ def _referent(item: object) -> object:
     return None if _is_array(item) else (type(item), item.desc) if isinstance(item, Buffer) else item
 
 
-def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tuple[Array, Recipe]:
-    buffers: list[Memory | None] = [None] * (max(slots.values(), default=-1) + 1)
-    for name, operand in call.operands.items():
-        buffers[slots[name]] = operand.memory
-    slots |= {name: gate_records.NEW_SLOT + index for index, name in enumerate(call.new_arrays)}
-    recipe = gate_recipes.write(call, slots, signature, _native.tensor_types)
+def _launch(recipe: Recipe, call: Call, slots: Mapping[str, int]) -> Array:
+    memories = {slots[name]: operand.memory for name, operand in call.operands.items()}
+    buffers = [*map(memories.get, range(max(memories, default=-1) + 1))]
 
     started = time.perf_counter()
     result = _native.launch(*buffers, recipe)
@@ -168,10 +176,10 @@ def _launch(call: Call, slots: dict[str, int], signature: Sequence[int]) -> tupl
 
     calls.finish(call)
     if call.several is not None:
-        return (*map(_in_library, result, call.several.values()), *result[len(call.several) :]), recipe
+        return tuple(map(_in_library, result, call.several.values()))
     if call.new is None:
-        return (call.operands[call.result].source if call.result else None), recipe
-    return _in_library(result, call.new), recipe
+        return call.operands[call.result].source if call.result else None
+    return _in_library(result, call.new)
 
 
 def _in_library(made: Array, new: NewArray) -> Array:

@@ -54,7 +54,7 @@ class CompiledGraph:
                 tensors = self.program.tensors(arguments)
                 self.addresses = addresses = [*map(interop.address_of, tensors)]
                 if is_due(prepared, tensors):
-                    return self._repeats.learn(self.program.results, prepared, arguments)
+                    self._repeats.learn(self.program.results, prepared, arguments)
                 return self.program.run(prepared, arguments, [*addresses])
         self.addresses = [x.data_ptr() for x in arguments if isinstance(x, torch.nn.Parameter)]
         return self._in_pytorch(arguments)

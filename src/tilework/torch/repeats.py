@@ -34,8 +34,8 @@ class Repeats:
         args: Sequence[Any],
         keywords: Mapping[str, Any] = {},
         structured: Callable[[Sequence[Any]], Any] = list,
-    ) -> Any:
-        """Makes a call that `is_due`, whose tensors are the program's inputs, and structures its results."""
+    ) -> None:
+        """Remembers a call that `is_due`, whose tensors are the program's inputs, without making it."""
         computed = [allocate() for allocate in prepared.allocations]
         numbers, assemble = prepared.numbers, results.assemble
         leaves = assemble(args, computed, numbers)
@@ -55,7 +55,7 @@ class Repeats:
             call: Call = Binding(prepared.plan, [*inputs, *outputs]).for_gate()
             return call._replace(label=result)
 
-        return result(self._shortcut.learn(plan, args, keywords), args)
+        self._shortcut.learn(plan, args, keywords)
 
 
 def is_due(prepared: Prepared, tensors: Sequence[Tensor]) -> bool:
@@ -71,8 +71,10 @@ def is_due(prepared: Prepared, tensors: Sequence[Tensor]) -> bool:
 
 
 def _is_whole(view: Any, base: Tensor) -> bool:
+    """Whether it shows each element of `base` once, and its shape and strides say all about it."""
     return bool(
         torch.is_tensor(view)
+        and not view.is_neg()
         and (view.data_ptr(), view.dtype, view.numel()) == (base.data_ptr(), base.dtype, base.numel())
         and view.permute(sorted(range(view.ndim), key=view.stride, reverse=True)).is_contiguous()
     )

@@ -67,10 +67,7 @@ class Replay:
         prepared = last[1]
         if self._is_flat and is_due(prepared, call.tensors):
             structured = maker(self._capture.templates[0])
-            args = *modes, *call.args
-            return functools.partial(
-                repeats.learn, program.results, prepared, args, call.keywords, structured
-            )
+            repeats.learn(program.results, prepared, (*modes, *call.args), call.keywords, structured)
         return functools.partial(self._run, call, prepared, addresses, stores, tokens)
 
     def _stores(self, call: Call) -> list[Store]:

@@ -11,6 +11,7 @@ from tilework.errors import InvalidArguments, Unimplemented
 from tilework.graph import build
 from tilework.graph.nodes import Node, Type
 from tilework.layout import data_type
+from tilework.layout.geometry import MAX_RANK
 from tilework.torch import aten
 from tilework.torch.fallback import in_pytorch
 from tilework.torch.symbols import SYMBOLIC, Symbols, expression
@@ -28,6 +29,8 @@ def type_of(example: Any, symbols: Symbols) -> Type:
         raise Unimplemented(f"a {type(example).__name__} is read from a tensor's values")
     if not example.is_cpu or example.layout != torch.strided:
         raise Unimplemented(f"a tensor is {example.layout} on {example.device}")
+    if example.ndim > MAX_RANK:
+        raise Unimplemented(f"a tensor has {example.ndim} axes")
     try:
         return Type(symbols.shape(example.shape), data_type(example.dtype))
     except InvalidArguments:
@@ -101,9 +104,8 @@ class Translation:
             return self._translate(node, args, keywords, types)
         except Unimplemented as reason:
             is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-            if all(
-                user.target is operator.getitem for user in node.users
-            ):  # what nothing reads is not copied
+            if all(user.target is operator.getitem for user in node.users):
+                # What nothing reads is not copied.
                 types = [type if index in {0, *_used(node)} else None for index, type in enumerate(types)]
             results = in_pytorch(node, args, keywords, types, str(reason), self._drawn * is_random)
         if is_random:

@@ -41,7 +41,7 @@ def _wrapped_around(x: Tensor, amounts: Any) -> Tensor:
         return _CIRCULAR._op_dk(torch.DispatchKey.CompositeImplicitAutograd, x, amounts)
     for axis, before, after in axes:
         x = torch.cat([x.narrow(axis, x.shape[axis] - before, before), x, x.narrow(axis, 0, after)], axis)
-    return x
+    return x.contiguous()  # as PyTorch's is, whatever the layout of x
 
 
 _CIRCULAR = torch.ops.aten._pad_circular.default
