@@ -405,3 +405,8 @@ def test_only_modules_are_taken():
         optimize(torch.relu)
     with pytest.raises(tw.InvalidArguments, match="neither"):
         report(mlp())
+
+
+def test_under_vmap_pytorch_runs_it():
+    model, x = mlp(), torch.randn(5, 3, 64)
+    assert_close(torch.vmap(optimize(model))(x), model(x))

@@ -41,6 +41,8 @@ class Call:
                 )
             if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested:
                 raise Unimplemented("an argument is sparse, nested or lazily negated")
+            if not torch._C._has_storage(tensor):
+                raise Unimplemented("an argument belongs to a transform such as vmap")
             self.signature += tensor.dtype, tensor.shape, tensor.stride()
         if self.caches:
             caches = caches_module()
