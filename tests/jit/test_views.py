@@ -4,7 +4,7 @@ from guard import guarded
 from jit.kernels import run
 
 from tilework import jit
-from tilework.layout import RUNTIME, bf16, boolean, f32, s8
+from tilework.layout import RUNTIME, bf16, boolean, f32, s8, s64
 
 
 @pytest.mark.parametrize("dtype", [f32, bf16, s8, boolean])
@@ -60,6 +60,17 @@ def test_every_count_moves_its_own_lanes_whether_known_or_not(any_target, dtype,
     inside = np.arange(lanes) < np.array(counts)[:, None]
     assert (loaded == np.where(inside, values[::step], 0)).all()
     assert (stored == np.where(inside, values[::step], -1)).all()
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])
+@pytest.mark.parametrize("lanes", [2, 4])
+def test_a_whole_spaced_vector_reads_nothing_past_its_last_element(target, lanes, step):
+    def trace(source, loaded):
+        loaded.store(jit.View(source, s64, (8 * step,)).load(lanes))
+
+    values, loaded = np.arange((lanes - 1) * step + 1), np.zeros(lanes, np.int64)
+    run(target, trace, guarded(values), loaded)
+    np.testing.assert_array_equal(loaded, values[::step])
 
 
 def test_a_broadcast_view_reads_one_element(target):

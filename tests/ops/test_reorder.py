@@ -107,6 +107,11 @@ def test_wrong_arguments_are_named(options, message):
         tw.reorder(np.ones((3, 4), F32), **options)
 
 
+def test_every_fourth_word_is_read_up_to_the_end_of_its_array(target):
+    x = guarded(np.arange(4 * 63 + 1))[::4]
+    np.testing.assert_array_equal(tw.reorder(x, out=np.zeros(64, x.dtype)), x)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_long_rows_round_and_saturate_in_order(target, dtype):
     x = np.append([np.nan, np.inf, -np.inf, 3e9, -3e9, 70_000, -70_000], np.arange(-600, 600) / 2).astype(F32)

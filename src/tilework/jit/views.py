@@ -77,12 +77,8 @@ class View(NamedTuple):
         if self.is_contiguous:
             return load_first(self.base, self.dtype, lanes, count)
         # Gaps may be read too: they lie between elements, so they cannot fault.
-        if self.spacing and self.spacing > 0 and count is None:  # the last vector overlaps, and needs no mask
-            places = range(0, lanes * self.spacing, self.spacing)
-            last, overlap = places.stop - lanes, self.spacing - 1
-            firsts = [*range(0, last, lanes), last - overlap]
-            vectors = [(self.base + at * self.dtype.itemsize).load(self.dtype, lanes) for at in firsts]
-            return pick(vectors, [at if at < last else at + overlap for at in places])
+        if self.spacing and self.spacing > 0 and count is None:
+            return self._load_spaced(lanes, self.spacing)
         if self.spacing and self.spacing > 0 and count is not None and not target().has_masks:
             span = (clamp(count, 0, lanes) - 1) * self.spacing + 1
             starts = range(0, lanes * self.spacing, lanes)
@@ -97,6 +93,15 @@ class View(NamedTuple):
             vectors = [place.load(self.dtype, mask.lanes, mask) for place, _, mask in covers]
             return pick(vectors, [held.index(element) for element in range(lanes)])
         return self._load_scattered(lanes, count)
+
+    def _load_spaced(self, lanes: int, spacing: int) -> Value:
+        """By whole vectors. The last ends with the last element, and so needs no mask."""
+        places = range(0, lanes * spacing, spacing)
+        last = places[-1] + 1 - lanes
+        firsts = [*range(0, last, lanes), last]
+        vectors = [(self.base + first * self.dtype.itemsize).load(self.dtype, lanes) for first in firsts]
+        held = [first + lane for first in firsts for lane in range(lanes)]
+        return pick(vectors, [held.index(place) for place in places])
 
     def _load_scattered(self, lanes: int, count: Int | None) -> Value:
         """By single loads, which take half a gather's time, and which prefetchers follow."""
