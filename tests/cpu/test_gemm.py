@@ -159,6 +159,16 @@ def test_with_packed_weights_a_rows_bits_do_not_depend_on_the_other_rows(target,
             assert_same_bits(copy_of_row_0, alone)
 
 
+@pytest.mark.parametrize(("k", "n"), [(8192, 1), (8200, 7), (4, 1), (19, 1)])
+def test_nor_do_they_in_very_long_and_very_short_sums(rng, k, n):
+    rows, packed = reals(rng, (20, k)), tw.pack(reals(rng, (n, k)))
+    alone = np.stack([tw.linear(row, packed) for row in rows])
+    for batch in (1, 60):
+        together = tw.linear(np.broadcast_to(rows, (batch, 20, k)), packed)
+        assert_same_bits(together, np.tile(alone, (batch, 1, 1)))
+    assert_same_bits(tw.linear(np.tile(rows, (60, 1)), packed), np.tile(alone, (60, 1)))
+
+
 @pytest.mark.parametrize("n", [1, 3])
 def test_nor_do_they_if_the_rows_are_transposed(rng, n):
     x, w = reals(rng, (301, 70), BF16).T, reals(rng, (n, 301), BF16)
@@ -224,15 +234,25 @@ def test_two_chained_products_are_one_call_for_every_m(rng):
     ("m", "k", "n", "order"),
     [(1, 9001, 1, "C"), (5, 8192, 3, "C"), (1, 9001, 17, "F"), (1030, 3, 1, "C"), (1, 19, 1030, "F")],
 )
-def test_very_long_and_very_short_sums_end_in_a_row_reduction(rng, m, k, n, order):
+def test_very_long_and_very_short_sums_end_in_a_formula(rng, m, k, n, order):
     a, b, bias = integers(rng, (m, k)), integers(rng, (k, n)), integers(rng, (n,))
     b = guarded(b) if order == "C" else guarded(b.T).T
     if k > 1000 or k < 2 * jit.current_target().lanes:
-        for weights in [describe(b), *[MemoryDesc((k, n), F32, "any")] * (n <= 3)]:
-            assert "rows_" in Matmul(describe(a), weights, MemoryDesc((m, n), F32)).explain()
+        assert "rows_" in Matmul(describe(a), describe(b), MemoryDesc((m, n), F32)).explain()
+    if n <= 3:
+        assert (
+            "map_" in Matmul(describe(a), MemoryDesc((k, n), F32, "any"), MemoryDesc((m, n), F32)).explain()
+        )
     for weights, rows in itertools.product((b.T, tw.pack(b.T)), (m, 1)):
         result = tw.linear(guarded(a[:rows]), weights, bias, activation="relu", out=guarded(nans((rows, n))))
         assert_exact(result, np.maximum(wide(a[:rows]) @ wide(b) + bias, 0))
+
+
+@pytest.mark.parametrize(("m", "k"), [(1030, 3), (2, 8192)])
+def test_such_sums_may_have_as_many_axes_as_any_array(rng, m, k):
+    a, b = integers(rng, (*[1] * 10, m, k)), integers(rng, (k, 1))
+    assert_exact(tw.matmul(a, b), wide(a) @ wide(b))
+    assert_exact(tw.linear(a, tw.pack(b.T)), wide(a) @ wide(b))
 
 
 def test_short_sums_of_bytes_are_exact_and_saturate(rng):

@@ -1,6 +1,8 @@
-"""Products whose K is too long or too short for the tile alone. Their last sums are row reductions."""
+"""Products whose K is too long or too short for the tile alone. Their last sums are formulas."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
 from tilework import expr, jit
@@ -8,10 +10,12 @@ from tilework.cpu.blocks import COPY
 from tilework.cpu.gemm.plan import gemm_step
 from tilework.cpu.gemm.weights import SPACED, unblocked
 from tilework.cpu.implementation import Schedule
+from tilework.cpu.mapping import map_steps
 from tilework.cpu.tensors import Tensor
 from tilework.expr import Expr
 from tilework.jit import Dot
 from tilework.layout import MemoryDesc, f32
+from tilework.layout.geometry import MAX_RANK
 from tilework.layout.sizes import is_symbolic, same
 from tilework.runtime.calls import ARENA
 
@@ -31,37 +35,70 @@ def schedule(
     arena: int,
 ) -> Schedule | None:
     """As `gemm_step`, if the product is such a one. Shapes alone decide, so threads cannot change bits."""
-    (a, b), shape = factors, c.desc.shape
-    k, (plain, panels) = a.desc.shape[-1], unblocked(b.desc)
-    if panels:
+    (a, b), shape, (plain, panels) = factors, c.desc.shape, unblocked(factors[1].desc)
+    if panels or len(shape) == MAX_RANK:  # the terms of a sum take one more axis
         return None
-    (*_, m, n), b = shape, b._replace(desc=plain)
-    is_float = dot.total.is_float  # f32 holds only short sums of bytes exactly
-    is_known = not any(map(is_symbolic, (*shape, k)))
-    is_short = not is_symbolic(k) and (1 < k <= SPACED or (is_float and target.lanes < k < 2 * target.lanes))
-    if (is_float and same((m, n), (1, 1)) and k >= _LONG) or (is_short and _is_matrix_by_vector(a, b, m, n)):
-        before, inputs = Schedule([], arena), [_with_axis(a, 1), _with_axis(_turned(b), 2)]
-    elif is_float and is_known and k >= _LONG and math.prod(shape) == m * n <= _FEW_RESULTS:
-        before, parts = _parts(target, dot, a, b, arena)
-        inputs = [parts]
+    (*_, m, n), k = shape, b.desc.shape[-2]
+    is_ordered = dot.total.is_float and not b.desc.is_plain  # as packed weights promise, whatever M is
+    b = b._replace(desc=plain)
+    if is_ordered:
+        is_direct, is_cut = n == 1 and 0 < k <= SPACED, k >= _LONG
+    else:
+        is_direct = _suits_rows(target, dot, a, b, m, n)
+        is_known = not any(map(is_symbolic, (*shape, k)))
+        is_cut = dot.total.is_float and is_known and k >= _LONG and math.prod(shape) == m * n <= _FEW_RESULTS
+    if is_direct:
+        before, terms = Schedule([], arena), [_with_axis(a, 1), _with_axis(_turned(b), 2)]
+    elif is_cut:
+        before, parts = _parts(target, dot, a, b, shape, arena, is_ordered)
+        terms = [parts]
     else:
         return None
-    from tilework.cpu.rows import row_schedule  # late, since most products never need it
-    from tilework.expr import rows
-
-    leaves = [expr.operand(index) for index in range(len(inputs) + len(operands))]
-    total = rows.total(math.prod(leaves[1 : len(inputs)], start=leaves[0]))
-    formula = expr.substitute(epilogue, [total, *leaves[len(inputs) :]])
     out, *operands = (_with_axis(tensor.broadcast_to(shape)) for tensor in (c, *operands))
-    whole = (*shape, inputs[0].desc.shape[-1])
-    steps, end = row_schedule(
-        [(out, formula)], [*inputs, *operands], whole, [len(shape)], target, before.arena
-    )
+    add_up = _in_order if is_ordered else _in_any_order
+    steps, end = add_up(target, terms, out, epilogue, operands, before.arena)
     return Schedule([*before.steps, *steps], max(end, before.arena))
 
 
-def _is_matrix_by_vector(a: Tensor, b: Tensor, m: int, n: int) -> bool:
-    """Whether many short rows meet one vector."""
+def _in_order(
+    target: jit.Target, terms: list[Tensor], out: Tensor, epilogue: Expr, operands: list[Tensor], arena: int
+) -> Schedule:
+    """Sums the product of `terms` over their last axis as a map, with an operand for each place."""
+    length, count = terms[0].desc.shape[-1], len(terms)
+    inputs = [_stretch(tensor, -1, place, 1) for place in range(length) for tensor in terms]
+    leaves = [expr.operand(index) for index in range(len(inputs) + len(operands))]
+    total = functools.reduce(
+        operator.add, (_product(leaves[i : i + count]) for i in range(0, len(inputs), count))
+    )
+    formula = expr.substitute(epilogue, [total, *leaves[len(inputs) :]])
+    return Schedule(map_steps(formula, out, [*inputs, *operands], target), arena)
+
+
+def _in_any_order(
+    target: jit.Target, terms: list[Tensor], out: Tensor, epilogue: Expr, operands: list[Tensor], arena: int
+) -> Schedule:
+    """The same as a row reduction, whose order follows from the whole shape."""
+    from tilework.cpu.rows import row_schedule  # late, since most products never need it
+    from tilework.expr import rows
+
+    leaves = [expr.operand(index) for index in range(len(terms) + len(operands))]
+    formula = expr.substitute(epilogue, [rows.total(_product(leaves[: len(terms)])), *leaves[len(terms) :]])
+    *shape, _ = out.desc.shape
+    whole = (*shape, terms[0].desc.shape[-1])
+    return row_schedule([(out, formula)], [*terms, *operands], whole, [len(shape)], target, arena)
+
+
+def _product(factors: Sequence[Expr]) -> Expr:
+    return functools.reduce(operator.mul, factors)
+
+
+def _suits_rows(target: jit.Target, dot: Dot, a: Tensor, b: Tensor, m: int, n: int) -> bool:
+    """Whether it is one long sum, or many short rows meet one vector."""
+    k, is_float = b.desc.shape[-2], dot.total.is_float  # f32 holds only short sums of bytes exactly
+    if is_float and same((m, n), (1, 1)) and k >= _LONG:
+        return True
+    if is_symbolic(k) or not (1 < k <= SPACED or (is_float and target.lanes < k < 2 * target.lanes)):
+        return False
     if same(n, 1):
         return m >= _MANY_ROWS and a.desc.strides[-1] == 1
     return same(m, 1) and n >= _MANY_ROWS and b.desc.strides[-2] == 1
@@ -78,24 +115,34 @@ def _turned(tensor: Tensor) -> Tensor:
     return tensor._replace(desc=tensor.desc.permute((*batch, columns, rows)))
 
 
-def _parts(target: jit.Target, dot: Dot, a: Tensor, b: Tensor, arena: int) -> tuple[Schedule, Tensor]:
+def _stretch(tensor: Tensor, axis: int, start: int, length: int) -> Tensor:
+    shape, offsets = [*tensor.desc.shape], [0] * tensor.desc.ndim
+    shape[axis], offsets[axis] = length, start
+    return tensor._replace(desc=tensor.desc.submemory(shape, offsets))
+
+
+def _parts(
+    target: jit.Target, dot: Dot, a: Tensor, b: Tensor, shape: Sequence[int], arena: int, is_packed: bool
+) -> tuple[Schedule, Tensor]:
     """Multiplies equal stretches of K as a batch, and then the rest. The parts are the result's last axis."""
-    (m, k), n = a.desc.shape[-2:], b.desc.shape[-1]
+    k = b.desc.shape[-2]
     count = min(1 << (k // _PART).bit_length() - 1, _MOST_PARTS)
     length = k // count // jit.CACHE_LINE * jit.CACHE_LINE
     stretches = [(0, count, length), (count, 1, k - count * length)][: 1 + (count * length < k)]
-    pitch = jit.known(jit.round_up(m * n, jit.CACHE_LINE // f32.itemsize))  # so that threads share no line
-    sums = MemoryDesc((count + len(stretches) - 1, m, n), f32, (pitch, n, 1))
+    line = jit.CACHE_LINE // f32.itemsize
+    pitch = jit.known(jit.round_up(math.prod(shape), line))  # so that threads share no line
+    sums = Tensor(ARENA, MemoryDesc(shape, f32).stacked(count + len(stretches) - 1, pitch), arena)
 
-    def stack(tensor: Tensor, shape: tuple[int, ...], k_axis: int, first: int) -> Tensor:
-        desc, step = tensor.desc, length * tensor.desc.strides[k_axis]
-        strides = (step, *desc.strides[-2:])
-        return tensor._replace(desc=MemoryDesc(shape, desc.dtype, strides, offset=desc.offset + first * step))
+    def stack(tensor: Tensor, k_axis: int, first: int, items: int, depth: int) -> Tensor:
+        desc = _stretch(tensor, k_axis, first * length, depth).desc
+        desc = desc.broadcast_to((*shape[:-2], *desc.shape[-2:]))
+        return tensor._replace(desc=desc.stacked(items, length * tensor.desc.strides[k_axis]))
 
     steps = []
     for first, items, depth in stretches:
-        left, right = stack(a, (items, m, depth), -1, first), stack(b, (items, depth, n), -2, first)
-        out = Tensor(ARENA, sums.submemory((items, m, n), (first, 0, 0)), arena)
-        steps.append(gemm_step(target, dot, left, right, out, COPY, []))
-    end = arena + sums.shape[0] * pitch * f32.itemsize
-    return Schedule(steps, end), Tensor(ARENA, sums.permute((1, 2, 0)), arena)
+        left, right = stack(a, -1, first, items, depth), stack(b, -2, first, items, depth)
+        steps.append(
+            gemm_step(target, dot, left, right, _stretch(sums, 0, first, items), COPY, [], is_packed)
+        )
+    end = arena + sums.desc.shape[0] * pitch * f32.itemsize
+    return Schedule(steps, end), sums._replace(desc=sums.desc.permute((*range(1, len(shape) + 1), 0)))

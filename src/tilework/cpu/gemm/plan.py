@@ -96,17 +96,24 @@ def _class_of_b(b: View, panels: Panels | None) -> View:
 
 
 def gemm_step(
-    target: jit.Target, dot: Dot, a: Tensor, b: Tensor, c: Tensor, epilogue: Expr, operands: Sequence[Tensor]
+    target: jit.Target,
+    dot: Dot,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    epilogue: Expr,
+    operands: Sequence[Tensor],
+    is_packed: bool = False,
 ) -> Step:
     """c = epilogue(a @ b, operands). `b` is plain, or in `weights.packed_layout`; c is not empty.
 
-    The step is right for any other M, and any other strides of the same class.
+    The step is right for any other M, and any other strides of the same class. `is_packed` says that a plain
+    `b` is a stretch of packed columns.
     """
     plain, panels = weights.unblocked(b.desc)
     p = _product(a, b._replace(desc=plain), c, operands)
-    route, turns = (
-        (None, _is_better_transposed(target, dot, p)) if b.desc.is_plain else _for_packed(p, panels)
-    )
+    is_packed |= not b.desc.is_plain
+    route, turns = _for_packed(p, panels) if is_packed else (None, _is_better_transposed(target, dot, p))
     if turns:
         p, dot = p.transposed, dot.swapped
     p = p._replace(views=_settled(p)._replace(b=p.views.b) if panels else _settled(p))

@@ -40,9 +40,8 @@ def packed_layout(
     n = _LETTERS[n_axis]
     batch = "".join(letter for letter in _LETTERS[: weights.ndim] if letter not in (*outer_k, k, n))
 
-    if (columns == 1 and depth <= SPACED) or routes.is_narrow(
-        target, dot, columns, depth
-    ):  # each column by itself, in whole vectors
+    is_short_vector = columns == 1 and depth <= SPACED
+    if is_short_vector or routes.is_narrow(target, dot, columns, depth):  # each column by itself
         k_block = target.lanes * dot.depth
         tag = f"{batch}{n}{''.join(outer_k)}{k.upper()}{k_block}{k}"
     else:
