@@ -67,9 +67,8 @@ def arrange(axes: Sequence[Axis], lanes: int) -> Arrangement:
     if is_narrow and same(outer[-1].strides[0], columns.size) and example(outer[-1].size) >= lanes // 2:
         # Squares would be nearly empty. The output's next axis fills them, and is stored with gaps.
         return Arrangement([*outer[:-1], columns, rows, outer[-1]], False)
-    is_sparse = (
-        bool(across) and not is_symbolic(rows.size) and 8 * rows.size <= 3 * lanes
-    )  # gathers cost less
+    # For so few rows, gathers cost less than transposing a square.
+    is_sparse = bool(across) and not is_symbolic(rows.size) and 8 * rows.size <= 3 * lanes
     return Arrangement([*outer, rows, columns], is_sparse or woven(rows, columns))
 
 

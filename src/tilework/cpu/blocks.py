@@ -259,9 +259,8 @@ class Mapper(NamedTuple):
                 for column in jit.loop(wide_end, columns - rest, lanes) if wide > lanes else ():
                     run(column, lanes)
                 with jit.when(rest > 0):
-                    for (
-                        view
-                    ) in inputs:  # prefetchers do not follow masked loads, which may be all that a row has
+                    # Prefetchers do not follow masked loads, which may be all that a row has.
+                    for view in inputs:
                         view.at(ROWS_AHEAD, 0).base.prefetch()
                     run(columns - rest, lanes, rest)
             else:  # less code, and the masks cost little beside the formula

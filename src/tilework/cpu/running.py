@@ -49,13 +49,10 @@ class Running:
         (dst, src), (combine, _), lanes = views, _COMBINATIONS[self.algorithm], jit.target().lanes
         total = Var(self._identity(src, lanes))
         for index in jit.loop(length):
-            before = total.value
-            total.value = combine(
-                before, jit.convert_wrapping(src.at(index, 0).load(lanes, count), before.dtype)
-            )
-            dst.at(index, 0).store(
-                jit.convert_wrapping(before if self.exclusive else total.value, dst.dtype), count
-            )
+            before, given = total.value, src.at(index, 0).load(lanes, count)
+            total.value = combine(before, jit.convert_wrapping(given, before.dtype))
+            result = before if self.exclusive else total.value
+            dst.at(index, 0).store(jit.convert_wrapping(result, dst.dtype), count)
 
 
 @dataclass(frozen=True)

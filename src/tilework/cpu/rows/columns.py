@@ -19,10 +19,8 @@ from tilework.expr import rows
 from tilework.layout import Axis
 from tilework.layout.sizes import example
 
-_WIDE, _LARGE = (
-    128,
-    1 << 17,
-)  # elements: two flights, and more than a second-level cache holds of three arrays
+_WIDE = 128  # elements: two flights
+_LARGE = 1 << 17  # elements: more than a second-level cache holds of three arrays
 _FEWEST_PARTS = 4  # for threads to share
 
 

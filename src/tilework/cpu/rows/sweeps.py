@@ -28,9 +28,7 @@ class Row(NamedTuple):
     columns: Int
     chains: int  # independent accumulators for each slot, which take the steps in turn
     is_short: bool  # too short to need subtotals
-    prefetches: (
-        int  # how many flights ahead it fetches: none, the next one's inputs, or further and results too
-    )
+    prefetches: int  # how many flights ahead it fetches inputs. From two on, it fetches results too
     looks_ahead: bool  # whether each move fetches what lies a fixed distance further on instead
     streams: bool  # whether results pass the caches by
     padded: int  # unless 0, the lanes of each result to store, with zeros after the elements
@@ -259,7 +257,6 @@ class Sweeps:
     def _prefetch(self, spot: Spot) -> None:
         outputs = [view for view, _ in self.outputs if self.row.prefetches > 1 and not self.row.streams]
         for view in filter(_is_streamed, (*self.inputs.values(), *outputs)):
-            for place, _ in self.flight.vectors(
-                view.at(self.row.prefetches * self.flight.height, 0, 0), spot
-            ):
+            later = view.at(self.row.prefetches * self.flight.height, 0, 0)
+            for place, _ in self.flight.vectors(later, spot):
                 place.base.prefetch()

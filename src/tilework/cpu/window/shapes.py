@@ -38,9 +38,8 @@ def whole_vectors(template: Nest, target: jit.Target, lanes: int, most: int = _M
     """How many vectors can lie side by side with none idle. Under a mask, the last may be short."""
     pixel, vector = jit.known(template.src.strides[-2]), lanes * template.src.dtype.itemsize
     is_known = template.axes[-1].is_plain and pixel not in (0, RUNTIME)
-    return (
-        math.gcd(most, -(-pixel // vector)) if is_known and (pixel % vector == 0 or target.has_masks) else 1
-    )
+    fits = is_known and (pixel % vector == 0 or target.has_masks)
+    return math.gcd(most, -(-pixel // vector)) if fits else 1
 
 
 def _spans_a_line(template: Nest, target: jit.Target, lanes: int) -> bool:

@@ -42,9 +42,8 @@ class Outputs:
             place = pixels[row].at(k)
             if place.dtype.is_float:
                 return jit.convert(place.load(size, count), dot.a)
-            if count is not None and jit.is_constant(
-                count, 1
-            ):  # its copies meet weights of zero, and need no mask
+            if count is not None and jit.is_constant(count, 1):
+                # Its copies meet weights of zero, and need no mask.
                 return jit.splat(place.load(), size)
             return place.load(size, count)
 

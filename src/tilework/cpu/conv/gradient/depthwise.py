@@ -57,11 +57,8 @@ class Depthwise:
 
         is_far = 4 * p.groups * p.pixels * stride * across.stride > jit.cache_sizes().l3 // 4
         require(stride == 1 or not is_far, "a large image is better read in order if windows share little")
-        methods = [
-            *widest(1, kernel),
-            *widest(2, kernel),
-            *widest(1, 1),
-        ]  # in several passes, two overflow L1
+        # In several passes, two vectors would overflow L1.
+        methods = [*widest(1, kernel), *widest(2, kernel), *widest(1, 1)]
         methods += widest(1, kernel, kept=kernel - 1) if stride == dilation == 1 < kernel else []
         require(methods, "the registers cannot hold a row of the kernel")
         return methods
