@@ -117,7 +117,8 @@ def multiply(target, tile, a, b):
         tile.define("tile")
         for k, depth in (0, first), (first, len(b) - first):
             totals = form.partial.filled(partial_place, 0)
-            block = Block(1, 0, len(a), b.shape[1], depth, k, k, Ahead(cursor, depth), totals, views.at(k=k))
+            ahead = Ahead(cursor, depth)
+            block = Block(1, 0, 0, len(a), b.shape[1], depth, k, k, ahead, totals, views.at(k=k))
             jit.call(jit.Pointer("@tile"), jit.stash(form, block))
 
     run(target, trace, a, panel, c, partial)

@@ -33,6 +33,11 @@ class Target(NamedTuple):
         """Whether loads and stores of any type can leave lanes out at no cost."""
         return self.has("avx512bw")
 
+    @property
+    def rounds_pairs(self) -> bool:
+        """Whether one instruction rounds two registers of f32 into one of bf16."""
+        return self.has("avx512bf16")
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

@@ -94,7 +94,7 @@ class Tile(NamedTuple):
         """Applies the epilogue to a vector for each column, and stores them."""
         dst = self.nest.dst
         is_copy = self.formula is blocks.COPY and results[0].dtype is dst.dtype
-        rounds_pairs = self.formula is blocks.COPY and dst.dtype is bf16 and jit.target().has("avx512bf16")
+        rounds_pairs = self.formula is blocks.COPY and dst.dtype is bf16 and jit.target().rounds_pairs
         lanes = self.lanes if is_copy else min(self.lanes, jit.target().lanes * (1 + rounds_pairs))
         for start in range(0, self.lanes, lanes):
             count = None if self.left is None else self.left - start
