@@ -264,3 +264,17 @@ def test_a_tensor_of_too_many_axes_is_left_to_pytorch():
     x = torch.randn(4)
     for fast in (optimize(Calls(function)), torch.compile(function, backend="tilework")):
         torch.testing.assert_close(fast(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "types",
+    ["float32 float64", "bfloat16 float32", "float16 bfloat16", "bfloat16 int64", "int8 int64", "uint8 int8"],
+)
+def test_operands_of_two_types_are_promoted_as_pytorch_does(types):
+    def function(x, y):
+        return x[:, None] == y, [(x == z, z < x, torch.maximum(x, z)) for z in y.unbind()]
+
+    values = torch.tensor([0.1, 257, 300, -1, 2**24 + 1, 44], dtype=torch.float64)
+    dtypes = [getattr(torch, name) for name in types.split()]
+    x, y = ((values if dtype.is_floating_point else values.long()).to(dtype) for dtype in dtypes)
+    torch.testing.assert_close(optimize(Calls(function))(x, y), function(x, y), rtol=0, atol=0)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from tilework import expr, jit
 from tilework.expr import ACTIVATIONS, ELTWISE, Expr
@@ -13,8 +14,9 @@ from tilework.expr.derivatives import eltwise_gradient
 from tilework.graph import build
 from tilework.graph.build import Operand
 from tilework.graph.nodes import Node
-from tilework.layout import DataType, boolean, f64, sizes
+from tilework.layout import DataType, boolean, data_type, f64, sizes
 from tilework.torch.aten.table import TRANSLATIONS, Call, require, translates
+from tilework.torch.tensors import torch_type
 
 _SAME_NAME = (
     *("abs", "neg", "floor", "ceil", "trunc", "mul", "fmod", "isnan", "isinf"),
@@ -65,9 +67,10 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
 
 
 def _within(dtype: DataType, x: Any) -> Operand:
-    """A number, or a float64 tensor with no axes, takes the type of the result."""
+    """A number takes the type of the result. So does a tensor with no axes, of f64 or among integers."""
     if isinstance(x, Node):
-        return build.cast(x, dtype) if x.dtype is f64 and x.ndim == 0 and dtype is not boolean else x
+        follows = x.dtype is f64 or {x.dtype.kind, dtype.kind} <= {"int", "uint"}
+        return build.cast(x, dtype) if follows and x.ndim == 0 and dtype is not boolean else x
     require(not isinstance(x, complex), "there are no complex numbers")
     is_whole = isinstance(x, bool) or (isinstance(x, float) and dtype.kind in ("int", "uint"))
     number: float = int(x) if is_whole else x
@@ -93,9 +96,20 @@ def _elementwise(function: Callable[..., Expr], call: Call, *operands: Any) -> N
     return formula(call, function, *operands)
 
 
+def _common_type(*nodes: Node) -> DataType:
+    """PyTorch's promotion, in which a tensor with no axes counts for less."""
+    examples = (torch.empty([0] * min(x.ndim, 1), dtype=torch_type(x.dtype), device="meta") for x in nodes)
+    return data_type(torch.result_type(*examples))
+
+
 def _comparison(name: str, call: Call, x: Node, other: Any) -> Node:
-    if not isinstance(other, Node) and x.dtype.is_float and not sizes.is_symbolic(other):
-        with np.errstate(over="ignore"):  # PyTorch compares in the tensor's type
+    """PyTorch first converts both sides to one type, which may round them or wrap them around."""
+    if isinstance(other, Node):
+        if x.dtype is not other.dtype:
+            common = _common_type(x, other)
+            x, other = (side if side.dtype is common else build.cast(side, common) for side in (x, other))
+    elif x.dtype.is_float and not sizes.is_symbolic(other):
+        with np.errstate(over="ignore"):
             other = float(np.array(other).astype(x.dtype.numpy))
     elif type(other) is int and x.dtype.kind in ("int", "uint"):
         other = int(np.array(other).astype(x.dtype.numpy))
