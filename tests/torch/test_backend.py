@@ -129,3 +129,11 @@ def test_a_tensor_whose_storage_was_shrunk_is_refused():
             fast(x)
             with pytest.raises(InvalidArguments, match="no storage"):
                 fast(shrunk)
+
+
+def test_a_gradient_that_is_lazily_negated_or_zero_may_follow_ordinary_ones():
+    compiled, x = torch.compile(lambda x: x * x, backend="tilework"), torch.arange(3.0, requires_grad=True)
+    ones = torch.ones(3)
+    for given, factor in ((ones, 2), (ones._neg_view(), -2), (ones, 2)):
+        assert torch.equal(*torch.autograd.grad(compiled(x), x, given), x * factor)
+    assert torch.equal(*torch.autograd.grad(compiled(x).sgn().sum(), x), torch.zeros(3))

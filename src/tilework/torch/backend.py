@@ -14,9 +14,15 @@ from tilework.torch import aten, clock, saving
 from tilework.torch.aten import dropout
 from tilework.torch.program import Program
 from tilework.torch.repeats import Repeats, is_due
+from tilework.torch.tensors import Tensor
 
 graphs: WeakSet["CompiledGraph"] = WeakSet()
 _numbers = itertools.count()
+
+
+def _any_is_lazy(tensors: Sequence[Tensor]) -> bool:
+    """Any one call of a backward graph may get a gradient that is only marked as negated, or as zero."""
+    return any(map(torch.Tensor.is_neg, tensors)) or any(map(torch.Tensor._is_zerotensor, tensors))
 
 
 class CompiledGraph:
@@ -45,13 +51,13 @@ class CompiledGraph:
             clock.thread.clock.native += time.perf_counter() - entered
             self.addresses = [*map(torch.Tensor.data_ptr, self.program.tensors(arguments))]
             return made[-1](made, arguments)
-        if not self.refusal:
+        tensors = self.program.tensors(arguments)
+        if not (self.refusal or _any_is_lazy(tensors)):
             try:
                 prepared = self.program.prepared_for(arguments)
             except Unimplemented as reason:
                 self.refusal = str(reason)
             else:
-                tensors = self.program.tensors(arguments)
                 self.addresses = addresses = [*map(interop.address_of, tensors)]
                 if is_due(prepared, tensors):
                     self._repeats.learn(self.program.results, prepared, arguments)

@@ -162,8 +162,6 @@ class Program:
                 for size, (index, axis) in self.sources.items()
             }
             tensors = self.tensors(arguments)
-            if any(tensor.is_neg() for tensor in tensors):
-                raise Unimplemented("an argument is lazily negated")
             prepared = self.prepare(values, [strides_of(tensor) for tensor in tensors])
             self._check_types(tensors, values)
             self._prepared.put(key, prepared)
