@@ -31,8 +31,8 @@ class Vector(NamedTuple):
 class Flight(ABC):
     """Its views have the axes (row, run, column), and start at its first row."""
 
-    def __init__(self, size: int, count: Int | None) -> None:
-        self.size, self.lanes = size, jit.target().lanes
+    def __init__(self, size: int, lanes: int, count: Int | None) -> None:
+        self.size, self.lanes = size, lanes
         self.height, self.width = self.extent(size, self.lanes)
         self.count = count  # of the rows that exist; None if all do
 
@@ -81,8 +81,8 @@ def _down_the_rows(view: View) -> View:
 class Along(Flight):
     """A slot is a row, and its lanes are neighbouring columns."""
 
-    def __init__(self, size: int, count: Int | None) -> None:
-        super().__init__(size, count)
+    def __init__(self, size: int, lanes: int, count: Int | None) -> None:
+        super().__init__(size, lanes, count)
         # Rows past the end repeat the last one, which costs less than a branch.
         self._rows = [row if count is None or not row else jit.minimum(count - 1, row) for row in range(size)]
 

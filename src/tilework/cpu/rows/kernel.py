@@ -63,6 +63,7 @@ class RowKernel:
     template: RowNest
     flight: type[Flight]
     slots: int
+    lanes: int  # fewer than the target's where one such vector holds the whole axis that they lie along
     is_ragged: bool  # whether a flight may be short of rows
     summed: tuple[int, ...] = ()  # the outputs that have a row of sums for each `ROWS_IN_A_SUM` rows
 
@@ -194,7 +195,7 @@ class RowKernel:
                 for column in jit.loop(0, jit.select(is_first, row.columns, 0), jit.target().lanes):
                     zeros = jit.constant(0, self.arithmetic, jit.target().lanes)
                     sums.at(column).store(zeros, row.columns - column)
-        flight = self.flight(self.slots, count if self.is_ragged else None)
+        flight = self.flight(self.slots, self.lanes, count if self.is_ragged else None)
         Sweeps(self._method, flight, row, views, scratch).trace()
 
 

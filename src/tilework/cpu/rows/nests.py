@@ -18,6 +18,7 @@ from tilework.layout.sizes import example, is_symbolic, same
 from tilework.runtime.steps import Step
 
 _CHAINS = 4  # accumulators in all: as many as a multiply-add takes cycles
+_HALF = 8  # lanes, of the widest vectors
 _SHORT_ROW = 32  # steps: few enough to add up without subtotals
 _SHORT_RUN = 12  # steps: one chain does for these, as the core overlaps it with the next run's
 _PAGES_RUN = 2048  # elements: a page or two
@@ -97,6 +98,14 @@ def _row(work: Work, slots: int, chains: int, lanes: int) -> Row:
     return Row(math.prod(runs), columns, chains, is_short, distance, looks_ahead, streams, padded)
 
 
+def _lanes_in_use(work: Work, lanes: int) -> int:
+    """Half a vector takes fewer shuffles, straddles fewer cache lines, and fits one register in f64."""
+    size = work.in_lanes.size
+    if is_symbolic(size) or (work.flight is Along and len(work.reduced) != 1):
+        return lanes
+    return _HALF if max(size, work.padded_width(lanes)) <= _HALF < lanes else lanes
+
+
 def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> Step:
     """The step for tidied work with at most two reduced axes. `summed` is as `RowKernel` has it."""
     unit = Axis(1, (0,) * len(work.places))
@@ -123,6 +132,7 @@ def step_for(work: Work, target: jit.Target, summed: tuple[int, ...] = ()) -> St
     template = RowNest((RUNTIME,) * len(outer), RUNTIME, row, tuple(map(classify, views)))
     inputs = [expr.operand(index - len(work.results)) for index in range(len(views))]
     formulas = tuple(as_sums(expr.substitute(formula, inputs)) for formula in work.results.values())
-    is_ragged = slots > 1 if work.flight is Along else not same(stack.size % (slots * target.lanes), 0)
-    kernel = RowKernel(formulas, work.arithmetic, template, work.flight, slots, is_ragged, summed)
+    lanes = _lanes_in_use(work, target.lanes)
+    is_ragged = slots > 1 if work.flight is Along else not same(stack.size % (slots * lanes), 0)
+    kernel = RowKernel(formulas, work.arithmetic, template, work.flight, slots, lanes, is_ragged, summed)
     return kernel.step(nest, target)

@@ -42,7 +42,7 @@ class StretchSweeps(Sweeps):
     def __init__(
         self, method: Method, row: Row, views: Sequence[View], scratch: Pointer, stretch: Stretch
     ) -> None:
-        super().__init__(method, Along(1, None), row, views, scratch)
+        super().__init__(method, Along(1, jit.target().lanes, None), row, views, scratch)
         self.stretch, self.in_run = stretch, subtotals_in_run(row, self.flight.lanes)
         self.length = row.steps_per_subtotal * self.flight.lanes
         self.nbytes = self.flight.lanes * method.arithmetic.itemsize
