@@ -128,3 +128,11 @@ def test_open_descriptors_can_be_permuted_and_broadcast():
 def test_impossible_views_are_refused(shape, layout, method, args, message):
     with pytest.raises(InvalidArguments, match=message):
         getattr(MemoryDesc(shape, "f32", layout), method)(*args)
+
+
+def test_selecting_leaves_each_block_on_its_axis():
+    stack = MemoryDesc((6, 1, 1), "f32", "acB32b")
+    assert stack.selected(2) == MemoryDesc((1, 1), "f32", "bA32a", offset=64)
+    for index, reason in [((6,), "out of range"), ((0, 0), "blocked"), ((0,) * 4, "out of range")]:
+        with pytest.raises(InvalidArguments, match=reason):
+            stack.selected(*index)

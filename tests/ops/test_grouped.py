@@ -46,6 +46,13 @@ def test_thin_and_empty_products(rng, sizes, k, n):
         np.testing.assert_array_equal(tw.grouped_linear(x, weights, offsets, bias), expected)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_packed_experts_of_one_weight_each(target, rng, dtype):
+    offsets, groups = by_group([5, 0, 2, 11])
+    x, w = small(rng, len(groups), 1, dtype=dtype), small(rng, 4, 1, 1, dtype=dtype)
+    np.testing.assert_array_equal(tw.grouped_linear(x, tw.pack_experts(w), offsets), exact(x, w, groups))
+
+
 def test_no_rows_whatever_their_strides(rng):
     x, w = np.zeros((0, 3), F32), small(rng, 2, 4, 3)  # NumPy gives an empty array strides of zero
     for weights in (w, tw.pack_experts(w), tw.pack_experts([tw.quantize(each) for each in w])):

@@ -238,6 +238,10 @@ class MemoryDesc:
         """
         return self._view(views.submemory, self.geometry, dimensions(shape), integers("offsets", offsets))
 
+    def selected(self, *index: int) -> "MemoryDesc":
+        """The tensor at `index` along the leading axes, which must not be blocked."""
+        return self._view(views.selected, self.geometry, integers("index", index))
+
     def reshape(self, shape: Iterable[int]) -> "MemoryDesc":
         """The same memory under another shape; an error where that would need a copy."""
         return self._view(views.reshape, self._geometry if self._is_any else self.geometry, dimensions(shape))

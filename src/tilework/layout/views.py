@@ -30,6 +30,18 @@ def submemory(parent: Geometry, shape: Ints, offsets: Ints) -> Geometry:
     return parent._replace(shape=shape, padded_shape=tuple(padded), offset=parent.address(offsets))
 
 
+def selected(parent: Geometry, index: Ints) -> Geometry:
+    """What `index` picks along the leading axes. A reshape could give a block to the wrong unit axis."""
+    count = len(index)
+    if count > len(parent.shape) or not all(0 <= i < n for i, n in zip(index, parent.shape, strict=False)):
+        raise InvalidArguments("the index is out of range")
+    if any(axis < count for axis, _ in parent.blocks):
+        raise InvalidArguments("an indexed axis is blocked")
+    offset = parent.offset + sum(at * stride for at, stride in zip(index, parent.strides, strict=False))
+    blocks = tuple((axis - count, size) for axis, size in parent.blocks)
+    return Geometry(parent.shape[count:], parent.padded_shape[count:], parent.strides[count:], blocks, offset)
+
+
 def permute(source: Geometry, axes: Ints) -> Geometry:
     """Axis `i` of the result is axis `axes[i]` of `source`."""
     ndim = len(source.shape)

@@ -32,7 +32,7 @@ def _is_by_group(name: str) -> bool:
 def _first_group(desc: MemoryDesc) -> MemoryDesc:
     if desc.is_any or desc.is_runtime or not desc.size:
         return MemoryDesc(desc.shape[1:], desc.dtype, "any" if desc.is_any else None)
-    return desc.submemory((1, *desc.shape[1:]), (0,) * desc.ndim).reshape(desc.shape[1:])
+    return desc.selected(0)
 
 
 def _one_group(spec: Spec) -> Spec:

@@ -46,16 +46,7 @@ def narrowed(tensor: Tensor, axis: int, start: int, length: int, step: int = 1) 
 
 
 def selected(tensor: Tensor, *index: int) -> Tensor:
-    desc, count = tensor.desc, len(index)
-    if desc.is_plain:
-        offset = desc.offset + sum(at * stride for at, stride in zip(index, desc.strides, strict=False))
-        return tensor._replace(
-            desc=MemoryDesc(desc.shape[count:], desc.dtype, desc.strides[count:], offset=offset)
-        )
-    shape = desc.shape[count:]
-    return tensor._replace(
-        desc=desc.submemory((1,) * count + shape, index + (0,) * len(shape)).reshape(shape)
-    )
+    return tensor._replace(desc=tensor.desc.selected(*index))
 
 
 def require_floats(spec: Spec, but: Sequence[str] = ()) -> None:
