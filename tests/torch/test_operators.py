@@ -278,3 +278,15 @@ def test_operands_of_two_types_are_promoted_as_pytorch_does(types):
     dtypes = [getattr(torch, name) for name in types.split()]
     x, y = ((values if dtype.is_floating_point else values.long()).to(dtype) for dtype in dtypes)
     torch.testing.assert_close(optimize(Calls(function))(x, y), function(x, y), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("weights", [kernel(60, 60, 3, 3), kernel(16, 60, 5, 5)], ids=["3x3", "5x5"])
+def test_constant_filters_meet_channels_that_are_a_sum_of_symbols(weights):
+    def function(a, b):
+        x = torch.cat([a, b, b.relu()], 1)
+        return F.conv2d(x, weights, padding=1), F.conv_transpose2d(x, weights.transpose(0, 1), stride=2)
+
+    fast = optimize(Calls(function))
+    for first, second, side in ((20, 20, 14), (30, 15, 9)):
+        a, b = torch.randn(2, first, side, side), torch.randn(2, second, side, side)
+        assert_close(fast(a, b), function(a, b))

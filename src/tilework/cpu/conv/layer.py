@@ -72,7 +72,8 @@ class Layer(NamedTuple):
         phases = tuple(Phase(*zip(*choice, strict=True)) for choice in itertools.product(*along))
         parts = itertools.product(*map(_tap_classes, slides)) if transposed else [phases[0].taps]
         has_gaps = transposed and any(len(_tap_classes(slide)) < slide.stride for slide in slides)
-        inputs, outputs = (desc.shape[1] // spec.groups for desc in (src, dst))
+        # Prepared weights outlive a plan, so their size cannot depend on its symbols.
+        inputs, outputs = (int(desc.shape[1]) // spec.groups for desc in (src, dst))
         dtype = weights_type(spec)
         return cls(
             Filter(spec.groups, inputs, outputs, dtype, transposed, has_gaps, tuple(parts)),
