@@ -6,6 +6,7 @@ from graphs import random
 
 import tilework as tw
 from tilework.graph.fusing import decorator
+from tilework.layout import bf16, f16
 
 X, Y, W, B = random(3, 5, 16), random(3, 5, 16, seed=1), random(24, 16) / 4, random(24)
 IMAGE, FILTER, C = random(2, 4, 9, 8), random(6, 4, 3, 3) / 6, random(4)
@@ -176,3 +177,10 @@ def test_channels_last_stays():
 def test_mistakes_name_their_cause(error, cause, function):
     with pytest.raises(error, match=cause):
         tw.fuse(function)(X)
+
+
+@pytest.mark.parametrize("dtype", [f16.numpy, bf16.numpy])
+def test_16_bit_floats_are_compared_in_their_own_type(dtype):
+    x, counts = np.array([0.1, 2049, 3], dtype), np.array([0, 2049, 2])
+    equal, above, same = tw.fuse(lambda x, counts: (x == 0.1, x > 0.1, x == counts))(x, counts)
+    assert (equal.tolist(), above.tolist(), same.tolist()) == ([1, 0, 0], [0, 1, 1], [0, 1, 0])

@@ -15,7 +15,7 @@ from tilework.graph.fusing import trace
 from tilework.graph.fusing.trace import fail
 from tilework.graph.fusing.tracer import Tracer
 from tilework.graph.nodes import Node
-from tilework.layout import DataType, boolean, data_type, f32, s64
+from tilework.layout import DataType, bf16, boolean, data_type, f16, f32, s64
 from tilework.ops.products import matmul
 
 _REDUCTIONS = {np.add: "sum", np.multiply: "prod", np.maximum: "amax", np.minimum: "amin"}
@@ -51,10 +51,18 @@ def _elementwise(
 
     captured, numbers = expr.capture(formula, len(arrays))
     rest = iter(arrays)
-    dtype = result_type([x if plain else next(rest) for x, plain in zip(args, is_plain, strict=True)])
-    operands = [*arrays, *map(trace.current().number, numbers)]
-    result = build.apply(lambda *values: expr.substitute(captured, values), *operands, dtype=dtype)
-    return Tracer(result).laid_out_like(args)
+    given = [x if plain else next(rest) for x, plain in zip(args, is_plain, strict=True)]
+    dtype, operands = result_type(given), [*arrays, *map(trace.current().number, numbers)]
+
+    def substituted(*values: expr.Expr) -> expr.Expr:
+        if dtype is boolean and (common := _common_type(given)) in (bf16, f16):  # they compare in that type
+            values = tuple(
+                value if isinstance(x, Node) and x.dtype is common else expr.cast(value, common)
+                for x, value in zip(operands, values, strict=True)
+            )
+        return expr.substitute(captured, values)
+
+    return Tracer(build.apply(substituted, *operands, dtype=dtype)).laid_out_like(args)
 
 
 def _operand(item: Any) -> Node | float:
