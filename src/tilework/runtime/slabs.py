@@ -60,6 +60,7 @@ _slab = _Slab()
 
 def allocate(nbytes: int, *, briefly: bool = False) -> NDArray[np.uint8]:
     """Zeros, aligned to a cache line. What is needed `briefly` lies apart, since a gap splits a huge page."""
+    nbytes = int(nbytes)  # a size with symbols would spoil the slab for all that follows
     if nbytes < _LEAST:
         block = allocator.allocate(nbytes)
         block.fill(0)
