@@ -21,6 +21,7 @@ COPY, ZERO = expr.operand(0), expr.constant(0)
 _CHOOSING = ("where", "max", "min", "abs", "neg")
 LONG_ROW = 256  # elements: enough to repay a short vector at the start, which aligns the others
 ROWS_AHEAD = 16  # short ones: as many as pass while a line comes from memory
+SAME_SETS = 2048  # bytes between rows that collide in the first-level cache
 _SMALL_MATRIX = 128  # columns: a few rows of them fill a page
 _JOINED = 4  # registers
 _CHEAP = 8  # instructions: so few that the loop around them shows
@@ -118,13 +119,16 @@ def _zero_padded(rows: Value, columns: int, length: int) -> Value:
     return jit.pick([rows, jit.constant(0, rows.dtype, rows.lanes)], picks)
 
 
-def _squares(rows: Int, columns: Int, side: int) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """The order in which to transpose: down bands of columns, and across each band.
+def _squares(rows: Int, columns: Int, pitch: Int, side: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """The order in which to transpose: down bands of columns, which lie `pitch` apart, and across each band.
 
     Scattered writes cost more than scattered reads, so bands are as wide as the TLB allows. But short
     output rows lie close together anyway, and then a band is as many input rows as prefetchers track.
+    Short input rows share cache lines, so the first-level cache must hold a band of those.
     """
-    for left, band in jit.blocks(0, columns, jit.select(columns <= 128, 32, 512)):
+    tracked = jit.select(pitch % SAME_SETS == 0, 32, 64)
+    widest = jit.select(columns <= 128, tracked, jit.select(rows < 64, 128, 512))
+    for left, band in jit.blocks(0, columns, widest):
         for row, height in jit.blocks(0, rows, side):
             for column, width in jit.blocks(left, left + band, side):
                 yield row, column, height, width
@@ -175,11 +179,13 @@ class Mapper(NamedTuple):
         store_block(place, results, rows_left, width, self.streams and width is None)
 
     def _transpose(self, rows: Int, columns: Int) -> None:
-        lanes = self.lanes
-        for row, column, height, width in _squares(rows, columns, lanes):
+        lanes, turned = self.lanes, [*filter(is_transposed, self.inputs)]
+        for row, column, height, width in _squares(rows, columns, turned[0].strides[-1], lanes):
+            if len(self.inputs) == 1 and self.output.is_contiguous:  # never in place, so squares may overlap
+                column, width = jit.clamp(columns - lanes, 0, column), jit.minimum(columns, lanes)
             with jit.when((height == lanes) & (width == lanes)):
-                for view, line in itertools.product(filter(is_transposed, self.inputs), range(lanes)):
-                    (view.at(row, column + line).base + jit.CACHE_LINE).prefetch()
+                for view, line in itertools.product(turned, range(lanes)):
+                    (view.at(row, column).at(line).base + jit.CACHE_LINE).prefetch()
                 self._block(lanes, row, column, None, None)
             with jit.otherwise():
                 self._block(lanes, row, column, height, width)

@@ -11,7 +11,7 @@ from tilework.cpu.contraction import tile_height
 from tilework.cpu.gemm.product import Panels, Product
 from tilework.jit import Dot, Int, Truth, View, select
 
-_SAME_SETS, _WAYS = 2048, 8  # bytes between rows that collide in L1, and how many of them it holds beside B
+_WAYS = 8  # rows that collide in L1: so many it holds beside B
 _LANE_SUM = 3  # instructions for each register, when several add up their lanes together
 
 
@@ -121,7 +121,7 @@ class Method(NamedTuple):
 
 def rows_collide(matrix: View) -> Truth:
     """Whether the rows of a matrix all fall into one or two sets of the first-level cache."""
-    return matrix.strides[-2] % _SAME_SETS == 0
+    return matrix.strides[-2] % blocks.SAME_SETS == 0
 
 
 def _for_plain_b(target: jit.Target, dot: Dot, p: Product) -> Int:
