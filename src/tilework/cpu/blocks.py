@@ -119,7 +119,7 @@ def _zero_padded(rows: Value, columns: int, length: int) -> Value:
     return jit.pick([rows, jit.constant(0, rows.dtype, rows.lanes)], picks)
 
 
-def _squares(rows: Int, columns: Int, pitch: Int, side: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+def _squares(rows: Int, columns: Int, pitch: Int, side: int) -> Iterator[tuple[Int, Int, Int, Int]]:
     """The order in which to transpose: down bands of columns, which lie `pitch` apart, and across each band.
 
     Scattered writes cost more than scattered reads, so bands are as wide as the TLB allows. But short
