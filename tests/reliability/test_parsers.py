@@ -133,6 +133,13 @@ def test_problem_strings():
     assert 0 < share_refused(read_cases, mutate, BadInput) < 1
 
 
+def test_a_stack_of_too_many_layers_is_refused():
+    assert read_cases(["rnn", "l1024t1mb1sic1"])
+    for layers in (1025, 2**31):
+        with pytest.raises(BadInput, match=f"at most 1024 layers, got {layers}"):
+            read_cases(["rnn", f"l{layers}t1mb1sic1"])
+
+
 def test_logs(tmp_path):
     def read(text):
         (tmp_path / "log").write_text(text, encoding="utf-8")

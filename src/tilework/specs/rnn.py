@@ -25,6 +25,7 @@ PARAMETERS = (*MATRICES, "weights_peephole", "bias", "bias_iter")
 DIFFERENTIABLE = ("src", "src_iter", "src_iter_c", "attention", *PARAMETERS)
 RESULTS = ("dst", "dst_iter", "dst_iter_c")
 
+MAX_LAYERS = 1024  # each is planned as steps of its own
 WORKSPACE_UNIT = 16  # elements: a cache line of f32, and whole vectors on every target
 
 
@@ -241,6 +242,8 @@ class RnnSpec(Spec):
         cell, (_, hidden, state, initial) = self.cell, self.channels()
         if min(self.layers, hidden, state) < 1 or RUNTIME in self.channels():
             self.fail(f"there must be a layer, and known channels, got {self.layers} and {self.channels()}")
+        if self.layers > MAX_LAYERS:
+            self.fail(f"there may be at most {MAX_LAYERS} layers, got {self.layers}")
         for role in ("src_iter_c", "dst_iter_c", "weights_peephole", "weights_projection"):
             if (self.has(role) or self.has(f"diff_{role}")) and not cell.is_lstm:
                 self.fail(f"only an LSTM takes {role}, and the algorithm is {cell.algorithm!r}")

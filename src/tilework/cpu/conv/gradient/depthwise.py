@@ -52,6 +52,8 @@ class Depthwise:
 
         def widest(vectors: int, height: int, kept: int = 0) -> list[Depthwise]:
             channels, room = min(jit.known(p.groups), vectors * target.lanes), target.registers // vectors - 2
+            if height * across.kernel > room:  # before counting registers, which visits every tap
+                return []
             tiles = (cls(target, across, width, height, channels, kept) for width in range(1, _WIDEST + 1))
             return [tile for tile in tiles if tile.registers <= room and tile.cuts(columns)][-2:]
 
