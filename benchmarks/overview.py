@@ -100,6 +100,7 @@ def measure(command: str, seconds: float) -> list[Case]:
             f"{case['driver']} {case['arguments']}", min(case["ratios"].values()), case["share_of_limit"] or 0
         )
         for case in json.loads(report)["cases"]
+        if case["ratios"]  # on some CPUs, no peer runs bf16
     ]
 
 

@@ -5,8 +5,10 @@ import re
 
 import pytest
 
+from tilework import jit
 from tilework.cli.cases import read_cases
 from tilework.cpu.attention.cut import Cut
+from tilework.cpu.gemm.routes import panel_vectors
 
 THREADS = 64
 
@@ -57,7 +59,9 @@ def test_few_long_rows(set_threads, problem):
 
 
 def test_attention_whose_panels_do_not_divide(set_threads):
-    problem = "1x12x384x64:1x12x64x384:1x12x384x64"
+    target = jit.current_target()
+    queries = 6 * panel_vectors(target) * target.lanes  # six panels for each of twelve heads
+    problem = f"1x12x{queries}x64:1x12x64x384:1x12x384x64"
     assert "cut into even shares" in explained(set_threads, f"sdpa {problem}")
     assert "0 whole chains and 72 panels in waves" in explained(set_threads, f"sdpa --dir=BWD_D {problem}")
 

@@ -7,6 +7,7 @@ from ops.samples import assert_exact, assert_same_bits, integers, reals, wide
 
 import tilework as tw
 from tilework import primitives
+from tilework.cpu.implementation import require
 from tilework.specs.window import Window
 
 BF16, F32 = tw.MemoryDesc((1,), "bf16").dtype.numpy, np.float32
@@ -116,7 +117,12 @@ def test_weights_in_bf16_with_an_odd_number_of_pixels(rng, target, case):
         ("direct", (3, 100, 9, 9), (37, 100, 1, 1), {}),
     ],
 )
-def test_tiles_that_do_not_divide_the_weights(rng, set_threads, method, src, weights, geometry):
+def test_tiles_that_do_not_divide_the_weights(rng, set_threads, monkeypatch, method, src, weights, geometry):
+    def only_the_method(family, families, offer_of):  # the cost model's choice depends on the CPU
+        require(family == method, "another method is under test")
+        return offer_of(family)
+
+    monkeypatch.setattr("tilework.cpu.conv.gradient.plan.cheapest", only_the_method)
     set_threads(3)
     layer = Layer(rng, "Convolution", src, weights, **geometry, algorithm="direct")
     layer.assert_exact(layer.weights())
