@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from jit.kernels import map_formula
+from jit.kernels import map_arrays, map_formula
 
 from tilework.expr import ACTIVATIONS, apply, operand
+from tilework.jit import maths
 from tilework.specs.elementwise_reference import evaluate as reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -141,3 +142,9 @@ def test_bits_do_not_depend_on_the_number_of_lanes(target):
         widest = map_formula(target, formula, x)
         for lanes in {1, 2, target.lanes // 2}:
             np.testing.assert_array_equal(map_formula(target, formula, x, lanes=lanes), widest, repr(formula))
+
+
+def test_the_exponential_up_to_zero_has_the_bits_of_the_general_one(target):
+    x = np.concatenate([-abs(SWEEP), np.float32([0])])
+    got, general = (map_arrays(target, function, x) for function in (maths.exp_up_to_zero, maths.exp))
+    np.testing.assert_array_equal(got, general)

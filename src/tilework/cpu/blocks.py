@@ -239,7 +239,7 @@ class Mapper(NamedTuple):
         """Several registers at a time, as one wide vector, and what is left of each row by single ones."""
         lanes, cost = self.lanes, jit.cost(self.formula)
         is_dense = all(view.is_contiguous or view.is_broadcast for view in (self.output, *self.inputs))
-        several = 4 if cost < _CHEAP or jit.target().lanes == 8 else 2  # AVX2's formulas are long chains
+        several = 4 if cost < _CHEAP or jit.target().has_short_queues else 2
         wide = lanes * (several if is_dense and cost < 2 * jit.target().registers else 1)
 
         def run(column: Int, count: int, width: Int | None = None) -> None:

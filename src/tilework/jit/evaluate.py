@@ -82,7 +82,7 @@ _DOUBLE = _REAL | {op: _Operation(getattr(doubles, op)) for op in ("exp", "expm1
 _SINGLE = _REAL | {
     "binade": _Operation(lambda x: (x.bitcast(s32) & 0x7F80_0000).bitcast(f32)),  # the power of two below |x|
     "exp": _Operation(maths.exp, cost=9),
-    "expm1": _Operation(maths.expm1, cost=17),
+    "expm1": _Operation(maths.expm1, cost=15),
     "log": _Operation(maths.log, cost=15),
     "log1p": _Operation(maths.log1p, cost=26),
     "pow": _Operation(maths.power, cost=75),
@@ -104,11 +104,23 @@ _SINGLE = _REAL | {
     "atan": _Operation(trigonometry.atan, cost=30),
     "atan2": _Operation(trigonometry.atan2, cost=30),
 }
+_WEIGHT = _Operation(maths.exp_up_to_zero)
 _COSTS = {op: operation.cost for op, operation in (_INTEGER | _SINGLE).items()}
 
 
 def _operations(arithmetic: DataType) -> dict[str, _Operation]:
     return _SINGLE if arithmetic is f32 else _DOUBLE if arithmetic is f64 else _INTEGER
+
+
+def _is_weight(node: Expr) -> bool:
+    """Whether it is the exponential of a row's distance below its peak, as in a softmax."""
+    return node.op == "exp" and node.args[0].op == "sub" and _is_never_above(*node.args[0].args)
+
+
+def _is_never_above(x: Expr, peak: Expr) -> bool:
+    if peak.op == "max":
+        return any(_is_never_above(x, either) for either in peak.args)
+    return peak.op in ("row_max", "row_fmax") and peak.args == (x,)
 
 
 def _within(arithmetic: DataType, number: float) -> float:
@@ -133,7 +145,7 @@ def evaluate(formula: Expr, known: dict[Expr, Value], lanes: int, arithmetic: Da
             return constant(_within(arithmetic, node.value), arithmetic, lanes)
         if node.op not in operations:
             raise KeyError(f"no value is known for {node!r}")
-        operation = operations[node.op]
+        operation = _WEIGHT if arithmetic is f32 and _is_weight(node) else operations[node.op]
         types = (boolean if index < operation.conditions else arithmetic for index in range(len(args)))
         return operation.lower(*(splat(arg, lanes) for arg in map(convert_wrapping, args, types)))
 

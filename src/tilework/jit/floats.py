@@ -31,7 +31,7 @@ from tilework.layout import f32, s16, s32
 # Adding this rounds an f32 below 2^22 to a whole number, and leaves that number in the low bits.
 ROUNDER = 1.5 * 2**23
 
-_MANTISSA_BITS, _BIAS = 23, 127
+_MANTISSA_BITS, BIAS = 23, 127
 
 
 def has_tables() -> bool:
@@ -57,6 +57,11 @@ def copy_sign(magnitude: Value, sign: Value) -> Value:
     return elementwise("copysign", magnitude, sign)
 
 
+def with_sign(positive: Value, sign: Value) -> Value:
+    """`copy_sign` for an f32 whose own sign is clear, or that is NaN."""
+    return (positive.bitcast(s32) | sign.bitcast(s32) & -(1 << 31)).bitcast(f32)
+
+
 def exact_product(a: Value, b: Value) -> tuple[Value, Value]:
     """The rounded product, and what the rounding lost."""
     product = a * b
@@ -68,9 +73,9 @@ def exact_product(a: Value, b: Value) -> tuple[Value, Value]:
     return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
-def power_of_two(n: Value) -> Value:
-    """2^n for whole n from -126 to 127. One step further gives zero or infinity."""
-    return ((n + (ROUNDER + _BIAS)).bitcast(s32) << _MANTISSA_BITS).bitcast(f32)
+def with_exponent(index: Value) -> Value:
+    """The power of two whose biased exponent is in the low bits. 0 and 255 give zero and infinity."""
+    return (index.bitcast(s32) << _MANTISSA_BITS).bitcast(f32)
 
 
 def scale(x: Value, n: Value) -> Value:
@@ -78,7 +83,7 @@ def scale(x: Value, n: Value) -> Value:
     if has_tables():
         return _avx512_masked("scalef", x, n)
     # Two factors, each with half of the exponent, reach the subnormals and infinity.
-    exponents = (n + (ROUNDER + 2 * _BIAS)).bitcast(s32)
+    exponents = (n + (ROUNDER + 2 * BIAS)).bitcast(s32)
     first = exponents >> 1 << _MANTISSA_BITS
     second = (exponents << _MANTISSA_BITS) - first
     return x * first.bitcast(f32) * second.bitcast(f32)

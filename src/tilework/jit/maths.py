@@ -10,15 +10,17 @@ import math
 
 from tilework.jit.conversions import round_to_even
 from tilework.jit.floats import (
+    BIAS,
     ROUNDER,
     copy_sign,
     exact_product,
     fraction,
     has_tables,
     look_up,
-    power_of_two,
     scale,
     split,
+    with_exponent,
+    with_sign,
 )
 from tilework.jit.polynomials import fit, fit_from_zero, horner, piecewise
 from tilework.jit.values import (
@@ -54,50 +56,69 @@ def rsqrt(x: Value) -> Value:
     return 1 / sqrt(x)
 
 
-def _reduce(x: Value, steps: int = 1) -> tuple[Value, Value, Value]:
-    """Writes x as n ln 2 + r, for n a multiple of 1 / `steps`. Gives n, r, and n's steps in low bits."""
-    index = multiply_add(x, 1 / _LN2, ROUNDER / steps)
-    n = index - ROUNDER / steps
+def _reduce(x: Value, steps: int = 1, bias: int = 0, unit: float = _LN2) -> tuple[Value, Value, Value]:
+    """Writes x as n `unit` + r, for n a multiple of 1 / `steps`. The unit is ln 2, or half of it.
+
+    Gives n, r, and an index with the steps of n + `bias` in its low bits.
+    """
+    index = multiply_add(x, 1 / unit, ROUNDER / steps + bias)
+    n = index - (ROUNDER / steps + bias)
     if has_fused_multiply_add():  # ln 2 happens to lie within 2e-9 of an f32, so one step will do
-        return n, multiply_add(n, -_LN2, x), index
-    return n, x - n * _LN2_HIGH - n * _LN2_LOW, index
+        return n, multiply_add(n, -unit, x), index
+    return n, x - n * (_LN2_HIGH * (unit / _LN2)) - n * (_LN2_LOW * (unit / _LN2)), index
 
 
-def _exp_slope(r: Value) -> Value:
-    """(exp(r) - 1) / r, within half of ln 2 of zero."""
-    return horner(r, fit(lambda r: math.expm1(r) / r, -_LN2 / 2, _LN2 / 2, 5))
+def _exp_slope(r: Value, factor: float = 1) -> Value:
+    """(exp(r) - 1) / r, within half of ln 2 of zero. The `factor`, a power of two, costs nothing."""
+    return horner(r, fit(lambda r: factor * math.expm1(r) / r, -_LN2 / 2, _LN2 / 2, 5))
 
 
-def _exp(x: Value, subnormals: bool) -> Value:
-    """For x from -176 up. Without `subnormals` it must be above -88, and both ends may saturate early."""
-    if has_tables():
-        # No upper clamp is needed: a parabola stays positive, and scaling by infinity ignores NaN.
-        n, r, index = _reduce(x, steps=32)
-        step = look_up([2 ** (i / 32) for i in range(32)], index)
-        reach = math.sqrt(1.5) * _LN2 / 64  # so much wider than r's range levels the error of this fit
-        return scale(step * horner(r, fit_from_zero(math.exp, -reach, reach, 2)), n)
-    n, r, _ = _reduce(minimum(x, 89))
-    near_one = multiply_add(r, _exp_slope(r), 1)
-    return scale(near_one, n) if subnormals else near_one * power_of_two(n)
+def _exp_by_table(x: Value) -> Value:
+    """No upper clamp is needed: a parabola stays positive, and scaling by infinity ignores NaN."""
+    n, r, index = _reduce(x, steps=32)
+    step = look_up([2 ** (i / 32) for i in range(32)], index)
+    reach = math.sqrt(1.5) * _LN2 / 64  # so much wider than r's range levels the error of this fit
+    return scale(step * horner(r, fit_from_zero(math.exp, -reach, reach, 2)), n)
+
+
+def _exp_in_window(x: Value, shift: int = 0) -> Value:
+    """For x whose n + `shift` is an exponent of f32. One below the lowest gives 0, and one above, inf."""
+    _, r, index = _reduce(x, bias=BIAS + shift)
+    return multiply_add(r, _exp_slope(r, 2.0**-shift), 2.0**-shift) * with_exponent(index)
+
+
+def _normal_exp(x: Value) -> Value:
+    """For x from -88 up. Both ends may saturate early."""
+    return _exp_by_table(x) if has_tables() else _exp_in_window(minimum(x, 89))
 
 
 def exp(x: Value) -> Value:
     # Products that underflow are slow. At -176 a factor is zero instead, so masked scores are not.
-    return _exp(maximum(x, -176), subnormals=True)
+    if has_tables():
+        return _exp_by_table(maximum(x, -176))
+    n, r, _ = _reduce(minimum(maximum(x, -176), 89))
+    return scale(multiply_add(r, _exp_slope(r), 1), n)
+
+
+def exp_up_to_zero(x: Value) -> Value:
+    """The bits of `exp` for x <= 0 or NaN. Without tables, one factor then reaches the subnormals."""
+    shift = 64
+    return exp(x) if has_tables() else _exp_in_window(maximum(x, -(BIAS + shift) * _LN2), shift)
 
 
 def rough_exp(x: Value) -> Value:
-    """exp(x) within 2e-4, in half the instructions where there are tables. It is exactly 1 at zero."""
+    """exp(x) for x <= 0, within 2e-4, in half the instructions where there are tables. It is 1 at zero."""
     if not has_tables():
-        return exp(x)
+        return exp_up_to_zero(x)
     power = x * (1 / _LN2)
     return scale(horner(fraction(power), fit_from_zero(math.exp2, 0, 1, 3)), power)
 
 
 def expm1(x: Value) -> Value:
     """exp(x) - 1, accurate near zero."""
-    n, r, _ = _reduce(minimum(maximum(x, -20), 89))
-    return scale(r * _exp_slope(r) - (power_of_two(-minimum(n, 127)) - 1), n)
+    _, r, index = _reduce(minimum(maximum(x, -20), 89), bias=BIAS - 1)
+    half = with_exponent(index)  # of 2^n, which itself may be infinite
+    return multiply_add(half, r * _exp_slope(r, 2), -(0.5 - half)) - (0.5 - half)
 
 
 def log(x: Value) -> Value:
@@ -146,22 +167,24 @@ def power(x: Value, y: Value) -> Value:
 
 
 def logistic(x: Value) -> Value:
-    return 1 / (1 + _exp(-minimum(x, 20), subnormals=False))
+    return 1 / (1 + _normal_exp(-minimum(x, 20)))
 
 
 def softplus(x: Value) -> Value:
     """log(1 + exp(x)), from the side on which the exponential is at most 1."""
-    small = exp(-abs(x))
+    small = exp_up_to_zero(-abs(x))
     return multiply_add(small, horner(small, fit(lambda e: math.log1p(e) / e, 0, 1, 8)), maximum(x, 0))
 
 
 def tanh(x: Value) -> Value:
     if has_tables():
         return copy_sign(piecewise(math.tanh, abs(x), flat_from=9.0, pieces=32, degree=5, centred=True), x)
-    n, r, _ = _reduce(2 * minimum(abs(x), 10))
-    step = power_of_two(n)
-    grown = multiply_add(step, r * _exp_slope(r), step - 1)
-    return copy_sign(grown / (grown + 2), x)
+    # With h = r / (1 - exp(-2r)), exp(2r) is h / (h - r). That spares a polynomial its odd powers.
+    _, r, index = _reduce(minimum(abs(x), 10), bias=BIAS, unit=_LN2 / 2)
+    step = with_exponent(index)
+    curve = fit(lambda z: (z**0.5 / math.tanh(z**0.5) - 1) / (2 * z), 0, (_LN2 / 4) ** 2, 1)
+    h = horner(r, [0.5, 0.5, horner(r * r, curve)])
+    return with_sign(multiply_add(step - 1, h, r) / multiply_add(step, h, h - r), x)
 
 
 def _exact_tail(x: float) -> float:
@@ -172,7 +195,7 @@ def _tail(x: Value) -> Value:
     """The normal distribution's mass above x >= 0, to within an absolute error. It ends at exactly 0."""
     if has_tables():
         return piecewise(_exact_tail, x, flat_from=5.4, pieces=16, degree=4, centred=False)
-    return _exp(maximum(horner(x, _LOG_TAIL), -88), subnormals=False)
+    return _normal_exp(maximum(horner(x, _LOG_TAIL), -88))
 
 
 def normal_cdf(x: Value) -> Value:

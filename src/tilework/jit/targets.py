@@ -34,6 +34,11 @@ class Target(NamedTuple):
         return self.has("avx512bw")
 
     @property
+    def has_short_queues(self) -> bool:
+        """Whether its cores overlap long chains of instructions only if those alternate in the code."""
+        return self.has("avx2") and not self.has("avx512f")
+
+    @property
     def rounds_pairs(self) -> bool:
         """Whether one instruction rounds two registers of f32 into one of bf16."""
         return self.has("avx512bf16")

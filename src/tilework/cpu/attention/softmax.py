@@ -33,7 +33,8 @@ def origin(largest: Value) -> Value:
 
 
 def weight(scores: Value, origin: Value) -> Value:
-    return maths.exp(scores - origin)
+    """No score may be above the origin."""
+    return maths.exp_up_to_zero(scores - origin)
 
 
 def weight_for(p: Problem, dot: Dot, scores: Value, origin: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilework import expr, jit
@@ -17,6 +17,7 @@ from tilework.layout import bf16, s32
 
 _STEPS_PER_SUBTOTAL = 32  # so that a chain of a thousand steps is summed in two rounds of this many
 _NARROW = 8  # steps in a run: two such runs pass before memory answers
+_CHAIN = 8  # instructions
 
 Steady = dict[Expr, list[Value]]  # for each slot, what stays the same from step to step
 
@@ -51,6 +52,11 @@ def _store(vectors: Sequence[Vector], values: Sequence[Value], streams: bool = F
 def _with_zeros(vector: Vector, value: Value) -> Value:
     length = value.lanes if vector.length is None else vector.length
     return jit.select(jit.first_lanes(length, value.lanes), value, 0)
+
+
+def _is_chain(node: Expr) -> bool:
+    """Whether the node's own operation is a long chain of instructions, as a polynomial is."""
+    return jit.cost(Expr(node.op, value=node.value)) >= _CHAIN
 
 
 def _is_streamed(view: View) -> bool:
@@ -122,9 +128,11 @@ class Sweeps:
                 chains = [self._accumulators(each) for _ in range(self.row.chains)]
                 for spots in self._steps(run, start, start + count):
                     steps = []
-                    for chain, spot in zip(chains, spots, strict=False):
-                        steps.append(self._elements(each, steady, spot))
-                        chain.add_elements(steps[-1], spot.width)
+                    for chain, spot, slots in zip(
+                        chains, spots, self._steps_at(each, steady, spots), strict=False
+                    ):
+                        steps.append(slots)
+                        chain.add_elements(slots, spot.width)
                     if each.stores:
                         self._store_results(spots, steps)
                 yield run, start, chains[0].add(*chains[1:])
@@ -143,7 +151,7 @@ class Sweeps:
     def _write(self, each: Pass) -> None:
         for run, left, right, steady in self._runs(each):
             for spots in self._aligned_steps(run, left, right):
-                self._store_results(spots, [self._elements(each, steady, spot) for spot in spots])
+                self._store_results(spots, [*self._steps_at(each, steady, spots)])
 
     def _store_results(self, spots: Sequence[Spot], steps: Sequence[Sequence[Known]]) -> None:
         for number, (view, formula) in enumerate(self.outputs):
@@ -210,18 +218,41 @@ class Sweeps:
             start += head
         yield from self._steps(run, start, stop)
 
+    def _steps_at(self, each: Pass, steady: Steady, spots: Sequence[Spot]) -> Iterator[list[Known]]:
+        """What each slot knows at each of these steps."""
+        steps: Iterable[list[Known]] = (self._elements(each, steady, spot) for spot in spots)
+        costly = [
+            node for node in self.method.computed(each) if node not in each.recalled and _is_chain(node)
+        ]
+        if costly and self.flight.lanes > 1 and jit.target().has_short_queues:
+            steps = list(steps)
+            self._interleave(costly, [known for slots in steps for known in slots])
+        for spot, slots in zip(spots, steps, strict=True):
+            self._keep_and_fetch(each, spot, slots)
+            yield slots
+
+    def _interleave(self, costly: Sequence[Expr], slots: Sequence[Known]) -> None:
+        """Works these nodes out for all slots as one wide vector, so that their instructions alternate."""
+        lanes = self.flight.lanes
+        wide = {node: jit.join([jit.splat(known[node], lanes) for known in slots]) for node in slots[0]}
+        for node in costly:
+            wide[node] = self.evaluate(node, wide, lanes * len(slots))
+            for known, piece in zip(slots, jit.pieces(wide[node], lanes), strict=True):
+                known[node] = piece
+
     def _elements(self, each: Pass, steady: Steady, spot: Spot) -> list[Known]:
-        """What each slot knows at one step. What later passes will recall is kept for them now."""
-        values, computed = dict(steady), self.method.computed(each)
-        for node in computed:
+        """What each slot is given, loads or recalls at one step."""
+        values = dict(steady)
+        for node in self.method.computed(each):
             if node in each.recalled:
                 values[node] = self._load(*self._keeping(node, spot))
             elif node in self.inputs and node not in steady:
                 values[node] = self._load(self.inputs[node], spot)
-        slots = [
-            {node: vectors[slot] for node, vectors in values.items()} for slot in range(self.flight.size)
-        ]
-        for node in computed:
+        return [{node: vectors[slot] for node, vectors in values.items()} for slot in range(self.flight.size)]
+
+    def _keep_and_fetch(self, each: Pass, spot: Spot, slots: Sequence[Known]) -> None:
+        """Keeps what later passes will recall, and asks for what later steps will load."""
+        for node in self.method.computed(each):
             if node in self.kept and node not in each.recalled:
                 for known in slots:
                     known[node] = self.evaluate(node, known, self.flight.lanes)
@@ -230,7 +261,6 @@ class Sweeps:
             self._prefetch(spot)
         if self.row.looks_ahead:
             self._look_ahead(each, spot)
-        return slots
 
     def _keeping(self, node: Expr, spot: Spot) -> tuple[View, Spot]:
         """Scratch has room for whole vectors, and a load gets those sooner from the store before it."""
