@@ -108,6 +108,16 @@ def test_rows_whose_every_key_has_a_large_finite_mask():
     check(arrays | learned(mask), scale=0.25)
 
 
+def test_scores_far_above_the_saved_lse(target):
+    """Huge products that cancel can round otherwise when they are computed again."""
+    _, backward, arrays = both_passes(drawn(1, 2, 2, 3, 40))
+    expected = backward.spec.references(arrays)
+    arrays["lse"] -= 60
+    backward.create().execute(**{name: arrays[name] for name in backward.arguments})
+    for name in GRADIENTS:
+        np.testing.assert_allclose(arrays[name], expected[name], atol=1e-5, err_msg=name)
+
+
 def test_a_boolean_mask():
     check(drawn(2, 2, 1, 5, 30) | {"mask": np.random.default_rng(1).random((2, 1, 1, 30)) < 0.7})
 

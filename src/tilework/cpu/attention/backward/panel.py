@@ -22,7 +22,7 @@ from tilework.cpu.attention.rows import Rows
 from tilework.cpu.attention.task import add_keys
 from tilework.cpu.attention.wide import Wide
 from tilework.cpu.attention.workspace import Sums, narrowed
-from tilework.jit import Int, Pointer, Value, Var, View, loop
+from tilework.jit import Int, Pointer, Value, Var, View, loop, maths
 from tilework.layout import boolean, f32
 
 _COARSE_LSE = 2.0**20  # from here on, one may lie so far from the scores that their weights overflow
@@ -139,7 +139,8 @@ class _Differentiation(Wide):
         for key in loop(count):
             self.fetch_row(key)
             self._upstream.fetch_row(key)
-            weights = softmax.weight(scores.at(key, 0).load(self.padded_rows), origin)
+            # Unlike in the forward pass, a score may be above the origin, which is the saved lse.
+            weights = maths.exp(scores.at(key, 0).load(self.padded_rows) - origin)
             for (column, (total, products)), weight in zip(
                 sums.items(), jit.pieces(weights, lanes), strict=True
             ):
