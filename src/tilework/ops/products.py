@@ -12,10 +12,12 @@ from tilework.ops import sparse
 from tilework.ops.arguments import Arguments, result_type, trace_epilogue
 from tilework.ops.quantized import QuantizedWeight
 from tilework.runtime.calls import Call
-from tilework.runtime.gate import gated
+from tilework.runtime.gate import gated, gated_with_sparse
 from tilework.runtime.interop import Array
 from tilework.specs.attr import Attr
 from tilework.specs.matmul import MatmulSpec
+
+_AS_IT_IS = expr.operand(0)
 
 
 def _with_axis(desc: MemoryDesc, position: int) -> MemoryDesc:
@@ -24,7 +26,7 @@ def _with_axis(desc: MemoryDesc, position: int) -> MemoryDesc:
     return desc.reshape((*desc.shape[:cut], 1, *desc.shape[cut:]))
 
 
-@gated
+@gated_with_sparse
 def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeLike | None = None) -> Array:
     """The matrix product `a @ b`, with NumPy's rules for vectors and for broadcasting.
 
@@ -32,7 +34,7 @@ def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeL
     """
     for side, given, dense in (("src", a, b), ("weights", b, a)):
         if matrix := sparse.Sparse.of("matmul", given):
-            fused = None, None, None, out, out_dtype, expr.operand(0)
+            fused = None, None, None, out, out_dtype, _AS_IT_IS
             return sparse.product("matmul", side, dense, *matrix, *fused)
     arguments = Arguments("matmul")
     src, weights = arguments.read("src", "a", a), arguments.read("weights", "b", b)
@@ -54,7 +56,7 @@ def matmul(a: Array, b: Array, *, out: Array | None = None, out_dtype: DataTypeL
     return arguments.call(MatmulSpec(src=src, weights=weights, dst=dst))
 
 
-@gated
+@gated_with_sparse
 def linear(
     x: Array,
     w: Array,

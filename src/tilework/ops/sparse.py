@@ -33,14 +33,10 @@ class Sparse(NamedTuple):
     @classmethod
     def of(cls, operation: str, matrix: Any) -> Sparse | None:
         """None for anything that is not sparse."""
-        is_tensor = interop.is_tensor(matrix)
-        if is_tensor:
-            encoding = str(matrix.layout).partition("sparse_")[2]
-        else:
-            scipy = sys.modules.get("scipy.sparse")
-            encoding = matrix.format if scipy and scipy.issparse(matrix) else ""
-        if not encoding:
+        if not interop.is_sparse(matrix):
             return None
+        is_tensor = interop.is_tensor(matrix)
+        encoding = str(matrix.layout).rpartition("_")[2] if is_tensor else matrix.format
         if encoding not in _TRANSPOSED or matrix.ndim != 2 or (is_tensor and matrix.dense_dim()):
             raise InvalidArguments(
                 f"{operation}: a sparse matrix must have two axes and be csr, csc or coo, "

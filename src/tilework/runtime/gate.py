@@ -128,6 +128,16 @@ class _Gate(ModuleType):
         return bytes(_native.builtin("signature", self)(*args, **keywords))
 
 
+class _SparseGate(_Gate):
+    """A sparse matrix has no signature. The plan takes it apart, and hands the parts to another gate."""
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Array:
+        for item in args:
+            if interop.is_sparse(item):
+                return self._plan(*args, **keywords)
+        return self.learn(self._plan, args, keywords)
+
+
 class Shortcut(_Gate):
     """For a caller with a slow path of its own: its builtin gives None for calls that it has not learnt.
 
@@ -315,9 +325,18 @@ def gated(
     something other than a `Call`, that is the result. If it `takes_numbers`, ints and floats are operands
     whose values are read afresh too, and they reach it as `Number`s.
     """
+    return _builtin_of(plan, _Gate(plan, kept, takes_numbers))
+
+
+def gated_with_sparse(plan: Callable[P, Call | Array]) -> Callable[P, Array]:
+    """`gated`, for a plan that makes the call itself when an argument is a sparse matrix."""
+    return _builtin_of(plan, _SparseGate(plan, {}))
+
+
+def _builtin_of(plan: Callable[P, Call | Array], gate: _Gate) -> Callable[P, Array]:
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(plan).parameters.values()]
     doc = f"{plan.__name__}{inspect.Signature(parameters)}\n--\n\n{inspect.getdoc(plan) or ''}"
-    builtin: Callable[P, Array] = _native.public_builtin(plan.__name__, doc, _Gate(plan, kept, takes_numbers))
+    builtin: Callable[P, Array] = _native.public_builtin(plan.__name__, doc, gate)
     return builtin
 
 

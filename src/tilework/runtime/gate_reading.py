@@ -77,19 +77,24 @@ def _count(links: Links, receiver: Pointer, name: Pointer) -> Value:
     return number.value
 
 
-def _is_stored(links: Links, tensor: Pointer, view: abi.DLTensor) -> Value:
-    """Whether its storage holds all its elements: a storage can be shrunk under its tensors."""
+def _storage_bytes(links: Links, tensor: Pointer) -> Value:
+    """-1 if it has no storage, as when it is sparse."""
     storage, nbytes = _method(links, tensor, links.untyped_storage_name), Var(-1)
     with when(storage.is_null):
         call(links.PyErr_Clear)
     with jit.otherwise():
         nbytes.value = _count(links, storage, links.nbytes_name)
         call(links.Py_DecRef, storage)
+    return nbytes.value
+
+
+def _is_stored(links: Links, tensor: Pointer, view: abi.DLTensor, nbytes: Value) -> Value:
+    """Whether its storage holds all its elements: a storage can be shrunk under its tensors."""
     last = Var(_count(links, tensor, links.storage_offset_name))
     for axis in loop(view.ndim.cast(s64)):
         last.value += (view.shape.word(axis).load() - 1) * view.strides.word(axis).load()
     bits = view.dtype.cast(s64) >> 8 & 0xFF
-    return ~view.data.is_null & ((last.value + 1) * bits <= nbytes.value * 8)
+    return ~view.data.is_null & ((last.value + 1) * bits <= nbytes * 8)
 
 
 def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointer:
@@ -101,9 +106,10 @@ def _read_tensor(links: Links, tensor: Pointer, signature: _Signature) -> Pointe
     with when(~detached.value):
         grad_mode = call_for_pointer(links.PyObject_Vectorcall, links.is_grad_enabled, jit.NULL, 0, jit.NULL)
         detached.value = _is_false(links, grad_mode)
-    with when(_is_false(links, _method(links, tensor, links.is_neg_name)) & detached.value):
+    nbytes = _storage_bytes(links, tensor)  # asked first, since DLPack takes 0.5 ms to refuse a tensor
+    with when(_is_false(links, _method(links, tensor, links.is_neg_name)) & detached.value & (nbytes >= 0)):
         with when(call(links.tensor_to_dlpack, tensor, view.pointer, returns=s32) == 0):
-            is_stored = _is_stored(links, tensor, view).cast(s64)
+            is_stored = _is_stored(links, tensor, view, nbytes).cast(s64)
             signature.add(view.device, view.dtype.cast(s64) << 32 | view.ndim.cast(s64) << 1 | is_stored)
             signature.add_axes(view.ndim, view.shape, view.strides)
             data.value = view.data + view.byte_offset

@@ -33,6 +33,15 @@ def is_tensor(array: object) -> bool:
     return (torch := loaded_torch()) is not None and isinstance(array, torch.Tensor)
 
 
+def is_sparse(item: Any) -> bool:
+    """Whether it is a sparse matrix of SciPy's or PyTorch's, in any encoding."""
+    if type(item) is np.ndarray:
+        return False
+    if (scipy := sys.modules.get("scipy.sparse")) and scipy.issparse(item):
+        return True
+    return is_tensor(item) and "sparse" in str(item.layout)
+
+
 def gpu_index(array: object) -> int | None:
     """That of the GPU on which a tensor lies. Under Triton's interpreter, the tensor's class names one."""
     if isinstance(array, np.ndarray) or not is_tensor(array):
