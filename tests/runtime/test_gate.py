@@ -51,6 +51,60 @@ def test_numbers_made_afresh_are_known_by_value(rng, monkeypatch):
     check(300), check(301)
 
 
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_numpys_floats_are_known_by_value(rng, monkeypatch, kind):
+    x = integers(rng, (3, 5))
+
+    def check(number):
+        assert_exact(tw.leaky_relu(x, kind(number)), np.where(x > 0, x, x * number))
+        assert_exact(tw.mul(x, kind(number)), x * number)
+
+    check(0.5), check(-0.25)
+    monkeypatch.setattr(gate._Gate, "__call__", None)
+    check(0.5), check(-0.25)
+    assert_exact(tw.mul(x, kind(7)), x * 7)
+
+
+@pytest.mark.parametrize("spell", [np.int32, np.int64, lambda axis: [axis]])
+def test_numpys_integers_and_lists_are_known_by_value(rng, monkeypatch, spell):
+    x = integers(rng, (4, 4, 4))
+
+    def check():
+        for axis in (0, 1, -1):
+            assert_exact(tw.sum(x, spell(axis)), x.sum(axis))
+
+    check()
+    monkeypatch.setattr(gate._Gate, "__call__", None)
+    check()
+
+
+def test_a_list_that_changes_is_read_afresh(rng):
+    x, w, padding = integers(rng, (1, 1, 3, 3)), integers(rng, (1, 1, 1, 1)), [0, 0]
+    for before in (0, 1, 2, 1, 0):
+        for pair in (list, tuple):
+            padding[0] = pair([before, 1])
+            assert tw.conv(x, w, padding=padding).shape == (1, 1, 4 + before, 3)
+        padding[0] = before
+        assert tw.conv(x, w, padding=padding).shape == (1, 1, 3 + 2 * before, 3)
+
+
+def test_listed_counts_and_pairs_of_results_are_planned_once(rng):
+    torch = pytest.importorskip("torch")
+    q, w = reals(rng, (1, 2, 6, 8)), reals(rng, (2, 3, 8))
+    for call in (
+        lambda n: tw.attention(q, q, q, lengths=[n]),
+        lambda n: tw.attention(q, q, q, lengths=n, return_lse=True),
+        lambda n: tw.grouped_linear(q[0, 0], w, [n, 6]),
+        lambda n: tw.max_pool(q, [2, 2], return_indices=True),
+        lambda n: tw.adaptive_avg_pool(q, (None, 1)),
+        lambda n: tw.adaptive_avg_pool(q, torch.Size([2, 2])),
+    ):
+        first, before = call(2), plans()
+        call(5)
+        np.testing.assert_equal(call(2), first)
+        assert plans() == before
+
+
 def test_one_recipe_serves_every_number_of_a_type(rng, monkeypatch):
     x, ids = integers(rng, (3, 5)), np.uint8([1, 200])
 

@@ -13,13 +13,15 @@ from tilework.expr import ACTIVATIONS, Expr
 from tilework.layout import DataType, DataTypeLike, MemoryDesc, f32, f64, s32
 from tilework.primitives import dispatch
 from tilework.runtime.calls import Call, NewArray, Operand, common_engine
-from tilework.runtime.engine import Engine
+from tilework.runtime.engine import Engine, engine_of
 from tilework.runtime.interop import Array, library_of
 from tilework.runtime.memory import Buffer, Memory, memory_of
 from tilework.specs.checks import Checks
 from tilework.specs.pointwise import MAX_SOURCES, SOURCES
 from tilework.specs.post_ops import Formula
 from tilework.specs.spec import Spec, indexed, stretches_to
+
+_LISTED = (list, tuple, int, np.integer)
 
 
 def as_array(item: object) -> Array:
@@ -30,6 +32,17 @@ def as_array(item: object) -> Array:
         with np.errstate(over="ignore"):
             return np.array(item, np.float32)
     return item
+
+
+def as_counts(counts: Any, beside: Array) -> Any:
+    """Listed integers as a vector on the other array's engine, so that one recipe serves all their values."""
+    if not isinstance(counts, _LISTED):
+        return counts
+    items = counts if isinstance(counts, list | tuple) else [counts]
+    if not all(isinstance(item, int | np.integer) and abs(int(item)) < 2**63 for item in items):
+        return counts
+    vector, device = np.array(items, np.int64), engine_of(beside).device
+    return device.upload(vector) if device else vector
 
 
 def trace_epilogue(operation: str, epilogue: Callable[[Any], Any] | None) -> tuple[Expr, *tuple[Array, ...]]:
@@ -91,12 +104,8 @@ class Arguments(Checks):
 
     def read_counts(self, name: str, counts: Array | Sequence[int] | int) -> MemoryDesc:
         """A vector of lengths or offsets, which may be a list. One number is a vector of one."""
-        if isinstance(counts, list | tuple | numbers.Integral):
-            items = counts if isinstance(counts, list | tuple) else [counts]
-            if not all(isinstance(item, numbers.Integral) and abs(int(item)) < 2**63 for item in items):
-                self.fail(f"{name} must be integers, got {counts!r:.200}")
-            counts = np.array(items, np.int64)
-            counts = self.engine.device.upload(counts) if self.engine.device else counts
+        if isinstance(counts := as_counts(counts, self._first.source), _LISTED):
+            self.fail(f"{name} must be integers, got {counts!r:.200}")
         desc = self.read(name, name, counts)
         return desc if desc.ndim else desc.reshape((1,))
 
@@ -182,6 +191,11 @@ class Arguments(Checks):
         assert self._new
         self._several[name], self._new = self._new, None
         return desc
+
+    def add_result(self, name: str, desc: MemoryDesc) -> None:
+        """Makes the result a pair: the new array from `output`, and another like it."""
+        assert self._new
+        self._several, self._new = {"dst": self._new, name: self._new._replace(desc=desc)}, None
 
     def blank(self, desc: MemoryDesc) -> Array:
         """A new array in the first input's library and on its engine, for a further output."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+
 from tilework.layout import DataTypeLike, MemoryDesc, f32
-from tilework.ops.arguments import Arguments, memory_order
+from tilework.ops.arguments import Arguments, as_counts, memory_order
 from tilework.ops.kv_cache import KVCache
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -43,22 +45,21 @@ def attention(
     With `offsets`, a batch of 1 holds sequences end to end, and sequence s is the tokens from `offsets[s]` to
     `offsets[s + 1]`. A mask is then [sequences, heads, queries, keys], by the positions within each.
     """
-    if not isinstance(k, KVCache) and not return_lse:
-        return _plan(q, k, v, mask, causal, scale, window, softcap, lengths, offsets, None, out, out_dtype)
-    scales: list[Array] = []
+    given, scales = (k, lengths, offsets), list[Array]()
+    lengths, offsets = as_counts(lengths, q), as_counts(offsets, q)
     if isinstance(k, KVCache):
         if v is not None:
             Checks("attention").fail("a KVCache holds the values too: leave v out")
         causal = "bottom_right" if causal is True else causal
         k, v, lengths, *scales = k.operands(mask, lengths)
-    lse = None
-    if return_lse:
+    inputs = q, k, v, mask, causal, scale, window, softcap, lengths, offsets
+    if return_lse and out is not None:
         arguments = Arguments("attention")
         lse = arguments.blank(MemoryDesc(arguments.read("query", "q", q).shape[:-1], f32))
-    result = _attend(
-        q, k, v, mask, causal, scale, window, softcap, lengths, offsets, lse, out, out_dtype, *scales
-    )
-    return (result, lse) if return_lse else result
+        return _attend(*inputs, lse, out, out_dtype, *scales), lse
+    # This gate cannot repeat a call on arrays that it was not given, but a second one can.
+    plan = _plan if all(map(operator.is_, given, (k, lengths, offsets))) else _attend
+    return plan(*inputs, bool(return_lse), out, out_dtype, *scales)
 
 
 def _plan(
@@ -72,7 +73,7 @@ def _plan(
     softcap: float | None,
     lengths: Array | None,
     offsets: Array | None,
-    lse: Array | None,
+    lse: Array | bool,  # True asks for a new one
     out: Array | None,
     out_dtype: DataTypeLike | None,
     *scales: Array,
@@ -89,7 +90,10 @@ def _plan(
     layout = memory_order(query) if query.strides[-1] == 1 else None
     shape = (*query.shape[:-1], descs["value"].shape[-1])
     descs["dst"] = arguments.real_output(shape, out, out_dtype, layout)
-    if lse is not None:
+    if lse is True:
+        descs["lse"] = MemoryDesc(query.shape[:-1], f32)
+        arguments.add_result("lse", descs["lse"])
+    elif lse is not False:
         descs["lse"] = arguments.read("lse", "lse", lse)
     descs = {name: desc.reshape((1,) * (4 - rank) + desc.shape) for name, desc in descs.items()}
     if mask is not None:

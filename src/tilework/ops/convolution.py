@@ -72,16 +72,9 @@ def conv_transpose(
 
 
 def _run(kind: type[ConvolutionSpec], epilogue: Callable[[Any], Any] | None, *arguments: Any) -> Call | Array:
-    """The call; or its result by way of a second gate, since the first can read no function or list."""
-    traced = trace_epilogue(_NAMES[kind], epilogue)
-    has_lists = any(type(argument) is list for argument in arguments)
-    plan: Callable[..., Any] = _gated_plan if epilogue or has_lists else _plan
-    x, w, bias, residual, out, *options = arguments
-    return plan(kind, x, w, bias, residual, out, *map(_in_tuples, options), *traced)
-
-
-def _in_tuples(option: object) -> object:
-    return tuple(map(_in_tuples, option)) if type(option) is list else option
+    """The call; or its result by way of a second gate, since the first can read no function."""
+    plan: Callable[..., Any] = _gated_plan if epilogue else _plan
+    return plan(kind, *arguments, *trace_epilogue(_NAMES[kind], epilogue))
 
 
 def _layout_like(src: MemoryDesc) -> str | None:

@@ -174,7 +174,7 @@ def _binary(
     for array, source in zip(arrays, sources, strict=True):
         if isinstance(source, Number):
             source.read_as(data_type(array.dtype))
-        elif array is not source:  # a scalar that the gate cannot read, such as NumPy's
+        elif array is not source:  # a scalar that is no operand of the gate's, such as a NumPy integer
             return _gated_binary(name, algorithm, out, out_dtype, *arrays)
     arguments = Arguments(name)
     labelled = list(zip(SOURCES, ("a", "b", "condition"), sources, strict=False))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tilework import expr
 from tilework.jit import CACHE_LINE
 from tilework.layout import DataTypeLike, MemoryDesc, u8
-from tilework.ops.arguments import Arguments, result_type
+from tilework.ops.arguments import Arguments, as_counts, result_type
 from tilework.ops.packed import PackedWeight, pack
 from tilework.ops.quantized import QuantizedWeight
 from tilework.ops.weights import UniqueWeights
@@ -126,6 +126,8 @@ def grouped_matmul(
 
     `a` is [M, K] and `b` [groups, K, N]. `offsets` holds each group's end, so its last is M.
     """
+    if (vector := as_counts(offsets, a)) is not offsets:
+        return grouped_matmul(a, b, vector, out=out, out_dtype=out_dtype)
     arguments = Arguments("grouped_matmul")
     src, weights = arguments.read("src", "a", a), arguments.read("weights", "b", b)
     if src.ndim != 2 or weights.ndim != 3 or src.shape[1] != weights.shape[1]:
@@ -156,6 +158,10 @@ def grouped_linear(
     array or from `pack_experts`. `factor` broadcasts to the result, and may be `out`: a gate's
     activations, or each row's routing weight.
     """
+    if (vector := as_counts(offsets, x)) is not offsets:
+        return grouped_linear(
+            x, w, vector, bias, activation=activation, factor=factor, out=out, out_dtype=out_dtype
+        )
     arguments = Arguments("grouped_linear")
     src, weights = arguments.read("src", "x", x), arguments.read("weights", "w", w)
     w_shape = w.shape if isinstance(w, ExpertWeights) else weights.shape

@@ -36,16 +36,21 @@ class _Pooling(Arguments):
         return self
 
     def reduce(self, algorithm: str, out: Array | None, out_dtype: DataTypeLike | None, **more: Any) -> Call:
-        output = self.output if algorithm == "max" else self.real_output
-        dst = output(self.shape, out, out_dtype, memory_order(self.src))
+        dst = self.real_output(self.shape, out, out_dtype, memory_order(self.src))
         return self.call(PoolingSpec(None, algorithm, self.window, src=self.src, dst=dst, **more))
 
-    def maximum(self, indices: Array | None, out: Array | None, out_dtype: DataTypeLike | None) -> Call:
+    def maximum(
+        self, return_indices: bool, indices: Array | None, out: Array | None, out_dtype: DataTypeLike | None
+    ) -> Call:
         places = None if indices is None else self.read("indices", "indices", indices)
-        return self.reduce("max", out, out_dtype, indices=places)
+        dst = self.output(self.shape, out, out_dtype, memory_order(self.src))
+        if return_indices:
+            self.add_result("indices", places := self.new_indices)
+        return self.call(PoolingSpec(None, "max", self.window, src=self.src, dst=dst, indices=places))
 
-    def new_indices(self) -> Array:
-        return self.blank(MemoryDesc(self.shape, s64, memory_order(self.src)))
+    @property
+    def new_indices(self) -> MemoryDesc:
+        return MemoryDesc(self.shape, s64, memory_order(self.src))
 
 
 @gated
@@ -69,9 +74,9 @@ def max_pool(
     """
     geometry = kernel_size, stride, padding, dilation, ceil_mode
     pooling = _Pooling("max_pool", x).sliding(*geometry)
-    if not return_indices:
-        return pooling.maximum(indices, out, out_dtype)
-    indices = pooling.new_indices() if indices is None else indices
+    if not return_indices or (indices is None and out is None):
+        return pooling.maximum(return_indices, indices, out, out_dtype)
+    indices = pooling.blank(pooling.new_indices) if indices is None else indices
     return max_pool(x, *geometry, indices=indices, out=out, out_dtype=out_dtype), indices
 
 
@@ -125,9 +130,9 @@ def adaptive_max_pool(
 ) -> Array:
     """`max_pool` with windows that share out each image into `output_size`. A size of 1 pools globally."""
     pooling = _Pooling("adaptive_max_pool", x).adaptive(output_size)
-    if not return_indices:
-        return pooling.maximum(indices, out, out_dtype)
-    indices = pooling.new_indices() if indices is None else indices
+    if not return_indices or (indices is None and out is None):
+        return pooling.maximum(return_indices, indices, out, out_dtype)
+    indices = pooling.blank(pooling.new_indices) if indices is None else indices
     return adaptive_max_pool(x, output_size, indices=indices, out=out, out_dtype=out_dtype), indices
 
 

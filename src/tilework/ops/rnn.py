@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tilework.layout import MemoryDesc
-from tilework.ops.arguments import Arguments
+from tilework.ops.arguments import Arguments, as_counts
 from tilework.ops.rnn_weights import Listed, RnnWeights, check_shapes, flattened, read_weights
 from tilework.runtime.calls import Call
 from tilework.runtime.gate import gated
@@ -68,8 +66,7 @@ _gated_plan = gated(_plan)
 def _run(
     mode: str, x: Array, weights: Listed | RnnWeights, h: Array, c: Array, lengths: Any, *options: bool
 ) -> Any:
-    if type(lengths) in (list, tuple) and {*map(type, lengths)} == {int}:
-        lengths = np.array(lengths)  # which the gate can read
+    lengths = as_counts(lengths, x)
     if type(weights) is RnnWeights:
         return _gated_plan(mode, x, h, c, lengths, *options, weights)
     return _gated_plan(mode, x, h, c, lengths, *options, *flattened(mode.partition("_")[0], weights))  # type: ignore[arg-type]

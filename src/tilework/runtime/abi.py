@@ -38,6 +38,11 @@ class PyTuple(PyObject):
         return self.pointer + tuple.__basicsize__
 
 
+class PyList(PyObject):
+    length = IntField()
+    items = PointerField()
+
+
 class NdArray(PyObject):
     data = PointerField()
     ndim = IntField(s32)

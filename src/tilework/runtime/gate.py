@@ -35,7 +35,7 @@ from tilework.runtime import (
     system,
     threads,
 )
-from tilework.runtime.calls import Call, Interceptor, NewArray
+from tilework.runtime.calls import Call, Interceptor, NewArray, Operand
 from tilework.runtime.engine import engine_of
 from tilework.runtime.gate_recipes import Recipe
 from tilework.runtime.interop import Array
@@ -47,7 +47,8 @@ P = ParamSpec("P")
 
 _MAX_RECIPES = 2048  # for each gate; fewer if they are long
 _USUAL_STEPS = 8
-_CONSTANTS = (NoneType, bool, int, float, str, type, np.dtype, DataType, Expr)
+_CONSTANTS = (NoneType, bool, np.bool_, int, float, str, type, np.dtype, DataType, Expr)
+_NUMPY_NUMBERS = (np.float32, np.float64, np.int32, np.int64)
 _FASTCALL_WITH_KEYWORDS = 0x82
 _NAMES = ("torch", "requires_grad", "is_neg", "untyped_storage", "storage_offset", "nbytes")
 
@@ -104,9 +105,9 @@ class _Gate(ModuleType):
         calls.check(call)
 
         slots = {name: positions.get(id(operand.source), -1) for name, operand in call.operands.items()}
-        copied = any(operand.original is not None for operand in call.operands.values())
+        are_in_place = all(map(_is_in_place, call.operands.values()))
         signature: Sequence[int] = ()
-        if before and -1 not in slots.values() and not copied and "exec" not in log.topics:
+        if before and -1 not in slots.values() and are_in_place and "exec" not in log.topics:
             key, *signature = np.frombuffer(before, np.int64).tolist()
         else:
             slots = {name: slot for slot, name in enumerate(call.operands)}
@@ -166,12 +167,19 @@ def _is_array(item: object) -> bool:
     return isinstance(item, np.ndarray) or interop.is_tensor(item)
 
 
+def _is_in_place(operand: Operand) -> bool:
+    """Whether its elements are at the address that the native side finds for its source."""
+    return operand.original is None and (_is_array(operand.source) or isinstance(operand.source, Buffer))
+
+
 def _alias(item: Any) -> Any:
     return item[...] if _is_array(item) else copy.copy(item) if isinstance(item, Buffer) else item
 
 
 def _referent(item: object) -> object:
     """What a signature holds the address of. It must outlive the recipe; the elements must not."""
+    if type(item) is list:
+        return tuple(item)
     return None if _is_array(item) else (type(item), item.desc) if isinstance(item, Buffer) else item
 
 
@@ -218,6 +226,7 @@ class _Native:
     def __init__(self) -> None:
         self.service = Service("gate", gate_records.Links, gate_code.trace, self._links)
         self.tensor_types: tuple[type, ...] = ()
+        self._sequence_types: tuple[type, ...] = (tuple, list)
         self._torch: Any = None
         self._definitions: dict[str, _Definition] = {}
         self._public: list[_Definition] = []
@@ -246,14 +255,15 @@ class _Native:
     def launch(self) -> Any:
         return self.builtin("launch", _Gate(_launch, {}))
 
-    def can_read(self, item: object) -> bool:
-        if type(item) in (np.ndarray, np.memmap, *self.tensor_types) or isinstance(
-            item, (Buffer, *_CONSTANTS)
-        ):
+    def can_read(self, item: Any) -> bool:
+        kind = type(item)
+        if kind in (np.ndarray, np.memmap, *_NUMPY_NUMBERS, *self.tensor_types):
             return True
-        if type(item) is tuple:  # of axes, say, or of pairs of padding
+        if isinstance(item, (Buffer, *_CONSTANTS)):
+            return True
+        if kind in self._sequence_types:  # of axes, say, or of pairs of padding
             return len(item) <= gate_records.MAX_RANK and all(
-                type(element) is int or (type(element) is tuple and self.can_read(element))
+                type(element) in (int, NoneType) or (type(element) is tuple and self.can_read(element))
                 for element in item
             )
         return self._torch is not None and isinstance(item, self._torch.dtype)
@@ -279,9 +289,11 @@ class _Native:
                 int_type=int,
                 float_type=float,
                 tuple_type=tuple,
+                list_type=list,
                 buffer_type=Buffer,
                 supply=Recipe.supply,
             ),
+            **_immortal(**{f"{kind.__name__}_type": kind for kind in _NUMPY_NUMBERS}),
             **_immortal(modules=sys.modules, **{f"{name}_name": name for name in _NAMES}),
         }
 
@@ -300,7 +312,8 @@ class _Native:
                 **_immortal(parameter_type=torch.nn.Parameter, tensor_type=torch.Tensor),
             )
             self.tensor_types = (torch.Tensor, torch.nn.Parameter)
-        self.service.update(modules=0)
+        self.service.update(modules=0, **_immortal(size_type=torch.Size))
+        self._sequence_types = (tuple, list, torch.Size)
         self._torch = torch
 
 

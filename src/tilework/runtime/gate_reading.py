@@ -130,23 +130,33 @@ def _read_int(links: Links, item: Pointer) -> tuple[Value, Value]:
 
 
 def _read_constant(links: Links, argument: Pointer, signature: _Signature, scalar: Pointer) -> None:
-    """Numbers are known by value and tuples by their items, so that making them afresh does not miss.
+    """Numbers are known by value and sequences by their items, so that making them afresh does not miss.
 
-    Unless `scalar` is null a number is an operand: it goes there, and its value stays out of the signature.
+    Unless `scalar` is null, an int or any float is an operand: it goes there, and its value stays out of the
+    signature.
     """
-    kind = abi.PyObject(argument).type
-    with when(same(kind, links.tuple_type)):
-        signature.add(abi.PyTuple(argument).length)
-        for index in loop(jit.minimum(abi.PyTuple(argument).length, MAX_RANK)):
-            is_int, word = _read_int(links, abi.PyTuple(argument).items.word(index).load_pointer())
+    kind, payload = abi.PyObject(argument).type, argument + abi.PyObject.nbytes
+    is_list = same(kind, links.list_type)
+    with when(is_list | same(kind, links.tuple_type) | same(kind, links.size_type)):
+        length, items = abi.PyTuple(argument).length, Var(abi.PyTuple(argument).items)
+        with when(is_list):
+            items.value = abi.PyList(argument).items
+        signature.add(length)
+        for index in loop(jit.minimum(length, MAX_RANK)):
+            is_int, word = _read_int(links, items.value.word(index).load_pointer())
             signature.add(is_int.cast(s64), word)
     with jit.otherwise():
         is_int, word = _read_int(links, argument)
         bits, real = Var(word), Var(word.cast(f64))
-        with when(is_float := same(kind, links.float_type)):
-            place = argument + abi.PyObject.nbytes
-            bits.value, real.value = place.load(), place.load(f64)
-        with when((is_int | is_float) & ~scalar.is_null):
+        with when(is_double := same(kind, links.float_type) | same(kind, links.float64_type)):
+            bits.value, real.value = payload.load(), payload.load(f64)
+        with when(is_single := same(kind, links.float32_type)):
+            bits.value, real.value = payload.load(s32).cast(s64), payload.load(f32).cast(f64)
+        with when(same(kind, links.int64_type)):
+            bits.value = payload.load()
+        with when(same(kind, links.int32_type)):
+            bits.value = payload.load(s32).cast(s64)
+        with when((is_int | is_double | is_single) & ~scalar.is_null):
             scalar.store(word)
             scalar.word(1).store(real.value.cast(f32))
             bits.value = sum((is_int & (word >= limit)).cast(s64) for limit in scalars.THRESHOLDS)

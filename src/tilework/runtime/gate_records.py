@@ -49,6 +49,11 @@ class Links(PythonApi):
     int_type = PointerField()
     float_type = PointerField()
     tuple_type = PointerField()
+    list_type = PointerField()
+    float32_type = PointerField()
+    float64_type = PointerField()
+    int32_type = PointerField()
+    int64_type = PointerField()
     buffer_type = PointerField()
     supply = PointerField()
     # Until PyTorch has been met, the gate watches for it among the modules.
@@ -65,6 +70,7 @@ class Links(PythonApi):
     tensor_from_dlpack = PointerField()
     parameter_type = PointerField()
     tensor_type = PointerField()
+    size_type = PointerField()
 
 
 class Recipe(jit.Record):

@@ -1,4 +1,4 @@
-"""Python's numbers as operands, so that one recipe of the call gate serves every value."""
+"""Numbers as operands, so that one recipe of the call gate serves every value."""
 
 from typing import TypeGuard
 
@@ -14,7 +14,7 @@ THRESHOLDS = (-(2**31), -(2**15), -(2**7), 0, 2**7, 2**8, 2**15, 2**16, 2**31, 2
 
 
 def is_number(item: object) -> TypeGuard[float]:
-    return type(item) is float or (type(item) is int and -(2**63) <= item < 2**63)
+    return type(item) in (float, np.float32, np.float64) or (type(item) is int and -(2**63) <= item < 2**63)
 
 
 class Number(Buffer):
