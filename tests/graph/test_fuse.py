@@ -80,6 +80,11 @@ CASES = {
     "norms": (lambda x, y: (tw.rms_norm(x, W[0], residual=y), tw.layer_norm(x, y[0], y[1])), X, Y),
     "channels": (lambda x: tw.group_norm(x, 2, C, activation="relu") + tw.batch_norm(x, C, C * C), IMAGE),
     "attention": (lambda q, k: tw.attention(q, k, k, causal=True, lengths=[7, 4], softcap=3.0), Q, K),
+    "packed attention": (
+        lambda q, starts: tw.attention(q, q, q, offsets=starts),
+        Q[:1],
+        np.array([0, 2, Q.shape[2]]),
+    ),
     "spelt attention": (lambda q: tw.softmax(q @ q.swapaxes(-1, -2) / np.float32(q.shape[-1]) ** 0.5) @ q, Q),
     "rotary": (lambda q: tw.rotary_embedding(q, np.cos(W[:7, :4]), np.sin(W[:7, :4])), Q),
     "conv": (lambda x: tw.max_pool(tw.conv(x, PACKED_FILTER, B[:6], 2, "same", activation="relu"), 2), IMAGE),

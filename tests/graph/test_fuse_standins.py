@@ -24,6 +24,11 @@ def agrees(function, *calls):
         assert_allclose(fused(*args), function(*args), 1e-6)
 
 
+def test_the_size_of_a_tensor_as_an_argument():
+    size = pytest.importorskip("torch").Size
+    agrees(lambda x, shape: x.reshape(shape) + 1, [X, size([4, 6])], [X, size([6, 4])])
+
+
 @pytest.mark.parametrize(
     "is_chosen",
     [

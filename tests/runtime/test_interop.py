@@ -100,6 +100,12 @@ def test_the_same_parameter_twice_and_as_the_output(torch, tensors):
         assert tw.reorder(weight, weight) is weight
 
 
+def test_a_tensor_without_strides_is_refused_when_given_twice(torch):
+    for tensor in (torch.eye(3).to_sparse(), torch.eye(3).to_mkldnn()):
+        with pytest.raises(tw.InvalidArguments, match="dense"):
+            tw.add(tensor, tensor)
+
+
 def test_tensors_whose_memory_is_not_their_values_are_refused(torch, tensors):
     a, b = tensors
     freed, freed_view, shrunk, shrunk_view = (x for _ in "ab" for x in (a.clone(), torch.cat([a, a])[8:]))

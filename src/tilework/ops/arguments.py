@@ -21,7 +21,7 @@ from tilework.specs.pointwise import MAX_SOURCES, SOURCES
 from tilework.specs.post_ops import Formula
 from tilework.specs.spec import Spec, indexed, stretches_to
 
-_LISTED = (list, tuple, int, np.integer)
+_LISTED = (list, tuple, numbers.Integral)
 
 
 def as_array(item: object) -> Array:
@@ -36,10 +36,10 @@ def as_array(item: object) -> Array:
 
 def as_counts(counts: Any, beside: Array) -> Any:
     """Listed integers as a vector on the other array's engine, so that one recipe serves all their values."""
-    if not isinstance(counts, _LISTED):
+    if counts is None or not isinstance(counts, _LISTED):
         return counts
     items = counts if isinstance(counts, list | tuple) else [counts]
-    if not all(isinstance(item, int | np.integer) and abs(int(item)) < 2**63 for item in items):
+    if not all(isinstance(item, numbers.Integral) and abs(int(item)) < 2**63 for item in items):
         return counts
     vector, device = np.array(items, np.int64), engine_of(beside).device
     return device.upload(vector) if device else vector

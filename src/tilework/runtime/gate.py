@@ -133,7 +133,7 @@ class _SparseGate(_Gate):
     """A sparse matrix has no signature. The plan takes it apart, and hands the parts to another gate."""
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Array:
-        for item in args:
+        for item in args[:2]:
             if interop.is_sparse(item):
                 return self._plan(*args, **keywords)
         return self.learn(self._plan, args, keywords)
@@ -257,9 +257,9 @@ class _Native:
 
     def can_read(self, item: Any) -> bool:
         kind = type(item)
-        if kind in (np.ndarray, np.memmap, *_NUMPY_NUMBERS, *self.tensor_types):
-            return True
-        if isinstance(item, (Buffer, *_CONSTANTS)):
+        if kind in self.tensor_types:
+            return item.layout is sys.modules["torch"].strided and not item.is_nested
+        if kind in (np.ndarray, np.memmap, *_NUMPY_NUMBERS) or isinstance(item, (Buffer, *_CONSTANTS)):
             return True
         if kind in self._sequence_types:  # of axes, say, or of pairs of padding
             return len(item) <= gate_records.MAX_RANK and all(
@@ -342,7 +342,7 @@ def gated(
 
 
 def gated_with_sparse(plan: Callable[P, Call | Array]) -> Callable[P, Array]:
-    """`gated`, for a plan that makes the call itself when an argument is a sparse matrix."""
+    """`gated`, for a plan that makes the call itself when one of its first two arguments is sparse."""
     return _builtin_of(plan, _SparseGate(plan, {}))
 
 

@@ -37,6 +37,7 @@ from tilework.specs.sparse import SparseMatmulSpec
 
 _NUMBER_OPERANDS = ("a", "b", "x", "condition")  # the parameters where a number stands for an array
 _OUTPUTS = ("out", "sum_out")
+_COUNTS = ("lengths", "offsets")
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -156,9 +157,9 @@ def _convolution(call: _Planned) -> Node:
 def _attention(call: _Planned) -> Node:
     if "lse" in call.spec.descs:
         raise Unimplemented("fuse: attention with return_lse cannot be traced")
-    spec, extras = call.spec, tuple(name for name in ("mask", "lengths") if call.get(name))
+    spec, extras = call.spec, tuple(name for name in ("mask", *_COUNTS) if call.get(name))
     inputs = [
-        call[name] if name == "lengths" else build.with_rank(call[name], 4)
+        call[name] if name in _COUNTS else build.with_rank(call[name], 4)
         for name in ("query", "key", "value", *extras)
     ]
     y = Attention(call.dtype, spec.scale, spec.causal, spec.window, spec.softcap, extras)(*inputs)

@@ -96,7 +96,7 @@ def is_constant(item: object) -> bool:
         kind: type = type(item)
         return not _has_own_code(kind)
     torch = interop.loaded_torch()
-    return item is ... or (torch is not None and isinstance(item, torch.dtype))
+    return item is ... or (torch is not None and isinstance(item, torch.dtype | torch.Size))
 
 
 def is_pure(item: Any) -> bool:

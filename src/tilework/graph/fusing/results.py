@@ -24,9 +24,9 @@ def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def items(nest: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(nest, found.append)
-    return found
+    if not isinstance(nest, dict | tuple | list):
+        return [nest]
+    return [item for each in (nest.values() if isinstance(nest, dict) else nest) for item in items(each)]
 
 
 class Results(NamedTuple):
