@@ -85,6 +85,7 @@ CASES = {
         Q[:1],
         np.array([0, 2, Q.shape[2]]),
     ),
+    "one length": (lambda q, length: tw.attention(q, q, q, lengths=length), Q[:1], np.array(2)),
     "spelt attention": (lambda q: tw.softmax(q @ q.swapaxes(-1, -2) / np.float32(q.shape[-1]) ** 0.5) @ q, Q),
     "rotary": (lambda q: tw.rotary_embedding(q, np.cos(W[:7, :4]), np.sin(W[:7, :4])), Q),
     "conv": (lambda x: tw.max_pool(tw.conv(x, PACKED_FILTER, B[:6], 2, "same", activation="relu"), 2), IMAGE),

@@ -159,7 +159,7 @@ def _attention(call: _Planned) -> Node:
         raise Unimplemented("fuse: attention with return_lse cannot be traced")
     spec, extras = call.spec, tuple(name for name in ("mask", *_COUNTS) if call.get(name))
     inputs = [
-        call[name] if name in _COUNTS else build.with_rank(call[name], 4)
+        build.with_rank(call[name], 1 if name in _COUNTS else 4)
         for name in ("query", "key", "value", *extras)
     ]
     y = Attention(call.dtype, spec.scale, spec.causal, spec.window, spec.softcap, extras)(*inputs)
