@@ -117,8 +117,15 @@ def test_a_call_that_the_gate_cannot_recognise_is_learnt_ever_more_rarely(monkey
     tries, learn = [], Repeats.learn
     monkeypatch.setattr(Repeats, "learn", lambda *args: tries.append(1) or learn(*args))
     x = torch.randn(3, 8)
-    assert_close(often(optimize(Calls(lambda x, scales: x * scales[0])), x, [2]), x * 2)
+    assert_close(often(optimize(Calls(lambda x, scales: x * scales[0])), x, [2.0]), x * 2)
     assert len(tries) == 4  # after 3, 6, 12 and 24 uses
+
+
+def test_a_list_of_ints_is_known_by_its_items(slow_calls):
+    x, scales, fast = torch.randn(3, 8), [2], optimize(Calls(lambda x, scales: x * scales[0]))
+    for scales[0] in (2, 3, 2):
+        assert_close(often(fast, x, scales), x * scales[0])
+    assert len(slow_calls) < OFTEN
 
 
 def test_a_view_of_an_argument_stays_one():
